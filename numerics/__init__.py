@@ -1,0 +1,1 @@
+"""How numbers are stored and rounded. Import the public names from `shims`."""

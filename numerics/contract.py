@@ -1,0 +1,93 @@
+"""What a chip declares about its arithmetic."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from numerics.dtypes import DType
+from numerics.quant import QuantFormat
+
+Function: TypeAlias = Literal["exp", "log", "sqrt", "tanh", "sigmoid", "erf"]
+
+
+class Kept(StrEnum):
+    """How a cache or a recurrent state is stored. `EXACT` leaves it as the graph declares it."""
+
+    EXACT = "exact"
+    F32 = "f32"
+    F16 = "f16"
+    BF16 = "bf16"
+    E4M3 = "e4m3"
+
+    @property
+    def dtype(self) -> DType | None:
+        return None if self is Kept.EXACT else DType(self)
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Approximation(_Frozen):
+    """A function's result lies within `relative * |exact| + absolute` of the exact one, before it is rounded."""
+
+    relative: float = Field(0, ge=0)
+    absolute: float = Field(0, ge=0)
+
+
+class Arithmetic(_Frozen):
+    """How one class of op computes.
+
+    Float operands are rounded to `operands`, every step inside the op is rounded to `accumulator`, and
+    float results to `result`. A function that is not in `functions` is correctly rounded.
+    """
+
+    operands: DType = DType.F32
+    accumulator: DType = DType.F32
+    result: DType = DType.F32
+    rounding: Literal["nearest_even", "toward_zero"] = "nearest_even"
+    saturate: bool = False
+    """Overflow gives the largest finite value instead of infinity."""
+    flush_to_zero: bool = False
+    functions: Mapping[Function, Approximation] = {}
+
+
+class AttentionNumerics(_Frozen):
+    """How tiled attention reads its operands.
+
+    `weights` is the form of the softmax weights, a tile of `key_tile` keys at a time. Where values are
+    integer codes, each weight is first multiplied by its value row's scale.
+    """
+
+    queries: QuantFormat
+    keys_values: QuantFormat
+    weights: QuantFormat
+    key_tile: int = Field(64, ge=1)
+
+
+class Contract(_Frozen):
+    """A chip's numerics at one setting of its knobs. Error bounds are derived from it."""
+
+    name: str
+    cache: Kept = Kept.F32
+    state: Kept = Kept.F32
+    attention: AttentionNumerics | None = None
+    """For the class `PREFILL_ATTENTION`; `None` when it reads plain values."""
+    fused_slack: float = Field(1, ge=1)
+    """A fused op lies within this many times the bound of its parts."""
+    default: Arithmetic = Arithmetic()
+    classes: Mapping[str, Arithmetic] = {}
+    """Exceptions to `default`, by `ClassId`."""
+
+    def arithmetic(self, cls: str) -> Arithmetic:
+        return self.classes.get(cls, self.default)
+
+
+EXACT = Contract(
+    name="Float64",
+    cache=Kept.EXACT,
+    state=Kept.EXACT,
+    default=Arithmetic(operands=DType.F64, accumulator=DType.F64, result=DType.F64),
+)

@@ -1,0 +1,16 @@
+"""The root of every error that chip-shims raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ShimsError(Exception):
+    """Something the caller can mend. The message names the cause."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
+    """The message for a name that is not among the valid ones."""
+    names = list(valid)
+    near = get_close_matches(str(name).lower(), names, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    return f"unknown {kind} {name!r}.{hint} Valid: {', '.join(names) or 'none'}."

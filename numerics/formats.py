@@ -1,0 +1,167 @@
+"""How weights are stored: the float and block formats of GGUF, decoded and encoded."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import assert_never
+
+import numpy as np
+
+from numerics.dtypes import Array, Bytes, DType
+from numerics.errors import ShimsError, unknown
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Blocks taken apart, one to a row. A value is `scale * sub_scale * (code - zero) - floor * sub_floor`.
+
+    `scale` and `floor` are f16, one for the block. `sub_scale` and `sub_floor` are int8, one for each
+    equal share of the block's codes.
+    """
+
+    codes: Array
+    zero: int
+    scale: Array
+    sub_scale: Array | None = None
+    floor: Array | None = None
+    sub_floor: Array | None = None
+
+
+class WeightFormat(StrEnum):
+    F32 = "f32"
+    F16 = "f16"
+    BF16 = "bf16"
+    Q8_0 = "q8_0"
+    Q4_0 = "q4_0"
+    Q5_0 = "q5_0"
+    Q4_K = "q4_k"
+    Q6_K = "q6_k"
+
+    @staticmethod
+    def of(name: str) -> "WeightFormat":
+        try:
+            return WeightFormat(str(name).lower())
+        except ValueError:
+            raise ShimsError(unknown("weight format", name, WeightFormat)) from None
+
+    @property
+    def block(self) -> int:
+        """Values in a block. A row holds whole blocks."""
+        return _SIZES[self][0]
+
+    @property
+    def quantized(self) -> bool:
+        return self.block > 1
+
+    @property
+    def encodable(self) -> bool:
+        return not self.quantized or self in (WeightFormat.Q8_0, WeightFormat.Q4_0)
+
+    def nbytes(self, values: int) -> int:
+        block, size = _SIZES[self]
+        return values // block * size
+
+    def fields(self, stored: Bytes) -> Fields:
+        """The integer codes and the scales of stored blocks."""
+        b = stored.reshape(-1, self.nbytes(self.block))
+        match self:
+            case WeightFormat.Q8_0:
+                return Fields(b[:, 2:].view(np.int8), 0, _half(b, 0))
+            case WeightFormat.Q4_0:
+                return Fields(_planes(b[:, 2:], bits=4, run=16), 8, _half(b, 0))
+            case WeightFormat.Q5_0:
+                fifth = np.unpackbits(b[:, 2:6], axis=1, bitorder="little")
+                return Fields(_planes(b[:, 6:], bits=4, run=16) | fifth << 4, 16, _half(b, 0))
+            case WeightFormat.Q4_K:
+                # Sixteen 6-bit numbers in 12 bytes: eight sit whole in a byte, and lend its top bits to the rest.
+                scales, floors, rest = b[:, 4:8], b[:, 8:12], b[:, 12:16]
+                sub_scale = np.hstack([scales & 63, rest & 15 | scales >> 6 << 4]).view(np.int8)
+                sub_floor = np.hstack([floors & 63, rest >> 4 | floors >> 6 << 4]).view(np.int8)
+                return Fields(_planes(b[:, 16:], bits=4, run=32), 0, _half(b, 0), sub_scale, _half(b, 2), sub_floor)
+            case WeightFormat.Q6_K:
+                codes = _planes(b[:, :128], bits=4, run=64) | _planes(b[:, 128:192], bits=2, run=32) << 4
+                return Fields(codes, 32, _half(b, 208), b[:, 192:208].view(np.int8))
+            case WeightFormat.F32 | WeightFormat.F16 | WeightFormat.BF16:
+                raise ShimsError(f"{self} is not a block format")
+            case _:
+                assert_never(self)
+
+    def decode(self, stored: Bytes) -> Array:
+        """Stored rows `(n, bytes)` as float32 rows `(n, values)`."""
+        stored = np.ascontiguousarray(stored)
+        if not self.quantized:
+            return stored.view(DType(self).numpy).astype(np.float32, copy=False)
+        shape = len(stored), stored.shape[1] // self.nbytes(self.block) * self.block
+        f = self.fields(stored)
+        with np.errstate(invalid="ignore"):
+            step = f.scale.astype(np.float32) * (1 if f.sub_scale is None else f.sub_scale)
+            codes = (f.codes.view(np.int8) - np.int8(f.zero)).reshape(*step.shape, self.block // step.shape[1])
+            values: Array = step[..., None] * codes
+            if f.floor is not None and f.sub_floor is not None:
+                values -= (f.floor.astype(np.float32) * f.sub_floor)[..., None]
+        return values.reshape(shape)
+
+    def encode(self, rows: Array) -> Bytes:
+        """Float rows `(n, values)` as stored rows `(n, bytes)`."""
+        self.check_encodable(rows.shape[1])
+        with np.errstate(all="ignore"):
+            if not self.quantized:
+                return np.ascontiguousarray(rows, DType(self).numpy).view(np.uint8)
+            blocks = np.ascontiguousarray(rows, np.float32).reshape(-1, 32)
+            scale, codes = _q8_0(blocks) if self is WeightFormat.Q8_0 else _q4_0(blocks)
+            stored = np.hstack([scale.astype(np.float16).view(np.uint8), codes.view(np.uint8)])
+        return stored.reshape(len(rows), self.nbytes(rows.shape[1]))
+
+    def check_encodable(self, width: int) -> None:
+        if not self.encodable:
+            valid = ", ".join(format for format in WeightFormat if format.encodable)
+            raise ShimsError(f"{self} can be read but not encoded. Formats that can be encoded: {valid}.")
+        if width % self.block:
+            raise ShimsError(f"{self} needs rows of a multiple of {self.block} values, not {width}")
+
+
+_SIZES = {
+    WeightFormat.F32: (1, 4),
+    WeightFormat.F16: (1, 2),
+    WeightFormat.BF16: (1, 2),
+    WeightFormat.Q8_0: (32, 34),
+    WeightFormat.Q4_0: (32, 18),
+    WeightFormat.Q5_0: (32, 22),
+    WeightFormat.Q4_K: (256, 144),
+    WeightFormat.Q6_K: (256, 210),
+}
+
+
+def _half(blocks: Bytes, offset: int) -> Array:
+    return blocks[:, offset : offset + 2].view(np.float16)
+
+
+def _planes(packed: Bytes, bits: int, run: int) -> Array:
+    """Each `run` bytes hold `8 / bits` runs of codes, the first in the lowest bits."""
+    count, width = packed.shape
+    runs = np.ascontiguousarray(packed).view(np.uint64).reshape(count, width // run, run // 8)
+    mask = np.uint64(0x0101010101010101 * ((1 << bits) - 1))
+    planes = np.stack([runs >> np.uint64(shift) & mask for shift in range(0, 8, bits)], axis=2)
+    return planes.view(np.uint8).reshape(count, width * 8 // bits)
+
+
+def _reciprocal(scale: Array) -> Array:
+    """1 / scale, or 0 where that is not finite: such a scale is zero or not finite as f16 too."""
+    inverse: Array = 1 / scale
+    inverse[~np.isfinite(inverse)] = 0
+    return inverse
+
+
+def _q8_0(blocks: Array) -> tuple[Array, Array]:
+    # Magnitudes order as their bits do, NaN above all, and NumPy reduces integers far faster.
+    bits = blocks.view(np.int32)
+    largest = np.maximum.reduceat(bits.ravel() & 0x7FFFFFFF, np.arange(0, bits.size, 32))
+    scale = largest.view(np.float32)[:, None] / np.float32(127)
+    scaled = blocks * _reciprocal(scale)
+    scaled += (bits & np.int32(-(2**31)) | 0x3EFFFFFF).view(np.float32)  # just under a half: ties leave zero
+    return scale, scaled.astype(np.int8)
+
+
+def _q4_0(blocks: Array) -> tuple[Array, Array]:
+    scale = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1, keepdims=True), axis=1) / np.float32(-8)
+    codes = np.minimum((blocks * _reciprocal(scale) + np.float32(8.5)).astype(np.uint8), 15)
+    return scale, codes[:, :16] | codes[:, 16:] << 4

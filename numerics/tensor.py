@@ -1,0 +1,99 @@
+"""A lazy handle on constant data."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from math import prod
+
+import numpy as np
+
+from numerics.dtypes import Array, Bytes, DType
+from numerics.formats import WeightFormat
+
+PIECE = 1 << 18
+"""Values handled at a time when a tensor is converted: small enough to stay in a core's cache."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Shape and storage are known at once; nothing is read until the values are asked for.
+
+    The data is seen as `rows` rows of `width` values, the last axis. `read(start, stop)` gives those
+    rows as they are stored, `(stop - start, row_bytes)`, and may be called from several threads.
+    Two handles are equal when they are known to hold the same data.
+    """
+
+    shape: tuple[int, ...]
+    format: WeightFormat | DType
+    read: Callable[[int, int], Bytes] = field(compare=False, repr=False)
+    identity: Hashable = field(default_factory=object, repr=False)
+
+    @staticmethod
+    def of(array: Array) -> "Tensor":
+        """A snapshot of an array."""
+        dtype = DType.of(array.dtype)
+        data = np.array(array, dtype.numpy, order="C")
+        lazy = Tensor.computed(data.shape, dtype, lambda: data)
+        return Tensor(lazy.shape, lazy.format, lazy.read, data.tobytes()) if data.size <= 64 else lazy
+
+    @staticmethod
+    def computed(shape: tuple[int, ...], dtype: DType, compute: Callable[[], Array]) -> "Tensor":
+        """The array that `compute` gives when it is first needed."""
+
+        @cache
+        def stored() -> Bytes:
+            with np.errstate(over="ignore"):
+                data = np.ascontiguousarray(compute(), dtype.numpy)
+            return data.reshape(prod(shape[:-1]), prod(shape[-1:])).view(np.uint8)
+
+        format = WeightFormat(dtype) if dtype in (DType.F32, DType.F16, DType.BF16) else dtype
+        return Tensor(shape, format, lambda start, stop: stored()[start:stop])
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the values. Every weight format decodes to f32."""
+        return DType.F32 if isinstance(self.format, WeightFormat) else self.format
+
+    @property
+    def rows(self) -> int:
+        return prod(self.shape[:-1])
+
+    @property
+    def width(self) -> int:
+        return prod(self.shape[-1:])
+
+    @property
+    def row_bytes(self) -> int:
+        if isinstance(self.format, WeightFormat):
+            return self.format.nbytes(self.width)
+        return self.format.itemsize * self.width
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def pieces(self, multiple: int = 1) -> Iterator[tuple[int, int]]:
+        """Ranges of rows, about `PIECE` values each, that start at multiples of `multiple`."""
+        step = max(1, PIECE // max(1, self.width * multiple)) * multiple
+        return ((start, min(start + step, self.rows)) for start in range(0, self.rows, step))
+
+    def decoded(self, start: int, stop: int) -> Array:
+        """The values of some rows, `(stop - start, width)`."""
+        stored = self.read(start, stop)
+        if isinstance(self.format, WeightFormat):
+            return self.format.decode(stored)
+        return np.ascontiguousarray(stored).view(self.format.numpy)
+
+    def values(self) -> Array:
+        """All the values, in a new array."""
+        out = np.empty((self.rows, self.width), self.dtype.numpy)
+        for start, stop in self.pieces() if out.size else ():
+            out[start:stop] = self.decoded(start, stop)
+        return out.reshape(self.shape)
+
+    def encoded(self, format: WeightFormat) -> "Tensor":
+        """The same values in another format, converted as they are read."""
+        if format is self.format:
+            return self
+        format.check_encodable(self.width)
+        return Tensor(self.shape, format, lambda start, stop: format.encode(self.decoded(start, stop)), (self, format))

@@ -1,0 +1,1 @@
+"""What a graph can say. Import the public names from `shims`."""

@@ -1,0 +1,27 @@
+"""Progress of slow work. Silent unless a caller is listening, as the command is."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import TypeAlias
+
+Advance: TypeAlias = Callable[[int], None]
+Listener: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
+
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Hand every task begun inside to `listener`."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def task(label: str, total: int) -> AbstractContextManager[Advance]:
+    """`with task("packing weights", total) as advance: ...; advance(done)`"""
+    listener = _listener.get()
+    return listener(label, total) if listener and total else nullcontext(lambda _: None)
