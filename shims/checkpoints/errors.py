@@ -1,0 +1,38 @@
+"""The error for a checkpoint that cannot be used, and the ways other errors become it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+from numerics.errors import ShimsError
+
+
+class CheckpointError(ShimsError):
+    """A checkpoint is missing, damaged, or uses something we don't support."""
+
+
+@contextmanager
+def reading(source: object) -> Iterator[None]:
+    """Blame `source` for a failed system call or for contents that don't fit their schema."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"{source}: {error.strerror or error}") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"])) or "its contents"
+        raise CheckpointError(f"{source}: {field}: {first['msg']}") from None
+
+
+@contextmanager
+def library_call(failure: str) -> Iterator[None]:
+    """Around a library that raises anything at all on bad data. A Rust panic is not even an `Exception`."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, ShimsError) or not (
+            isinstance(error, Exception) or type(error).__name__ == "PanicException"
+        ):
+            raise
+        raise CheckpointError(f"{failure}: {error or type(error).__name__}") from error

@@ -1,0 +1,158 @@
+"""A Hugging Face model folder: config.json, safetensors weights, and perhaps a tokenizer."""
+
+from collections.abc import Collection
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeAlias
+
+from pydantic import BaseModel, BeforeValidator
+
+from numerics.tensor import Tensor
+from shims.checkpoints.chat import ChatTemplate
+from shims.checkpoints.checkpoint import Checkpoint
+from shims.checkpoints.errors import CheckpointError, library_call, reading
+from shims.checkpoints.files import parts, read_json, read_text
+from shims.checkpoints.safetensors import read_index, read_tensors
+from shims.checkpoints.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import tokenizers
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+OPTIONAL = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+_Token: TypeAlias = Annotated[str | None, BeforeValidator(lambda t: t.get("content") if isinstance(t, dict) else t)]
+
+
+class _NamedTemplate(BaseModel):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(BaseModel):
+    bos_token: _Token = None
+    eos_token: _Token = None
+    unk_token: _Token = None
+    pad_token: _Token = None
+    add_bos_token: bool | None = None
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+class _Ends(BaseModel):
+    eos_token_id: int | list[int] | None = None
+
+
+def open_folder(name: str, path: Path) -> Checkpoint:
+    """`path` is the folder, or a safetensors file in it."""
+    folder, chosen = (path, None) if path.is_dir() else (path.parent, path.name)
+    tensors = _tensors(folder, chosen)
+    if not (folder / CONFIG).exists():
+        raise CheckpointError(f"{folder}: no {CONFIG} beside the weights")
+    tokenizer = cache(lambda: _tokenizer(folder))
+    config = _with_plain_rope(read_json(folder / CONFIG))
+    return Checkpoint(name, config, tensors, tokenizer, lambda: _end_ids(folder, tokenizer()))
+
+
+def unindexed_weights(source: object, files: Collection[str]) -> list[str]:
+    """The files that hold the weights, where no index says."""
+    found = sorted(name for name in files if name.endswith(".safetensors") and "/" not in name)
+    if WEIGHTS in found:
+        return [WEIGHTS]
+    if not found:
+        ggufs = sorted(name for name in files if name.endswith(".gguf"))
+        hint = f" Name one of its GGUF files: {', '.join(ggufs)}." if ggufs else ""
+        raise CheckpointError(f"{source}: no safetensors weights.{hint}")
+    shards = parts(found[0])
+    if not set(found) <= set(shards):
+        raise CheckpointError(f"{source}: no {INDEX} says which of these hold the model: {', '.join(found)}")
+    return shards
+
+
+def _tensors(folder: Path, chosen: str | None) -> dict[str, Tensor]:
+    shard_of = read_index(folder / INDEX) if (folder / INDEX).exists() else {}
+    if chosen is not None and chosen not in shard_of.values():
+        shard_of, shards = {}, parts(chosen)
+    else:
+        shards = sorted(set(shard_of.values())) or unindexed_weights(folder, [file.name for file in folder.iterdir()])
+    if missing := [shard for shard in shards if not (folder / shard).exists()]:
+        raise CheckpointError(f"{folder}: missing {len(missing)} of {len(shards)} shards: {', '.join(missing[:8])}")
+
+    tensors: dict[str, Tensor] = {}
+    for shard in shards:
+        for name, tensor in read_tensors(folder / shard).items():
+            if shard_of.get(name, shard) == shard and tensors.setdefault(name, tensor) is not tensor:
+                raise CheckpointError(f"{folder / shard}: tensor {name!r} is also in an earlier shard")
+    for name, shard in shard_of.items():
+        if name not in tensors:
+            raise CheckpointError(f"{folder / shard}: no tensor {name!r}, though {INDEX} puts it here")
+    return tensors
+
+
+def _with_plain_rope(config: dict[str, object]) -> dict[str, object]:
+    """transformers 5 gathers the rotary settings in `rope_parameters`. Put them where older files have them."""
+    rope = config.get("rope_parameters")
+    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+        return config
+    scaling = dict(rope)
+    plain = {key: value for key, value in config.items() if key != "rope_parameters"}
+    plain |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
+    if not plain.get("rope_scaling"):
+        plain["rope_scaling"] = None if scaling in ({}, {"rope_type": "default"}) else scaling
+    return plain
+
+
+def _optional_json(path: Path) -> dict[str, object]:
+    return read_json(path) if path.exists() else {}
+
+
+def _end_ids(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
+    ends = {tokenizer.eos_id if tokenizer else None}
+    for path in folder / CONFIG, folder / "generation_config.json":
+        with reading(path):
+            stated = _Ends.model_validate(_optional_json(path)).eos_token_id
+        ends.update(stated if isinstance(stated, list) else [stated])
+    return frozenset(end for end in ends if end is not None)
+
+
+def _tokenizer(folder: Path) -> Tokenizer | None:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        return None
+    import tokenizers
+
+    with reading(folder / "tokenizer_config.json"):
+        older, newer = (_optional_json(folder / name) for name in ("special_tokens_map.json", "tokenizer_config.json"))
+        config = _TokenizerConfig.model_validate(older | newer)
+    with library_call(f"{path}: not a valid tokenizer"):
+        backend = tokenizers.Tokenizer.from_str(read_text(path))
+        backend.no_truncation()
+        backend.no_padding()
+        eos_id = backend.token_to_id(config.eos_token) if config.eos_token else None
+        return Tokenizer(str(path), backend, _opening(backend, config), eos_id, _template(folder, config))
+
+
+def _opening(backend: "tokenizers.Tokenizer", config: _TokenizerConfig) -> list[int]:
+    """The ids that go before a text: as `add_bos_token` says, or else as the tokenizer's post-processor does."""
+    if config.add_bos_token is not None:
+        bos = backend.token_to_id(config.bos_token) if config.add_bos_token and config.bos_token else None
+        return [] if bos is None else [bos]
+    probe = backend.encode("a")
+    return list(probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else probe.ids)
+
+
+def _template(folder: Path, config: _TokenizerConfig) -> ChatTemplate | None:
+    path, text = folder / "tokenizer_config.json", config.chat_template
+    if (separate := folder / "chat_template.jinja").exists():
+        path, text = separate, read_text(separate)
+    if isinstance(text, list):
+        text = {named.name: named.template for named in text}.get("default")
+    tokens = config.model_dump(exclude={"add_bos_token", "chat_template"}, exclude_none=True)
+    return ChatTemplate(str(path), text, tokens) if text else None

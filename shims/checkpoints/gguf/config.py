@@ -1,0 +1,127 @@
+"""An architecture's GGUF keys, as the fields of a config.json."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from numerics.errors import unknown
+from numerics.tensor import Tensor
+from shims.checkpoints.gguf.metadata import Metadata, T, Value
+
+_HARMLESS: dict[str, tuple[Value, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "expert_group_count": (0,),
+    "expert_group_used_count": (0,),
+    "pooling_type": (0,),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.finetuned": (False, True),
+    "tensor_data_layout": ("reference", "Meta AI original pth"),
+    "use_parallel_residual": (False,),
+}
+"""Keys that we don't translate, and the values at which they change nothing."""
+
+
+class Settings:
+    """The keys under one architecture's name. Remembers which were asked for, so that none is silently ignored."""
+
+    def __init__(self, metadata: Metadata, architecture: str) -> None:
+        self._prefix = f"{architecture}."
+        ours = {key: _shared(value) for key, value in metadata.values.items() if key.startswith(self._prefix)}
+        self._metadata = replace(metadata, values=ours)
+        self._unread = dict(ours)
+        self.error = metadata.error
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        self._unread.pop(self._prefix + key, None)
+        value = self._metadata.get(self._prefix + key, kind)
+        if isinstance(value, int | float) and not 0 <= value < math.inf:
+            raise self.error(f"{self._prefix}{key} cannot be {value}")
+        return value
+
+    def size(self, key: str, default: int = 0) -> int:
+        if not (value := self.get(key, int) or default):
+            raise self.error(f"{self._prefix}{key} is missing or zero")
+        return value
+
+    def real(self, key: str) -> float | None:
+        """An f32 is given as its shortest decimal, which is what the original config.json held."""
+        if (value := self.get(key, float)) is None:
+            return None
+        with np.errstate(over="ignore"):
+            single = np.float32(value)
+        return float(str(single)) if float(single) == value else value
+
+    def refuse_unread(self) -> None:
+        for key, value in self._unread.items():
+            if value not in _HARMLESS.get(key.removeprefix(self._prefix), ()):
+                raise self.error(f"{key} = {reprlib.repr(value)} may change the result, and is not supported")
+
+
+def attention_shape(s: Settings) -> tuple[int, int, int, int]:
+    """Query heads, key heads, a head's width, and how much of that is rotated."""
+    heads = s.size("attention.head_count")
+    width = s.size("attention.key_length", s.size("embedding_length") // heads)
+    if (value_width := s.size("attention.value_length", width)) != width:
+        raise s.error(f"attention.value_length {value_width} differs from the keys' {width}, which is not supported")
+    rotated = s.size("rope.dimension_count", width)
+    if rotated > width or rotated % 2:
+        raise s.error(f"rope.dimension_count is {rotated}, but must be even and at most the head width, {width}")
+    return heads, s.size("attention.head_count_kv", heads), width, rotated
+
+
+def decoder_config(s: Settings, tensors: Mapping[str, Tensor]) -> dict[str, object]:
+    """The config of a Llama-like decoder, whose tensors already have their Hugging Face names."""
+    heads, key_heads, width, rotated = attention_shape(s)
+    embedding = tensors.get("model.embed_tokens.weight")
+    config: dict[str, object] = {
+        "vocab_size": s.size("vocab_size", embedding.rows if embedding else 0),
+        "hidden_size": s.size("embedding_length"),
+        "intermediate_size": s.size("feed_forward_length"),
+        "num_hidden_layers": s.size("block_count"),
+        "max_position_embeddings": s.size("context_length"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "head_dim": width,
+        "hidden_act": "silu",
+        "rope_theta": s.real("rope.freq_base") or 10000.0,
+        "rope_scaling": _rope_scaling(s),
+        "tie_word_embeddings": "lm_head.weight" not in tensors,
+        "attention_bias": "model.layers.0.self_attn.q_proj.bias" in tensors,
+        "mlp_bias": "model.layers.0.mlp.up_proj.bias" in tensors,
+    }
+    if (eps := s.real("attention.layer_norm_rms_epsilon")) is None:
+        raise s.error("attention.layer_norm_rms_epsilon is missing")
+    optional = {
+        "partial_rotary_factor": rotated / width if rotated < width else None,
+        "sliding_window": s.get("attention.sliding_window", int),
+        "num_local_experts": s.get("expert_count", int),
+        "num_experts_per_tok": s.get("expert_used_count", int),
+    }
+    s.refuse_unread()
+    return config | {"rms_norm_eps": eps} | {key: value for key, value in optional.items() if value}
+
+
+def _rope_scaling(s: Settings) -> dict[str, object] | None:
+    scheme = s.get("rope.scaling.type", str) or "linear"
+    factor, older_factor = s.real("rope.scaling.factor"), s.real("rope.scale_linear")
+    factor = factor or older_factor or 1.0
+    trained = s.size("rope.scaling.original_context_length", s.size("context_length"))
+    betas = {beta: s.real(f"rope.scaling.yarn_{beta}") for beta in ("beta_fast", "beta_slow")}
+    if scheme not in (schemes := ("none", "linear", "yarn")):
+        raise s.error(unknown("rope.scaling.type", scheme, schemes))
+    if scheme == "none" or factor == 1:
+        return None
+    if scheme == "linear":
+        return {"rope_type": scheme, "factor": factor}
+    stated = {name: beta for name, beta in betas.items() if beta}
+    return {"rope_type": scheme, "factor": factor, "original_max_position_embeddings": trained, **stated}
+
+
+def _shared(value: Value) -> Value:
+    """A setting may be given once for each layer. Where all agree, that is the setting."""
+    return value[0] if isinstance(value, list) and value and value.count(value[0]) == len(value) else value

@@ -1,0 +1,109 @@
+"""Text to token ids and back."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from numerics.errors import ShimsError
+from shims.checkpoints.chat import ChatTemplate, Messages
+from shims.checkpoints.errors import CheckpointError, library_call
+
+if TYPE_CHECKING:
+    import tokenizers
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+# A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as U+0100 onward.
+_INVISIBLE = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
+_BYTE_OF = {chr(256 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)}
+
+
+class Tokenizer:
+    """A checkpoint's own tokenizer and chat template. Control tokens are recognized in text, and decode to nothing."""
+
+    def __init__(
+        self,
+        source: str,
+        backend: "tokenizers.Tokenizer",
+        opening: Sequence[int],
+        eos_id: int | None,
+        template: ChatTemplate | None,
+    ) -> None:
+        self.eos_id = eos_id
+        self._source = source
+        self._backend = backend
+        self._opening = opening
+        self._template = template
+        self._added = backend.get_added_tokens_decoder()
+        decoder = backend.decoder
+        self._byte_level = decoder is not None and decoder.decode(["aĠb"]) == "a b"
+        self._byte_fallback = decoder is not None and decoder.decode(["<0x41>"]) == "A"
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    def encode(self, text: str) -> list[int]:
+        """A text to be continued, after the begin-of-text token if the checkpoint asks for one."""
+        return [*self._opening, *self._ids(text)]
+
+    def chat(self, messages: Messages) -> list[int]:
+        """A conversation of `{"role": ..., "content": ...}` messages, ready for the assistant's reply."""
+        if self._template is None:
+            raise CheckpointError(f"{self._source}: no chat template, so the model takes only plain text")
+        if not messages:
+            raise ShimsError("a conversation needs at least one message")
+        return self._ids(self._template.render(messages))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.stream(ids))
+
+    def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """The text of `ids` as they come, in whole characters. `after` is the prompt that they continue."""
+        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        previous: list[int] = []
+
+        def advance(token: int) -> str:
+            text = utf8.decode(self._bytes(previous, token))
+            previous[:] = [token]
+            return text
+
+        for token in list(self._visible(after))[-3:]:  # enough to hold an unfinished character
+            advance(token)
+        yield from filter(None, map(advance, self._visible(ids)))
+        if unfinished := utf8.decode(b"", final=True):
+            yield unfinished
+
+    def _ids(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise ShimsError(f"expected text, got {type(text).__name__}")
+        if lone := _SURROGATE.search(text):
+            raise ShimsError(
+                f"the text is not valid Unicode: it has the lone surrogate U+{ord(lone[0]):04X} at index "
+                f"{lone.start()}. Was it read in the wrong encoding?"
+            )
+        with library_call(f"{self._source}: the tokenizer failed"):
+            return list(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def _visible(self, ids: Iterable[int]) -> Iterator[int]:
+        """Without control tokens, or the ids past the vocabulary that pad a model's output."""
+        for token in map(int, ids):
+            if not 0 <= token < 1 << 32:
+                raise ShimsError(f"{token} is not a token id")
+            control = token in self._added and self._added[token].special
+            if not control and self._backend.id_to_token(token) is not None:
+                yield token
+
+    def _bytes(self, previous: list[int], token: int) -> bytes:
+        """What a token adds to the UTF-8 of the text. Whether its leading space counts depends on the one before."""
+        piece: str = self._backend.id_to_token(token) or ""
+        if self._byte_level:
+            literal = token in self._added or not all(letter in _BYTE_OF for letter in piece)
+            return piece.encode() if literal else bytes(_BYTE_OF[letter] for letter in piece)
+        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        with library_call(f"{self._source}: the tokenizer failed"):
+            text: str = self._backend.decode([*previous, token])
+            return text[len(self._backend.decode(previous)) :].encode()
