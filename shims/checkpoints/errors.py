@@ -35,4 +35,4 @@ def library_call(failure: str) -> Iterator[None]:
             isinstance(error, Exception) or type(error).__name__ == "PanicException"
         ):
             raise
-        raise CheckpointError(f"{failure}: {error or type(error).__name__}") from error
+        raise CheckpointError(f"{failure}: {str(error) or type(error).__name__}") from error

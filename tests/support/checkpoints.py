@@ -1,0 +1,115 @@
+"""Tiny random checkpoints, made by transformers and the gguf package so that they owe nothing to our readers."""
+
+import json
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from benchmarks.make_gguf import convert
+
+TINY = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+CORPUS = (
+    "The sky is blue because the air scatters the short waves of light more than it scatters the long ones.\n"
+    "It's 12345 metres to the top, and they'll say that we've 2000 more to go... or 333.\n\n"
+    "def area(r):\n    return 3.14159 * r ** 2  # naïve, déjà vu\n"
+)
+
+_HALF_SCALES = {"Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "Q4_K": [0, 2], "Q6_K": [208]}
+
+
+def tiny_llama(seed=0, model_type="llama", **overrides):
+    """An f32 transformers model in which every gain and bias is random too. `overrides` are config fields."""
+    config = transformers.AutoConfig.for_model(model_type, **TINY | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    random = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=random)
+        weight.data.copy_(noise / weight.shape[1] ** 0.5 if weight.ndim == 2 else noise / 4 + ("norm" in name))
+    return model
+
+
+def save_llama(folder, *, tokenizer=False, dtype=torch.float32, max_shard_size="1GB", **overrides):
+    """Save a `tiny_llama` in `folder`, and give the f32 model that has exactly the saved values."""
+    model = tiny_llama(**overrides)
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    if tokenizer:
+        save_tokenizer(folder, model.config.vocab_size)
+    return model.float()
+
+
+def save_tokenizer(folder, vocab_size=TINY["vocab_size"], **config):
+    """A byte-level tokenizer in SmolLM's style, of at least 259 tokens. `config` goes in tokenizer_config.json."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([CORPUS], trainer)
+    backend.save(str(folder / "tokenizer.json"))
+    defaults = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(defaults | config))
+
+
+def write_gguf(folder, path, types="F32", *, metadata=None, tensors_per_part=0):
+    """Write a saved model as GGUF, with its tokenizer if it has one. Gives `(first file, f32 model)`.
+
+    `types` is the type of every matrix ("q8_0"), or a function from a matrix's Hugging Face name to its type.
+    The model is transformers' and holds the file's weights as the gguf package decodes them. That package
+    cannot encode Q4_K and Q6_K, so matrices of those types get random blocks.
+    """
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    random = np.random.default_rng(0)
+
+    def store(name, values):
+        if values.ndim == 1:
+            return values, gguf.GGMLQuantizationType.F32
+        kind = gguf.GGMLQuantizationType[(types(name) if callable(types) else types).upper()]
+        encodable = not kind.name.endswith("_K")
+        rows = gguf.quantize(values, kind) if encodable else random_blocks(kind.name, *values.shape, random)
+        model.get_parameter(name).data = torch.tensor(gguf.dequantize(rows, kind))
+        return rows, kind
+
+    return convert(folder, path, store, metadata, tensors_per_part), model
+
+
+def random_blocks(format, rows, width, random):
+    """Stored rows of a block format with every code and sub-scale random, scaled to values near 1 / sqrt(width)."""
+    kind = gguf.GGMLQuantizationType[format.upper()]
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (rows * width // block, size), np.uint8)
+    scales = {at: blocks[:, at : at + 2].view(np.float16) for at in _HALF_SCALES[kind.name]}
+    for at, scale in scales.items():
+        scale[:] = random.uniform(0.5, 1, scale.shape) * (7.5 if at == 2 else 1)  # Q4_K's floor centres its codes
+    spread = gguf.dequantize(blocks, kind).std() * width**0.5
+    for scale in scales.values():
+        scale /= spread
+    return blocks.reshape(rows, -1)
