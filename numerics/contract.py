@@ -33,8 +33,8 @@ class _Frozen(BaseModel):
 class Approximation(_Frozen):
     """A function's result lies within `relative * |exact| + absolute` of the exact one, before it is rounded."""
 
-    relative: float = Field(0, ge=0)
-    absolute: float = Field(0, ge=0)
+    relative: float = Field(default=0, ge=0)
+    absolute: float = Field(default=0, ge=0)
 
 
 class Arithmetic(_Frozen):
@@ -64,7 +64,7 @@ class AttentionNumerics(_Frozen):
     queries: QuantFormat
     keys_values: QuantFormat
     weights: QuantFormat
-    key_tile: int = Field(64, ge=1)
+    key_tile: int = Field(default=64, ge=1)
 
 
 class Contract(_Frozen):
@@ -75,7 +75,7 @@ class Contract(_Frozen):
     state: Kept = Kept.F32
     attention: AttentionNumerics | None = None
     """For the class `PREFILL_ATTENTION`; `None` when it reads plain values."""
-    fused_slack: float = Field(1, ge=1)
+    fused_slack: float = Field(default=1, ge=1)
     """A fused op lies within this many times the bound of its parts."""
     default: Arithmetic = Arithmetic()
     classes: Mapping[str, Arithmetic] = {}

@@ -91,5 +91,5 @@ _FLOATS = frozenset({DType.E4M3, DType.BF16, DType.F16, DType.F32, DType.F64})
 
 @cache
 def _limits(dtype: DType) -> tuple[float, float, float]:
-    info = ml_dtypes.finfo(dtype.numpy)
+    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call, unused-ignore]
     return float(info.eps) / 2, float(info.smallest_normal), float(info.max)

@@ -21,9 +21,9 @@ class QuantFormat(BaseModel):
 
     cast: DType | None = None
     scale_by: Literal["tensor", "channel", "row", "block"] | None = None
-    bits: int = Field(8, ge=2, le=16)
-    words: int = Field(1, ge=1, le=3)
-    block: int = Field(32, ge=1)
+    bits: int = Field(default=8, ge=2, le=16)
+    words: int = Field(default=1, ge=1, le=3)
+    block: int = Field(default=32, ge=1)
     axis: int = 0
     zero_point: bool = False
 

@@ -14,6 +14,11 @@ PIECE = 1 << 18
 """Values handled at a time when a tensor is converted: small enough to stay in a core's cache."""
 
 
+def stored_as(dtype: DType) -> WeightFormat | DType:
+    """The format of a tensor whose values have this type and are stored as they are."""
+    return WeightFormat.F32 if dtype is DType.F32 else dtype
+
+
 @dataclass(frozen=True)
 class Tensor:
     """Shape and storage are known at once; nothing is read until the values are asked for.
@@ -30,11 +35,12 @@ class Tensor:
 
     @staticmethod
     def of(array: Array) -> "Tensor":
-        """A snapshot of an array."""
+        """A snapshot of an array. As in a checkpoint, f16 and bf16 are ways of storing f32 values."""
         dtype = DType.of(array.dtype)
         data = np.array(array, dtype.numpy, order="C")
-        lazy = Tensor.computed(data.shape, dtype, lambda: data)
-        return Tensor(lazy.shape, lazy.format, lazy.read, data.tobytes()) if data.size <= 64 else lazy
+        format = WeightFormat(dtype) if dtype in (DType.F32, DType.F16, DType.BF16) else dtype
+        read = Tensor.computed(data.shape, dtype, lambda: data).read
+        return Tensor(data.shape, format, read, data.tobytes() if data.size <= 64 else object())
 
     @staticmethod
     def computed(shape: tuple[int, ...], dtype: DType, compute: Callable[[], Array]) -> "Tensor":
@@ -46,8 +52,7 @@ class Tensor:
                 data = np.ascontiguousarray(compute(), dtype.numpy)
             return data.reshape(prod(shape[:-1]), prod(shape[-1:])).view(np.uint8)
 
-        format = WeightFormat(dtype) if dtype in (DType.F32, DType.F16, DType.BF16) else dtype
-        return Tensor(shape, format, lambda start, stop: stored()[start:stop])
+        return Tensor(shape, stored_as(dtype), lambda start, stop: stored()[start:stop])
 
     @property
     def dtype(self) -> DType:

@@ -1,0 +1,217 @@
+"""Ops that rules build. Each means what its parts mean, and has their types."""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from numerics.quant import QuantFormat
+from registry.classes import ClassId
+from registry.graph import TensorGraph
+from registry.node import Value
+from registry.ops.base import Linear, Reshape, Scatter
+from registry.ops.composite import Activate, Activation, Attending, Attention, Decomposable, RmsNorm, Rotate
+from registry.ops.elementwise import Quantize
+from registry.types import TensorType
+
+
+class _Fused(Decomposable):
+    def infer(self) -> tuple[TensorType, ...]:
+        return tuple(part.type for part in self.parts())
+
+
+def _plus(x: Value, *terms: Value | None) -> Value:
+    for term in terms:
+        x = x if term is None else x + term
+    return x
+
+
+class AddNorm(_Fused):
+    """x + residual, and its norm."""
+
+    x: Value
+    residual: Value
+    gain: Value
+    eps: float
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.ADD_NORM
+
+    def parts(self) -> tuple[Value, ...]:
+        self.require(self.x.type.shape == self.residual.type.shape, "the shapes differ")
+        total = self.x + self.residual
+        return total, RmsNorm(total, self.gain, self.eps)
+
+
+class NormQuant(_Fused):
+    """The quantized norm of x; with a residual, their sum and its quantized norm."""
+
+    x: Value
+    residual: Value | None
+    gain: Value
+    eps: float
+    format: QuantFormat
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.NORM_QUANT
+
+    def parts(self) -> tuple[Value, ...]:
+        if self.residual is None:
+            return (Quantize(RmsNorm(self.x, self.gain, self.eps), self.format),)
+        total, norm = AddNorm(self.x, self.residual, self.gain, self.eps).parts()
+        return total, Quantize(norm, self.format)
+
+
+class LinearEpilogue(_Fused):
+    """linear(x, weight) + bias + residual"""
+
+    x: Value
+    weight: Value
+    bias: Value | None
+    residual: Value | None
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.PRODUCT_EPILOGUE
+
+    def parts(self) -> tuple[Value, ...]:
+        product = Linear(self.x, self.weight)
+        shape = product.type.shape
+        self.require(self.bias is None or self.bias.type.shape == shape[-1:], "needs one bias for each output")
+        self.require(self.residual is None or self.residual.type.shape == shape, "the residual has another shape")
+        return (_plus(product, self.bias, self.residual),)
+
+
+class MergedLinear(_Fused):
+    """linear(x, weight) + bias, for each weight."""
+
+    x: Value
+    weights: tuple[Value, ...]
+    biases: tuple[Value | None, ...]
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.MERGED_PRODUCT
+
+    def parts(self) -> tuple[Value, ...]:
+        self.require(len(self.weights) == len(self.biases) > 1, "needs several weights, each with a bias or None")
+        pairs = zip(self.weights, self.biases, strict=True)
+        return tuple(LinearEpilogue(self.x, weight, bias, None).parts()[0] for weight, bias in pairs)
+
+
+class GatedLinear(_Fused):
+    """activation(linear(x, gate)) * linear(x, up), quantized if there is a format."""
+
+    x: Value
+    gate: Value
+    up: Value
+    activation: Activation
+    format: QuantFormat | None = None
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.GATED_PRODUCT if self.format is None else ClassId.GATED_QUANT
+
+    def parts(self) -> tuple[Value, ...]:
+        self.require(self.gate.type.shape == self.up.type.shape, "the weights' shapes differ")
+        gated = Activate(Linear(self.x, self.gate), self.activation) * Linear(self.x, self.up)
+        return (gated if self.format is None else Quantize(gated, self.format),)
+
+
+class RotateWrite(_Fused):
+    """The rotated queries, the key cache with the rotated keys in it, and the value cache with the values."""
+
+    queries: Value
+    keys: Value
+    values: Value
+    cos: Value
+    sin: Value
+    key_cache: Value
+    value_cache: Value
+    slots: Value
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.ROTATE_WRITE
+
+    def parts(self) -> tuple[Value, ...]:
+        self.require(self.keys.type.shape[:2] == self.values.type.shape[:2], "keys and values have different heads")
+        self.require(len(self.values.type.shape) == 3, "needs values[rows, heads, e]")
+        return (
+            Rotate(self.queries, self.cos, self.sin),
+            Scatter(self.key_cache, self.slots, Rotate(self.keys, self.cos, self.sin)),
+            Scatter(self.value_cache, self.slots, self.values),
+        )
+
+    def overwrites(self) -> Mapping[int, int]:
+        return {1: 5, 2: 6}
+
+    def indices(self) -> Mapping[Value, int]:
+        return {self.slots: min(self.key_cache.type.capacity[0], self.value_cache.type.capacity[0])}
+
+
+class _Scheduled(Attending):
+    def parts(self) -> tuple[Value, ...]:
+        return (Attention(self.queries, self.keys, self.values, self.start, self.stop, self.scale),)
+
+
+class DecodeAttention(_Scheduled):
+    """Attention for a few rows: the work is split over the cache."""
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.DECODE_ATTENTION
+
+
+class PrefillAttention(_Scheduled):
+    """Attention for many rows, in tiles, reading its operands as the contract's `attention` says."""
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.PREFILL_ATTENTION
+
+
+class AttentionQuant(Attending):
+    """Decode attention, its heads side by side in one quantized row."""
+
+    format: QuantFormat
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.ATTENTION_QUANT
+
+    def infer(self) -> TensorType:
+        return self.parts()[0].type
+
+    def parts(self) -> tuple[Value, ...]:
+        heads = Attention(self.queries, self.keys, self.values, self.start, self.stop, self.scale)
+        _, count, width = heads.type.capacity
+        return (Quantize(Reshape(heads, (heads.type.shape[0], count * width)), self.format),)
+
+
+class Chain(_Fused):
+    """Elementwise ops in one pass. `body` has an input for each operand, and one output."""
+
+    inputs: tuple[Value, ...]
+    body: TensorGraph
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.ELEMENTWISE_CHAIN
+
+    def parts(self) -> tuple[Value, ...]:
+        return self.body.applied(self.inputs)
+
+
+Fused: TypeAlias = (
+    AddNorm
+    | NormQuant
+    | LinearEpilogue
+    | MergedLinear
+    | GatedLinear
+    | RotateWrite
+    | DecodeAttention
+    | PrefillAttention
+    | AttentionQuant
+    | Chain
+)

@@ -1,0 +1,82 @@
+"""Rules that fuse work into and between matrix products."""
+
+from registry.classes import ClassId
+from registry.graph import TensorGraph
+from registry.node import Constant, Node, Value
+from registry.ops import Activate, Add, GatedLinear, Linear, LinearEpilogue, MergedLinear, Mul, Op, Quantize
+from registry.rules.rule import Rewrite, rule
+
+
+def _either_way(op: Op, kind: type[Add | Mul]) -> list[tuple[Value, Value]]:
+    return [(op.a, op.b), (op.b, op.a)] if isinstance(op, kind) else []
+
+
+@rule(ClassId.GATED_PRODUCT)
+def gated_product(op: Op, g: TensorGraph) -> Rewrite:
+    """activation(linear(x, gate)) * linear(x, up)"""
+    for factors in _either_way(op, Mul):
+        match factors:
+            case Activate(Linear(x, gate), kind), Linear(same, up) if x is same and gate.type.shape == up.type.shape:
+                return GatedLinear(x, gate, up, kind)
+    return None
+
+
+@rule(ClassId.GATED_QUANT)
+def gated_quant(op: Op, g: TensorGraph) -> Rewrite:
+    """quantize(gated_linear(x, gate, up))"""
+    match op:
+        case Quantize(GatedLinear(x, gate, up, kind, None), format):
+            return GatedLinear(x, gate, up, kind, format)
+    return None
+
+
+@rule(ClassId.PRODUCT_EPILOGUE)
+def bias_epilogue(op: Op, g: TensorGraph) -> Rewrite:
+    """linear(x, weight) + bias"""
+    for terms in _either_way(op, Add):
+        match terms:
+            case Linear(x, weight), bias if bias.type.shape == weight.type.shape[:1]:
+                return LinearEpilogue(x, weight, bias, None)
+    return None
+
+
+@rule(ClassId.PRODUCT_EPILOGUE)
+def residual_epilogue(op: Op, g: TensorGraph) -> Rewrite:
+    """linear(x, weight) + bias + residual"""
+    for product, residual in reversed(_either_way(op, Add)):
+        if (found := _biased(product)) and product is not residual and product.type.shape == residual.type.shape:
+            return LinearEpilogue(*found, residual)
+    return None
+
+
+@rule(ClassId.MERGED_PRODUCT)
+def merge_products(op: Op, g: TensorGraph) -> Rewrite:
+    """linear(x, q), linear(x, k), linear(x, v), where the weights are stored alike"""
+
+    def kind(node: Node) -> object:
+        match _biased(node):
+            case x, Constant(weight), Constant() | None:
+                return x, weight.format
+        return None
+
+    mine = kind(op)
+    if mine is None:
+        return None
+    x = op.operands[0]
+    if next(user for user in g.users(x) if kind(user) == mine) is not op:
+        return None
+    siblings = {user: found for user in g.users(x) if kind(user) == mine and (found := _biased(user))}
+    if len(siblings) < 2:
+        return None
+    _, weights, biases = zip(*siblings.values(), strict=True)
+    return dict(zip(siblings, MergedLinear(x, weights, biases).results, strict=True))
+
+
+def _biased(node: Node) -> tuple[Value, Value, Value | None] | None:
+    """(x, weight, bias) of a product with nothing but a bias fused into it."""
+    match node:
+        case Linear(x, weight):
+            return x, weight, None
+        case LinearEpilogue(x, weight, bias, None):
+            return x, weight, bias
+    return None
