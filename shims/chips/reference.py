@@ -1,0 +1,74 @@
+"""The chip that runs the float64 meaning of a graph."""
+
+from collections.abc import Sequence
+from typing import assert_never
+
+from numerics.contract import EXACT, Contract
+from numerics.quant import QuantFormat
+from registry.classes import ClassId
+from registry.graph import TensorGraph
+from registry.ops import Op
+from shims.protocol import ChipRule, Decompose, Fits, Native, Position, Refuse, Support
+
+
+class ReferenceShim:
+    """Runs base and composite ops whole, fuses nothing and rounds nothing. Its float outputs are float64."""
+
+    def name(self) -> str:
+        return "reference"
+
+    def supports(self, cls: ClassId) -> Support:
+        match cls:
+            case ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER:
+                return Native()
+            case ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM:
+                return Native()
+            case ClassId.ROTATION | ClassId.ATTENTION:
+                return Native()
+            case ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT:
+                return Decompose()
+            case ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN:
+                return Decompose()
+            case ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT:
+                return Decompose()
+            case _:
+                assert_never(cls)
+
+    def fits(self, op: Op, g: TensorGraph) -> Fits | Refuse:
+        cls = op.cls
+        match cls:
+            case ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER:
+                return Fits()
+            case ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM:
+                return Fits()
+            case ClassId.ROTATION | ClassId.ATTENTION:
+                return Fits()
+            case (
+                ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT
+                | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
+            ):  # fmt: skip
+                return Refuse("the reference fuses nothing")
+            case _:
+                assert_never(cls)
+
+    def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
+        cls = consumer.cls
+        match cls:
+            case (
+                ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
+                | ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM
+                | ClassId.ROTATION | ClassId.ATTENTION
+                | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT
+                | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
+            ):  # fmt: skip
+                return None
+            case _:
+                assert_never(cls)
+
+    def rules(self) -> Sequence[tuple[Position, ChipRule]]:
+        return ()
+
+    def numerics(self) -> Contract | None:
+        return EXACT

@@ -1,0 +1,1 @@
+"""Plans a graph for a chip, one module to a stage."""

@@ -1,0 +1,133 @@
+"""The planner's only way to a chip: it puts the questions, and checks the answers."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ParamSpec, TypeVar
+
+from numerics.contract import Contract
+from numerics.errors import ShimsError, unknown
+from numerics.quant import QuantFormat
+from registry.classes import ClassId
+from registry.graph import TensorGraph
+from registry.ops import Op
+from registry.rules import SHARED
+from registry.rules.rule import Rule
+from shims.planner.record import PlanError
+from shims.protocol import After, Before, Decompose, End, Fits, Holding, Link, Linked, Native, Refuse, Shim, Support
+from shims.runtime.link import PaperLink
+
+P = ParamSpec("P")
+T = TypeVar("T")
+QUESTIONS = ("name", "supports", "fits", "activation", "rules", "numerics")
+
+
+@dataclass(frozen=True)
+class Objection:
+    """Why an op will not run whole."""
+
+    why: str
+    final: bool = False
+    """The chip will not have its parts either."""
+
+
+class Chip:
+    def __init__(self, shim: Shim, held: Iterable[str] = ()) -> None:
+        if isinstance(shim, type):
+            raise PlanError(f"{shim.__name__} is a class: pass an instance of it")
+        if missing := [question for question in QUESTIONS if not callable(getattr(shim, question, None))]:
+            raise PlanError(f"{type(shim).__name__} is not a chip: it lacks {', '.join(missing)}")
+        self.shim = shim
+        self.name = type(shim).__name__
+        self.name = str(self.ask(shim.name))
+        self.contract = self._checked("numerics", self.ask(shim.numerics), Contract, type(None))
+        self.table = self._table()
+        self.held = check_held([*as_names(held), *(shim.held if isinstance(shim, Holding) else ())], self.table)
+        self._support: dict[ClassId, Support | None] = {}
+
+    @cached_property
+    def link(self) -> Link:
+        return self.ask(self.shim.link) if isinstance(self.shim, Linked) else PaperLink()
+
+    def ask(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call the chip's code, so that a fault in it is reported as the chip's."""
+        try:
+            return method(*args, **kwargs)
+        except ShimsError:
+            raise
+        except Exception as error:
+            about = f" on {args[0]!r}" if args else ""
+            name = getattr(method, "__name__", "a method")
+            raise PlanError(f"{self.name}: {name}() failed{about}: {type(error).__name__}: {error}") from error
+
+    def supports(self, cls: ClassId) -> Support | None:
+        """`None` when the chip has no answer, as when it is older than the class."""
+        if cls not in self._support:
+            answer = self._if_answered(self.shim.supports, cls)
+            self._support[cls] = self._checked("supports", answer, Native, Decompose, Refuse, type(None))
+        return self._support[cls]
+
+    def objection(self, op: Op, g: TensorGraph) -> Objection | None:
+        """`None` when the class is native and the op fits."""
+        match self.supports(op.cls):
+            case Refuse(why):
+                return Objection(why, final=True)
+            case Decompose():
+                return Objection(f"the chip decomposes {op.cls.name}")
+            case Native():
+                fit = self._checked("fits", self._if_answered(self.shim.fits, op, g), Fits, Refuse, type(None))
+                if fit is not None:
+                    return Objection(fit.why) if isinstance(fit, Refuse) else None
+        return Objection(f"the chip has no answer for {op.cls.name}")
+
+    def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
+        answer = self._if_answered(self.shim.activation, consumer, operand, g)
+        return self._checked("activation", answer, QuantFormat, type(None))
+
+    def _if_answered(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+        try:
+            return self.ask(method, *args, **kwargs)
+        except PlanError as error:
+            cause = error.__cause__
+            if isinstance(cause, AssertionError) and str(cause).startswith("Expected code to be unreachable"):
+                return None
+            raise
+
+    def _checked(self, question: str, answer: T, *kinds: type) -> T:
+        if not isinstance(answer, kinds):
+            wanted = " or ".join(f"{kind.__name__}(...)" for kind in kinds if kind is not type(None))
+            raise PlanError(f"{self.name}: {question}() answered {answer!r}, not {wanted}")
+        return answer
+
+    def _table(self) -> tuple[Rule, ...]:
+        table = list(SHARED)
+        last_after: dict[str, str] = {}
+        for position, own in self.ask(lambda: [(where, rule) for where, rule in self.shim.rules()]):
+            names = [rule.name for rule in table]
+            if self._checked("rules", own, Rule).name in names:
+                raise PlanError(f"{self.name}: there is already a rule named {own.name!r}")
+            match self._checked("rules", position, Before, After, End):
+                case Before(anchor) | After(anchor) if anchor not in names:
+                    raise PlanError(f"{self.name}: cannot place {own.name!r}: {unknown('rule', anchor, names)}")
+                case Before(anchor):
+                    table.insert(names.index(anchor), own)
+                case After(anchor):
+                    table.insert(names.index(last_after.get(anchor, anchor)) + 1, own)
+                    last_after[anchor] = own.name
+                case End():
+                    table.append(own)
+        return tuple(table)
+
+
+def as_names(held: Iterable[str]) -> tuple[str, ...]:
+    """One name by itself is not a sequence of letters."""
+    return (held,) if isinstance(held, str) else tuple(held)
+
+
+def check_held(held: Iterable[str], table: Iterable[Rule]) -> tuple[str, ...]:
+    names = [rule.name for rule in table]
+    held = tuple(dict.fromkeys(held))
+    for name in held:
+        if name not in names:
+            raise PlanError(unknown("rule", name, names))
+    return held

@@ -1,0 +1,135 @@
+"""A plan as text."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, get_args
+
+from numerics.contract import Contract
+from registry.graph import TensorGraph
+from registry.node import Constant
+from registry.text import folded, labels, op_text, printable, without_layer
+from shims.planner.compile import Schedule, Step
+from shims.planner.record import Decision, Outcome
+
+if TYPE_CHECKING:
+    from shims.planner.plan import Plan
+
+STAGES = ("prepare", "partition", "optimize", "compile", "load", "execute")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What a stage leaves. `str(stage)` folds repeated layers together; `text(fold=False)` does not."""
+
+    name: str
+    graph: TensorGraph
+    render: Callable[[bool], str] = field(repr=False)
+
+    def text(self, fold: bool = True) -> str:
+        return self.render(fold)
+
+    def __str__(self) -> str:
+        return self.text()
+
+
+def stages(graphs: Mapping[str, TensorGraph], schedule: Schedule) -> dict[str, Stage]:
+    def listing(name: str, lines: Callable[[Schedule], Iterable[tuple[str, str]]]) -> Stage:
+        def render(fold: bool) -> str:
+            return "\n".join(folded(lines(schedule)) if fold else (line for _, line in lines(schedule)))
+
+        return Stage(name, schedule.graph, render)
+
+    early = [Stage(name, graph, graph.text) for name, graph in graphs.items()]
+    late = [listing("compile", _lowered), listing("load", _resident), listing("execute", _table)]
+    return {stage.name: stage for stage in early + late}
+
+
+def size(nbytes: float) -> str:
+    for unit, scale in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def describe(contract: Contract | None) -> str:
+    if contract is None:
+        return "undeclared"
+    text = f"{contract.name}: {contract.default.accumulator} sums, {contract.cache} cache"
+    return text + (f", tiled attention in {contract.attention.keys_values}" if contract.attention else "")
+
+
+def summary(plan: "Plan") -> str:
+    rows, memory = plan.graph.rows, plan.memory
+    emulated = sum(launch.emulated for launch in plan.launches)
+    facts = {
+        "chip": plan.chip + (f", for {rows.least} to {rows.most} rows" if rows else ""),
+        "numerics": describe(plan.contract),
+        "launches": f"{len(plan.launches) - emulated} kernel, {emulated} emulated,"
+        f" from {len(plan.stages['prepare'].graph.ops)} ops",
+        "memory": f"weights {size(memory.weights)}, state {size(memory.state)}, arena {size(memory.arena)}",
+    }
+    for outcome in get_args(Outcome):
+        counts = Counter(dict.fromkeys(plan.held if outcome == "held" else (), 0))
+        counts.update(decision.subject for decision in plan.decisions if decision.outcome == outcome)
+        if counts:
+            facts[outcome] = ", ".join(f"{subject} x{count}" for subject, count in counts.items())
+    return "\n".join(f"{name:<11}{fact}" for name, fact in facts.items())
+
+
+def account(plan: "Plan") -> str:
+    decisions = [f"  {decision}{f'  x{count}' if count > 1 else ''}" for decision, count in tally(plan.decisions)]
+    return "\n".join([summary(plan), "", "decisions", *(decisions or ["  none"]), "", plan.stages["compile"].text()])
+
+
+def tally(decisions: Iterable[Decision]) -> list[tuple[Decision, int]]:
+    """Decisions that differ only in their layer, or in the shapes of a named op, once each with their count."""
+    alike: dict[str, list[Decision]] = {}
+    for decision in decisions:
+        alike.setdefault(without_layer(str(decision)), []).append(decision)
+
+    def merged(group: list[Decision]) -> Decision:
+        several = any(other.source != group[0].source for other in group)
+        return replace(group[0], source=without_layer(group[0].source)) if several else group[0]
+
+    return [(merged(group), len(group)) for group in alike.values()]
+
+
+def _kernels(step: Step) -> str:
+    return "emulated" if step.emulated else ", ".join(launch.name for launch in step.launches) or "nothing to do"
+
+
+def _lowered(schedule: Schedule) -> Iterator[tuple[str, str]]:
+    names = labels(schedule.graph)
+    steps = {step.op: step for step in schedule.steps}
+    yield "", "launches"
+    for op in schedule.graph.ops:
+        yield op.name, f"  {op_text(op, names)}"
+        if op in steps:
+            yield op.name, f"      -> {_kernels(steps[op])}"
+
+
+def _resident(schedule: Schedule) -> Iterator[tuple[str, str]]:
+    yield "", f"arena, {size(schedule.arena.nbytes)}"
+    yield "", "state"
+    for state in schedule.graph.states:
+        yield state.key, f"  {printable(state.key)} : {state.type}, {size(schedule.places[state].buffer.nbytes)}"
+    yield "", "weights"
+    names = labels(schedule.graph)
+    copies = {
+        placed.buffer: (step.op.name, x, placed)
+        for step in reversed(schedule.steps)
+        if step.site
+        for x, placed in zip(step.op.operands, step.site.operands, strict=True)
+        if isinstance(x, Constant)
+    }
+    for buffer in sorted(copies, key=lambda buffer: buffer.offset):
+        source, x, placed = copies[buffer]
+        name = f"{printable(x.name)} : " if x.name else ""
+        yield source, f"  {name}{names[x]} as {placed.layout}, {size(buffer.nbytes)} at +{buffer.offset}"
+
+
+def _table(schedule: Schedule) -> Iterator[tuple[str, str]]:
+    yield "", "launch table"
+    for step in schedule.steps:
+        yield step.op.name, f"  {printable(step.name)} -> {_kernels(step)}"

@@ -1,0 +1,128 @@
+"""Stage 5: weights and state on the device. Plans that share a residence share both."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+from numerics.dtypes import Array
+from numerics.tensor import Tensor
+from registry.meaning import RunError, constant_values
+from registry.node import Constant, State
+from registry.types import TensorType
+from shims import progress
+from shims.planner.arena import aligned
+from shims.planner.chip import Chip
+from shims.planner.record import PlanError
+from shims.protocol import Buffer, Device, Layout, Packing, Placed, Region
+from shims.runtime.machine import usable_cores
+
+MOST_PACKERS = 8
+
+
+class Residence:
+    """Places are handed out at plan time; memory is allocated and filled when a plan first needs it."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+        self.alignment = max(1, chip.ask(chip.link.alignment))
+        self.lock = threading.RLock()
+        self.states: dict[str, Placed] = {}
+        self._constants: dict[tuple[Tensor, TensorType, Packing], Placed] = {}
+        self._contents: dict[Region, list[tuple[Tensor, Packing, Buffer]]] = {}
+        self._resident: set[Region] = set()
+        self._on_host: dict[tuple[Tensor, TensorType], Array] = {}
+        _residences.add(self)
+
+    @cached_property
+    def device(self) -> Device:
+        device = self.chip.ask(self.chip.link.device)
+        weakref.finalize(self, _close, device, self._resident, os.getpid())
+        return device
+
+    def place_state(self, state: State, layout: Layout) -> Placed:
+        buffer = Buffer(Region(state.key, layout.nbytes), 0, layout.nbytes)
+        placed = self.states.setdefault(state.key, Placed(state.type, buffer, layout))
+        if placed.type != state.type:
+            raise PlanError(f"the state {state.key!r} is {state.type} here, but {placed.type} in the plan it shares")
+        return placed
+
+    def place_constants(self, wanted: Sequence[tuple[Constant, Packing]]) -> list[Placed]:
+        """Those not yet placed go side by side in one new region, in the order in which they are read."""
+        keys = [(constant.tensor, constant.type, packing) for constant, packing in wanted]
+        offsets, size = {}, 0
+        for key in dict.fromkeys(keys):
+            if key not in self._constants:
+                offsets[key] = size
+                size += aligned(key[2].nbytes, self.alignment)
+        region = Region("weights", size)
+        for (tensor, type, packing), offset in offsets.items():
+            buffer = Buffer(region, offset, packing.nbytes)
+            self._constants[tensor, type, packing] = Placed(type, buffer, packing)
+            self._contents.setdefault(region, []).append((tensor, packing, buffer))
+        return [self._constants[key] for key in keys]
+
+    def on_host(self, constant: Constant) -> Array:
+        """A constant's values, decoded once, for ops that are emulated."""
+        key = constant.tensor, constant.type
+        if key not in self._on_host:
+            self._on_host[key] = constant_values(constant)
+        return self._on_host[key]
+
+    def load(self, regions: Iterable[Region]) -> None:
+        missing = [region for region in dict.fromkeys(regions) if region not in self._resident]
+        needed, capacity = sum(region.nbytes for region in (*missing, *self._resident)), self.device.capacity()
+        if capacity is not None and needed > capacity:
+            raise RunError(f"the plan needs {needed:,} bytes of memory, but {self.chip.name} has {capacity:,}")
+        for region in missing:
+            self.device.allocate(region)
+            try:
+                self._fill(self._contents.get(region, []))
+            except BaseException:
+                self.device.free(region)
+                raise
+            self._resident.add(region)
+
+    def release(self, region: Region) -> None:
+        with self.lock:
+            if region in self._resident:
+                self._resident.remove(region)
+                self.device.free(region)
+
+    def _fill(self, contents: Sequence[tuple[Tensor, Packing, Buffer]]) -> None:
+        uploading = threading.Lock()
+
+        def pack(tensor: Tensor, packing: Packing, buffer: Buffer) -> None:
+            offset = 0
+            for piece in packing.pieces(tensor):
+                with uploading:
+                    self.device.upload(buffer.part(offset, piece.nbytes), piece)
+                    advance(piece.nbytes)
+                offset += piece.nbytes
+
+        with progress.task("packing weights", sum(buffer.nbytes for _, _, buffer in contents)) as advance:
+            packers = ThreadPoolExecutor(min(usable_cores(), MOST_PACKERS))
+            try:
+                for job in [packers.submit(pack, *content) for content in contents]:
+                    job.result()
+            finally:
+                packers.shutdown(cancel_futures=True)
+
+
+def _close(device: Device, resident: set[Region], owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must not close its parent's connection
+        while resident:
+            device.free(resident.pop())
+        device.close()
+
+
+def _renew_locks() -> None:
+    """A thread that held a lock at a fork does not exist in the child."""
+    for residence in _residences:
+        residence.lock = threading.RLock()
+
+
+_residences: weakref.WeakSet[Residence] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_renew_locks)

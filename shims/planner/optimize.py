@@ -1,0 +1,68 @@
+"""Stage 3: run the rule table, and insert the quantizes that the chip asks for."""
+
+from collections import Counter
+
+from numerics.quant import QuantFormat
+from registry.graph import TensorGraph
+from registry.node import Constant, Node, Value, named
+from registry.ops import Quantize
+from shims.planner.chip import Chip
+from shims.planner.driver import Sweep
+from shims.planner.record import Decision, PlanError
+
+MOST_ROUNDS = 64
+MOST_GROWTH = 64
+
+
+def optimize(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
+    """Rules see plain operands first; then the quantizes go in, and the rules may fuse those too."""
+    limit = MOST_GROWTH * (len(graph.nodes) + 1)
+    standing: Counter[Decision] = Counter()
+    fired: list[str] = []
+    for _ in range(MOST_ROUNDS):
+        before, fired = graph, []
+        for rule in chip.table:
+            sweep = Sweep(rule, graph, chip)
+            # A refusal stands in every round, and is recorded in the first.
+            seen: Counter[Decision] = Counter()
+            for decision in sweep.decisions:
+                seen[decision] += 1
+                if decision.outcome == "fired" or seen[decision] > standing[decision]:
+                    record.append(decision)
+            standing |= seen
+            if sweep.replacements:
+                graph = graph.replaced(sweep.replacements)
+                fired.append(rule.name)
+        if not fired:
+            graph = insert_quantizes(graph, chip, record)
+        if graph is before:
+            return graph
+        if len(graph.nodes) > limit:
+            break
+    names = ", ".join(fired) or "its answers to activation()"
+    raise PlanError(f"{chip.name}: the rules never settle. Still rewriting: {names}. Mend or hold one of them.")
+
+
+def insert_quantizes(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
+    """Each value is quantized once for each form in which it is read. Constants are stored in that form."""
+    forms: dict[tuple[Value, QuantFormat], Value] = {
+        (op.x, op.format): op for op in graph.ops if isinstance(op, Quantize)
+    }
+
+    def read_as(value: Value, format: QuantFormat | None) -> Value:
+        if format is None or format == value.type.quant:
+            return value
+        if (value, format) not in forms:
+            quantize = Quantize(value, format)
+            forms[value, format] = Constant(value.tensor, format) if isinstance(value, Constant) else quantize
+            record.append(Decision.about(quantize, "optimize", "inserted", quantize.cls.name))
+        return forms[value, format]
+
+    new: dict[Node, Node] = {}
+    for op in graph.ops:
+        if not isinstance(op, Quantize):
+            with named(op.name):
+                reading = op.reading(read_as(x, chip.activation(op, i, graph)) for i, x in enumerate(op.operands))
+            if reading is not op:
+                new.update(zip(op.results, reading.results, strict=True))
+    return graph.replaced(new) if new else graph

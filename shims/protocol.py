@@ -1,0 +1,225 @@
+"""What a chip implements: `Shim` for its answers, and optionally `Link` and `Device` for its kernels."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias, runtime_checkable
+
+from numerics.contract import Contract
+from numerics.dtypes import Array, Bytes
+from numerics.quant import QuantFormat
+from numerics.tensor import Tensor
+from registry.classes import ClassId
+from registry.graph import TensorGraph
+from registry.meaning import RunError
+from registry.node import Value
+from registry.ops import Op
+from registry.rules.rule import Rule
+from registry.types import TensorType
+
+
+@dataclass(frozen=True)
+class Native:
+    """The chip runs ops of this class whole."""
+
+
+@dataclass(frozen=True)
+class Decompose:
+    """The chip runs their parts, and is asked about each."""
+
+
+@dataclass(frozen=True)
+class Refuse:
+    why: str
+
+
+@dataclass(frozen=True)
+class Fits:
+    """This very op can be built."""
+
+
+@dataclass(frozen=True)
+class Before:
+    rule: str
+
+
+@dataclass(frozen=True)
+class After:
+    rule: str
+
+
+@dataclass(frozen=True)
+class End:
+    """After every shared rule."""
+
+
+Support: TypeAlias = Native | Decompose | Refuse
+Position: TypeAlias = Before | After | End
+ChipRule: TypeAlias = Rule
+
+
+@runtime_checkable
+class Shim(Protocol):
+    """Six answers, from which the planner works. A chip with nothing more runs by emulation."""
+
+    def name(self) -> str: ...
+
+    def supports(self, cls: ClassId) -> Support:
+        """A `match` that names every class and ends in `assert_never`."""
+
+    def fits(self, op: Op, g: TensorGraph) -> Fits | Refuse:
+        """Whether this op, of a native class, can be built. It may be a rule's proposal that is not yet in `g`."""
+
+    def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
+        """The form in which `consumer` reads `consumer.operands[operand]`; `None` for its plain values."""
+
+    def rules(self) -> Sequence[tuple[Position, ChipRule]]:
+        """The chip's own rewrites, each with its place in the shared table."""
+
+    def numerics(self) -> Contract | None:
+        """The contract at this setting of the knobs; `None` while it is undeclared."""
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A handle on one allocation. It exists from plan time; the device gives it memory at load."""
+
+    name: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Buffer:
+    region: Region
+    offset: int
+    nbytes: int
+
+    def part(self, offset: int, nbytes: int) -> "Buffer":
+        if not 0 <= offset <= offset + nbytes <= self.nbytes:
+            raise RunError(f"{nbytes} bytes at {offset} do not lie in a buffer of {self.nbytes}")
+        return Buffer(self.region, self.offset + offset, nbytes)
+
+
+class Layout(Protocol):
+    """How a value that is computed or fed at run time lies in a buffer."""
+
+    @property
+    def nbytes(self) -> int:
+        """Room for the largest row count."""
+
+    def extent(self, rows: int) -> int:
+        """How many leading bytes hold the value at this row count."""
+
+    def pack(self, values: Array) -> Bytes: ...
+
+    def unpack(self, data: Bytes, rows: int) -> Array: ...
+
+
+class Packing(Protocol):
+    """How a constant lies in a buffer. Ops whose packings of a constant are equal share one copy."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def pieces(self, tensor: Tensor) -> Iterator[Bytes]:
+        """The packed bytes, in order, a little at a time."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A value's place in device memory."""
+
+    type: TensorType
+    buffer: Buffer
+    layout: Layout | Packing
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an op's operands and results lie. A result that `op.overwrites()` names lies on its operand."""
+
+    operands: tuple[Placed, ...]
+    results: tuple[Placed, ...]
+    scratch: Buffer
+    values: tuple[Value, ...]
+
+    def __getitem__(self, operand: Value) -> Placed:
+        return self.operands[self.values.index(operand)]
+
+
+class Launch(Protocol):
+    """One piece of work for a device. The planner reads only its name."""
+
+    @property
+    def name(self) -> str: ...
+
+
+class LaunchFailed(RunError):
+    """Raised by a device, with the launch's index in its program. The plan adds the op's name."""
+
+    def __init__(self, index: int, why: str) -> None:
+        super().__init__(why)
+        self.index = index
+
+
+class Device(Protocol):
+    """Memory, and something that runs launches. It is called by one thread at a time."""
+
+    def capacity(self) -> int | None:
+        """Bytes of memory, if known."""
+
+    def allocate(self, region: Region) -> None:
+        """Give the region memory that holds zeros, aligned as the link says."""
+
+    def free(self, region: Region) -> None: ...
+
+    def upload(self, buffer: Buffer, data: Bytes) -> None: ...
+
+    def download(self, buffer: Buffer) -> Bytes:
+        """A copy that the caller may keep."""
+
+    def bind(self, launches: Sequence[Launch]) -> object:
+        """Compile the launches and resolve their buffers, into a program that `replay` takes."""
+
+    def replay(self, program: object, rows: int) -> None:
+        """Run a program's launches in order, at this row count. It may return before they finish."""
+
+    def synchronize(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Link(Protocol):
+    """A chip's kernels. Only `device` may compile anything or touch hardware."""
+
+    def lowers(self, cls: ClassId) -> bool:
+        """Whether it has kernels for this class. Ops of other classes are emulated."""
+
+    def lower(self, op: Op, at: Site) -> Sequence[Launch]: ...
+
+    def layout(self, type: TensorType) -> Layout: ...
+
+    def packing(self, consumer: Op, operand: int) -> Packing:
+        """How the consumer wants an operand that is a constant."""
+
+    def scratch(self, op: Op) -> int:
+        """Bytes that the op's launches may use as they please."""
+
+    def alignment(self) -> int: ...
+
+    def device(self) -> Device:
+        """A new connection to the device."""
+
+
+@runtime_checkable
+class Linked(Protocol):
+    """A shim that has kernels."""
+
+    def link(self) -> Link: ...
+
+
+@runtime_checkable
+class Holding(Protocol):
+    """A shim that names rules, shared or its own, that must not fire."""
+
+    @property
+    def held(self) -> Sequence[str]: ...

@@ -1,0 +1,1 @@
+"""Memory, threads and compiled kernels on the host."""

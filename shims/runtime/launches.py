@@ -1,0 +1,119 @@
+"""The kinds of launch that the host device runs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+from numerics.dtypes import Bytes, DType
+from registry.types import Rows
+from shims.protocol import Buffer, LaunchFailed, Placed
+from shims.runtime.layouts import Plain
+
+if TYPE_CHECKING:
+    from shims.vector.frontend import Routine
+    from shims.vector.target import Target
+
+View: TypeAlias = Callable[[Buffer], Bytes]
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A buffer as a kernel's pointer to `dtype`. With no buffer, the null pointer."""
+
+    buffer: Buffer | None
+    dtype: DType
+    offset: int = 0
+    """In elements."""
+
+    @staticmethod
+    def to(placed: Placed, offset: int = 0) -> "Pointer":
+        """To its elements if it is plain, else to its bytes."""
+        return Pointer(placed.buffer, placed.layout.dtype if isinstance(placed.layout, Plain) else DType.U8, offset)
+
+
+@dataclass(frozen=True)
+class Static:
+    """An integer that is compiled into the kernel, such as the size of a tile."""
+
+    value: int
+
+
+@dataclass(frozen=True)
+class Count:
+    """`times` the row count if `rows` is set, else just `times`. Either way the kernel sees an integer."""
+
+    times: int
+    rows: bool = False
+
+
+Argument: TypeAlias = "Placed | Pointer | int | float | Rows | Count | Static | Routine | tuple[Argument, ...]"
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
+    """Calls `kernel(chunk, **arguments)` for each chunk, on as many threads as the device has.
+
+    The kernel is a `routine` that returns nothing, or a status: 0, or `OUT_OF_RANGE` for a bad index. A
+    `Rows` argument arrives as the row count. Routines and `Static` values are compiled in; sizes are not.
+    """
+
+    kernel: "Routine"
+    arguments: Mapping[str, Argument]
+    chunks: int = 1
+    target: "Target | None" = None
+    """This machine's CPU unless given."""
+    label: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.label or self.kernel.__name__
+
+
+@dataclass(frozen=True)
+class CLaunch:
+    """Calls `int64_t function(const int64_t *arguments, int64_t chunk, int64_t rows)` for each chunk.
+
+    `function` is a ctypes function or a numba `cfunc`, and returns 0 on success. Each argument takes eight
+    bytes: an address, an integer or a double. Tuples are flattened.
+    """
+
+    name: str
+    function: object
+    arguments: tuple[Argument, ...]
+    chunks: int = 1
+
+
+NativeLaunch: TypeAlias = KernelLaunch | CLaunch
+
+
+@dataclass(frozen=True)
+class PythonLaunch:
+    """Calls `function(*arguments)` on one thread: any callable, such as an `@njit` function.
+
+    A plain `Placed` argument arrives as an array over its memory, any other buffer as bytes, and `Rows` as
+    the row count.
+    """
+
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def bound(self, view: View) -> Callable[[int], None]:
+        def resolved(argument: object, rows: int) -> object:
+            match argument:
+                case Placed(_, buffer, Plain() as layout):
+                    return layout.unpack(view(buffer), rows)
+                case Placed(_, buffer) | (Buffer() as buffer):
+                    return view(buffer)
+            return rows if isinstance(argument, Rows) else argument
+
+        def run(rows: int) -> None:
+            try:
+                self.function(*(resolved(argument, rows) for argument in self.arguments))
+            except Exception as error:
+                raise LaunchFailed(0, f"{type(error).__name__}: {error}") from error
+
+        return run

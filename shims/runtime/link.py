@@ -1,0 +1,47 @@
+"""Links for chips whose memory is the host's."""
+
+from collections.abc import Sequence
+
+from numerics.dtypes import DType
+from numerics.errors import ShimsError
+from registry.classes import ClassId
+from registry.ops import Op
+from registry.types import TensorType
+from shims.protocol import Device, Launch, Layout, Packing, Site
+from shims.runtime.host import ALIGNMENT, HostDevice
+from shims.runtime.layouts import Plain
+
+
+class HostLink:
+    """Plain layouts on the host device, and no kernels yet. Override `lowers` and `lower`, a class at a time."""
+
+    def __init__(self, threads: int = 1) -> None:
+        self.threads = threads
+
+    def lowers(self, cls: ClassId) -> bool:
+        return False
+
+    def lower(self, op: Op, at: Site) -> Sequence[Launch]:
+        raise ShimsError(f"the link has no kernel for {op.mnemonic}")
+
+    def layout(self, type: TensorType) -> Layout:
+        return Plain.of(type)
+
+    def packing(self, consumer: Op, operand: int) -> Packing:
+        return Plain.of(consumer.operands[operand].type)
+
+    def scratch(self, op: Op) -> int:
+        return 0
+
+    def alignment(self) -> int:
+        return ALIGNMENT
+
+    def device(self) -> Device:
+        return HostDevice(self.threads)
+
+
+class PaperLink(HostLink):
+    """For a chip with no link. Floats are held in float64, so only its contract rounds them."""
+
+    def layout(self, type: TensorType) -> Layout:
+        return Plain(type, DType.F64 if type.dtype.is_float else type.dtype)

@@ -1,0 +1,49 @@
+"""What this process may use of the machine. The environment is read here and nowhere else."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("SHIMS_CACHE") or platformdirs.user_cache_dir("chip-shims"))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """By affinity and by cgroup quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [_numbers(group / "cpu.max") for group in _groups(root, "")]
+    quotas += [_numbers(g / "cpu.cfs_quota_us") + _numbers(g / "cpu.cfs_period_us") for g in _groups(root, "cpu")]
+    return min([cores, *(math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2)])
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """Bytes of physical memory, or the cgroup's limit."""
+    files = [group / "memory.max" for group in _groups(root, "")]
+    files += [group / "memory.limit_in_bytes" for group in _groups(root, "memory")]
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(limit for file in files for limit in _numbers(file))])
+
+
+def _groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its ancestors. Version 2 has the empty controller."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controller / folder for folder in (group, *group.parents))
+
+
+def _numbers(file: Path) -> list[int]:
+    """Words such as `max` and `-1` mean no limit."""
+    return [int(word) for word in _text(file).split() if word.isdigit() and int(word)]
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""
