@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import assert_never
+from typing import assert_never, overload
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class WeightFormat(StrEnum):
         try:
             return WeightFormat(str(name).lower())
         except ValueError:
-            raise ShimsError(unknown("weight format", name, WeightFormat)) from None
+            raise ShimsError(unknown("weight format", name, map(str, WeightFormat))) from None
 
     @property
     def block(self) -> int:
@@ -62,23 +62,23 @@ class WeightFormat(StrEnum):
 
     def fields(self, stored: Bytes) -> Fields:
         """The integer codes and the scales of stored blocks."""
-        b = stored.reshape(-1, self.nbytes(self.block))
+        b = np.ascontiguousarray(stored).reshape(-1, self.nbytes(self.block))
         match self:
             case WeightFormat.Q8_0:
                 return Fields(b[:, 2:].view(np.int8), 0, _half(b, 0))
             case WeightFormat.Q4_0:
                 return Fields(_planes(b[:, 2:], bits=4, run=16), 8, _half(b, 0))
             case WeightFormat.Q5_0:
-                fifth = np.unpackbits(b[:, 2:6], axis=1, bitorder="little")
-                return Fields(_planes(b[:, 6:], bits=4, run=16) | fifth << 4, 16, _half(b, 0))
+                fifth = np.unpackbits(_compact(b[:, 2:6]), bitorder="little").reshape(-1, 32)
+                return Fields(_planes(b[:, 6:], bits=4, run=16) | fifth * 16, 16, _half(b, 0))
             case WeightFormat.Q4_K:
                 # Sixteen 6-bit numbers in 12 bytes: eight sit whole in a byte, and lend its top bits to the rest.
-                scales, floors, rest = b[:, 4:8], b[:, 8:12], b[:, 12:16]
+                scales, floors, rest = (_compact(b[:, at : at + 4]) for at in (4, 8, 12))
                 sub_scale = np.hstack([scales & 63, rest & 15 | scales >> 6 << 4]).view(np.int8)
                 sub_floor = np.hstack([floors & 63, rest >> 4 | floors >> 6 << 4]).view(np.int8)
                 return Fields(_planes(b[:, 16:], bits=4, run=32), 0, _half(b, 0), sub_scale, _half(b, 2), sub_floor)
             case WeightFormat.Q6_K:
-                codes = _planes(b[:, :128], bits=4, run=64) | _planes(b[:, 128:192], bits=2, run=32) << 4
+                codes = _planes(b[:, :128], bits=4, run=64) | _planes(b[:, 128:192], bits=2, run=32) * 16
                 return Fields(codes, 32, _half(b, 208), b[:, 192:208].view(np.int8))
             case WeightFormat.F32 | WeightFormat.F16 | WeightFormat.BF16:
                 raise ShimsError(f"{self} is not a block format")
@@ -100,15 +100,26 @@ class WeightFormat(StrEnum):
                 values -= (f.floor.astype(np.float32) * f.sub_floor)[..., None]
         return values.reshape(shape)
 
-    def encode(self, rows: Array) -> Bytes:
-        """Float rows `(n, values)` as stored rows `(n, bytes)`."""
+    @overload
+    def encode(self, rows: Array, /) -> Bytes: ...
+    @overload
+    def encode(self, encoding: str = ..., errors: str = ...) -> bytes: ...
+    def encode(self, encoding: Array | str = "utf-8", errors: str = "strict") -> Bytes | bytes:
+        """Float rows `(n, values)` as stored rows `(n, bytes)`. Given no rows it is still `str.encode`."""
+        return super().encode(encoding, errors) if isinstance(encoding, str) else self._encoded(encoding)
+
+    def _encoded(self, rows: Array) -> Bytes:
         self.check_encodable(rows.shape[1])
         with np.errstate(all="ignore"):
             if not self.quantized:
                 return np.ascontiguousarray(rows, DType(self).numpy).view(np.uint8)
             blocks = np.ascontiguousarray(rows, np.float32).reshape(-1, 32)
-            scale, codes = _q8_0(blocks) if self is WeightFormat.Q8_0 else _q4_0(blocks)
-            stored = np.hstack([scale.astype(np.float16).view(np.uint8), codes.view(np.uint8)])
+            stored = np.empty((len(blocks), self.nbytes(32)), np.uint8)
+            for start in range(0, len(blocks), _BATCH):
+                batch = slice(start, start + _BATCH)
+                scale, codes = _q8_0(blocks[batch]) if self is WeightFormat.Q8_0 else _q4_0(blocks[batch])
+                _half(stored[batch], 0)[:] = scale
+                _whole(stored[batch, 2:])[:] = _whole(codes)
         return stored.reshape(len(rows), self.nbytes(rows.shape[1]))
 
     def check_encodable(self, width: int) -> None:
@@ -130,38 +141,61 @@ _SIZES = {
     WeightFormat.Q6_K: (256, 210),
 }
 
+_BATCH = 2048
+"""Blocks encoded at a time. Larger temporaries go back to the system when freed, and are faulted in anew."""
+
 
 def _half(blocks: Bytes, offset: int) -> Array:
     return blocks[:, offset : offset + 2].view(np.float16)
 
 
+def _whole(rows: Array) -> Array:
+    """The last axis as one opaque item. NumPy copies these far faster than it loops over short rows."""
+    return rows.view(f"V{rows.shape[-1] * rows.itemsize}")
+
+
+def _compact(rows: Bytes) -> Bytes:
+    return _whole(rows).copy().view(np.uint8)
+
+
 def _planes(packed: Bytes, bits: int, run: int) -> Array:
     """Each `run` bytes hold `8 / bits` runs of codes, the first in the lowest bits."""
     count, width = packed.shape
-    runs = np.ascontiguousarray(packed).view(np.uint64).reshape(count, width // run, run // 8)
+    runs = _compact(packed).reshape(-1, run).view(np.uint64)
     mask = np.uint64(0x0101010101010101 * ((1 << bits) - 1))
-    planes = np.stack([runs >> np.uint64(shift) & mask for shift in range(0, 8, bits)], axis=2)
-    return planes.view(np.uint8).reshape(count, width * 8 // bits)
+    planes = np.empty((len(runs), 8 // bits, run), np.uint8)
+    for plane in range(8 // bits):
+        _whole(planes[:, plane])[:] = _whole(runs >> np.uint64(plane * bits) & mask)
+    return planes.reshape(count, width * 8 // bits)
 
 
-def _reciprocal(scale: Array) -> Array:
-    """1 / scale, or 0 where that is not finite: such a scale is zero or not finite as f16 too."""
-    inverse: Array = 1 / scale
+def _divided(blocks: Array, scale: Array) -> Array:
+    """Times 1 / scale, or times 0 where that is not finite: such a scale is zero or not finite as f16 too."""
+    inverse = 1 / scale
     inverse[~np.isfinite(inverse)] = 0
-    return inverse
+    scaled = np.repeat(inverse, 32, axis=1)
+    scaled *= blocks
+    return scaled
 
 
 def _q8_0(blocks: Array) -> tuple[Array, Array]:
     # Magnitudes order as their bits do, NaN above all, and NumPy reduces integers far faster.
     bits = blocks.view(np.int32)
-    largest = np.maximum.reduceat(bits.ravel() & 0x7FFFFFFF, np.arange(0, bits.size, 32))
+    work = bits & 0x7FFFFFFF
+    largest = np.maximum.reduceat(work.ravel(), np.arange(0, bits.size, 32))
     scale = largest.view(np.float32)[:, None] / np.float32(127)
-    scaled = blocks * _reciprocal(scale)
-    scaled += (bits & np.int32(-(2**31)) | 0x3EFFFFFF).view(np.float32)  # just under a half: ties leave zero
+    scaled = _divided(blocks, scale)
+    work ^= bits  # the signs
+    work |= 0x3EFFFFFF  # of just under a half, so that truncation rounds ties away from zero
+    scaled += work.view(np.float32)
     return scale, scaled.astype(np.int8)
 
 
 def _q4_0(blocks: Array) -> tuple[Array, Array]:
-    scale = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1, keepdims=True), axis=1) / np.float32(-8)
-    codes = np.minimum((blocks * _reciprocal(scale) + np.float32(8.5)).astype(np.uint8), 15)
-    return scale, codes[:, :16] | codes[:, 16:] << 4
+    peak = blocks.take(np.abs(blocks).argmax(axis=1) + np.arange(0, blocks.size, 32))
+    scale = peak[:, None] / np.float32(-8)
+    scaled = _divided(blocks, scale)
+    scaled += np.float32(8.5)
+    codes = scaled.astype(np.uint8)
+    codes -= codes >> 4  # the peak's opposite gets 16, which does not fit
+    return scale, _compact(codes[:, :16]) | _compact(codes[:, 16:]) * np.uint8(16)
