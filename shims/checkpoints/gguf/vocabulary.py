@@ -70,6 +70,9 @@ def build(metadata: Metadata) -> Tokenizer | None:
 
     roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
     special = {name: tokens[id] for name, role in roles.items() if (id := _token_id(metadata, role)) is not None}
+    # Some files mark these as ordinary words, but a template that spells one out must get the one token.
+    markers = {token for token in special.values() if token.startswith("<")}
+    kinds = [_Kind.CONTROL if token in markers else kind for token, kind in zip(tokens, kinds, strict=True)]
     text = metadata.get("tokenizer.chat_template", str)
     template = ChatTemplate(str(metadata.path), text, special) if text else None
     add_bos, bos = metadata.get("tokenizer.ggml.add_bos_token", bool), _token_id(metadata, "bos")
