@@ -23,6 +23,7 @@ from registry.ops import Op
 from registry.rules.rule import Rewrite, rule
 from registry.types import GraphError, Rows, TensorType
 from shims.chips.reference import ReferenceShim
+from shims.models import Decoder, Model, Statistics, load
 from shims.planner.plan import Plan, plan
 from shims.planner.record import Decision, PlanError
 from shims.protocol import (
@@ -68,6 +69,7 @@ __all__ = [
     "Contract",
     "DType",
     "Decision",
+    "Decoder",
     "Decompose",
     "Device",
     "End",
@@ -82,6 +84,7 @@ __all__ = [
     "LaunchFailed",
     "Layout",
     "Link",
+    "Model",
     "Native",
     "Op",
     "Packing",
@@ -103,12 +106,14 @@ __all__ = [
     "ShimsError",
     "Site",
     "Static",
+    "Statistics",
     "Support",
     "Tensor",
     "TensorGraph",
     "TensorType",
     "Value",
     "WeightFormat",
+    "load",
     "ops",
     "plan",
     "rule",

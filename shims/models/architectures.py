@@ -1,0 +1,63 @@
+"""The architectures, by the `model_type` that a checkpoint states."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from pydantic import ValidationError
+
+from numerics.errors import unknown
+from registry.node import Value
+from shims.checkpoints import Checkpoint, CheckpointError
+from shims.models.config import Config
+from shims.models.llama import LlamaConfig, llama
+from shims.models.scope import Chunk, Scope
+
+C = TypeVar("C", bound=Config)
+
+
+@dataclass(frozen=True)
+class Network:
+    """An architecture at one config."""
+
+    config: Config
+    logits: Callable[[Scope, Chunk], Value]
+
+
+Architecture: TypeAlias = Callable[[Mapping[str, object]], Network]
+
+
+def architecture(schema: type[C], logits: Callable[[Scope, C, Chunk], Value]) -> Architecture:
+    def configured(fields: Mapping[str, object]) -> Network:
+        config = schema.model_validate(dict(fields))
+        return Network(config, lambda s, chunk: logits(s, config, chunk))
+
+    return configured
+
+
+ARCHITECTURES: Mapping[str, Architecture] = {
+    "llama": architecture(LlamaConfig, llama),
+}
+
+
+def network_of(checkpoint: Checkpoint) -> Network:
+    name = checkpoint.config.get("model_type")
+    if not isinstance(name, str) or name not in ARCHITECTURES:
+        raise CheckpointError(f"{checkpoint.name}: {unknown('architecture', name, ARCHITECTURES)}")
+    try:
+        return ARCHITECTURES[name](checkpoint.config)
+    except ValidationError as error:
+        raise CheckpointError(f"{checkpoint.name}: in its config, {_first_fault(error)}") from None
+
+
+def _first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    field = ".".join(map(str, fault["loc"]))
+    match fault["type"]:
+        case "value_error":
+            return f"{field}{': ' if field else ''}{fault['ctx']['error']}"
+        case "missing":
+            return f"{field} is missing"
+        case "extra_forbidden":
+            return f"{field} = {fault['input']!r:.80} may change the result, and is not supported"
+    return f"{field} = {fault['input']!r:.80}: {fault['msg']}"

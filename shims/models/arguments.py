@@ -1,0 +1,43 @@
+"""Checks on the numbers that callers pass."""
+
+import math
+from numbers import Real
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from numerics.dtypes import Array
+from numerics.errors import ShimsError
+from registry.meaning import RunError
+
+
+def whole(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ShimsError(f"{name} must be an integer of at least {least}, not {value!r}")
+    return int(value)
+
+
+def real(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise ShimsError(f"{name} must be a finite number, not {value!r}")
+    return float(value)
+
+
+def token_array(ids: ArrayLike, vocabulary: int) -> Array:
+    """At least one token id, as i32."""
+    if isinstance(ids, str | bytes):
+        raise RunError("expected token ids, not text: model.tokenizer.encode() makes them")
+    try:
+        array = np.asarray(ids)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise RunError(f"the token ids are not an array: {error}") from None
+    if array.ndim != 1:
+        given = f"an array of shape {array.shape}" if array.ndim else type(ids).__name__
+        raise RunError(f"expected a flat sequence of token ids, not {given}")
+    if not array.size:
+        raise RunError("there are no tokens to feed")
+    if array.dtype.kind not in "iu":
+        raise RunError(f"token ids are integers below {vocabulary}, not {array.dtype} values")
+    if (outside := array[(array < 0) | (array >= vocabulary)]).size:
+        raise RunError(f"the token id {outside[0]} is outside the vocabulary, 0 to {vocabulary - 1}")
+    return array.astype(np.int32)

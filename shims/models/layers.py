@@ -1,0 +1,60 @@
+"""The layers that architectures share."""
+
+import numpy as np
+
+from numerics.dtypes import Array
+from registry.node import Value
+from shims.models.rope import Scaling
+from shims.models.scope import Chunk, Scope, scoped
+
+SLOWDOWNS = "rope_freqs.weight"
+"""Where a GGUF file has Llama 3's scaling, worked out as a divisor for each frequency."""
+
+
+def linear(s: Scope, x: Value, width: int, bias: bool = False) -> Value:
+    """Named after its caller's scope, since rules fuse it with its neighbours there."""
+    weight = s.tensor("weight", width, x.type.capacity[-1])
+    return s.b.linear(x, weight, s.tensor("bias", width) if bias else None)
+
+
+@scoped
+def embedding(s: Scope, tokens: Value, vocabulary: int, width: int) -> Value:
+    return s.b.gather(s.tensor("weight", vocabulary, width), tokens)
+
+
+@scoped
+def rms_norm(s: Scope, x: Value, eps: float) -> Value:
+    return s.b.rms_norm(x, s.tensor("weight", x.type.capacity[-1]), eps)
+
+
+@scoped
+def head(s: Scope, x: Value, vocabulary: int, tied_to: Scope | None) -> Value:
+    """The logits, by the embedding's matrix if the head may be tied to it and has none of its own."""
+    return linear(tied_to if tied_to and "weight" not in s else s, x, vocabulary)
+
+
+@scoped
+def rotary(s: Scope, chunk: Chunk, width: int, theta: float, scaling: Scaling) -> tuple[Value, Value]:
+    """The cosine and sine of each row's angles."""
+    slowdowns = s.weights.take(SLOWDOWNS, (width // 2,)) if SLOWDOWNS in s.weights else None
+
+    def looked_up(wave: np.ufunc) -> Value:
+        def table() -> Array:
+            frequencies = scaling.frequencies(theta, width) / (slowdowns.values() if slowdowns else 1)
+            waves: Array = wave(np.outer(np.arange(chunk.context), frequencies))
+            return waves * scaling.amplitude
+
+        return s.b.gather(s.table(wave.__name__, (chunk.context, width // 2), table), chunk.positions)
+
+    return looked_up(np.cos), looked_up(np.sin)
+
+
+def cached_attention(s: Scope, chunk: Chunk, queries: Value, keys: Value, values: Value) -> Value:
+    """Store the rows' keys and values, and attend to all that is stored of each row's sequence."""
+
+    def stored(name: str, rows: Value) -> Value:
+        cache = s.b.state(f"{s.name}.{name}", (chunk.context, *rows.type.capacity[1:]), role="cache")
+        return s.b.update(cache, s.b.scatter(cache, chunk.slots, rows))
+
+    mixed = s.b.attention(queries, stored("keys", keys), stored("values", values), chunk.start, chunk.stop)
+    return s.b.reshape(mixed, (chunk.rows, -1))

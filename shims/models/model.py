@@ -1,0 +1,91 @@
+"""`load(source)`, and the model that it returns."""
+
+import os
+from collections.abc import Iterable
+
+from numerics.errors import ShimsError
+from numerics.formats import WeightFormat
+from registry.builder import GraphBuilder
+from registry.graph import TensorGraph
+from registry.types import Dim, Rows, most
+from shims.checkpoints import Checkpoint, Tokenizer, open_checkpoint
+from shims.models.architectures import network_of
+from shims.models.arguments import whole
+from shims.models.config import Config
+from shims.models.decoder import Decoder
+from shims.models.scope import Chunk, Scope
+from shims.models.weights import Weights, encodable
+from shims.protocol import Shim
+
+DEFAULT_CONTEXT = 2048
+WIDEST_CHUNK = 256
+
+
+def load(source: str | os.PathLike[str], weights: str | None = None) -> "Model":
+    """A model from a hub id, a safetensors folder or a GGUF file. No weight is read until a plan needs it.
+
+    `weights` names a format for the matrices, such as `"q8_0"`; `None` keeps the stored ones.
+    """
+    format = None if weights is None else encodable(weights)
+    return Model(open_checkpoint(source), format)
+
+
+class Model:
+    """A checkpoint whose config and tensors are known to make a whole model."""
+
+    def __init__(self, checkpoint: Checkpoint, format: WeightFormat | None = None) -> None:
+        self.name = checkpoint.name
+        self._checkpoint = checkpoint
+        self._network = network_of(checkpoint)
+        self._weights = Weights(checkpoint, format)
+        self._network.logits(*self._begin(1, 1))
+        self._weights.refuse_untaken()
+
+    @property
+    def config(self) -> Config:
+        return self._network.config
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._checkpoint.tokenizer
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        """Every token that ends a text."""
+        return self._checkpoint.end_ids
+
+    def context(self, wanted: int | None = None) -> int:
+        """The context to plan for: as wanted, if the model allows it; by default 2048, or its maximum if less."""
+        maximum = self.config.max_position_embeddings
+        if wanted is None:
+            return min(DEFAULT_CONTEXT, maximum)
+        if whole("context", wanted, least=1) > maximum:
+            raise ShimsError(f"a context of {wanted} is past the maximum of {self.name}, {maximum}")
+        return int(wanted)
+
+    def graph(self, rows: Dim = 1, context: int | None = None, all_logits: bool = False) -> TensorGraph:
+        """From `tokens`, `positions` and `slots`, each i32[rows], to the `logits` of the last row or of all."""
+        context = self.context(context)
+        rows = rows if isinstance(rows, Rows) else whole("rows", rows, least=1)
+        if most(rows) > context:
+            raise ShimsError(f"{most(rows)} rows do not fit a context of {context}")
+        s, chunk = self._begin(rows, context)
+        logits = self._network.logits(s, chunk)
+        with s.b.scope(logits.name):
+            return s.b.build({"logits": logits if all_logits else s.b.last_row(logits)})
+
+    def chunks(self, context: int | None = None) -> dict[str, Dim]:
+        """The row counts that a decoder plans for: `narrow` for one token, and `wide` for a piece of a prompt."""
+        widest = min(WIDEST_CHUNK, self.context(context))
+        return {"narrow": 1, "wide": Rows(2, widest)} if widest > 1 else {"narrow": 1}
+
+    def decoder(self, shim: Shim, context: int | None = None, held: Iterable[str] = ()) -> Decoder:
+        """Plan the model for a chip. `held` names rules that must not fire."""
+        return Decoder(self, shim, self.context(context), held)
+
+    def _begin(self, rows: Dim, context: int) -> tuple[Scope, Chunk]:
+        b = GraphBuilder()
+        return Scope(b, self._weights), Chunk.declare(b, rows, context)
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}>"

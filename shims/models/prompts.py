@@ -1,0 +1,25 @@
+"""From what a caller says to the tokens that a model is fed."""
+
+from collections.abc import Mapping, Sequence
+
+from numerics.errors import ShimsError
+from shims.checkpoints import Tokenizer
+from shims.checkpoints.chat import Messages
+
+
+def prompt_ids(tokenizer: Tokenizer, prompt: str | Messages, chat: bool, system: str | None) -> list[int]:
+    """With `chat`, a text is the user's turn in a conversation. Without, it is the start of a text to go on with."""
+    if not chat:
+        if system is not None or not isinstance(prompt, str):
+            raise ShimsError("a raw prompt is plain text: it takes no system message and no list of messages")
+        if ids := tokenizer.encode(prompt):
+            return ids
+        raise ShimsError("the prompt is empty")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not isinstance(messages, Sequence) or not all(map(_is_message, messages)):
+        raise ShimsError('a prompt is text or a list of {"role": ..., "content": ...}; generate_ids() takes ids')
+    return tokenizer.chat(messages if system is None else [{"role": "system", "content": system}, *messages])
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, Mapping) and "role" in message and "content" in message

@@ -1,0 +1,51 @@
+"""How fast a generation went."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass
+class Statistics:
+    """Seconds count the decoder's own work, sampling included, and not the caller's between tokens."""
+
+    prompt_tokens: int = 0
+    prompt_seconds: float = 0
+    first_token_seconds: float = 0
+    """The prompt's time, and that of loading the plans if they were not yet loaded."""
+    generated_tokens: int = 0
+    decode_steps: int = 0
+    """Runs of the narrow plan. The first token comes from the prompt's logits, and takes none."""
+    decode_seconds: float = 0
+    decode_bytes: int = 0
+    """Of the weights, and of the filled part of the cache, that those runs read."""
+    ended_by: Literal["end token", "max_tokens", "context"] | None = None
+    """`None` while the generation is unfinished."""
+
+    @property
+    def prompt_tokens_per_second(self) -> float:
+        return _rate(self.prompt_tokens, self.prompt_seconds)
+
+    @property
+    def decode_tokens_per_second(self) -> float:
+        return _rate(self.decode_steps, self.decode_seconds)
+
+    @property
+    def gigabytes_per_second(self) -> float:
+        return _rate(self.decode_bytes, self.decode_seconds) / 1e9
+
+    def __str__(self) -> str:
+        prompt = f"{_tokens(self.prompt_tokens)}, {self.prompt_tokens_per_second:.1f} tokens/s"
+        decode = _tokens(self.generated_tokens)
+        if self.decode_steps:
+            decode += f", {self.decode_tokens_per_second:.1f} tokens/s, {self.gigabytes_per_second:.1f} GB/s"
+        if self.ended_by:
+            decode += f", ended by {self.ended_by}"
+        return f"prompt     {prompt}, first token in {self.first_token_seconds:.2f} s\ndecode     {decode}"
+
+
+def _rate(amount: int, seconds: float) -> float:
+    return amount / seconds if seconds else 0
+
+
+def _tokens(count: int) -> str:
+    return "1 token" if count == 1 else f"{count} tokens"

@@ -1,0 +1,61 @@
+"""A checkpoint's tensors, in the formats in which they will run."""
+
+from collections.abc import Callable
+
+from numerics.dtypes import Array, DType
+from numerics.formats import WeightFormat
+from numerics.tensor import Tensor
+from registry.text import printable
+from registry.types import show
+from shims.checkpoints import Checkpoint, CheckpointError
+
+DERIVED = "rotary_emb.inv_freq"
+"""Old checkpoints store this table, which follows from the config."""
+
+
+def encodable(name: str) -> WeightFormat:
+    format = WeightFormat.of(name)
+    format.check_encodable(format.block)
+    return format
+
+
+def reencoded(tensor: Tensor, format: WeightFormat | None) -> Tensor:
+    """A matrix in `format`, if its rows hold whole blocks. Anything else stays as it is stored."""
+    if format is None or len(tensor.shape) != 2 or tensor.width % format.block:
+        return tensor
+    return tensor.encoded(format)
+
+
+class Weights:
+    """One handle for each weight and table, so that every plan of a model can share one copy of it."""
+
+    def __init__(self, checkpoint: Checkpoint, format: WeightFormat | None) -> None:
+        self._checkpoint, self._format = checkpoint, format
+        self._taken: dict[str, Tensor] = {}
+        self._tables: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._checkpoint.tensors
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        stored = self._checkpoint.tensors.get(name)
+        if stored is None:
+            raise self._error(f"the tensor {name!r} is missing")
+        if stored.shape != shape:
+            raise self._error(f"the tensor {name!r} is {show(stored.shape)}, but the config makes it {show(shape)}")
+        if not isinstance(stored.format, WeightFormat):
+            raise self._error(f"the tensor {name!r} is stored as {stored.format}, not as {', '.join(WeightFormat)}")
+        return self._taken.setdefault(name, reencoded(stored, self._format))
+
+    def table(self, name: str, shape: tuple[int, ...], compute: Callable[[], Array]) -> Tensor:
+        return self._tables.setdefault((name, shape), Tensor.computed(shape, DType.F32, compute))
+
+    def refuse_untaken(self) -> None:
+        """A tensor that no op reads belongs to some other model than the one that we built."""
+        left = [name for name in self._checkpoint.tensors if name not in self._taken and not name.endswith(DERIVED)]
+        if left:
+            more = f" and {len(left) - 4} more" if len(left) > 4 else ""
+            raise self._error(f"the config leaves no use for {printable(', '.join(left[:4]))}{more}")
+
+    def _error(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self._checkpoint.name}: {cause}")
