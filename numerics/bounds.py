@@ -1,0 +1,170 @@
+"""Running error analysis: exact values, each with how far a chip's may lie from it.
+
+Call these under `np.errstate(all="ignore")`: infinities and NaN are part of the arithmetic.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from numerics.contract import Approximation
+from numerics.dtypes import Array, DType
+from numerics.quant import QuantFormat
+from numerics.rounding import Rounding
+
+OWN = 2 * DType.F64.unit_roundoff
+"""Charged beside each of a chip's roundings, since the exact values are themselves computed in float64."""
+
+
+@dataclass(frozen=True)
+class Ball:
+    """The chip's value lies within `radius` of `value`, or is not finite where it `overflows`.
+
+    An infinite radius allows anything. Around a value that is not finite, any other radius means that
+    the chip's is not finite either. `radius` and `overflows` broadcast to `value`.
+    """
+
+    value: Array
+    radius: Array = field(default_factory=lambda: np.zeros(()))
+    overflows: Array = field(default_factory=lambda: np.zeros((), bool))
+    held: DType | None = None
+    """A type to which the chip's values have been rounded already."""
+
+    @staticmethod
+    def around(value: Array, radius: Array | float) -> "Ball":
+        """With a radius that was worked out heedless of infinities and NaN."""
+        return Ball(value, np.where(np.isfinite(value), np.where(np.isnan(radius), np.inf, radius), 0))
+
+    @property
+    def reach(self) -> Array:
+        """The radius that a later step must assume."""
+        return np.where(self.overflows, np.inf, self.radius) if self.overflows.any() else self.radius
+
+    @property
+    def size(self) -> Array:
+        """The largest magnitude that the chip may hold."""
+        return np.asarray(np.abs(self.value) + self.reach)
+
+    def widened(self, extra: Array | float) -> "Ball":
+        return replace(self, radius=self.radius + Ball.around(self.value, extra).radius)
+
+    def freed(self, where: Array) -> "Ball":
+        """Allowing anything in some places."""
+        return replace(self, radius=np.where(where, np.inf, self.radius)) if where.any() else self
+
+
+def growth(to: Rounding, steps: int, terms: int = 0) -> float:
+    """The relative error of `steps` roundings in a row, and then of a sum of `terms` in any order."""
+    unit = to.unit + OWN
+    return math.expm1(steps * math.log1p(unit) + math.log1p(terms * unit))
+
+
+def rounded(x: Ball, to: Rounding, steps: int = 1) -> Ball:
+    """The outcome of arithmetic, rounded `steps` times."""
+    size = np.abs(x.value) + x.radius
+    return _capped(x.widened(growth(to, steps) * size + np.minimum(size, steps * to.tiny)), size, to)
+
+
+def stored(x: Ball, to: Rounding) -> Ball:
+    """Values converted to a type. Those that it holds exactly lose nothing."""
+    if x.held is not None and to.keeps(x.held):
+        return x
+    if not (exact := x.radius == 0).any():
+        return rounded(x, to)
+    if (same := exact & (to(x.value) == x.value)).all():
+        return x
+    moved = rounded(x, to)
+    return replace(moved, radius=np.where(same, 0, moved.radius))
+
+
+def summed(x: Ball, magnitude: Array, to: Rounding, terms: int, steps: int, underflows: float) -> Ball:
+    """A sum of terms whose magnitudes add up to `magnitude`, each rounded `steps` times before or after.
+
+    It holds for any order, with or without fused multiply-adds.
+    """
+    error = growth(to, steps, terms) * magnitude
+    return _capped(x.widened(error + np.minimum(magnitude, underflows * to.tiny)), magnitude + error, to)
+
+
+def _capped(x: Ball, peak: Array, to: Rounding) -> Ball:
+    """Where something as large as `peak` was on the way, it may have overflowed."""
+    over = (peak > to.dtype.largest) & np.isfinite(x.value)
+    if over.any() and to.clamps:
+        x = x.widened(np.where(over, peak - to.dtype.largest, 0))
+    return replace(x, overflows=x.overflows | over if over.any() and not to.saturate else x.overflows, held=to.dtype)
+
+
+def monotone(value: Array, function: Callable[..., Array], *operands: Ball) -> Ball:
+    """`value` is a function of the operands that never falls as one of them rises."""
+    if not any(x.reach.any() for x in operands):
+        return Ball(value)
+    reaches = [np.where(x.reach > 0, x.reach + OWN * np.abs(x.value), 0) for x in operands]
+    low, high = (function(*(x.value + way * r for x, r in zip(operands, reaches, strict=True))) for way in (-1, 1))
+    return Ball.around(value, np.maximum(value - np.asarray(low, np.float64), np.asarray(high, np.float64) - value))
+
+
+def approximated(x: Ball, by: Approximation) -> Ball:
+    """The outcome of a function that has a stated error. float64's own functions are good to a few units."""
+    return x.widened((by.relative + 4 * OWN) * x.size + by.absolute)
+
+
+def largest_code(format: QuantFormat | None) -> int:
+    """By how much an underflow in a scale is magnified in the value."""
+    return 1 if format is None or format.cast else format.top * format.refinement
+
+
+def quantized(value: Array, x: Ball, format: QuantFormat, to: Rounding) -> Ball:
+    """`value` is the exact x in integer codes; the chip's codes are worked out from its own x, rounding as `to`.
+
+    A code may differ only where x lies near enough to a tie, and the scale moves with the largest in its group.
+    """
+    scale, shift = _scale(x, format, to)
+    slip = growth(_with_scales(to), 4)
+
+    def in_steps(y: Array, reach: Array, way: int) -> Array:
+        """The least or the greatest that y / scale may be."""
+        edge = y + way * (reach + slip * np.abs(y))
+        return np.where(edge == 0, 0, edge / np.where(way * edge > 0, np.maximum(scale - shift, 0), scale + shift))
+
+    def code(way: int) -> Array:
+        first: Array | int = -format.top
+        if format.zero_point:
+            lowest = -format.top * format.scales(np.minimum(x.value, 0))
+            first = np.rint(in_steps(lowest, format.top * shift, way))
+        last = first + format.top if format.zero_point else format.top
+        return np.asarray(np.rint(np.clip(in_steps(x.value, x.reach, way), first, last) * format.refinement))
+
+    step, step_shift = scale / format.refinement, shift / format.refinement
+    own = np.rint(value / np.where(step == 0, 1, step))
+    by_codes = np.maximum(code(1) - own, own - code(-1)) * (step + step_shift) + np.abs(own) * step_shift
+    return Ball.around(value, np.fmin(by_codes, np.abs(value - x.value) + coded(x, format, to).radius))
+
+
+def coded(x: Ball, format: QuantFormat, to: Rounding) -> Ball:
+    """The exact x, with a radius that covers whatever the chip reads back from this format."""
+    if format.cast is not None:
+        return stored(x, replace(to, dtype=format.cast))
+    scale, shift = _scale(x, format, to)
+    underflow = np.where(shift > 0, largest_code(format) * _with_scales(to).tiny, 0)
+    error = half_step(format) * (scale + shift) + growth(_with_scales(to), 4) * format.top * (scale + shift)
+    return Ball.around(x.value, x.reach + error + underflow)
+
+
+def half_step(format: QuantFormat) -> float:
+    """The error of the nearest code, in scales. A zero point is one whole code, and clips by up to half of one."""
+    return 0.5 if format.zero_point else 0.5 / format.refinement
+
+
+def _scale(x: Ball, format: QuantFormat, to: Rounding) -> tuple[Array, Array]:
+    """Each value's exact scale, and how far the chip's may lie from it."""
+    to, scale = _with_scales(to), format.scales(x.value)
+    carried = format.scales(np.broadcast_to(x.reach, x.value.shape)) * (2 if format.zero_point else 1)
+    nonzero = format.scales((x.size > 0).astype(np.float64)) > 0
+    return scale, carried + growth(to, 4) * (scale + carried) + nonzero * (2 * format.refinement * to.tiny)
+
+
+def _with_scales(to: Rounding) -> Rounding:
+    """Scales are f32, however wide the arithmetic."""
+    return replace(to, dtype=DType.F32) if to.dtype is DType.F64 else to

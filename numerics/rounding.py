@@ -1,0 +1,63 @@
+"""Rounding to a float type in a chip's own way."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from numerics.contract import Arithmetic
+from numerics.dtypes import Array, DType
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Only a finite value saturates: an infinity stays one, or becomes NaN in a type that has none."""
+
+    dtype: DType
+    toward_zero: bool = False
+    saturate: bool = False
+    flush_to_zero: bool = False
+
+    @staticmethod
+    def of(arithmetic: Arithmetic, dtype: DType) -> "Rounding":
+        return Rounding(dtype, arithmetic.rounding == "toward_zero", arithmetic.saturate, arithmetic.flush_to_zero)
+
+    @property
+    def unit(self) -> float:
+        """The largest relative error on a normal number."""
+        return self.dtype.unit_roundoff * (2 if self.toward_zero else 1)
+
+    @property
+    def tiny(self) -> float:
+        """The largest absolute error below the normal numbers."""
+        return self.dtype.smallest_normal * (1 if self.flush_to_zero else 2 * self.dtype.unit_roundoff)
+
+    @property
+    def clamps(self) -> bool:
+        """Whether overflow gives the largest finite value."""
+        return self.saturate or self.toward_zero
+
+    def keeps(self, other: DType) -> bool:
+        """Whether every value of the other type comes through unchanged."""
+        mine = self.dtype
+        wide = mine.unit_roundoff <= other.unit_roundoff and mine.largest >= other.largest
+        return wide and self.tiny <= Rounding(other).tiny
+
+    def __call__(self, values: Array) -> Array:
+        """The rounded values, in whichever NumPy type holds them with the least work."""
+        values = np.asarray(values)
+        if self.keeps(DType.of(values.dtype)):
+            return values
+        if values.itemsize < 4:
+            values = values.astype(np.float32)
+        with np.errstate(all="ignore"):
+            if self.clamps and self.dtype.largest < float(np.finfo(values.dtype).max):
+                values = np.where(np.isinf(values), values, np.clip(values, -self.dtype.largest, self.dtype.largest))
+            stored = values.astype(self.dtype.numpy)
+            if self.toward_zero:
+                # Sign and magnitude: one less, as an integer, is the next float toward zero.
+                bits = stored.view(f"u{self.dtype.itemsize}")
+                bits -= np.abs(stored.astype(np.float64)) > np.abs(values)
+            rounded = stored if self.dtype is DType.F64 else stored.astype(np.float32, copy=False)
+            if self.flush_to_zero:
+                rounded = np.where(np.abs(rounded) < np.float64(self.dtype.smallest_normal), rounded * 0, rounded)
+        return rounded
