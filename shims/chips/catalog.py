@@ -1,0 +1,107 @@
+"""Chips by name, built from the knobs that they declare."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from types import SimpleNamespace
+from typing import cast, get_args, get_type_hints
+
+from pydantic import BaseModel
+
+from numerics.errors import ShimsError, unknown
+from shims.chips.knobs import validated
+from shims.importing import blamed, imported
+from shims.planner.chip import QUESTIONS
+from shims.protocol import Shim
+
+GROUP = "shims.chips"
+"""The group of entry points under which other packages register their chips."""
+
+SHIPPED = {"lane": ("shims.chips.lane", "LaneShim"), "reference": ("shims.chips.reference", "ReferenceShim")}
+
+
+@dataclass(frozen=True)
+class ChipKind:
+    """A chip's class, before its knobs are set."""
+
+    name: str
+    cls: Callable[..., Shim]
+    knobs: type[BaseModel] | None
+    """What the first parameter of its constructor is annotated with."""
+
+    def build(self, settings: Mapping[str, object] | None = None) -> Shim:
+        if self.knobs is None and settings:
+            raise ShimsError(f"{self.name}: {unknown('knob', next(iter(settings)), [])}")
+        with blamed(self.name):
+            if self.knobs is None:
+                return self.cls()
+            knobs = validated(self.knobs, settings or {})
+            first = _parameters(self.cls)[0]
+            return self.cls(**{first.name: knobs}) if first.kind is first.KEYWORD_ONLY else self.cls(knobs)
+
+
+def registered() -> list[str]:
+    """The names of the shipped chips, then of the installed ones. This imports none of them."""
+    return list(dict.fromkeys([*SHIPPED, *sorted(metadata.entry_points(group=GROUP).names)]))
+
+
+def find(name: str) -> ChipKind:
+    """By registered name, or as `module:attribute`. No other chip is imported, so a broken one harms only itself."""
+    cls = _class(name)
+    if not isinstance(cls, type):
+        raise ShimsError(f"{name} is not a class, but a {type(cls).__name__}")
+    if missing := [question for question in QUESTIONS if not callable(getattr(cls, question, None))]:
+        raise ShimsError(f"{name} is not a chip: it lacks {', '.join(missing)}")
+    with blamed(f"{name}: cannot tell its knobs"):
+        return ChipKind(name, cast(Callable[..., Shim], cls), _declared_knobs(cls))
+
+
+def survey() -> dict[str, ChipKind | ShimsError]:
+    """Every registered chip, or what is wrong with it."""
+    found: dict[str, ChipKind | ShimsError] = {}
+    for name in registered():
+        try:
+            found[name] = find(name)
+        except ShimsError as error:
+            found[name] = error
+    return found
+
+
+def _class(name: str) -> object:
+    if name in SHIPPED:
+        module, attribute = SHIPPED[name]
+        return getattr(import_module(module), attribute)
+    if ":" in name:
+        return imported(name)
+    match list({entry.value: entry for entry in metadata.entry_points(group=GROUP, name=name)}.values()):
+        case []:
+            raise ShimsError(f"{unknown('chip', name, registered())} Or name a class, as module:attribute.")
+        case [entry]:
+            with blamed(f"the plug-in {name} = {entry.value} is broken"):
+                return entry.load()
+        case entries:
+            rivals = " and ".join(sorted(entry.value for entry in entries))
+            raise ShimsError(f"{rivals} are registered under the same name, {name!r}. Name the one that you mean.")
+
+
+def _parameters(cls: Callable[..., object]) -> list[inspect.Parameter]:
+    parameters = inspect.signature(cls).parameters.values()
+    return [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+
+def _declared_knobs(cls: type) -> type[BaseModel] | None:
+    if not (parameters := _parameters(cls)):
+        return None
+    first = parameters[0]
+    # Only this annotation is resolved: the others may name types that exist for the type checker alone.
+    owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
+    alone = SimpleNamespace(__annotations__={"knobs": first.annotation})
+    hint = get_type_hints(alone, vars(sys.modules[owner.__module__]), dict(vars(owner)))["knobs"]
+    for option in get_args(hint) or [hint]:
+        if isinstance(option, type) and issubclass(option, BaseModel):
+            return option
+    if first.default is first.empty:
+        raise ShimsError(f"its constructor's first parameter, {first.name!r}, must be annotated with a pydantic model")
+    return None

@@ -1,0 +1,125 @@
+"""Settings for a chip's knobs, from a TOML or JSON file and from `name=value` words."""
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from numerics.errors import ShimsError, unknown
+
+K = TypeVar("K", bound=BaseModel)
+VERSION = 1
+MOST_BYTES = 1 << 20
+
+
+def settings(file: Path | None = None, words: Iterable[str] = ()) -> dict[str, object]:
+    """The file's settings, overridden by each `name=value` in turn."""
+    chosen = {} if file is None else read(file)
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not (equals and name.strip()):
+            raise ShimsError(f"a knob is set as name=value, not {word!r}")
+        chosen[_plain(name)] = value.strip()
+    return chosen
+
+
+def read(file: Path) -> dict[str, object]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MOST_BYTES + 1)
+        if len(data) > MOST_BYTES:
+            raise ShimsError(f"over the limit of {MOST_BYTES:,} bytes for a file of knobs")
+        text = _decoded(data)
+        is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")
+        chosen = _once_each((_plain(name), value) for name, value in (_json if is_json else _toml)(text).items())
+        if (version := chosen.pop("version", VERSION)) not in (VERSION, str(VERSION)):
+            raise ShimsError(f"its version is {version!r}, but only version {VERSION} can be read")
+    except OSError as error:
+        raise ShimsError(f"{file}: {error.strerror or error}") from None
+    except ShimsError as error:
+        raise ShimsError(f"{file}: {error}") from None
+    return chosen
+
+
+def validated(schema: type[K], chosen: Mapping[str, object]) -> K:
+    """Text that a knob does not take as it stands is read as JSON, or else tried in lower case."""
+    names = {
+        _plain(spelling): field.alias or name
+        for name, field in schema.model_fields.items()
+        for spelling in (name, field.alias or name)
+    }
+    for name in chosen:
+        if _plain(name) not in names:
+            raise ShimsError(unknown("knob", name, dict.fromkeys(names.values())))
+    values = {names[_plain(name)]: value for name, value in chosen.items()}
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        doubted = {fault["loc"][0] for fault in error.errors() if fault["loc"]}
+    try:
+        return schema.model_validate({name: _reread(v) if name in doubted else v for name, v in values.items()})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = str(fault["loc"][0]) if fault["loc"] else ""
+        if name in values:
+            raise ShimsError(f"the knob {name} cannot be {values[name]!r:.80}: {fault['msg']}") from None
+        raise ShimsError(f"the knob {name}: {fault['msg']}" if name else fault["msg"]) from None
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+def _reread(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    for text in value, value.lower():
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return None if value.lower() == "none" else value.strip().lower()
+
+
+def _decoded(data: bytes) -> str:
+    """UTF-8 or UTF-16. With no byte order mark, UTF-16 shows in the zero half of its first character."""
+    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8-sig")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else unmarked)
+    except UnicodeDecodeError as error:
+        raise ShimsError(f"not UTF-8 or UTF-16 text, at byte {error.start}. Save it as UTF-8.") from None
+    return re.sub("\r\n?", "\n", text)
+
+
+def _json(text: str) -> dict[str, object]:
+    try:
+        found = json.loads(text, object_pairs_hook=_once_each)
+    except (ValueError, RecursionError) as error:
+        raise ShimsError(f"not valid JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise ShimsError(f"expected an object of knobs by name, not a {type(found).__name__}")
+    return found
+
+
+def _toml(text: str) -> dict[str, object]:
+    try:
+        return tomllib.loads(text + "\n")
+    except (ValueError, RecursionError) as error:
+        at = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(at[1]) - 1].strip() if at else ""
+        if str(error).startswith("Cannot overwrite") and "=" in line:
+            raise ShimsError(f"{line.partition('=')[0].strip()!r} is set twice") from None
+        raise ShimsError(f"not valid TOML: {error}" + (f": {line!r:.80}" if line else "")) from None
+
+
+def _once_each(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ShimsError(f"{name!r} is set twice")
+        found[name] = value
+    return found

@@ -1,0 +1,73 @@
+"""The `shims` command. Each subcommand is one function, in a file of its name."""
+
+import io
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from numerics.errors import ShimsError
+from registry.text import printable
+from shims.cli import plan, run
+from shims.cli.progress import on_stderr
+
+COMMANDS = (run.run, plan.plan)
+
+FAILED, INTERRUPTED = 1, 130
+
+# With no markup mode, nothing that the user typed is ever read as markup.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in COMMANDS:
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"chip-shims {version('chip-shims')}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _shims(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Plan tensor graphs and language models for a chip, and run them."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command line, and exit with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            with on_stderr():
+                app(arguments, prog_name="shims")
+        finally:
+            print(end="", flush=True)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        _drop_output()
+        sys.exit(FAILED)
+    except OSError as error:
+        _drop_output()
+        _fail(str(error))
+    except MemoryError as error:
+        _fail(f"out of memory. {error}")
+    except ShimsError as error:
+        _fail(str(error))
+
+
+def _drop_output() -> None:
+    """Or Python would try to flush it once more on its way out, and complain."""
+    sys.stdout = io.StringIO()
+
+
+def _fail(message: str) -> NoReturn:
+    print("error:", "\n".join(map(printable, message.splitlines())), file=sys.stderr)
+    sys.exit(FAILED)

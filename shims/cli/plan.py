@@ -1,0 +1,43 @@
+"""`shims plan`: what the planner makes of a model, and why. It compiles no kernel and reads no weight."""
+
+from typing import Annotated
+
+from typer import Option
+
+from numerics.errors import ShimsError, unknown
+from shims.cli import options
+from shims.models.subject import resolve
+from shims.planner.explain import STAGES
+
+
+def plan(
+    source: options.Source,
+    stage: Annotated[str | None, Option(metavar="S", help=f"Show what a stage leaves: {', '.join(STAGES)}.")] = None,
+    unfold: Annotated[bool, Option("--unfold", help="With --stage, show every layer.")] = False,
+    as_json: options.Json = False,
+    rows: options.RowCount = None,
+    context: options.Context = None,
+    chip: options.Chip = options.DEFAULT_CHIP,
+    knob: options.Knob = None,
+    knobs: options.KnobFile = None,
+    hold: options.Hold = None,
+    weights: options.Weights = None,
+) -> None:
+    """Explain how a model or a graph would run on a chip.
+
+    A model has two plans, a narrow one for single tokens and a wide one for prompts, unless --rows asks for one.
+    """
+    if stage is not None and stage not in STAGES:
+        raise ShimsError(unknown("stage", stage, STAGES))
+    if unfold and stage is None:
+        raise ShimsError("--unfold needs --stage")
+    shim = options.chosen_chip(chip, knob, knobs)
+    subject = resolve(source, weights, rows, context)
+    plans = subject.plans(shim, hold or ())
+    if as_json:
+        from shims.cli.plan_report import PlanReport
+
+        print(PlanReport.of(subject, plans, stage).to_json())
+        return
+    texts = {name: each.stages[stage].text(not unfold) if stage else each.explain() for name, each in plans.items()}
+    print("\n\n".join(f"== {name} ==\n{text}" if len(texts) > 1 else text for name, text in texts.items()))

@@ -1,0 +1,65 @@
+"""What `shims plan --json` prints."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from numerics.contract import Contract
+from registry.text import printable
+from registry.types import Rows
+from shims.models.subject import ModelSubject, Subject
+from shims.planner.plan import Plan, PlannedLaunch
+from shims.planner.record import Decision
+from shims.planner.usage import Memory
+from shims.report import Record, Report
+
+
+class StageRecord(Record):
+    name: str
+    text: str
+    """With every layer."""
+
+
+class PlanRecord(Record):
+    name: str
+    rows: Rows | None
+    """`None` when every size is fixed."""
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    memory: Memory
+    decisions: tuple[Decision, ...]
+    launches: tuple[PlannedLaunch, ...]
+    stage: StageRecord | None
+
+    @classmethod
+    def of(cls, name: str, plan: Plan, stage: str | None) -> Self:
+        return cls(
+            name=name,
+            rows=plan.graph.rows,
+            inputs={x.key: str(x.type) for x in plan.graph.inputs},
+            outputs={key: str(value.type) for key, value in plan.graph.outputs.items()},
+            memory=plan.memory,
+            decisions=plan.decisions,
+            launches=plan.launches,
+            stage=StageRecord(name=stage, text=plan.stages[stage].text(fold=False)) if stage else None,
+        )
+
+
+class PlanReport(Report):
+    model: str
+    context: int | None
+    chip: str
+    contract: Contract | None
+    held: tuple[str, ...]
+    plans: tuple[PlanRecord, ...]
+
+    @classmethod
+    def of(cls, subject: Subject, plans: Mapping[str, Plan], stage: str | None = None) -> Self:
+        first = next(iter(plans.values()))
+        return cls(
+            model=printable(subject.name),
+            context=subject.context if isinstance(subject, ModelSubject) else None,
+            chip=first.chip,
+            contract=first.contract,
+            held=first.held,
+            plans=tuple(PlanRecord.of(name, plan, stage) for name, plan in plans.items()),
+        )

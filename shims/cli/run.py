@@ -1,0 +1,112 @@
+"""`shims run`: answer a prompt, or run a graph once."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Option
+
+from numerics.dtypes import Array, DType
+from numerics.errors import ShimsError
+from registry.text import printable
+from registry.types import show
+from shims.cli import options
+from shims.cli.arrays import portable, read_arrays, write_arrays
+from shims.models.subject import ModelSubject, resolve
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run(
+    source: options.Source = DEFAULT_MODEL,
+    prompt: Annotated[str | None, Option("--prompt", "-p", metavar="TEXT", help="What to ask the model.")] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system message for the chat template.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it stands, with no chat template.")] = False,
+    ids: Annotated[bool, Option("--ids", help="The prompt and the answer are token ids, as in '1 15 7'.")] = False,
+    max_tokens: Annotated[int, Option("--max-tokens", "-n", metavar="N", help="The longest answer.")] = 256,
+    temperature: Annotated[float, Option(metavar="T", help="0 always takes the likeliest token.")] = 0,
+    top_k: Annotated[int | None, Option(metavar="K", help="Sample among the K likeliest tokens.")] = None,
+    top_p: Annotated[float, Option(metavar="P", help="Sample among the fewest tokens that hold this share.")] = 1,
+    seed: options.Seed = None,
+    context: options.Context = None,
+    inputs: Annotated[Path | None, Option(metavar="FILE", help="A graph's inputs as .npz; else random.")] = None,
+    output: Annotated[Path | None, Option(metavar="FILE", help="Write a graph's outputs as .npz.")] = None,
+    rows: options.RowCount = None,
+    chip: options.Chip = options.DEFAULT_CHIP,
+    knob: options.Knob = None,
+    knobs: options.KnobFile = None,
+    hold: options.Hold = None,
+    weights: options.Weights = None,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the answer, or the outputs.")] = False,
+) -> None:
+    """Stream a model's answer to a prompt, or run a graph once."""
+    shim = options.chosen_chip(chip, knob, knobs)
+    subject = resolve(source, weights, rows, context)
+    if not isinstance(subject, ModelSubject):
+        sampling = {"--temperature": temperature or None, "--top-k": top_k, "--top-p": None if top_p == 1 else top_p}
+        text = {"--prompt": prompt, "--system": system, "--raw": raw or None, "--ids": ids or None}
+        _refuse(text | sampling, f"{source} is a graph")
+        (graph,), (plan,) = subject.graphs.values(), subject.plans(shim, hold or ()).values()
+        arrays = subject.inputs(graph, seed or 0) if inputs is None else read_arrays(inputs)
+        if not quiet:
+            print(plan.summary(), end="\n\n", flush=True)
+        results = plan.run(arrays)
+        if output is not None:
+            write_arrays(output, results)
+        _show(results)
+        return
+
+    _refuse({"--inputs": inputs, "--output": output, "--rows": rows}, f"{source} is a language model")
+    if prompt is None:
+        raise ShimsError('a language model needs a prompt, as in -p "Why is the sky blue?"')
+    if not ids and subject.model.tokenizer is None:
+        raise ShimsError(f"{source} has no tokenizer. Give token ids, as in --ids -p '1 15 7'.")
+    decoder = subject.model.decoder(shim, subject.context, hold or ())
+    answer: Iterable[str]
+    if ids:
+        _refuse({"--system": system}, "--ids skips the chat template")
+        tokens = decoder.generate_ids(
+            _ids(prompt), max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+        )
+        answer = (f"{' ' if count else ''}{token}" for count, token in enumerate(tokens))
+    else:
+        chat = False if raw else None
+        answer = decoder.generate(
+            prompt, max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, chat=chat, system=system
+        )
+    if not quiet:
+        print(decoder.plans["narrow"].summary(), end="\n\n", flush=True)
+    _stream(answer)
+    if not quiet:
+        print(f"\n{decoder.statistics}")
+
+
+def _refuse(given: Mapping[str, object], why: str) -> None:
+    if useless := [option for option, value in given.items() if value is not None]:
+        raise ShimsError(f"{why}, so it has no use for {', '.join(useless)}")
+
+
+def _ids(prompt: str) -> list[int]:
+    try:
+        return [int(word) for word in re.findall(r"[^\s,\[\]]+", prompt)]
+    except ValueError:
+        raise ShimsError(f"with --ids the prompt is integers, as in '1 15 7', not {prompt!r:.80}") from None
+
+
+def _stream(pieces: Iterable[str]) -> None:
+    """The last line is ended even when the answer is cut short."""
+    piece = "\n"
+    try:
+        for piece in pieces:
+            print(piece, end="", flush=True)
+    finally:
+        if not piece.endswith("\n"):
+            print(flush=True)
+
+
+def _show(results: Mapping[str, Array]) -> None:
+    for name, array in results.items():
+        print(f"{printable(name)} : {DType.of(array.dtype)}{show(array.shape)}")
+        print(np.array2string(portable(array), max_line_width=120, precision=6, threshold=64))
