@@ -9,6 +9,8 @@ from numerics.errors import ShimsError
 from registry.meaning import RunError
 from shims.models.arguments import real, whole
 
+BLOCK = 256
+
 
 class Sampler:
     """Greedy at temperature 0. Otherwise: the `top_k` likeliest tokens, then the fewest of them that hold `top_p`.
@@ -50,6 +52,10 @@ class Sampler:
         return int(likely[nucleus[self._draw(odds[nucleus])]])
 
     def _draw(self, odds: Array) -> int:
+        """A long list is drawn from in two steps, a block and then a token in it: running sums are slow."""
+        if odds.size > BLOCK:
+            start = BLOCK * self._draw(np.add.reduceat(odds, np.arange(0, odds.size, BLOCK)))
+            return start + self._draw(odds[start : start + BLOCK])
         edges = odds.cumsum(dtype=np.float64)
         return int(edges.searchsorted((1 - self._random.random()) * edges[-1]))
 
