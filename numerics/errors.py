@@ -10,7 +10,7 @@ class ShimsError(Exception):
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
     """The message for a name that is not among the valid ones."""
-    names = list(valid)
+    names = list(map(str, valid))
     near = get_close_matches(str(name).lower(), names, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     return f"unknown {kind} {name!r}.{hint} Valid: {', '.join(names) or 'none'}."

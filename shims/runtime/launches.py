@@ -8,10 +8,10 @@ from numerics.dtypes import Bytes, DType
 from registry.types import Rows
 from shims.protocol import Buffer, LaunchFailed, Placed
 from shims.runtime.layouts import Plain
+from shims.target import Static, Target
 
 if TYPE_CHECKING:
     from shims.vector.frontend import Routine
-    from shims.vector.target import Target
 
 View: TypeAlias = Callable[[Buffer], Bytes]
 
@@ -32,13 +32,6 @@ class Pointer:
 
 
 @dataclass(frozen=True)
-class Static:
-    """An integer that is compiled into the kernel, such as the size of a tile."""
-
-    value: int
-
-
-@dataclass(frozen=True)
 class Count:
     """`times` the row count if `rows` is set, else just `times`. Either way the kernel sees an integer."""
 
@@ -47,6 +40,7 @@ class Count:
 
 
 Argument: TypeAlias = "Placed | Pointer | int | float | Rows | Count | Static | Routine | tuple[Argument, ...]"
+Arguments: TypeAlias = dict[str, Argument]
 
 
 @dataclass(frozen=True)
@@ -60,7 +54,7 @@ class KernelLaunch:
     kernel: "Routine"
     arguments: Mapping[str, Argument]
     chunks: int = 1
-    target: "Target | None" = None
+    target: Target | None = None
     """This machine's CPU unless given."""
     label: str = ""
 

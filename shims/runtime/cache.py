@@ -1,0 +1,96 @@
+"""Machine code for kernels: from this process's memory, from the cache on disk, or compiled."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from numerics.errors import ShimsError
+from registry.meaning import RunError
+from shims import progress
+from shims.report import replacing
+from shims.runtime.fingerprint import fingerprint
+from shims.runtime.machine import cache_folder
+from shims.target import Target, host
+from shims.vector.backend import Kind, machine, object_code
+from shims.vector.frontend import Numba, Routine
+
+MAGIC = b"shims kernel 1\n"
+"""An entry is this, then the SHA-256 of its key and its code, then an object file."""
+
+
+class Variant(NamedTuple):
+    """One compiled form of a kernel."""
+
+    kernel: Routine
+    kinds: tuple[Kind, ...]
+    target: Target
+
+
+_addresses: dict[str, int] = {}
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def addresses(variants: Iterable[Variant]) -> dict[Variant, int]:
+    """Each variant's entry point, which stays valid for the life of the process."""
+    keys = {variant: fingerprint(*variant) for variant in dict.fromkeys(variants)}
+    for target in {variant.target for variant in keys}:
+        if not target.runs_here:
+            raise RunError(f"this machine ({host().name}) cannot run {target.isa} code; such a plan can only be read")
+    with _lock:
+        missing = {
+            key: variant for variant, key in keys.items() if key not in _addresses and not _load(key, _read(key))
+        }
+        with progress.task("compiling kernels", len(missing)) as advance:
+            for key, variant in missing.items():
+                code = object_code(*variant, symbol=f"kernel_{key}")
+                _write(key, code)
+                _load(key, code)
+                advance(1)
+    return {variant: _addresses[key] for variant, key in keys.items()}
+
+
+@cache
+def _engine() -> Numba:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine(host()))
+
+
+def _load(key: str, code: bytes | None) -> bool:
+    if code is not None:
+        _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+        _engine().finalize_object()
+        _addresses[key] = _engine().get_function_address(f"kernel_{key}")
+    return code is not None
+
+
+def _path(key: str) -> Path:
+    return cache_folder() / "kernels" / key
+
+
+def _header(key: str, code: bytes) -> bytes:
+    return MAGIC + hashlib.sha256(key.encode() + code).digest()
+
+
+def _read(key: str) -> bytes | None:
+    """An entry that is missing, damaged or in another format is just not there."""
+    try:
+        entry = _path(key).read_bytes()
+    except OSError:
+        return None
+    code = entry[len(_header(key, b"")) :]
+    return code if entry.startswith(_header(key, code)) else None
+
+
+def _write(key: str, code: bytes) -> None:
+    """If the folder cannot be written, the next process compiles again."""
+    with suppress(OSError, ShimsError):
+        _path(key).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with replacing(_path(key)) as file:
+            file.write(_header(key, code) + code)

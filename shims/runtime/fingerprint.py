@@ -1,0 +1,78 @@
+"""The key under which a kernel is cached: a digest of everything that its machine code depends on."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+
+import llvmlite
+import numba
+import numpy as np
+
+import shims.vector
+from shims.target import Target
+from shims.vector.backend import Kind
+from shims.vector.frontend import Routine
+
+
+def fingerprint(kernel: Routine, kinds: tuple[Kind, ...], target: Target) -> str:
+    """Covers the bytecode of every function that the kernel can reach, and every constant that they name."""
+    digest = hashlib.sha256(_toolchain())
+    for word in _words((kernel, kinds, target), {}):
+        digest.update(f"{len(word)}:{word}".encode())
+    return digest.hexdigest()[:40]
+
+
+@cache
+def _toolchain() -> bytes:
+    sources = sorted(Path(shims.vector.__file__).parent.glob("*.py"))
+    versions = f"{sys.implementation.cache_tag} {numba.__version__} {llvmlite.__version__}"
+    return hashlib.sha256(versions.encode() + b"".join(source.read_bytes() for source in sources)).digest()
+
+
+def _words(item: object, seen: dict[FunctionType, int], names: frozenset[str] = frozenset()) -> Iterator[str]:
+    """`names` are those that the code at hand uses, and so may look up in a module or a class."""
+    function = getattr(item, "__wrapped__", item)  # routines, and numba's dispatchers and intrinsics
+    if isinstance(function, FunctionType):
+        yield from _function_words(function, seen)
+    elif isinstance(item, tuple | list):
+        yield f"{type(item).__name__} of {len(item)}"
+        for part in item:
+            yield from _words(part, seen, names)
+    elif isinstance(item, CodeType):
+        yield f"{item.co_code.hex()} {item.co_names} {item.co_varnames[: item.co_argcount]}"
+        yield from _words(item.co_consts, seen)
+    elif isinstance(item, ModuleType | type):
+        yield item.__name__
+        for name in sorted(names & vars(item).keys()):
+            yield from _words(vars(item)[name], seen, names - {name})
+    elif isinstance(item, np.ndarray):
+        yield f"{item.dtype} {item.shape} {hashlib.sha256(item.tobytes()).hexdigest()}"
+    else:
+        yield repr(
+            sorted(map(repr, item)) if isinstance(item, frozenset) else item.value if isinstance(item, Enum) else item
+        )
+
+
+def _function_words(function: FunctionType, seen: dict[FunctionType, int]) -> Iterator[str]:
+    if function in seen:
+        yield f"function {seen[function]}"
+        return
+    seen[function] = len(seen)
+    if (function.__module__ or "").startswith(("shims.vector.", "numba.", "numpy.", "llvmlite.")):  # the toolchain
+        yield f"{function.__module__}.{function.__qualname__}"
+        return
+    names = frozenset(_names(function.__code__))
+    used = [function.__globals__[name] for name in sorted(names) if name in function.__globals__]
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    yield from _words((function.__code__, function.__defaults__, used, cells), seen, names)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
