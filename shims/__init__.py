@@ -22,6 +22,7 @@ from registry.node import Value
 from registry.ops import Op
 from registry.rules.rule import Rewrite, rule
 from registry.types import GraphError, Rows, TensorType
+from shims.chips.lane import GemvForm, Knobs, LaneShim, Q8MatKind
 from shims.chips.reference import ReferenceShim
 from shims.models import Decoder, Model, Statistics, load
 from shims.planner.plan import Plan, plan
@@ -50,9 +51,10 @@ from shims.protocol import (
     Support,
 )
 from shims.runtime.host import HostDevice
-from shims.runtime.launches import CLaunch, KernelLaunch, Pointer, PythonLaunch, Static
+from shims.runtime.launches import CLaunch, KernelLaunch, Pointer, PythonLaunch
 from shims.runtime.layouts import Plain
 from shims.runtime.link import HostLink
+from shims.target import Static
 
 __all__ = [
     "ONE_WORD",
@@ -74,12 +76,15 @@ __all__ = [
     "Device",
     "End",
     "Fits",
+    "GemvForm",
     "GraphBuilder",
     "GraphError",
     "HostDevice",
     "HostLink",
     "Kept",
     "KernelLaunch",
+    "Knobs",
+    "LaneShim",
     "Launch",
     "LaunchFailed",
     "Layout",
@@ -95,6 +100,7 @@ __all__ = [
     "Pointer",
     "Position",
     "PythonLaunch",
+    "Q8MatKind",
     "QuantFormat",
     "ReferenceShim",
     "Refuse",

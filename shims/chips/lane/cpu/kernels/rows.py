@@ -1,0 +1,147 @@
+"""Kernels that work along each row: norms, quantizing, softmax and rotation."""
+
+import math
+
+from shims.chips.lane.cpu.kernels.indexing import all_below, copy
+from shims.chips.lane.cpu.kernels.strided import share
+from shims.chips.lane.cpu.kernels.words import BLOCK
+from shims.vector import (
+    F32,
+    LANES,
+    OUT_OF_RANGE,
+    Ptr,
+    Routine,
+    Vec,
+    exp,
+    filled,
+    fma,
+    is_null,
+    lane_numbers,
+    largest,
+    load,
+    load_some,
+    maximum,
+    routine,
+    sqrt,
+    store_some,
+    total,
+    where,
+    zeros,
+)
+
+
+@routine
+def quantize(chunk: int, chunks: int, x: Ptr, out: Ptr, blocks: int, put: Routine) -> None:
+    first, stop = share(chunk, chunks, blocks)
+    for at in range(first * BLOCK, stop * BLOCK, BLOCK):
+        put(out, at, load(x + at), load(x + at + LANES), BLOCK)
+
+
+@routine
+def summed(x: Ptr, residual: Ptr, at: int, count: int) -> Vec:
+    values = load_some(x + at, count)
+    return values if is_null(residual) else values + load_some(residual + at, count)
+
+
+@routine
+def rms_norm(
+    chunk: int,
+    chunks: int,
+    rows: int,
+    width: int,
+    x: Ptr,
+    residual: Ptr,
+    gain: Ptr,
+    eps: float,
+    both: Ptr,
+    out: Ptr,
+    put: Routine,
+) -> None:
+    """The norm of x or, given a residual, of both = x + residual."""
+    first, stop = share(chunk, chunks, rows)
+    for row in range(first, stop):
+        start, squares = row * width, zeros(F32)
+        for at in range(0, width, LANES):
+            values = summed(x, residual, start + at, width - at)
+            squares = fma(values, values, squares)
+            if not is_null(residual):
+                store_some(both + start + at, values, width - at)
+        inverse = 1 / sqrt(filled(total(squares)) / width + eps)
+        for at in range(0, width, BLOCK):
+            left, more = width - at, at + LANES
+            a = summed(x, residual, start + at, left) * inverse * load_some(gain + at, left)
+            b = summed(x, residual, start + more, left - LANES) * inverse * load_some(gain + more, left - LANES)
+            put(out, start + at, a, b, left)
+
+
+@routine
+def scores_at(p: Ptr, count: int) -> Vec:
+    """Lanes past the end weigh nothing."""
+    return where(lane_numbers() < min(count, LANES), load_some(p, count), -math.inf)
+
+
+@routine
+def softmax(chunk: int, chunks: int, rows: int, width: int, pitch: int, x: Ptr, out: Ptr) -> None:
+    first, stop = share(chunk, chunks, rows)
+    for start in range(first * pitch, stop * pitch, max(pitch, 1)):
+        most, weight = filled(-math.inf), zeros(F32)
+        for at in range(0, width, LANES):
+            most = maximum(most, scores_at(x + start + at, width - at))
+        top = largest(most)
+        for at in range(0, width, LANES):
+            weight += exp(scores_at(x + start + at, width - at) - top)
+        whole = total(weight)
+        for at in range(0, width, LANES):
+            store_some(out + start + at, exp(load_some(x + start + at, width - at) - top) / whole, width - at)
+
+
+@routine
+def turn(x: Ptr, cos: Ptr, sin: Ptr, out: Ptr, half: int) -> None:
+    """One head."""
+    for at in range(0, half, LANES):
+        left = half - at
+        a, b = load_some(x + at, left), load_some(x + half + at, left)
+        c, s = load_some(cos + at, left), load_some(sin + at, left)
+        store_some(out + at, fma(a, c, -(b * s)), left)
+        store_some(out + half + at, fma(b, c, a * s), left)
+
+
+@routine
+def rotate(chunk: int, chunks: int, rows: int, heads: int, half: int, x: Ptr, cos: Ptr, sin: Ptr, out: Ptr) -> None:
+    first, stop = share(chunk, chunks, rows)
+    for row in range(first, stop):
+        for head in range(row * heads, (row + 1) * heads):
+            turn(x + head * 2 * half, cos + row * half, sin + row * half, out + head * 2 * half, half)
+
+
+@routine
+def rotate_write(
+    chunk: int,
+    chunks: int,
+    rows: int,
+    heads: int,
+    groups: int,
+    half: int,
+    value_width: int,
+    queries: Ptr,
+    keys: Ptr,
+    values: Ptr,
+    cos: Ptr,
+    sin: Ptr,
+    slots: Ptr,
+    size: int,
+    out: Ptr,
+    key_cache: Ptr,
+    value_cache: Ptr,
+) -> int:
+    """Chunks share the queries by row, and the caches by head, so that the last of two equal slots wins."""
+    if not all_below(slots, rows, size):
+        return OUT_OF_RANGE
+    rotate(chunk, chunks, rows, heads, half, queries, cos, sin, out)
+    first, stop = share(chunk, chunks, groups)
+    for row in range(rows):
+        for group in range(first, stop):
+            head, kept = row * groups + group, slots[row] * groups + group
+            turn(keys + head * 2 * half, cos + row * half, sin + row * half, key_cache + kept * 2 * half, half)
+            copy(values + head * value_width, value_cache + kept * value_width, value_width)
+    return 0

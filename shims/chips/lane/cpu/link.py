@@ -1,0 +1,92 @@
+"""The lane's link: which layout each value takes, and which kernels run each op."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import assert_never
+
+from numerics.errors import ShimsError
+from numerics.formats import WeightFormat
+from registry import ops
+from registry.classes import ClassId
+from registry.ops import Op
+from registry.ops.composite import Attending
+from registry.types import TensorType
+from shims.chips.lane.cpu import lower_attention, lower_general, lower_products, lower_rows
+from shims.chips.lane.cpu.layouts import Interleaved, Words
+from shims.chips.lane.forms import GEMV_ROWS, GemvForm, form_of, stored_format, weights_of
+from shims.chips.lane.shim import LaneShim
+from shims.protocol import Launch, Packing, Site
+from shims.runtime.launches import KernelLaunch
+from shims.runtime.layouts import Plain
+from shims.runtime.link import HostLink
+from shims.target import target
+
+LARGE_TABLE = 1 << 22
+
+
+class CpuLink(HostLink):
+    def __init__(self, lane: LaneShim) -> None:
+        super().__init__(lane.knobs.threads)
+        self.lane = lane
+        self.target = target(lane.knobs.isa)
+
+    def lowers(self, cls: ClassId) -> bool:
+        return True
+
+    def layout(self, type: TensorType) -> Plain | Words:
+        return Plain.of(type) if type.quant is None else Words(type, type.quant)
+
+    def packing(self, consumer: Op, operand: int) -> Packing:
+        """A table is packed as a product would pack it, so that a tied embedding is held once."""
+        value = consumer.operands[operand]
+        form = form_of(consumer) if 1 <= operand <= len(weights_of(consumer)) else None
+        format = stored_format(value) if isinstance(consumer, ops.Gather) and operand == 0 else None
+        if format and (format is not WeightFormat.F32 or value.type.size >= LARGE_TABLE):
+            form = GemvForm(1, value.type.capacity[0], value.type.capacity[1], format)
+        if form is None:
+            return self.layout(value.type)
+        if (lanes := self.lane.per_warp(form)) not in (8, 16, 32):
+            raise ShimsError(f"per_warp() answered {lanes}; a CPU packs 8, 16 or 32 rows together")
+        return Interleaved(value.type.capacity[0], form.k, form.format, lanes)
+
+    def scratch(self, op: Op) -> int:
+        return lower_attention.scratch(op) if isinstance(op, Attending) else 0
+
+    def lower(self, op: Op, at: Site) -> Sequence[Launch]:
+        if not any(type.size for type in op.types) and not op.indices():
+            return []
+        return [replace(launch, target=self.target) for launch in self._launches(op, at)]
+
+    def _launches(self, op: Op, at: Site) -> list[KernelLaunch]:
+        if isinstance(op, ops.Elementwise | ops.Activate | ops.Chain):
+            return lower_general.elementwise(op, at)
+        if isinstance(op, ops.Move):
+            return lower_general.move(op, at)
+        match op:
+            case ops.Reduce():
+                return lower_general.reduce(op, at)
+            case ops.Linear() | ops.LinearEpilogue() | ops.MergedLinear() | ops.GatedLinear():
+                if (form := form_of(op)) is None:
+                    return lower_general.matmul(op, at)
+                tiled = self.lane.on_tensor_cores(form) if op.x.type.quant else form.rows > GEMV_ROWS
+                return lower_products.product(op, at, form, tiled)
+            case ops.MatMul():
+                return lower_general.matmul(op, at)
+            case ops.Gather():
+                return lower_products.gather(op, at)
+            case ops.Scatter():
+                return lower_rows.scatter(op, at)
+            case ops.Quantize():
+                return lower_rows.quantize(op, at)
+            case ops.Softmax():
+                return lower_rows.softmax(op, at)
+            case ops.RmsNorm() | ops.AddNorm() | ops.NormQuant():
+                return lower_rows.norm(op, at)
+            case ops.Rotate() | ops.RotateWrite():
+                return lower_rows.rotate(op, at)
+            case ops.Attention() | ops.DecodeAttention() | ops.AttentionQuant():
+                return lower_attention.by_row(op, at)
+            case ops.PrefillAttention():
+                return lower_attention.tiled(op, at, self.lane.attention(self.lane.knobs.activations))
+            case _:
+                assert_never(op)

@@ -1,0 +1,69 @@
+"""Shapes and strides as kernels take them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from registry.types import Rows, Shape, TensorType, most
+from shims.planner.arena import aligned
+from shims.runtime.launches import Count
+from shims.runtime.layouts import Plain
+
+GRAIN = 16384
+"""Elements that make a chunk worth handing to another thread."""
+MOST_CHUNKS = 64
+RANK = 4
+"""Shapes are padded to a multiple of this rank, so that ranks do not multiply kernels."""
+
+
+def chunks(work: int, parts: int = MOST_CHUNKS) -> int:
+    """How many chunks to make of so many elements, which can be cut into at most `parts`."""
+    return max(1, min(work // GRAIN, parts, MOST_CHUNKS))
+
+
+def count(shape: Shape) -> Count:
+    """How many leading rows of the flattened shape hold all its values.
+
+    When the row count is not the outermost axis that is all of them, in use or not.
+    """
+    dims = [dim for dim in shape if dim != 1]
+    if dims and isinstance(dims[0], Rows):
+        return Count(prod(map(most, dims[1:])), rows=True)
+    return Count(prod(map(most, dims)))
+
+
+def strides(type: TensorType, rank: int | None = None) -> list[int]:
+    """Of a plain value, broadcast to `rank` axes."""
+    own = [0 if dim == 1 else step for dim, step in zip(type.shape, Plain.of(type).strides, strict=True)]
+    return [0] * ((rank or len(own)) - len(own)) + own
+
+
+@dataclass(frozen=True)
+class Loops:
+    """Nested loops, outermost first, and each array's stride in each."""
+
+    shape: tuple[Count, ...]
+    strides: tuple[tuple[int, ...], ...]
+
+    @staticmethod
+    def over(shape: Shape, *arrays: Sequence[int]) -> "Loops":
+        """As few as will do: an axis joins the one outside it wherever every array runs straight on."""
+        loops: list[tuple[Count, tuple[int, ...]]] = []
+        for dim, steps in zip(shape, zip(*arrays, strict=True), strict=True):
+            if loops and isinstance(dim, int) and loops[-1][1] == tuple(step * dim for step in steps):
+                outer = loops.pop()[0]
+                loops.append((Count(outer.times * dim, outer.rows), steps))
+            elif dim != 1:
+                loops.append((count((dim,)), steps))
+        return Loops(tuple(size for size, _ in loops), tuple(tuple(s[n] for _, s in loops) for n in range(len(arrays))))
+
+    def lines(self) -> "tuple[Loops, Count, list[int]]":
+        """The outer loops, then the length of a line and each array's step along it. The last array's step is 1."""
+        if not self.shape or self.strides[-1][-1] != 1:
+            return self.padded(), Count(1), [0] * len(self.strides)
+        outer = Loops(self.shape[:-1], tuple(steps[:-1] for steps in self.strides))
+        return outer.padded(), self.shape[-1], [steps[-1] for steps in self.strides]
+
+    def padded(self) -> "Loops":
+        extra = aligned(len(self.shape) or 1, RANK) - len(self.shape)
+        return Loops((Count(1),) * extra + self.shape, tuple((0,) * extra + steps for steps in self.strides))

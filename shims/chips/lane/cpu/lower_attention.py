@@ -1,0 +1,101 @@
+"""Launches and scratch for attention."""
+
+from numerics.contract import AttentionNumerics
+from numerics.dtypes import DType
+from numerics.errors import ShimsError
+from registry import ops
+from registry.ops.composite import Attending
+from shims.chips.lane.cpu.kernels import decode, prefill
+from shims.chips.lane.cpu.loops import chunks
+from shims.chips.lane.cpu.lower_rows import put
+from shims.chips.lane.knobs import Q8MatKind
+from shims.chips.lane.shim import LaneShim
+from shims.protocol import Site
+from shims.runtime.launches import Arguments, KernelLaunch, Pointer
+from shims.target import Static
+from shims.vector import LANES
+
+ROUNDINGS = {
+    LaneShim.attention(Q8MatKind.TWO_PASS_INT8): ("two words", prefill.two_word_row, prefill.three_word_weights),
+    LaneShim.attention(Q8MatKind.INT8_ACT): ("f16", prefill.half_row, prefill.half_weights),
+    LaneShim.attention(Q8MatKind.DEQUANT): ("f32", prefill.exact_row, prefill.exact_weights),
+}
+SPARE_ROWS = 4
+"""A tile reads up to this many rows past the last key, and ignores them."""
+
+
+def _splits(op: Attending) -> int:
+    return 1 if isinstance(op, ops.Attention) else decode.MOST_SPLITS
+
+
+def _rounded(op: Attending) -> tuple[int, int]:
+    """Floats of scratch for the rounded keys, and for the values."""
+    slots, groups, key_width = op.keys.type.capacity
+    rows = slots * groups + SPARE_ROWS
+    return rows * (key_width + 1), rows * (op.values.type.capacity[2] + 1)
+
+
+def scratch(op: Attending) -> int:
+    rows, heads, _ = op.queries.type.capacity
+    partials = rows * _splits(op) * heads * (op.values.type.capacity[2] + 2)
+    return 4 * (sum(_rounded(op)) if isinstance(op, ops.PrefillAttention) else partials)
+
+
+def _spans(op: Attending, at: Site) -> Arguments:
+    return {
+        "rows": op.queries.type.shape[0],
+        "slots": op.keys.type.shape[0],
+        "start": at[op.start],
+        "stop": at[op.stop],
+    }
+
+
+def _cache(op: Attending) -> Arguments:
+    _, groups, key_width = op.keys.type.shape
+    return {"groups": groups, "key_width": key_width, "value_width": op.values.type.shape[2]}
+
+
+def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
+    rows, heads, _ = op.queries.type.capacity
+    sharing, splits = heads // op.keys.type.capacity[1], _splits(op)
+    together = max(size for size in range(1, decode.MOST_HEADS + 1) if sharing % size == 0)
+    both: Arguments = {**_spans(op, at), "heads": heads, "partial": Pointer(at.scratch, DType.F32), "splits": splits}
+    operands: Arguments = {
+        "queries": at[op.queries],
+        "keys": at[op.keys],
+        "values": at[op.values],
+        "scale": float(op.scale),
+    }
+    attend: Arguments = {**both, **_cache(op), **operands, "together": Static(together)}
+    parts = chunks(op.type.size)
+    merge: Arguments = {
+        **both,
+        "chunks": parts,
+        "width": op.values.type.shape[2],
+        "out": at.results[0],
+        "put": put(op.type.quant),
+    }
+    return [
+        KernelLaunch(decode.attend_split, attend, rows * heads // together * splits),
+        KernelLaunch(decode.merge_splits, merge, parts),
+    ]
+
+
+def tiled(op: Attending, at: Site, numerics: AttentionNumerics | None) -> list[KernelLaunch]:
+    if numerics not in ROUNDINGS:
+        raise ShimsError(f"no kernel reads attention's operands as {numerics}")
+    name, round_row, round_weights = ROUNDINGS[numerics]
+    rows, heads, _ = op.queries.type.capacity
+    bands, parts = -(-rows // LANES), chunks(op.keys.type.size, 16)
+    codes: Arguments = {
+        "key_codes": Pointer(at.scratch, DType.F32),
+        "value_codes": Pointer(at.scratch, DType.F32, _rounded(op)[0]),
+    }
+    both: Arguments = {**_spans(op, at), **_cache(op), **codes, "round_row": round_row}
+    cache: Arguments = {**both, "chunks": parts, "keys": at[op.keys], "values": at[op.values]}
+    attend: Arguments = {**both, "bands": bands, "heads": heads, "queries": at[op.queries], "scale": float(op.scale)}
+    attend |= {"out": at.results[0], "round_weights": round_weights}
+    return [
+        KernelLaunch(prefill.round_cache, cache, parts, label=f"round_cache[{name}]"),
+        KernelLaunch(prefill.attend_tiles, attend, heads * bands, label=f"attend_tiles[{name}]"),
+    ]

@@ -1,0 +1,98 @@
+"""Launches for the ops that read packed weights."""
+
+from math import prod
+from typing import cast
+
+from registry import ops
+from shims.chips.lane.cpu.chains import activation_routine
+from shims.chips.lane.cpu.kernels import indexing, products, sums
+from shims.chips.lane.cpu.layouts import BLOCK, FAMILIES, Family, Interleaved, Words
+from shims.chips.lane.cpu.loops import Loops, chunks, count, strides
+from shims.chips.lane.cpu.lower_rows import optional, put
+from shims.chips.lane.forms import GemvForm, weights_of
+from shims.planner.arena import aligned
+from shims.protocol import Placed, Site
+from shims.runtime.launches import Arguments, KernelLaunch, Pointer
+from shims.target import Static
+
+CHUNK_WEIGHTS = 32768
+"""Weights in a chunk: a few microseconds' reading, so that threads finish a product close together."""
+MOST_PARTS = 256
+MATRICES = 3
+"""The list of a product's matrices is padded to a multiple of this, so that merging does not multiply kernels."""
+
+
+def _weights(placed: Placed) -> Pointer:
+    return Pointer(placed.buffer, cast(Interleaved, placed.layout).dtype)
+
+
+def _reading(packing: Interleaved) -> Arguments:
+    family = FAMILIES.get(packing.format) or Family(8 * packing.dtype.itemsize, 0)
+    form = family.bits, family.zero, int(family.nested), packing.lanes
+    return {"pitch": packing.row_bytes // packing.dtype.itemsize, "form": tuple(map(Static, form))}
+
+
+def product(
+    op: ops.Linear | ops.LinearEpilogue | ops.MergedLinear | ops.GatedLinear, at: Site, form: GemvForm, tiled: bool
+) -> list[KernelLaunch]:
+    x, weights = at.operands[0], at.operands[1 : 1 + len(weights_of(op))]
+    packing = cast(Interleaved, weights[0].layout)
+    if isinstance(x.layout, Words):
+        scheme = (sums.by_one_word, sums.by_two_words)[x.layout.format.words - 1]
+        stride = form.k // BLOCK * x.layout.record.itemsize
+    else:
+        scheme, stride = sums.by_decoded if form.format.quantized else sums.by_floats, form.k
+    gated = isinstance(op, ops.GatedLinear)
+    span = max(CHUNK_WEIGHTS // max(1, form.k * (1 + gated)), form.n // MOST_PARTS, 1)
+    span, bands = (
+        aligned(span, BLOCK) if gated else max(span // packing.lanes, 1) * packing.lanes,
+        -(-form.rows // products.BAND),
+    )
+    arguments: Arguments = {
+        **_reading(packing),
+        "x": x,
+        "stride": stride,
+        "rows": count(x.type.shape[:-1]),
+        "k": form.k,
+        "span": span,
+        "bands": bands,
+        "sums": scheme,
+        "tile": Static(products.TILE if tiled else 1),
+    }
+    widths = [out.type.capacity[-1] for out in at.results]
+    if isinstance(op, ops.GatedLinear):
+        kernel = products.gated_product
+        arguments |= {"gate_and_up": tuple(map(_weights, weights)), "out": at.results[0], "n": widths[0]}
+        arguments |= {"activate": activation_routine(op.activation), "put": put(op.format)}
+    else:
+        kernel = products.product
+        biases = op.biases if isinstance(op, ops.MergedLinear) else (getattr(op, "bias", None),)
+        matrices = [
+            (_weights(weight), optional(at, bias, op.x), out, n)
+            for weight, bias, out, n in zip(weights, biases, at.results, widths, strict=True)
+        ]
+        arguments["matrices"] = (*matrices, *matrices[:1] * (-len(matrices) % MATRICES))
+        arguments["residual"] = optional(at, getattr(op, "residual", None), op.x)
+    label = f"{'gated_' if gated else ''}{'tile' if tiled else 'gemv'}[{form.format} {scheme.__name__}]"
+    return [KernelLaunch(kernel, arguments, bands * sum(-(-n // span) for n in widths), label=label)]
+
+
+def gather(op: ops.Gather, at: Site) -> list[KernelLaunch]:
+    table, index = at.operands
+    size, *row = table.type.capacity
+    loops, parts = Loops.over(index.type.shape, strides(index.type)).padded(), chunks(op.type.size, index.type.size)
+    arguments: Arguments = {
+        "chunks": parts,
+        "shape": loops.shape,
+        "index": index,
+        "strides": loops.strides[0],
+        "size": size,
+        "out": at.results[0],
+        "width": prod(row),
+    }
+    if isinstance(table.layout, Interleaved):
+        read = indexing.decoded_row if table.layout.format.quantized else indexing.interleaved_row
+        arguments |= {**_reading(table.layout), "table": _weights(table), "read": read}
+    else:
+        arguments |= {"pitch": prod(row), "form": (), "table": table, "read": indexing.plain_row}
+    return [KernelLaunch(indexing.gather_rows, arguments, parts)]

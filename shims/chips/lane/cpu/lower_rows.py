@@ -1,0 +1,94 @@
+"""Launches for the ops that work along rows."""
+
+from math import prod
+
+from numerics.quant import QuantFormat
+from registry import ops
+from registry.node import Value
+from shims.chips.lane.cpu.kernels import indexing, rows, words
+from shims.chips.lane.cpu.loops import chunks, count
+from shims.protocol import Site
+from shims.runtime.launches import Arguments, KernelLaunch, Pointer
+from shims.vector import Routine
+
+
+def put(format: QuantFormat | None) -> Routine:
+    """The routine that writes results in this form."""
+    return words.put_floats if format is None else (words.put_one_word, words.put_two_words)[format.words - 1]
+
+
+def optional(at: Site, operand: Value | None, like: Value) -> Pointer:
+    return Pointer(None, like.type.dtype) if operand is None else Pointer.to(at[operand])
+
+
+def quantize(op: ops.Quantize, at: Site) -> list[KernelLaunch]:
+    blocks, parts = count((*op.type.shape[:-1], op.type.capacity[-1] // words.BLOCK)), chunks(op.type.size)
+    arguments: Arguments = {
+        "chunks": parts,
+        "x": at[op.x],
+        "out": at.results[0],
+        "blocks": blocks,
+        "put": put(op.format),
+    }
+    return [KernelLaunch(rows.quantize, arguments, parts)]
+
+
+def norm(op: ops.RmsNorm | ops.AddNorm | ops.NormQuant, at: Site) -> list[KernelLaunch]:
+    x, out = op.x.type, at.results[-1]
+    residual = None if isinstance(op, ops.RmsNorm) else op.residual
+    parts = chunks(x.size, prod(x.capacity[:-1]))
+    arguments: Arguments = {
+        "chunks": parts,
+        "rows": count(x.shape[:-1]),
+        "width": x.shape[-1],
+        "x": at[op.x],
+        "residual": optional(at, residual, op.x),
+        "gain": at[op.gain],
+        "eps": float(op.eps),
+        "both": Pointer(None, x.dtype) if residual is None else at.results[0],
+        "out": out,
+        "put": put(out.type.quant),
+    }
+    return [KernelLaunch(rows.rms_norm, arguments, parts)]
+
+
+def softmax(op: ops.Softmax, at: Site) -> list[KernelLaunch]:
+    x = op.type
+    parts = chunks(4 * x.size, prod(x.capacity[:-1]))
+    sizes: Arguments = {"chunks": parts, "rows": count(x.shape[:-1]), "width": x.shape[-1], "pitch": x.capacity[-1]}
+    return [KernelLaunch(rows.softmax, {**sizes, "x": at[op.x], "out": at.results[0]}, parts)]
+
+
+def rotate(op: ops.Rotate | ops.RotateWrite, at: Site) -> list[KernelLaunch]:
+    x = op.types[0]
+    parts = chunks(x.size, x.capacity[0])
+    arguments: Arguments = {
+        "chunks": parts,
+        "rows": x.shape[0],
+        "heads": x.shape[1],
+        "half": x.capacity[2] // 2,
+        "cos": at[op.cos],
+        "sin": at[op.sin],
+        "out": at.results[0],
+    }
+    if isinstance(op, ops.Rotate):
+        return [KernelLaunch(rows.rotate, {**arguments, "x": at[op.x]}, parts)]
+    caches: Arguments = {
+        "groups": op.keys.type.shape[1],
+        "value_width": op.values.type.shape[2],
+        "queries": at[op.queries],
+        "keys": at[op.keys],
+        "values": at[op.values],
+        "slots": at[op.slots],
+        "size": op.indices()[op.slots],
+        "key_cache": at.results[1],
+        "value_cache": at.results[2],
+    }
+    return [KernelLaunch(rows.rotate_write, {**arguments, **caches}, parts)]
+
+
+def scatter(op: ops.Scatter, at: Site) -> list[KernelLaunch]:
+    size, *row = op.type.capacity
+    sizes: Arguments = {"count": op.index.type.shape[0], "size": size, "width": prod(row)}
+    arguments: Arguments = {**sizes, "index": at[op.index], "rows": at[op.rows], "target": at.results[0]}
+    return [KernelLaunch(indexing.scatter_rows, arguments)]

@@ -1,0 +1,33 @@
+"""The lane's settings."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from shims.runtime.machine import usable_cores
+
+
+class Q8MatKind(StrEnum):
+    """How a product by block-quantized weights reads its activations."""
+
+    TWO_PASS_INT8 = "two_pass_int8"
+    INT8_ACT = "int8_act"
+    DEQUANT = "dequant"
+
+    @property
+    def label(self) -> str:
+        return self.name.title().replace("_", "")
+
+
+class Knobs(BaseModel):
+    """The lane on this machine's CPU."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    activations: Q8MatKind = Field(default=Q8MatKind.TWO_PASS_INT8, description="two int8 words, one, or f32")
+    cache_precision: Literal["f16", "f32"] = Field(default="f16", description="how keys and values are kept")
+    recurrent_state: Literal["f32", "bf16"] = Field(default="f32", description="how recurrent state is kept")
+    fuse_quant: bool = Field(default=True, description="quantize in the epilogue of the op that made the values")
+    threads: int = Field(default_factory=usable_cores, ge=1, le=1024, description="by default, the usable cores")
+    isa: Literal["auto", "avx2", "neon", "portable"] = Field(default="auto", description="the instruction set")
