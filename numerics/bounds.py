@@ -54,6 +54,10 @@ class Ball:
         """Allowing anything in some places."""
         return replace(self, radius=np.where(where, np.inf, self.radius)) if where.any() else self
 
+    def overflowing(self, where: Array) -> "Ball":
+        """Allowing NaN and either infinity in some places."""
+        return replace(self, overflows=self.overflows | where) if where.any() else self
+
 
 def growth(to: Rounding, steps: int, terms: int = 0) -> float:
     """The relative error of `steps` roundings in a row, and then of a sum of `terms` in any order."""
@@ -93,7 +97,11 @@ def _capped(x: Ball, peak: Array, to: Rounding) -> Ball:
     over = (peak > to.dtype.largest) & np.isfinite(x.value)
     if over.any() and to.clamps:
         x = x.widened(np.where(over, peak - to.dtype.largest, 0))
-    return replace(x, overflows=x.overflows | over if over.any() and not to.saturate else x.overflows, held=to.dtype)
+    if not to.saturate:
+        x = x.overflowing(over)
+    if to.dtype is DType.E4M3:  # it has no infinity, and gives NaN instead
+        x = x.overflowing(np.isinf(x.value))
+    return replace(x, held=to.dtype)
 
 
 def monotone(value: Array, function: Callable[..., Array], *operands: Ball) -> Ball:
@@ -139,7 +147,11 @@ def quantized(value: Array, x: Ball, format: QuantFormat, to: Rounding) -> Ball:
     step, step_shift = scale / format.refinement, shift / format.refinement
     own = np.rint(value / np.where(step == 0, 1, step))
     by_codes = np.maximum(code(1) - own, own - code(-1)) * (step + step_shift) + np.abs(own) * step_shift
-    return Ball.around(value, np.fmin(by_codes, np.abs(value - x.value) + coded(x, format, to).radius))
+    ball = Ball.around(value, np.fmin(by_codes, np.abs(value - x.value) + coded(x, format, to).radius))
+    if np.isfinite(value).all():
+        return ball
+    # A group of finite values is NaN if its exact scale overflows f32, which the chip's need not.
+    return ball.freed(np.isnan(value) & (format.scales(~np.isfinite(x.value) * 1.0) == 0))
 
 
 def coded(x: Ball, format: QuantFormat, to: Rounding) -> Ball:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from numerics.dtypes import DType
 from numerics.quant import QuantFormat
@@ -57,14 +57,22 @@ class Arithmetic(_Frozen):
 class AttentionNumerics(_Frozen):
     """How tiled attention reads its operands.
 
-    `weights` is the form of the softmax weights, a tile of `key_tile` keys at a time. Where values are
-    integer codes, each weight is first multiplied by its value row's scale.
+    `weights` is the form of the softmax weights, a tile at a time. Tiles start at multiples of `key_tile`,
+    weights are relative to the largest score so far, and their sum is taken before they are rounded.
+    Where values are integer codes scaled by row, each weight is first multiplied by its value row's scale.
     """
 
     queries: QuantFormat
     keys_values: QuantFormat
     weights: QuantFormat
     key_tile: int = Field(default=64, ge=1)
+
+    @field_validator("queries", "keys_values", "weights")
+    @classmethod
+    def _stays_within_a_row(cls, format: QuantFormat) -> QuantFormat:
+        if format.scale_by in ("tensor", "channel"):
+            raise ValueError(f"a scale by {format.scale_by} would read slots that no row sees: scale by row or block")
+        return format
 
 
 class Contract(_Frozen):
@@ -76,7 +84,7 @@ class Contract(_Frozen):
     attention: AttentionNumerics | None = None
     """For the class `PREFILL_ATTENTION`; `None` when it reads plain values."""
     fused_slack: float = Field(default=1, ge=1)
-    """A fused op lies within this many times the bound of its parts."""
+    """A composite or fused op lies within this many times the bound of its parts."""
     default: Arithmetic = Arithmetic()
     classes: Mapping[str, Arithmetic] = {}
     """Exceptions to `default`, by `ClassId`."""

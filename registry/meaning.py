@@ -9,6 +9,7 @@ import numpy as np
 
 from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
+from numerics.tensor import PIECE
 from registry import ops
 from registry.graph import TensorGraph
 from registry.node import Computed, Constant, Node, Pick, Value, walk
@@ -46,6 +47,8 @@ def meaning(op: Op, operands: Sequence[Array], rows: int = 1) -> tuple[Array, ..
         return through_parts(op, operands, rows, meaning)
     if isinstance(op, ops.Gather):  # before the table is widened, since it may be a whole embedding
         return (exact(operands[0][operands[1]], op.type.dtype),)
+    if isinstance(op, ops.Linear):
+        return (_linear(exact(operands[0], op.type.dtype), np.asarray(operands[1])),)
     values = [exact(array, operand.type.dtype) for array, operand in zip(operands, op.operands, strict=True)]
     with np.errstate(all="ignore"):
         return (exact(_single(op, values, rows), op.type.dtype),)
@@ -139,7 +142,7 @@ def _single(op: ops.Base | ops.Composite, operands: Sequence[Array], rows: int) 
         case ops.Reduce(_, kind, axis):
             return np.asarray(getattr(x, kind)(axis, keepdims=True)).astype(x.dtype)
         case ops.Linear():
-            return np.asarray(x @ operands[1].T)
+            return _linear(x, operands[1])
         case ops.MatMul():
             return np.asarray(x @ operands[1])
         case ops.Reshape():
@@ -174,6 +177,16 @@ def _single(op: ops.Base | ops.Composite, operands: Sequence[Array], rows: int) 
             return _attention(x, operands[1], operands[2], operands[3], operands[4], op.scale)
         case _:
             assert_never(op)
+
+
+def _linear(x: Array, weight: Array) -> Array:
+    """The weight is widened a piece at a time, which stays in the cache."""
+    out = np.empty((*x.shape[:-1], len(weight)))
+    step = max(1, PIECE // max(1, weight.shape[1]))
+    with np.errstate(all="ignore"):
+        for start in range(0, len(weight), step):
+            out[..., start : start + step] = x @ np.asarray(weight[start : start + step], np.float64).T
+    return out
 
 
 def _cast(x: Array, dtype: DType) -> Array:

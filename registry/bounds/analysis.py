@@ -146,7 +146,8 @@ def _reduced(op: ops.Reduce, value: Array, x: Ball, accumulator: Rounding) -> Ba
         return stored(Ball.around(value, reach.max(op.axis, keepdims=True)), accumulator)
     carried, magnitude = (array.sum(op.axis, keepdims=True) for array in (reach, x.size))
     count = terms if op.kind == "mean" else 1
-    total = summed(Ball.around(value * count, carried), magnitude, accumulator, terms, steps=1, underflows=2 * terms)
+    start = Ball.around(value * count, carried).overflowing(np.isinf(value) & np.isinf(carried))
+    total = summed(start, magnitude, accumulator, terms, steps=1, underflows=2 * terms)
     if op.kind == "sum":
         return total
     mean = replace(Ball.around(value, total.radius / count), overflows=total.overflows)

@@ -30,9 +30,11 @@ def elementwise(op: ops.Elementwise, value: Array, operands: Sequence[Ball], ari
             ball = rounded(Ball.around(value, a.reach + b.reach), accumulator)
         case ops.Mul():
             ball = rounded(Ball.around(value, np.abs(a.value) * b.reach + a.reach * b.size), accumulator)
+            ball = ball.overflowing(np.isinf(value) & (_near_zero(a) | _near_zero(b)))
         case ops.Div():
             carried = (a.reach + np.abs(value) * b.reach) / np.maximum(np.abs(b.value) - b.reach, 0)
             ball = rounded(Ball.around(value, carried), accumulator, steps=2)  # it may multiply by a reciprocal
+            ball = ball.overflowing(np.isinf(value) & (_near_zero(a) | _near_zero(b)))
         case ops.Neg() | ops.Abs():
             return stored(replace(a, value=value), accumulator)
         case ops.Maximum() | ops.Minimum():
@@ -51,7 +53,7 @@ def elementwise(op: ops.Elementwise, value: Array, operands: Sequence[Ball], ari
             if dtype.is_float:
                 return converted(value, a, Rounding.of(arithmetic, dtype))
             if dtype is DType.BOOL:
-                return Ball(value).freed((a.reach > 0) & ~(np.abs(a.value) > a.reach))
+                return Ball(value).freed(_near_zero(a))
             return Ball(value).freed(np.isinf(a.reach) | (monotone(value, function, a).radius > 0))
         case _:
             assert_never(op)
@@ -79,10 +81,16 @@ def _chosen(value: Array, condition: Ball, a: Ball, b: Ball) -> Ball:
 def _beyond_finite(ball: Ball, operands: Sequence[Ball], to: Rounding) -> Ball:
     """An infinity or NaN that comes in must go out. One that arises here may not, if the chip's operands differ."""
     finite = [np.isfinite(x.value) for x in operands]
-    inherited = _any([~ok & np.isfinite(x.reach) for ok, x in zip(finite, operands, strict=True)])
+    inherited = _any([~ok & np.isfinite(x.radius) for ok, x in zip(finite, operands, strict=True)])
     moved = _any([x.reach > 0 for x in operands]) | to.clamps
     unbounded = _any([np.isinf(x.reach) for x in operands])
+    ball = ball.overflowing(unbounded & np.isinf(ball.value))
     return ball.freed(np.where(np.isfinite(ball.value), unbounded, moved & ~inherited))
+
+
+def _near_zero(x: Ball) -> Array:
+    """Where the chip's value may be zero, or have the other sign."""
+    return np.asarray((x.reach > 0) & ~(np.abs(x.value) > x.reach))
 
 
 def _any(masks: Sequence[Array]) -> Array:

@@ -29,7 +29,8 @@ def product(op: ops.Linear | ops.MatMul, value: Array, a: Ball, b: Ball, accumul
     magnitude = times(_magnitude(a, left), _magnitude(b, right))
     terms = a.value.shape[-1]
     underflows = 2 * terms * _largest_code(left) * _largest_code(right)
-    return summed(Ball.around(value, carried), magnitude, accumulator, terms, STEPS, underflows)
+    start = Ball.around(value, carried).overflowing(np.isinf(value))  # an infinity may have met a code of zero
+    return summed(start, magnitude, accumulator, terms, STEPS, underflows)
 
 
 def _magnitude(x: Ball, node: Value) -> Array:

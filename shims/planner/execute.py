@@ -11,9 +11,8 @@ from numpy.typing import ArrayLike
 from numerics.contract import EXACT
 from numerics.dtypes import Array, DType
 from numerics.errors import unknown
-from registry.emulation import emulate
 from registry.graph import TensorGraph
-from registry.meaning import RunError, check_indices
+from registry.meaning import RunError, check_indices, constant_values
 from registry.node import Constant, Input, Value
 from registry.ops import Reshape
 from registry.text import printable
@@ -134,7 +133,7 @@ class Executor:
     def value(self, value: Value, rows: int) -> Array:
         """What a value holds now. It is meaningful from the step that computes it to the last that reads it."""
         if isinstance(value, Constant):
-            return self._residence.on_host(value)
+            return constant_values(value)
         return self.read(self.schedule.places[value], rows)
 
     def read(self, placed: Placed, rows: int) -> Array:
@@ -146,7 +145,7 @@ class Executor:
         self._device.upload(placed.buffer.part(0, data.nbytes), data)
 
     def _emulate(self, step: Step, rows: int) -> None:
-        results = emulate(step.op, [self.value(x, rows) for x in step.op.operands], rows, self._contract)
+        results = self._residence.emulator(step.op, lambda x: self.value(x, rows), rows)
         for result, values in zip(step.op.results, results, strict=True):
             self.write(self.schedule.places[result], values)
 

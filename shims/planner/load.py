@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
-from numerics.dtypes import Array
+from numerics.contract import EXACT
 from numerics.tensor import Tensor
-from registry.meaning import RunError, constant_values
+from registry.emulation import Emulator
+from registry.meaning import RunError
 from registry.node import Constant, State
 from registry.types import TensorType
 from shims import progress
@@ -29,11 +30,11 @@ class Residence:
         self.chip = chip
         self.alignment = max(1, chip.ask(chip.link.alignment))
         self.lock = threading.RLock()
+        self.emulator = Emulator(chip.contract or EXACT)
         self.states: dict[str, Placed] = {}
         self._constants: dict[tuple[Tensor, TensorType, Packing], Placed] = {}
         self._contents: dict[Region, list[tuple[Tensor, Packing, Buffer]]] = {}
         self._resident: set[Region] = set()
-        self._on_host: dict[tuple[Tensor, TensorType], Array] = {}
         _residences.add(self)
 
     @cached_property
@@ -63,13 +64,6 @@ class Residence:
             self._constants[tensor, type, packing] = Placed(type, buffer, packing)
             self._contents.setdefault(region, []).append((tensor, packing, buffer))
         return [self._constants[key] for key in keys]
-
-    def on_host(self, constant: Constant) -> Array:
-        """A constant's values, decoded once, for ops that are emulated."""
-        key = constant.tensor, constant.type
-        if key not in self._on_host:
-            self._on_host[key] = constant_values(constant)
-        return self._on_host[key]
 
     def load(self, regions: Iterable[Region]) -> None:
         missing = [region for region in dict.fromkeys(regions) if region not in self._resident]

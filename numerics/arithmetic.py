@@ -1,0 +1,65 @@
+"""Sums and functions as a chip computes them, going by its contract alone."""
+
+import math
+
+import numpy as np
+
+from numerics.contract import Approximation
+from numerics.dtypes import Array, DType
+from numerics.rounding import Rounding
+
+RIPPLE = 4 * math.pi / math.log(2)
+"""Two waves for each doubling of exp, as in the error of a cubic fitted to it."""
+
+WIDE_ENOUGH = 16
+"""Sums that must run side by side to fill the vector units."""
+
+
+def dot(a: Array, b: Array, accumulator: Rounding) -> Array:
+    """a[..., m, k] @ b[..., k, n].
+
+    f32 and f64 sums run in the order that BLAS takes. An accumulator that is narrower, or rounds toward
+    zero, takes the terms first to last and is rounded after each, as by a fused multiply-add.
+    """
+    if accumulator.dtype is not DType.F64 and (accumulator.dtype is not DType.F32 or accumulator.toward_zero):
+        return _in_order(a, b, accumulator)
+    left, right = (x.astype(accumulator.dtype.numpy, copy=False) for x in (a, b))
+    product = left @ right
+    if accumulator.saturate and not np.isfinite(product).all():
+        product = a.astype(np.float64) @ b
+    return accumulator(product)
+
+
+def total(x: Array, axis: int, accumulator: Rounding) -> Array:
+    """The sum along an axis, which is kept."""
+    x = np.moveaxis(x, axis, -1)
+    terms = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    sums = dot(terms, np.ones((x.shape[-1], 1), np.float32), accumulator)
+    return np.moveaxis(sums.reshape(*x.shape[:-1], 1), -1, axis)
+
+
+def approximate(exact: Array, x: Array, by: Approximation) -> Array:
+    """A function's exact values at x, with an error that ripples between the stated limits and is zero at zero."""
+    if not by.relative and not by.absolute:
+        return exact
+    ripple = np.sin(x.astype(np.float32) * RIPPLE)
+    moved = exact + (by.relative * np.abs(exact) + by.absolute) * ripple
+    return np.where(np.isfinite(moved), moved, exact)
+
+
+def _in_order(a: Array, b: Array, to: Rounding) -> Array:
+    from numerics._sequential import accumulate  # only these chips need numba
+
+    # The kernel runs a row of sums side by side. A weight lies transposed, so its product is best taken that way.
+    if turned := a.shape[-2] >= min(b.shape[-1], WIDE_ENOUGH):
+        a, b = b.swapaxes(-1, -2), a.swapaxes(-1, -2)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    left, right = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    out = np.zeros((*batch, a.shape[-2], b.shape[-1]))
+    normal, largest = to.dtype.smallest_normal, to.dtype.largest
+    limits = np.array([largest, largest if to.clamps else to.dtype.round(np.array(np.inf))])
+    for at in np.ndindex(batch):
+        factors = (np.array(x[at], np.float64, order="C") for x in (left, right))
+        eps = 2 * to.dtype.unit_roundoff
+        accumulate(*factors, out[at], eps, normal, normal * to.flush_to_zero, limits, to.toward_zero)
+    return out.swapaxes(-1, -2) if turned else out
