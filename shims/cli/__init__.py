@@ -9,10 +9,10 @@ import typer
 
 from numerics.errors import ShimsError
 from registry.text import printable
-from shims.cli import plan, run
+from shims.cli import check, plan, run
 from shims.cli.progress import on_stderr
 
-COMMANDS = (run.run, plan.plan)
+COMMANDS = (run.run, plan.plan, check.check)
 
 FAILED, INTERRUPTED = 1, 130
 

@@ -118,6 +118,14 @@ class Plan:
         with self._loaded() as executor:
             return executor.run(feed)
 
+    @contextmanager
+    def stepping(self, inputs: Mapping[str, ArrayLike]) -> Iterator[tuple[Executor, int]]:
+        """For tools: a run that has its inputs, and its row count. The caller performs the steps, in order."""
+        feed = self._check(inputs)
+        with self._loaded() as executor:
+            executor.begin(feed)
+            yield executor, feed.rows
+
     def state(self, name: str) -> Array:
         """A copy of what a state holds now."""
         with self._loaded() as executor:

@@ -6,16 +6,15 @@ ok = comparison.ok
 """
 
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, computed_field
-
 from numerics.errors import ShimsError
+from registry.text import printable
 from shims.checkpoints.errors import CheckpointError, reading
 from shims.checkpoints.files import read_json
+from shims.report import Record, replacing
 
 VERSION = 1
 MOST_LISTED = 20
@@ -27,32 +26,26 @@ _WORST_LAST: tuple[Status, ...] = ("kernel", "unbounded", "emulated", "refused",
 
 
 class BaselineError(ShimsError):
-    """A baseline file cannot be read or written."""
+    """A baseline file cannot be used."""
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class Baseline(_Frozen):
+class Baseline(Record):
     version: int
     tool: str
     findings: dict[str, Status]
 
 
-class Change(_Frozen):
+class Change(Record):
     key: str
     was: Status | None
     """`None` when the baseline does not know the key."""
     now: Status
 
     def __str__(self) -> str:
-        return f"{self.key}: {self.was or 'new'} -> {self.now}"
+        return f"{printable(self.key)}: {self.was or 'new'} -> {self.now}"
 
 
-class Comparison(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Comparison(Record):
     path: str
     written: bool = False
     regressions: tuple[Change, ...] = ()
@@ -62,7 +55,6 @@ class Comparison(BaseModel):
     absent: tuple[str, ...] = ()
     """Keys on file that this run did not meet."""
 
-    @computed_field  # type: ignore[prop-decorator]
     @property
     def ok(self) -> bool:
         return not self.regressions
@@ -92,26 +84,30 @@ def against_baseline(
     """Compare with the file; or write it, if it does not exist or with `update`.
 
     A finding regresses when its status is worse than the one on file. One that is not on file regresses
-    when its status is among `failing`, those that would fail the tool without a baseline.
+    when its status is among `failing`, those that would fail the tool without a baseline; or when it
+    is emulated while a kernel on file has gone, as when a fused op gives way to its parts.
     """
     path = Path(path)
     before = read_baseline(path, tool)
     if before is None or update:
-        _write(path, Baseline(version=VERSION, tool=tool, findings=dict(sorted(findings.items()))))
+        baseline = Baseline(version=VERSION, tool=tool, findings=dict(sorted(findings.items())))
+        with replacing(path) as file:
+            file.write(f"{baseline.model_dump_json(indent=2)}\n".encode())
         known = tuple(key for key, status in findings.items() if status in failing)
         return Comparison(path=str(path), written=True, known=known)
 
+    absent = tuple(key for key in before.findings if key not in findings)
+    unwelcome = (*failing, "emulated") if any(before.findings[key] == "kernel" for key in absent) else failing
     worse, better, same = [], [], []
     for key, now in findings.items():
         was = before.findings.get(key)
         change = Change(key=key, was=was, now=now)
-        if now in failing if was is None else _WORST_LAST.index(now) > _WORST_LAST.index(was):
+        if now in unwelcome if was is None else _WORST_LAST.index(now) > _WORST_LAST.index(was):
             worse.append(change)
         elif was is not None and was != now:
             better.append(change)
         elif now in failing:
             same.append(key)
-    absent = tuple(key for key in before.findings if key not in findings)
     return Comparison(
         path=str(path), regressions=tuple(worse), improvements=tuple(better), known=tuple(same), absent=absent
     )
@@ -134,19 +130,3 @@ def read_baseline(path: str | os.PathLike[str], tool: str) -> Baseline | None:
     if baseline.tool != tool:
         raise BaselineError(f"{path}: this is the baseline of {baseline.tool!r}, not of {tool!r}. Name another file.")
     return baseline
-
-
-def _write(path: Path, baseline: Baseline) -> None:
-    target = path.resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        try:
-            with draft.open("x", encoding="utf-8") as file:
-                file.write(baseline.model_dump_json(indent=2) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise BaselineError(f"{path}: cannot be written: {error.strerror or error}") from error

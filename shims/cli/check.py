@@ -1,0 +1,105 @@
+"""`shims check`: each launch against the meaning and the contract, and the drift from end to end."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal, get_args, get_origin
+
+from typer import Exit, Option
+
+from numerics.errors import ShimsError, unknown
+from shims.chips import catalog
+from shims.chips import knobs as knob_files
+from shims.cli import options
+from shims.cli.arrays import read_arrays
+from shims.models.subject import ModelSubject, resolve
+from shims.protocol import Shim
+from shims.tools import check as tool
+from shims.tools.baseline import against_baseline, read_baseline
+
+
+def check(
+    source: options.Source,
+    launch: Annotated[
+        str | None, Option(metavar="NAME", help="Check only this launch. * may stand for the layer's number.")
+    ] = None,
+    sweep: Annotated[
+        str | None, Option(metavar="KNOB", help="Accuracy against speed for each value of KNOB, or of KNOB=A,B.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="FILE", help="Fail only on what is worse than in this file. Written if missing.")
+    ] = None,
+    update_baseline: Annotated[bool, Option("--update-baseline", help="Write the baseline anew.")] = False,
+    as_json: options.Json = False,
+    tokens: Annotated[int | None, Option(metavar="N", help="The length of a model's prompt: by default 128.")] = None,
+    context: options.Context = None,
+    inputs: Annotated[Path | None, Option(metavar="FILE", help="A graph's inputs as .npz; else random.")] = None,
+    rows: options.RowCount = None,
+    seed: options.Seed = None,
+    chip: options.Chip = options.DEFAULT_CHIP,
+    knob: options.Knob = None,
+    knobs: options.KnobFile = None,
+    hold: options.Hold = None,
+    weights: options.Weights = None,
+) -> None:
+    """Hold each launch to the chip's contract, and measure how far the numbers drift.
+
+    A model takes a prompt through its wide plan, and then single tokens through its narrow one.
+    """
+    given = {"--launch": launch, "--sweep": sweep, "--baseline": baseline}
+    if len(modes := [name for name, value in given.items() if value is not None]) > 1:
+        raise ShimsError(f"{' and '.join(modes)} cannot be used together")
+    if update_baseline and baseline is None:
+        raise ShimsError("--update-baseline needs --baseline FILE")
+    if baseline is not None:
+        read_baseline(baseline, "check")
+    run: Callable[..., tool.CheckReport | tool.SweepReport]
+    if sweep is None:
+        run = partial(tool.check, shim=options.chosen_chip(chip, knob, knobs), launch=launch)
+    else:
+        run = partial(tool.sweep, shims=_settings(chip, sweep, knob or (), knobs))
+
+    subject = resolve(source, weights, rows, context)
+    arrays = None if inputs is None else read_arrays(inputs)
+    common = partial(run, tokens=tokens, seed=seed or 0, held=hold or (), name=source)
+    if isinstance(subject, ModelSubject):
+        if rows is not None:
+            raise ShimsError(f"{source} is a language model: set the length of its prompt with --tokens, not --rows")
+        report = common(subject.model, inputs=arrays, context=subject.context)
+    else:
+        (graph,) = subject.graphs.values()
+        report = common(graph, inputs=subject.inputs(graph, seed or 0) if arrays is None else arrays)
+
+    if baseline is not None and isinstance(report, tool.CheckReport):
+        comparison = against_baseline(baseline, "check", report.findings(), update=update_baseline)
+        report = report.model_copy(update={"baseline": comparison})
+    print(report.to_json() if as_json else report)
+    if not report.ok:
+        raise Exit(1)
+
+
+def _settings(chip: str, sweep: str, words: Sequence[str], file: Path | None) -> dict[str, Shim]:
+    """The chip at each value of the swept knob, with the other knobs as they were set."""
+    kind = catalog.find(chip)
+    name, equals, listed = sweep.partition("=")
+    name = name.strip().lower().replace("-", "_")
+    fields = kind.knobs.model_fields if kind.knobs else {}
+    if name not in fields:
+        raise ShimsError(unknown("knob", name, fields))
+    values = [value.strip() for value in listed.split(",")] if equals else _choices(fields[name].annotation)
+    if not values:
+        raise ShimsError(f"the knob {name} has no fixed set of values. List some, as in --sweep {name}=1,2")
+    labels = [f"{name}={value}" for value in values]
+    return {label: kind.build(knob_files.settings(file, [*words, label])) for label in labels}
+
+
+def _choices(annotation: object) -> list[str]:
+    """Every value of a bool, an enum or a literal, as it would be typed."""
+    if annotation is bool:
+        return ["true", "false"]
+    if get_origin(annotation) is Literal:
+        return [str(value.value if isinstance(value, Enum) else value) for value in get_args(annotation)]
+    if isinstance(annotation, type) and issubclass(annotation, Enum):
+        return [str(member.value) for member in annotation]
+    return []

@@ -1,0 +1,122 @@
+"""What a check finds, as Python values and as JSON."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from pydantic import computed_field
+
+from numerics.contract import Contract
+from registry.classes import ClassId
+from shims.report import Record, Report
+from shims.tools.baseline import Comparison, Status
+
+
+class LaunchCheck(Record):
+    """One op of the plan. `error`, `bound` and `ratio` are those of the element that is worst against its bound."""
+
+    name: str
+    cls: ClassId
+    emulated: bool
+    kernels: tuple[str, ...]
+    within: bool
+    error: float
+    """From the op's meaning on the same operands."""
+    bound: float | None
+    """`None` when there is no contract, or the chip's types may overflow."""
+    ratio: float | None
+    drift: float
+    """The relative distance of its results from the unrounded float64 run of the whole graph, in the 2-norm."""
+    reason: str
+
+    def worse(self, other: Self) -> Self:
+        """Whichever is worse against its bound, with the greater drift."""
+        worst = max(self, other, key=lambda each: (each.ratio or 0, each.error))
+        return worst.model_copy(update={"drift": max(self.drift, other.drift)})
+
+
+class Agreement(Record):
+    """The outputs against the unrounded float64 run of the graph as it was written."""
+
+    rows: int
+    drift: float
+    kl: float | None = None
+    """For a language model: the mean, in nats, of the KL divergence from the exact next-token distribution."""
+    same_top: float | None = None
+    """For a language model: the share of rows with the same likeliest token."""
+
+
+class PlanCheck(Record):
+    name: str
+    rows: int
+    """How many were followed launch by launch."""
+    launches: tuple[LaunchCheck, ...]
+    end: Agreement | None
+    """`None` when one launch was checked alone, or a run did not finish."""
+
+
+class CheckReport(Report):
+    model: str
+    chip: str
+    contract: Contract | None
+    held: tuple[str, ...]
+    plans: tuple[PlanCheck, ...]
+    baseline: Comparison | None = None
+
+    @property
+    def broken(self) -> dict[str, LaunchCheck]:
+        """The launches that break the contract, by `plan/launch`, in the order in which they ran."""
+        return {key: launch for key, launch in self._keyed().items() if not launch.within}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def first_broken(self) -> str | None:
+        return next(iter(self.broken), None)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ok(self) -> bool:
+        """No launch breaks the contract; with a baseline, none has got worse."""
+        return self.baseline.ok if self.baseline else not self.broken
+
+    def findings(self) -> dict[str, Status]:
+        """What a baseline records."""
+        passed: Status = "unbounded" if self.contract is None else "kernel"
+        return {
+            key: "failed" if not launch.within else "emulated" if launch.emulated else passed
+            for key, launch in self._keyed().items()
+        }
+
+    def __str__(self) -> str:
+        from shims.tools.check.text import check_text
+
+        return check_text(self)
+
+    def _keyed(self) -> dict[str, LaunchCheck]:
+        return {f"{plan.name}/{launch.name}": launch for plan in self.plans for launch in plan.launches}
+
+
+class Setting(Record):
+    label: str
+    ends: Mapping[str, Agreement] = {}
+    """By plan."""
+    seconds: Mapping[str, float] = {}
+    """By plan: for each token of a model, or each run of a graph."""
+    emulated: int = 0
+    """How many launches are emulated. Their time says nothing of the chip."""
+    error: str | None = None
+
+
+class SweepReport(Report):
+    model: str
+    settings: tuple[Setting, ...]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ok(self) -> bool:
+        """Every setting ran."""
+        return all(setting.error is None for setting in self.settings)
+
+    def __str__(self) -> str:
+        from shims.tools.check.text import sweep_text
+
+        return sweep_text(self)

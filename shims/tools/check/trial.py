@@ -1,0 +1,169 @@
+"""What is run, on which inputs, and what should come out. One trial can be put to several chips."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from numerics.dtypes import Array
+from numerics.errors import ShimsError
+from registry.graph import TensorGraph
+from registry.types import most
+from shims.models.arguments import whole
+from shims.models.decoder import Decoder
+from shims.models.model import Model
+from shims.models.subject import GraphSubject, sample_tokens
+from shims.planner.execute import InputChecker
+from shims.planner.plan import Plan, plan
+from shims.protocol import Shim
+from shims.tools.check import unrounded
+from shims.tools.check.report import Agreement
+
+PROMPT_TOKENS = 128
+SINGLE_TOKENS = 16
+ENOUGH_SECONDS, MOST_RUNS = 1.0, 15
+"""A run is timed again until either is reached."""
+
+
+def trial_of(
+    subject: Model | TensorGraph,
+    inputs: Mapping[str, ArrayLike] | None,
+    tokens: int | None,
+    context: int | None,
+    seed: int,
+) -> "ModelTrial | GraphTrial":
+    if isinstance(subject, Model):
+        if inputs is not None:
+            raise ShimsError(f"{subject.name} is a language model, which takes sample text and no other inputs")
+        return ModelTrial(subject, tokens, subject.context(context), whole("seed", seed, least=0))
+    if not isinstance(subject, TensorGraph):
+        raise ShimsError(f"a check takes a Model or a TensorGraph, not {type(subject).__name__}")
+    if tokens is not None or context is not None:
+        raise ShimsError("a graph takes inputs: only a language model has tokens and a context")
+    return GraphTrial(subject, GraphSubject("graph", None, subject).inputs(subject, seed) if inputs is None else inputs)
+
+
+class GraphTrial:
+    name = "graph"
+
+    def __init__(self, graph: TensorGraph, inputs: Mapping[str, ArrayLike]) -> None:
+        feed = InputChecker(graph)(inputs)
+        self.graph, self.rows = graph, feed.rows
+        self.inputs = {x.key: array for x, array in feed.arrays.items()}
+
+    @cached_property
+    def outputs(self) -> Mapping[str, Array]:
+        return unrounded.outputs(self.graph, self.inputs, self.rows)
+
+    def on(self, shim: Shim, held: Iterable[str]) -> "GraphRun":
+        return GraphRun(self, {"main": plan(self.graph, shim, held=held)})
+
+
+@dataclass(frozen=True)
+class GraphRun:
+    trial: GraphTrial
+    plans: Mapping[str, Plan]
+
+    def feeds(self) -> Iterator[tuple[str, Mapping[str, Array]]]:
+        yield "main", self.trial.inputs
+
+    def agreements(self) -> dict[str, Agreement]:
+        self.plans["main"].reset()
+        got = self.plans["main"].run(self.trial.inputs)
+        drifts = [unrounded.drift(got[name], wanted) for name, wanted in self.trial.outputs.items()]
+        return {"main": Agreement(rows=self.trial.rows, drift=max(drifts, default=0))}
+
+    def seconds(self) -> dict[str, float]:
+        """For one run."""
+        return {"main": _timed(lambda: self.plans["main"].run(self.trial.inputs))}
+
+
+class ModelTrial:
+    """A prompt for the wide plan, and then single tokens for the narrow one."""
+
+    def __init__(self, model: Model, tokens: int | None, context: int, seed: int) -> None:
+        if tokens is None:
+            tokens = max(2, min(PROMPT_TOKENS, context - min(SINGLE_TOKENS, context // 2)))
+        self.name, self.model, self.context = model.name, model, context
+        self.prompt = whole("tokens", tokens, least=2)
+        if self.prompt >= context:
+            raise ShimsError(f"{tokens} tokens, and one more for the narrow plan, do not fit a context of {context}")
+        self.tokens = sample_tokens(model, min(self.prompt + SINGLE_TOKENS, context), seed)
+
+    def inputs(self, start: int, stop: int) -> dict[str, Array]:
+        places = np.arange(start, stop, dtype=np.int32)
+        return {"tokens": self.tokens[start:stop], "positions": places, "slots": places}
+
+    @cached_property
+    def logits(self) -> Array:
+        rows = len(self.tokens)
+        graph = self.model.graph(rows, self.context, all_logits=True)
+        return unrounded.outputs(graph, self.inputs(0, rows), rows)["logits"]
+
+    def on(self, shim: Shim, held: Iterable[str]) -> "ModelRun":
+        return ModelRun(self, self.model.decoder(shim, self.context, held))
+
+
+@dataclass(frozen=True)
+class ModelRun:
+    trial: ModelTrial
+    decoder: Decoder
+
+    @property
+    def plans(self) -> Mapping[str, Plan]:
+        return self.decoder.plans
+
+    def feeds(self) -> Iterator[tuple[str, Mapping[str, Array]]]:
+        """The prompt, in the decoder's chunks, and the token after it."""
+        prompt, widest = self.trial.prompt, most(self.trial.model.chunks(self.trial.context)["wide"])
+        for start, stop in [*((at, min(at + widest, prompt)) for at in range(0, prompt, widest)), (prompt, prompt + 1)]:
+            yield "narrow" if stop - start == 1 else "wide", self.trial.inputs(start, stop)
+
+    def agreements(self) -> dict[str, Agreement]:
+        tokens, prompt, wanted = self.trial.tokens, self.trial.prompt, self.trial.logits
+        self.decoder.reset()
+        wide = agreement(self.decoder.feed(tokens[:prompt], all_logits=True), wanted[:prompt])
+        singly = np.stack([self.decoder.feed([token]) for token in tokens[prompt:]])
+        return {"wide": wide, "narrow": agreement(singly, wanted[prompt:])}
+
+    def seconds(self) -> dict[str, float]:
+        """For each token."""
+        tokens, prompt = self.trial.tokens, self.trial.prompt
+
+        def feed_prompt() -> None:
+            self.decoder.reset()
+            self.decoder.feed(tokens[:prompt])
+
+        wide, single = _timed(feed_prompt), self.trial.inputs(prompt, prompt + 1)
+        return {"wide": wide / prompt, "narrow": _timed(lambda: self.plans["narrow"].run(single))}
+
+
+def agreement(logits: Array, wanted: Array) -> Agreement:
+    """Of rows of logits with those that they should have been."""
+    with np.errstate(all="ignore"):
+        kl = np.mean([_kl(exact, np.asarray(got, np.float64)) for exact, got in zip(wanted, logits, strict=True)])
+    return Agreement(
+        rows=len(logits),
+        drift=unrounded.drift(logits, wanted),
+        kl=max(float(kl), 0) if np.isfinite(kl) else np.inf,
+        same_top=float(np.mean((logits.argmax(-1) == wanted.argmax(-1)) & ~np.isnan(logits).any(-1))),
+    )
+
+
+def _kl(wanted: Array, got: Array) -> float:
+    log_p, log_q = (x - x.max() - np.log(np.exp(x - x.max()).sum()) for x in (wanted, got))
+    return float(np.exp(log_p) @ (log_p - log_q))
+
+
+def _timed(run: Callable[[], object]) -> float:
+    """The median, in seconds."""
+    times: list[float] = []
+    while sum(times) < ENOUGH_SECONDS and len(times) < MOST_RUNS:
+        began = perf_counter()
+        run()
+        times.append(perf_counter() - began)
+    return median(times)
