@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import pytest
+
+GOLDEN = Path(__file__).parent / "data" / "golden"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update-golden", action="store_true", help="rewrite the files in tests/data/golden")
+
+
+@pytest.fixture
+def golden(request):
+    """Asserts that a text is the one on file under a name."""
+
+    def compare(name, text):
+        path = GOLDEN / f"{name}.txt"
+        if request.config.getoption("--update-golden"):
+            path.write_text(text + "\n", "utf-8")
+        assert text + "\n" == path.read_text("utf-8"), "if the change is meant, run pytest with --update-golden"
+
+    return compare
