@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from numerics.dtypes import DType
 from shims.target import Isa
-from shims.vector.emit import INT, by_row, call, common, constant, in_pieces, overloaded, pick
+from shims.vector.emit import INT, by_row, call, common, constant, in_pieces, opaque, overloaded, pick
 from shims.vector.frontend import Emit, Numba, current_target, primitive
 
 SHORT = ir.IntType(16)
@@ -63,9 +63,9 @@ def _pmaddubsw(b: Numba, w: Numba, x: Numba) -> Numba:
     return call(b, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(SHORT, 16), w, x)
 
 
-def _in_order(b: Numba, value: Numba) -> Numba:
-    """Hide a running sum from LLVM, which would rearrange its terms until they no longer fit in registers."""
-    return b.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], side_effect=False)
+def _in_order(b: Numba, sums: Numba) -> Numba:
+    """LLVM would otherwise rearrange a tile's terms until they no longer fit in registers."""
+    return opaque(b, sums, in_order=True)
 
 
 def _neon_bytes(b: Numba, acc: Numba, w: Numba, x: Numba) -> Numba:

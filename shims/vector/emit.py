@@ -95,6 +95,11 @@ def in_pieces(b: Numba, lanes: int, each: Callable[..., Numba], *rows: Numba) ->
     return pieces[0]
 
 
+def opaque(b: Numba, value: Numba, in_order: bool = False) -> Numba:
+    """An x86 vector register whose contents LLVM cannot see through. Those `in_order` are computed as written."""
+    return b.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], side_effect=in_order)
+
+
 def either(b: Numba, condition: Numba, usual: Callable[[], Numba], other: Callable[[], Numba]) -> Numba:
     """A branch that gives a value, or `None` if its arms give none."""
     arms = []
