@@ -1,6 +1,7 @@
 """Rounding to a float type in a chip's own way."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -38,9 +39,7 @@ class Rounding:
 
     def keeps(self, other: DType) -> bool:
         """Whether every value of the other type comes through unchanged."""
-        mine = self.dtype
-        wide = mine.unit_roundoff <= other.unit_roundoff and mine.largest >= other.largest
-        return wide and self.tiny <= Rounding(other).tiny
+        return _keeps(self, other)
 
     def __call__(self, values: Array) -> Array:
         """The rounded values, in whichever NumPy type holds them with the least work."""
@@ -61,3 +60,9 @@ class Rounding:
             if self.flush_to_zero:
                 rounded = np.where(np.abs(rounded) < np.float64(self.dtype.smallest_normal), rounded * 0, rounded)
         return rounded
+
+
+@cache
+def _keeps(to: Rounding, other: DType) -> bool:
+    wide = to.dtype.unit_roundoff <= other.unit_roundoff and to.dtype.largest >= other.largest
+    return wide and to.tiny <= Rounding(other).tiny

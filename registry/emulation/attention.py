@@ -7,7 +7,7 @@ import numpy as np
 
 from numerics.arithmetic import approximate, dot, total
 from numerics.contract import Approximation, Arithmetic, AttentionNumerics
-from numerics.dtypes import Array
+from numerics.dtypes import Array, DType
 from numerics.quant import QuantFormat
 from numerics.rounding import Rounding
 
@@ -26,15 +26,17 @@ def attention(
     rows, heads, width = queries.shape
     slots, groups, out_width = values.shape
     first, last = np.maximum(start, 0), np.minimum(stop, slots)
-    keys, values = (x[: last.max(initial=0)].astype(np.float64) for x in (keys, values))
+    keys, values = keys[: last.max(initial=0)], values[: last.max(initial=0)]
     value_scales = np.ones((groups, 1, len(values)))
     if tiles is not None:
+        keys, values = keys.astype(np.float64), values.astype(np.float64)
         if tiles.keys_values.scale_by == "row" and values.size:
             value_scales = tiles.keys_values.scales(values).transpose(1, 2, 0)
         queries = read_back(queries, tiles.queries, to)
         keys, values = (read_back(x, tiles.keys_values, to) for x in (keys, values))
     queries = queries.reshape(rows, groups, heads // groups, width)
-    keys, values = keys.transpose(1, 2, 0), values.transpose(1, 0, 2)
+    carrier = np.float32 if to.dtype is DType.F32 else np.float64  # converted once, not for each row
+    keys, values = (np.ascontiguousarray(x.swapaxes(0, 1), carrier) for x in (keys, values))
 
     def exp(x: Array) -> Array:
         x = to(x).astype(np.float64)
@@ -61,7 +63,7 @@ def attention(
     out = np.zeros((rows, groups, heads // groups, out_width))
     for row in np.flatnonzero(first < last):
         seen = slice(int(first[row]), int(last[row]))
-        scores = to(dot(queries[row], keys[..., seen], to) * np.float64(scale)).astype(np.float64)
+        scores = to(dot(queries[row], keys[:, seen].swapaxes(1, 2), to) * np.float64(scale)).astype(np.float64)
         if tiles is None:
             weights = stored = exp(scores - scores.max(-1, keepdims=True))
         else:

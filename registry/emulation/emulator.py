@@ -68,7 +68,8 @@ class _Unit:
         if not type.dtype.is_float or number in op.overwrites().values():
             return None
         if type.quant is None:
-            return self.to(self.arithmetic.operands)
+            rounding = self.to(self.arithmetic.operands)
+            return None if rounding.keeps(type.dtype) else rounding
         return None if DType.F64 in (self.arithmetic.accumulator, type.dtype) else Rounding(DType.F32)
 
     def read(self, op: Op, number: int, values: Array) -> Array:

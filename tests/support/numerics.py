@@ -1,0 +1,162 @@
+"""One op of every kind with seeded operands, and contracts of every kind."""
+
+import numpy as np
+
+from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Contract
+from numerics.dtypes import DType
+from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
+from registry import ops
+from registry.builder import GraphBuilder
+from registry.graph import TensorGraph
+from registry.meaning import constant_values
+from registry.node import Constant
+
+F16 = QuantFormat(cast="f16")
+ROW_WORDS = QuantFormat(scale_by="row", words=2)
+TILES = {
+    "plain": None,
+    "f16": AttentionNumerics(queries=F16, keys_values=F16, weights=F16, key_tile=4),
+    "words": AttentionNumerics(
+        queries=ROW_WORDS, keys_values=ROW_WORDS, weights=QuantFormat(scale_by="row", words=3), key_tile=4
+    ),
+    "mixed": AttentionNumerics(
+        queries=QuantFormat(cast="bf16"),
+        keys_values=QuantFormat(scale_by="row", zero_point=True),
+        weights=QuantFormat(cast="e4m3"),
+    ),
+}
+FORMATS = [
+    ONE_WORD,
+    TWO_WORDS,
+    QuantFormat(scale_by="row", words=3),
+    QuantFormat(scale_by="channel", bits=4),
+    QuantFormat(scale_by="tensor", zero_point=True),
+    QuantFormat(scale_by="block", block=5, zero_point=True, words=2),
+    F16,
+    QuantFormat(cast="e4m3"),
+]
+FUNCTIONS = ("exp", "log", "sqrt", "tanh", "sigmoid", "erf")
+
+
+def contract(attention=None, **arithmetic):
+    return Contract(name="test", attention=attention, default=Arithmetic(**arithmetic))
+
+
+def random_contract(rng):
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    error = pick(Approximation(), Approximation(relative=1e-3), Approximation(relative=3e-7, absolute=1e-7))
+    return contract(
+        attention=pick(*TILES.values()),
+        operands=pick("f32", "f32", "f64", "f16", "bf16", "e4m3"),
+        accumulator=pick("f32", "f32", "f64", "f16", "bf16"),
+        result=pick("f32", "f32", "f64", "f16", "bf16", "e4m3"),
+        rounding=pick("nearest_even", "nearest_even", "toward_zero"),
+        saturate=pick(False, True),
+        flush_to_zero=pick(False, True),
+        functions=dict.fromkeys(FUNCTIONS, error),
+    )
+
+
+class Operands:
+    """Declares inputs, and remembers the values drawn for them."""
+
+    def __init__(self, rng, dtype=DType.F32, scale=1.0, spread=0.0):
+        self.rng, self.dtype, self.scale, self.spread = rng, dtype, scale, spread
+        self.b, self.values = GraphBuilder(), {}
+
+    def given(self, array, dtype=None):
+        dtype = DType.of(dtype or self.dtype)
+        x = self.b.input(str(len(self.values)), np.shape(array), dtype)
+        with np.errstate(over="ignore"):
+            self.values[x] = np.asarray(array).astype(dtype.numpy)
+        return x
+
+    def __call__(self, *shape, dtype=None):
+        magnitudes = self.scale * 10 ** (self.spread * self.rng.uniform(-1, 1, shape))
+        return self.given(self.rng.standard_normal(shape) * magnitudes, dtype)
+
+    def quantized(self, *shape):
+        x = self(*shape)
+        quantize = ops.Quantize(x, TWO_WORDS)
+        self.values[quantize] = TWO_WORDS.round(self.values[x])
+        return quantize
+
+    def weight(self, *shape):
+        if self.dtype is not DType.F32:
+            return self(*shape)
+        return self.b.constant(self.rng.standard_normal(shape), format="q8_0")
+
+    def mask(self, *shape):
+        return self.given(self.rng.random(shape) < 0.5, "bool")
+
+    def format(self):
+        return FORMATS[self.rng.integers(len(FORMATS))]
+
+    def activation(self):
+        return str(self.rng.choice(["silu", "relu", "gelu", "gelu_tanh"]))
+
+    def attending(self):
+        """Among the rows, one sees nothing and one has a window; the slots that none sees hold NaN."""
+        keys, values = self(14, 2, 8, dtype="f16"), self(14, 2, 6, dtype="f16")
+        for cache in keys, values:
+            self.values[cache][[0, 12, 13]] = np.nan
+        edges = self.given([1, 5, 6, 1], "i32"), self.given([2, 5, 11, 12], "i32")
+        return self(4, 4, 8), keys, values, *edges, 0.35
+
+    def of(self, op):
+        return [constant_values(x) if isinstance(x, Constant) else self.values[x] for x in op.operands]
+
+
+def _chain(d):
+    x, y = d(3, 9), d(9)
+    near = ops.Less(x * y, x + y)
+    mixed = d.b.where(ops.And(near, ops.Not(ops.Equal(x, y))), ops.Tanh(x * 0.3), ops.Sqrt(ops.Abs(x - y) + 1))
+    whole = ops.Cast(ops.Cast(x * 1.7, DType.I8) + 1, d.dtype)
+    out = ops.Cast(ops.Cast(mixed / (y * y + 0.1), DType.F16), d.dtype) + whole
+    return ops.Chain((x, y), TensorGraph.between([x, y], [out]))
+
+
+_UNARY = ops.Neg, ops.Abs, ops.Exp, ops.Log, ops.Sqrt, ops.Tanh, ops.Sigmoid, ops.Erf, ops.Copy, ops.LastRow
+_BINARY = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Maximum, ops.Minimum, ops.Less, ops.Equal
+CASES = {
+    **{kind: lambda d, kind=kind: kind(d(3, 9)) for kind in _UNARY},
+    **{kind: lambda d, kind=kind: kind(d(3, 9), d(9)) for kind in _BINARY},
+    ops.And: lambda d: ops.And(d.mask(5), d.mask(5)),
+    ops.Or: lambda d: ops.Or(d.mask(5), d.mask(5)),
+    ops.Not: lambda d: ops.Not(d.mask(5)),
+    ops.Where: lambda d: ops.Where(d.mask(3, 1), d(3, 9), d(9)),
+    ops.Cast: lambda d: ops.Cast(d(3, 9), DType(d.rng.choice(list(DType)))),
+    ops.Quantize: lambda d: ops.Quantize(d(3, 40), d.format()),
+    ops.Reduce: lambda d: ops.Reduce(d(3, 33), str(d.rng.choice(["sum", "mean", "max", "min"])), d.rng.integers(2)),
+    ops.Linear: lambda d: ops.Linear(d.quantized(3, 32) if d.rng.integers(2) else d(3, 32), d.weight(5, 32)),
+    ops.MatMul: lambda d: ops.MatMul(d(2, 1, 3, 17), d(2, 17, 4)),
+    ops.Reshape: lambda d: ops.Reshape(d(3, 4), (2, 6)),
+    ops.Transpose: lambda d: ops.Transpose(d(3, 4), (1, 0)),
+    ops.Slice: lambda d: ops.Slice(d.quantized(3, 9), 1, 1, 8, 2),
+    ops.Concat: lambda d: ops.Concat((d(3, 4), d(3, 2)), 1),
+    ops.Broadcast: lambda d: ops.Broadcast(d(3, 1), (2, 3, 4)),
+    ops.Gather: lambda d: ops.Gather(d(6, 4), d.given([5, 0, 5], "i32")),
+    ops.Scatter: lambda d: ops.Scatter(d(6, 4, dtype="f16"), d.given([5, 0, 5], "i32"), d(3, 4)),
+    ops.Activate: lambda d: ops.Activate(d(3, 9), d.activation()),
+    ops.Softmax: lambda d: ops.Softmax(d(3, 9), 1),
+    ops.RmsNorm: lambda d: ops.RmsNorm(d(3, 32), d(32), 1e-5),
+    ops.Rotate: lambda d: ops.Rotate(d(3, 2, 8), d(3, 4), d(3, 4)),
+    ops.Attention: lambda d: ops.Attention(*d.attending()),
+    ops.AddNorm: lambda d: ops.AddNorm(d(3, 32), d(3, 32), d(32), 1e-5),
+    ops.NormQuant: lambda d: ops.NormQuant(d(3, 64), d(3, 64), d(64), 1e-5, d.format()),
+    ops.LinearEpilogue: lambda d: ops.LinearEpilogue(d.quantized(3, 32), d.weight(5, 32), d(5), d(3, 5)),
+    ops.MergedLinear: lambda d: ops.MergedLinear(d(3, 32), (d.weight(5, 32), d(2, 32)), (d(5), None)),
+    ops.GatedLinear: lambda d: ops.GatedLinear(
+        d(3, 32), d.weight(40, 32), d.weight(40, 32), d.activation(), d.format() if d.rng.integers(2) else None
+    ),
+    ops.RotateWrite: lambda d: ops.RotateWrite(
+        *(d(3, 4, 8), d(3, 2, 8), d(3, 2, 6), d(3, 4), d(3, 4)),
+        *(d(7, 2, 8, dtype="f16"), d(7, 2, 6, dtype="e4m3"), d.given([2, 3, 6], "i32")),
+    ),
+    ops.DecodeAttention: lambda d: ops.DecodeAttention(*d.attending()),
+    ops.PrefillAttention: lambda d: ops.PrefillAttention(*d.attending()),
+    ops.AttentionQuant: lambda d: ops.AttentionQuant(*d.attending(), d.format()),
+    ops.Chain: _chain,
+}
