@@ -1,5 +1,6 @@
 """The `shims` command. Each subcommand is one function, in a file of its name."""
 
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -41,6 +42,7 @@ def _shims(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, and exit with its status."""
+    gc.set_threshold(100_000)  # planning and compiling make many objects and little garbage
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
