@@ -44,6 +44,7 @@ from shims.protocol import (
     Packing,
     Placed,
     Position,
+    Rates,
     Refuse,
     Region,
     Shim,
@@ -55,6 +56,7 @@ from shims.runtime.launches import CLaunch, KernelLaunch, Pointer, PythonLaunch
 from shims.runtime.layouts import Plain
 from shims.runtime.link import HostLink
 from shims.target import Static
+from shims.tools.check import CheckReport, check
 
 __all__ = [
     "ONE_WORD",
@@ -66,6 +68,7 @@ __all__ = [
     "Before",
     "Buffer",
     "CLaunch",
+    "CheckReport",
     "ChipRule",
     "ClassId",
     "Contract",
@@ -102,6 +105,7 @@ __all__ = [
     "PythonLaunch",
     "Q8MatKind",
     "QuantFormat",
+    "Rates",
     "ReferenceShim",
     "Refuse",
     "Region",
@@ -119,6 +123,7 @@ __all__ = [
     "TensorType",
     "Value",
     "WeightFormat",
+    "check",
     "load",
     "ops",
     "plan",

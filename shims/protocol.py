@@ -188,6 +188,14 @@ class Device(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
+class Timing(Protocol):
+    """A device with a clock of its own. Any other is timed from the host, one launch at a time."""
+
+    def replay_timed(self, program: object, rows: int) -> Sequence[float]:
+        """Replay a program to its end, and give the seconds that each of its launches took."""
+
+
 class Link(Protocol):
     """A chip's kernels. Only `device` may compile anything or touch hardware."""
 
@@ -215,6 +223,22 @@ class Linked(Protocol):
     """A shim that has kernels."""
 
     def link(self) -> Link: ...
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The most that a chip can do in a second; `None` where that is not known. A multiply-add is two operations."""
+
+    memory_bytes: float | None = None
+    float_ops: float | None = None
+    int8_ops: float | None = None
+
+
+@runtime_checkable
+class Rated(Protocol):
+    """A shim that declares its limits."""
+
+    def rates(self) -> Rates: ...
 
 
 @runtime_checkable

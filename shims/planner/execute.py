@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from time import perf_counter
 from typing import cast
 
 import numpy as np
@@ -19,7 +20,7 @@ from registry.text import printable
 from registry.types import Rows, show
 from shims.planner.compile import Schedule, Step
 from shims.planner.load import Residence
-from shims.protocol import LaunchFailed, Layout, Placed, Region
+from shims.protocol import LaunchFailed, Layout, Placed, Region, Timing
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class Executor:
         residence.load(regions(schedule))
         self._device = residence.device
         self._programs: dict[tuple[Step, ...], object] = {}
+        self._singles: dict[tuple[Step, ...], list[object]] = {}
         self._segments = [tuple(steps) for _, steps in groupby(schedule.steps, lambda step: step.emulated)]
         for segment in self._segments:
             if not segment[0].emulated:
@@ -117,8 +119,21 @@ class Executor:
             self._device.replay(self._program(steps), rows)
             self._device.synchronize()
         except LaunchFailed as failure:
-            step, launch = [(step, launch) for step in steps for launch in step.launches][failure.index]
-            raise RunError(f"{printable(step.name)}: the launch {launch.name} failed: {failure}") from failure
+            raise _named(failure, steps) from failure
+
+    def timed(self, rows: int) -> dict[Step, list[float]]:
+        """Run every step in order, and give the seconds of each of its launches, or of its emulation."""
+        seconds: dict[Step, list[float]] = {}
+        for segment in self._segments:
+            if segment[0].emulated:
+                for step in segment:
+                    began = perf_counter()
+                    self._emulate(step, rows)
+                    seconds[step] = [perf_counter() - began]
+            else:
+                times = iter(self._launch_times(segment, rows))
+                seconds.update((step, [next(times) for _ in step.launches]) for step in segment)
+        return seconds
 
     def outputs(self, rows: int) -> dict[str, Array]:
         """Floats have their declared type, unless the chip computes in float64."""
@@ -149,11 +164,37 @@ class Executor:
         for result, values in zip(step.op.results, results, strict=True):
             self.write(self.schedule.places[result], values)
 
+    def _launch_times(self, steps: tuple[Step, ...], rows: int) -> Sequence[float]:
+        launches = [launch for step in steps for launch in step.launches]
+        seconds: list[float] = []
+        try:
+            if isinstance(self._device, Timing):
+                seconds += self._device.replay_timed(self._program(steps), rows)
+            else:
+                if steps not in self._singles:
+                    self._singles[steps] = [self._device.bind([launch]) for launch in launches]
+                for program in self._singles[steps]:
+                    began = perf_counter()
+                    self._device.replay(program, rows)
+                    self._device.synchronize()
+                    seconds.append(perf_counter() - began)
+        except LaunchFailed as failure:
+            failure.index += len(seconds)
+            raise _named(failure, steps) from failure
+        if len(seconds) != len(launches):
+            raise RunError(f"replay_timed() gave {len(seconds)} times for {len(launches)} launches")
+        return seconds
+
     def _program(self, steps: Sequence[Step]) -> object:
         key = tuple(steps)
         if key not in self._programs:
             self._programs[key] = self._device.bind([launch for step in steps for launch in step.launches])
         return self._programs[key]
+
+
+def _named(failure: LaunchFailed, steps: Sequence[Step]) -> RunError:
+    step, launch = [(step, launch) for step in steps for launch in step.launches][failure.index]
+    return RunError(f"{printable(step.name)}: the launch {launch.name} failed: {failure}")
 
 
 def regions(schedule: Schedule) -> Iterator[Region]:

@@ -26,7 +26,7 @@ from shims.planner.partition import partition
 from shims.planner.prepare import prepare
 from shims.planner.record import Decision, PlanError
 from shims.planner.usage import Memory, memory
-from shims.protocol import Placed, Shim
+from shims.protocol import Device, Placed, Shim
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ def plan(graph: TensorGraph, shim: Shim, *, held: Iterable[str] = (), share: "Pl
     chip = Chip(shim, held)
     if share is not None and share.chip != chip.name:
         raise PlanError(f"a plan for {chip.name} cannot share memory with one for {share.chip}")
+    if share is not None and share.contract != chip.contract:
+        raise PlanError(f"two plans for {chip.name} cannot share memory: the contracts differ")
     residence = Residence(chip) if share is None else share._residence
     record: list[Decision] = []
     prepared = prepare(graph, chip.contract)
@@ -86,6 +88,16 @@ class Plan:
         self._check = InputChecker(graphs["prepare"])
         self._executor: Executor | None = None
         weakref.finalize(self, residence.release, schedule.arena).atexit = False
+
+    @property
+    def schedule(self) -> Schedule:
+        """For tools: the steps, and where their values lie."""
+        return self._schedule
+
+    @property
+    def device(self) -> Device:
+        """For tools: the connection on which it runs."""
+        return self._residence.device
 
     @cached_property
     def launches(self) -> tuple[PlannedLaunch, ...]:

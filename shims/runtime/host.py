@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import cast
+from time import perf_counter
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -13,8 +14,23 @@ from shims.runtime.launches import NativeLaunch, PythonLaunch
 from shims.runtime.machine import usable_memory
 
 ALIGNMENT = 64
-Program = list[tuple[int, Callable[[int], None]]]
-"""Runs of launches, each with the index of its first."""
+
+
+class Stretch(NamedTuple):
+    """Launches that one call runs. A program is a list of these."""
+
+    first: int
+    run: Callable[[int], None]
+    timed: Callable[[int], list[float]]
+
+    @staticmethod
+    def alone(index: int, run: Callable[[int], None]) -> "Stretch":
+        def timed(rows: int) -> list[float]:
+            began = perf_counter()
+            run(rows)
+            return [perf_counter() - began]
+
+        return Stretch(index, run, timed)
 
 
 class HostDevice:
@@ -53,23 +69,33 @@ class HostDevice:
         for launch in launches:
             if not isinstance(launch, NativeLaunch | PythonLaunch):
                 raise RunError(f"the host runs KernelLaunch, CLaunch and PythonLaunch, not {type(launch).__name__}")
-        program: Program = []
+        program: list[Stretch] = []
         for native, group in groupby(enumerate(launches), lambda item: isinstance(item[1], NativeLaunch)):
             run = dict(group)
             if native:
                 table = LaunchTable(cast(list[NativeLaunch], list(run.values())), self.view, self.threads)
-                program.append((min(run), table.replay))
+                program.append(Stretch(min(run), table.replay, table.timed))
             else:
-                program += [(index, cast(PythonLaunch, launch).bound(self.view)) for index, launch in run.items()]
+                program += [Stretch.alone(at, cast(PythonLaunch, each).bound(self.view)) for at, each in run.items()]
         return program
 
     def replay(self, program: object, rows: int) -> None:
-        for first, run in cast(Program, program):
+        for first, run, _ in cast(list[Stretch], program):
             try:
                 run(rows)
             except LaunchFailed as failure:
                 failure.index += first
                 raise
+
+    def replay_timed(self, program: object, rows: int) -> Sequence[float]:
+        seconds: list[float] = []
+        for first, _, timed in cast(list[Stretch], program):
+            try:
+                seconds += timed(rows)
+            except LaunchFailed as failure:
+                failure.index += first
+                raise
+        return seconds
 
     def synchronize(self) -> None:
         """`replay` returns only when its launches have finished."""

@@ -1,12 +1,15 @@
 """The loop in which every thread walks a launch table."""
 
+from time import CLOCK_MONOTONIC
+
 from shims.vector import Ptr, routine
 from shims.vector.threads import acquire, call_address, fetch_add, pause, release
 
 ENTRY = 3
 """Words of the table for one launch: its function, its argument block and its number of chunks."""
-FAILED, STATUS, COUNTERS = 0, 1, 8
-"""Words of a run's board: 1 + the launch that failed, its status, and where the counters start."""
+FAILED, STATUS, CLOCK, STAMPS, COUNTERS = 0, 1, 2, 3, 8
+"""Words of a run's board: 1 + the launch that failed, its status, two addresses for a timed run, and the counters."""
+TIMESPEC = 16
 SPINS = 10_000
 NAP_MICROSECONDS = 20
 
@@ -17,9 +20,12 @@ def replay(thread: int, table: Ptr, launches: int, board: Ptr, threads: int, row
 
     The barrier counts finished chunks, not threads, so a thread that is late or descheduled holds up nothing
     but a chunk that it has begun. The counters are a row for the finished chunks and a row for each share.
+
+    In a timed run, a thread reads the clock when its part of a launch is done, into its own row of the stamps.
     """
     stride = launches + 8
     finished = board + COUNTERS
+    clock, stamps = board[CLOCK], board[STAMPS] + thread * launches * TIMESPEC
     for launch in range(launches):
         entry = table + launch * ENTRY
         function, arguments, chunks = entry[0], entry[1], entry[2]
@@ -37,6 +43,8 @@ def replay(thread: int, table: Ptr, launches: int, board: Ptr, threads: int, row
                         release(board + FAILED, launch + 1)
                     done += 1
         if done:
+            if clock:
+                call_address(clock, CLOCK_MONOTONIC, stamps + launch * TIMESPEC)
             fetch_add(finished + launch, done)
         spins = 0
         while acquire(finished + launch) < chunks:

@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import struct
+import time
 from collections.abc import Iterator, Sequence
 from functools import cache
 from numbers import Integral
@@ -23,6 +24,7 @@ from shims.vector.frontend import Builtin, Routine
 
 Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 USLEEP = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value or 0
+CLOCK_GETTIME = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
 STATUSES = {OUT_OF_RANGE: "an index is out of range", RAISED: "it raised an exception"}
 
 
@@ -49,7 +51,18 @@ class LaunchTable:
         self._board = ctypes.c_int64 * replay.board_words(len(launches), self._threads)
 
     def replay(self, rows: int) -> None:
-        board = self._board()
+        self._run(self._board(), rows)
+
+    def timed(self, rows: int) -> list[float]:
+        """Each launch's seconds, from the end of the launch before to the end of its own last chunk."""
+        board, stamps = self._board(), np.zeros((self._threads, len(self._launches), 2), np.int64)
+        board[replay.CLOCK], board[replay.STAMPS] = CLOCK_GETTIME, stamps.ctypes.data
+        began = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+        self._run(board, rows)
+        ends = np.maximum.accumulate([began, *(stamps @ (10**9, 1)).max(0)])
+        return [int(nanoseconds) / 1e9 for nanoseconds in np.diff(ends)]
+
+    def _run(self, board: "ctypes.Array[ctypes.c_int64]", rows: int) -> None:
         integers = 2 * len(self._launches), ctypes.addressof(board), 2 * self._threads, 2 * rows, 2 * USLEEP
         arguments = (ctypes.c_int64 * 6)(self._table_address, *integers)
         # A late worker still reads the table and the board, so its job holds on to them.

@@ -1,0 +1,49 @@
+"""`shims profile`: the time of each launch, beside the device's limits."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from numerics.errors import ShimsError
+from shims.cli import options
+from shims.cli.arrays import read_arrays
+from shims.models.subject import ModelSubject, resolve
+from shims.tools import profile as tool
+
+
+def profile(
+    source: options.Source,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Write a trace that Perfetto opens.")] = None,
+    as_json: options.Json = False,
+    runs: Annotated[int | None, Option(metavar="N", help="Runs of each plan: by default two seconds' worth.")] = None,
+    tokens: Annotated[int | None, Option(metavar="N", help="The length of a model's prompt: by default 128.")] = None,
+    context: options.Context = None,
+    inputs: Annotated[Path | None, Option(metavar="FILE", help="A graph's inputs as .npz; else random.")] = None,
+    rows: options.RowCount = None,
+    seed: options.Seed = None,
+    chip: options.Chip = options.DEFAULT_CHIP,
+    knob: options.Knob = None,
+    knobs: options.KnobFile = None,
+    hold: options.Hold = None,
+    weights: options.Weights = None,
+) -> None:
+    """Time each launch in the order in which it really runs, with its GB/s and GOP/s.
+
+    A model's wide plan is timed on a prompt, and its narrow one on the token that follows.
+    """
+    shim = options.chosen_chip(chip, knob, knobs)
+    subject = resolve(source, weights, rows, context)
+    arrays = None if inputs is None else read_arrays(inputs)
+    run = partial(tool.profile, shim=shim, tokens=tokens, runs=runs, seed=seed or 0, held=hold or (), name=source)
+    if isinstance(subject, ModelSubject):
+        if rows is not None:
+            raise ShimsError(f"{source} is a language model: set the length of its prompt with --tokens, not --rows")
+        report = run(subject.model, inputs=arrays, context=subject.context)
+    else:
+        (graph,) = subject.graphs.values()
+        report = run(graph, inputs=subject.inputs(graph, seed or 0) if arrays is None else arrays)
+    print(report.to_json() if as_json else report)
+    if trace is not None:
+        report.write_trace(trace)

@@ -1,0 +1,92 @@
+"""The host's limits, measured with kernels that do nothing else."""
+
+from collections.abc import Mapping
+from functools import cache
+
+from numerics.dtypes import DType
+from shims.protocol import Buffer, Rates, Region
+from shims.runtime.host import HostDevice
+from shims.runtime.launches import Argument, KernelLaunch, Pointer
+from shims.runtime.machine import usable_memory
+from shims.target import Static, host
+from shims.vector import (
+    F32,
+    I32,
+    LANES,
+    Ptr,
+    Routine,
+    dot_nibbles,
+    fma,
+    load,
+    load_rows,
+    prefetch,
+    routine,
+    store_rows,
+    view,
+    zeros,
+)
+
+MOST_BYTES = 1 << 29
+"""More than any cache holds."""
+CHUNK_BYTES = 1 << 20
+AHEAD = 512
+"""Elements between the one that is read and the one that is prefetched."""
+TURNS = 100_000
+TRIES = 7
+CHUNKS_A_THREAD = 8
+
+
+@routine
+def read(chunk: int, data: Ptr, count: int) -> None:
+    data += chunk * count
+    sums = zeros(I32)
+    for at in range(0, count, LANES):
+        prefetch(data + at + AHEAD)
+        sums += load(data + at)
+    store_rows(data, LANES, sums, LANES)
+
+
+@routine
+def multiply_floats(chunk: int, data: Ptr, count: int, rows: int) -> None:
+    """`rows` sums that don't wait for one another, all in registers."""
+    values = view(data + chunk * count, F32)
+    x, sums = load(values), load_rows(values, LANES, LANES, rows)
+    for _ in range(TURNS):
+        sums = fma(sums, x, x)
+    store_rows(values, LANES, sums, LANES)
+
+
+@routine
+def multiply_bytes(chunk: int, data: Ptr, count: int, rows: int) -> None:
+    """The bare instruction, with no signs to mend. Each sum is its own next factor, so none can leave the loop."""
+    data += chunk * count
+    w, sums = load(data), load_rows(data, LANES, LANES, rows)
+    for _ in range(TURNS):
+        sums = dot_nibbles(sums, w, sums)
+    store_rows(data, LANES, sums, LANES)
+
+
+@cache
+def host_rates(threads: int) -> Rates:
+    """The best of a few tries of each kernel."""
+    chunks = CHUNKS_A_THREAD * threads
+    region = Region("peaks", max(chunks, min(MOST_BYTES, usable_memory() // 8) // CHUNK_BYTES) * CHUNK_BYTES)
+    device, whole = HostDevice(threads), Buffer(region, 0, region.nbytes)
+
+    def seconds(kernel: Routine, chunks: int, more: Mapping[str, Argument]) -> float:
+        arguments = {"data": Pointer(whole, DType.I32), "count": CHUNK_BYTES // 4, **more}
+        program = device.bind([KernelLaunch(kernel, arguments, chunks)] * TRIES)
+        return min(device.replay_timed(program, 1))
+
+    device.allocate(region)
+    try:
+        device.view(whole)[:] = 0  # until they are written, the pages are all one page
+        rows = 6 if host().isa != "portable" else 3
+        products = 2 * chunks * TURNS * rows * LANES
+        return Rates(
+            float_ops=products / seconds(multiply_floats, chunks, {"rows": Static(rows)}),
+            int8_ops=4 * products / seconds(multiply_bytes, chunks, {"rows": Static(rows)}),
+            memory_bytes=region.nbytes / seconds(read, region.nbytes // CHUNK_BYTES, {}),
+        )
+    finally:
+        device.close()

@@ -1,0 +1,118 @@
+"""How many bytes an op must move and how many operations it must do. No weight is read to find out."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from numerics.dtypes import Array
+from registry import ops
+from registry.meaning import values_of
+from registry.node import Constant, Input, Node, State, Value, walk
+from registry.ops import Op, as_op
+from registry.ops.composite import Attending, Decomposable
+from registry.types import TensorType
+from shims.planner.compile import Step
+
+
+@dataclass(frozen=True)
+class Work:
+    nbytes: int = 0
+    """Each operand read once and each result written once. Of tables and caches, only the rows that are touched."""
+    operations: int = 0
+    """A multiply-add is two, and any other arithmetic on an element is one."""
+    words: int = 0
+    """For a product of integer codes, how many int8 products make one of its own; else 0."""
+
+
+class Meter:
+    """Counts the work of one run. The inputs say how many rows there are, and how much of a cache each sees."""
+
+    def __init__(self, inputs: Mapping[str, Array], rows: int) -> None:
+        self._inputs, self._rows = inputs, rows
+        self._spans: dict[tuple[Value, Value, int], tuple[int, int]] = {}
+
+    def step(self, step: Step) -> Work:
+        """With constants as the link has packed them."""
+        placed = zip(step.op.operands, step.site.operands, strict=True) if step.site else ()
+        return self.op(step.op, {x: place.buffer.nbytes for x, place in placed if isinstance(x, Constant)})
+
+    def op(self, op: Op, packed: Mapping[Value, int] | None = None) -> Work:
+        results = op.parts() if isinstance(op, ops.Fused) else op.results
+        parts = list(_unfused(op, results))
+        read: dict[Value, float] = {}
+        for part in parts:
+            for number, x in enumerate(part.operands):
+                read[x] = max(read.get(x, 0), self._share_read(part, number))
+        nbytes = sum(read.get(x, 0) * (packed or {}).get(x, self._nbytes(x)) for x in set(op.operands))
+        nbytes += sum(self._share_written(result) * self._nbytes(result) for result in results)
+        words = max(map(_words, parts), default=0)
+        return Work(round(nbytes), sum(map(self._operations, parts)), words)
+
+    def _operations(self, op: Op) -> int:
+        match op:
+            case ops.Linear(x) | ops.MatMul(x):
+                return 2 * self._size(op.type) * x.type.at(self._rows)[-1]
+            case Attending(queries, _, values):
+                _, heads, width = queries.type.capacity
+                return 2 * self._seen(op)[0] * heads * (width + values.type.capacity[2])
+            case Decomposable():
+                return sum(self._operations(part) for node in walk(op.parts(), op.operands) if (part := as_op(node)))
+            case ops.Reduce(x):
+                return self._size(x.type)
+        return 0 if isinstance(op, ops.Move | ops.Gather | ops.Scatter) else sum(map(self._size, op.types))
+
+    def _share_read(self, op: Op, operand: int) -> float:
+        match op, operand:
+            case ops.Gather(x) | ops.Slice(x) | ops.LastRow(x), 0:
+                return min(1, self._size(op.type) / max(1, self._size(x.type)))
+            case ops.Scatter(), 0:
+                return 0
+            case Attending(_, keys) as attention, 1 | 2:
+                return self._seen(attention)[1] / max(1, keys.type.capacity[0])
+        return 1
+
+    def _share_written(self, result: Value) -> float:
+        if isinstance(result, ops.Scatter):
+            return self._size(result.rows.type) / max(1, self._size(result.type))
+        return 1
+
+    def _seen(self, op: Attending) -> tuple[int, int]:
+        """How many pairs of a row and a slot meet, and how many slots lie among them. All, if that takes a run."""
+        slots = op.keys.type.capacity[0]
+        key = op.start, op.stop, slots
+        if key not in self._spans:
+            above = walk([op.start, op.stop])
+            if any(isinstance(node, State) or any(type.dtype.is_float for type in node.types) for node in above):
+                self._spans[key] = op.start.type.at(self._rows)[0] * slots, slots
+            else:
+                known: dict[Node, Array] = {x: self._inputs[x.key] for x in above if isinstance(x, Input)}
+                start, stop = (edge.clip(0, slots) for edge in values_of([op.start, op.stop], known, self._rows))
+                among = max(0, int(stop.max(initial=0)) - int(start.min(initial=slots)))
+                self._spans[key] = int(np.maximum(stop - start, 0).sum()), among
+        return self._spans[key]
+
+    def _size(self, type: TensorType) -> int:
+        return prod(type.at(self._rows))
+
+    def _nbytes(self, value: Value) -> float:
+        quant, size = value.type.quant, self._size(value.type)
+        if quant is None:
+            return value.tensor.nbytes if isinstance(value, Constant) else size * value.type.dtype.itemsize
+        if quant.cast is not None:
+            return size * quant.cast.itemsize
+        return size * (quant.bits * quant.words / 8 + (4 / quant.block if quant.scale_by == "block" else 0))
+
+
+def _unfused(op: Op, results: tuple[Value, ...]) -> Iterator[Op]:
+    for node in walk(results, op.operands):
+        if isinstance(node, ops.Fused):
+            yield from _unfused(node, node.parts())
+        elif part := as_op(node):
+            yield part
+
+
+def _words(op: Op) -> int:
+    quant = op.operands[0].type.quant if isinstance(op, ops.Linear | ops.MatMul) else None
+    return 0 if quant is None or quant.cast is not None else quant.words * -(-quant.bits // 8)
