@@ -18,7 +18,7 @@ from registry.node import Constant, Input, Node, State, Value, current_name, nam
 from registry.ops.base import Reduction
 from registry.ops.composite import Activation
 from registry.ops.elementwise import alike, cast
-from registry.types import Dim, GraphError, Rows, TensorType, as_shape
+from registry.types import Dim, GraphError, Rows, Shape, TensorType, as_shape, most
 
 
 class GraphBuilder:
@@ -45,7 +45,10 @@ class GraphBuilder:
     ) -> Value:
         """Floats are f32 values, stored in `format` if one is given. An array is copied; a `Tensor` stays lazy."""
         if not isinstance(data, Tensor):
-            array = np.asarray(data, None if dtype is None else DType.of(dtype).numpy)
+            try:
+                array = np.asarray(data, None if dtype is None else DType.of(dtype).numpy)
+            except (ValueError, TypeError, OverflowError) as error:
+                raise GraphError(f"given a {type(data).__name__}, cannot make a constant of it: {error}") from None
             data = Tensor.of(array.astype(np.float32) if dtype is None and array.dtype == np.float64 else array)
         constant = Constant(data if format is None else data.encoded(WeightFormat.of(format)))
         return constant if dtype is None else cast(constant, DType.of(dtype))
@@ -77,7 +80,7 @@ class GraphBuilder:
         return graph
 
     def cast(self, x: Value, dtype: DType | DTypeLike) -> Value:
-        return cast(x, DType.of(dtype))
+        return cast(alike(x)[0], DType.of(dtype))
 
     def where(self, condition: Value, a: Value | float, b: Value | float) -> Value:
         return ops.Where(condition, *alike(a, b))
@@ -95,10 +98,11 @@ class GraphBuilder:
         return ops.MatMul(a, b)
 
     def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
-        """One size may be -1."""
-        have, known = (prod(d for d in dims if not isinstance(d, Rows) and d != -1) for dims in (x.type.shape, shape))
+        """One size may be -1. It may stand for the run-time row count."""
+        have, known = (prod(d for d in dims if not isinstance(d, Rows) and d != -1) for dims in (_shape(x), shape))
         if list(shape).count(-1) == 1 and known:
-            shape = [have // known if dim == -1 else dim for dim in shape]
+            rest = next((dim for dim in _shape(x) if isinstance(dim, Rows) and dim not in shape), have // known)
+            shape = [rest if dim == -1 else dim for dim in shape]
         return ops.Reshape(x, as_shape(shape))
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
@@ -107,7 +111,7 @@ class GraphBuilder:
     def slice(self, x: Value, axis: int, start: int | None = None, stop: int | None = None, step: int = 1) -> Value:
         """As Python's `start:stop:step` on one axis."""
         axis = _axis(x, axis)
-        size = prod(x.type.capacity[axis : axis + 1])
+        size = prod(map(most, _shape(x)[axis : axis + 1]))
         return ops.Slice(x, axis, *slice(start, stop, step or 1).indices(size)[:2], step)
 
     def concat(self, pieces: Sequence[Value], axis: int = -1) -> Value:
@@ -141,10 +145,15 @@ class GraphBuilder:
         self, queries: Value, keys: Value, values: Value, start: Value, stop: Value, scale: float | None = None
     ) -> Value:
         """Row r of queries[rows, heads, d] sees the keys from start[r] up to stop[r]. `scale` defaults to 1/sqrt(d)."""
-        width = max(1, prod(queries.type.capacity[-1:]))
+        width = max(1, prod(map(most, _shape(queries)[-1:])))
         return ops.Attention(queries, keys, values, start, stop, width**-0.5 if scale is None else float(scale))
 
 
+def _shape(x: Value) -> Shape:
+    """What is no value has none, and the op that is built on it says so."""
+    return x.type.shape if isinstance(x, Node) else ()
+
+
 def _axis(x: Value, axis: int) -> int:
-    rank = len(x.type.shape)
+    rank = len(_shape(x))
     return axis + rank if -rank <= axis < 0 else axis

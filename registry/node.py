@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, Self, TypeAlias, dataclass_transform
+from typing import ClassVar, Self, TypeAlias, dataclass_transform, get_args, get_origin, get_type_hints
 
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
@@ -16,18 +15,27 @@ from registry.types import GraphError, TensorType
 _source: ContextVar[str] = ContextVar("source", default="")
 
 
-@contextmanager
-def named(name: str) -> Iterator[None]:
-    """Give this source name to every op built inside."""
-    token = _source.set(name)
-    try:
-        yield
-    finally:
-        _source.reset(token)
+class named:
+    """Give this source name to every op built inside. The planner enters one for each op and rule, so it is lean."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._token = _source.set(self._name)
+
+    def __exit__(self, *_: object) -> None:
+        _source.reset(self._token)
 
 
 def current_name() -> str:
     return _source.get()
+
+
+def _kinds(annotation: object) -> tuple[type, ...]:
+    """What each item of a field so annotated may be."""
+    item = get_args(annotation)[0] if get_origin(annotation) is tuple else annotation
+    return tuple(kind for kind in get_args(item) or [item] if isinstance(kind, type))
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
@@ -46,13 +54,20 @@ class Node:
 
     mnemonic: ClassVar[str]
     __match_args__: ClassVar[tuple[str, ...]]
+    _operand_kinds: ClassVar[Mapping[str, tuple[type, ...]]]
     __array_ufunc__ = None  # `array * value` must come to us, not build an array of objects
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, eq=False, repr=False)(cls)
+        hints = get_type_hints(cls)
+        cls._operand_kinds = {name: kinds for name in cls.__match_args__ if Node in (kinds := _kinds(hints[name]))}
         cls.mnemonic = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
 
     def __post_init__(self) -> None:
+        for name, kinds in self._operand_kinds.items():
+            for item in _items(getattr(self, name)):
+                if not isinstance(item, kinds):
+                    raise GraphError(f"{self.mnemonic}: {name} must be a value of the graph, not {type(item).__name__}")
         operands = tuple(item for _, held in self.fields() for item in _items(held) if isinstance(item, Node))
         vars(self).update(name=_source.get(), operands=operands)
         types = self.infer()
@@ -97,8 +112,13 @@ class Node:
                 return next(supply)
             return tuple(map(swap, held)) if isinstance(held, tuple) else held
 
-        with named(self.name):
-            return type(self)(*(swap(held) for _, held in self.fields()))
+        swapped = {name: swap(getattr(self, name)) for name in self.__match_args__}
+        if [other.types for other in others] != [operand.types for operand in self.operands]:
+            with named(self.name):
+                return type(self)(**swapped)
+        twin = object.__new__(type(self))  # nothing is left to check or infer
+        vars(twin).update(swapped, name=self.name, operands=others, types=self.types)
+        return twin
 
     def over(self, new: Mapping["Node", "Node"]) -> "Node":
         """The same node with each operand looked up in `new`."""
