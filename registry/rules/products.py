@@ -4,7 +4,7 @@ from registry.classes import ClassId
 from registry.graph import TensorGraph
 from registry.node import Constant, Node, Value
 from registry.ops import Activate, Add, GatedLinear, Linear, LinearEpilogue, MergedLinear, Mul, Op, Quantize
-from registry.rules.rule import Rewrite, rule
+from registry.rules.rule import Rewrite, rule, users_before
 
 
 def _either_way(op: Op, kind: type[Add | Mul]) -> list[tuple[Value, Value]]:
@@ -63,7 +63,7 @@ def merge_products(op: Op, g: TensorGraph) -> Rewrite:
     if mine is None:
         return None
     x = op.operands[0]
-    if next(user for user in g.users(x) if kind(user) == mine) is not op:
+    if any(kind(user) == mine for user in users_before(op, x, g)):
         return None
     siblings = {user: found for user in g.users(x) if kind(user) == mine and (found := _biased(user))}
     if len(siblings) < 2:

@@ -1,7 +1,8 @@
 """What a rule is, and the searches that several rules share."""
 
 import heapq
-from collections.abc import Callable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -35,6 +36,12 @@ class Rule:
 def rule(*builds: ClassId) -> Callable[[Pattern], Rule]:
     """Make a rule of a function, named after it. The first line of its docstring is its equation."""
     return lambda propose: Rule(propose.__name__, builds, propose)
+
+
+def users_before(node: Node, value: Value, g: TensorGraph) -> Iterator[Node]:
+    """The readers of `value` that come before `node`, the nearest first."""
+    users = g.users(value)
+    return (users[n] for n in reversed(range(bisect_left(users, g.position[node], key=g.position.__getitem__))))
 
 
 def cone(root: Node, g: TensorGraph, admits: Callable[[Node], bool], limit: int | None = None) -> list[Node]:
