@@ -8,8 +8,10 @@ from registry.node import Node, Pick, Value, named, walk
 from registry.ops import Op, as_op
 from registry.rules.rule import Rule
 from registry.text import printable
+from registry.types import GraphError
 from shims.planner.chip import Chip
 from shims.planner.record import Decision, Outcome, PlanError
+from shims.protocol import Native
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,11 @@ class Sweep:
 
     def _propose(self, op: Op) -> Proposal | None:
         g = self.graph
-        with named(op.name):
-            rewrite = self.chip.ask(self.rule.propose, op, g)
+        try:
+            with named(op.name):
+                rewrite = self.chip.ask(self.rule.propose, op, g)
+        except GraphError as error:
+            raise self._faulty(op, f"built an op that is not well formed: {error}") from error
         if rewrite is None or rewrite is op:
             return None
         replacements = {op: rewrite} if isinstance(rewrite, Node) else rewrite
@@ -78,6 +83,8 @@ class Sweep:
             return "refused", "one of its results is needed before all its operands are ready"
         for new_op in proposal.built:
             if objection := self.chip.objection(new_op, g):
+                if self.rule.builds == (new_op.cls,) and self.chip.supports(new_op.cls) != Native():
+                    self._taken |= inside  # no smaller match would fare better
                 return "refused", objection.why
         place = self._place(op) if earliest < self._place(op) < latest else (earliest + latest) / 2
         self._moved.update(dict.fromkeys(inside, place))
