@@ -35,6 +35,7 @@ class Residence:
         self._constants: dict[tuple[Tensor, TensorType, Packing], Placed] = {}
         self._contents: dict[Region, list[tuple[Tensor, Packing, Buffer]]] = {}
         self._resident: set[Region] = set()
+        self._released: list[Region] = []
         _residences.add(self)
 
     @cached_property
@@ -66,6 +67,7 @@ class Residence:
         return [self._constants[key] for key in keys]
 
     def load(self, regions: Iterable[Region]) -> None:
+        self._free_released()
         missing = [region for region in dict.fromkeys(regions) if region not in self._resident]
         needed, capacity = sum(region.nbytes for region in (*missing, *self._resident)), self.device.capacity()
         if capacity is not None and needed > capacity:
@@ -80,8 +82,17 @@ class Residence:
             self._resident.add(region)
 
     def release(self, region: Region) -> None:
-        with self.lock:
-            if region in self._resident:
+        """The collector may call this on any thread, so it never waits. What it cannot free, the next load does."""
+        self._released.append(region)
+        if self.lock.acquire(blocking=False):
+            try:
+                self._free_released()
+            finally:
+                self.lock.release()
+
+    def _free_released(self) -> None:
+        while self._released:
+            if (region := self._released.pop()) in self._resident:
                 self._resident.remove(region)
                 self.device.free(region)
 
