@@ -1,0 +1,82 @@
+"""Every composite op means what its parts mean. A fused op has no other meaning: see test_rules.py."""
+
+from typing import get_args
+
+import numpy as np
+import pytest
+
+from registry.meaning import evaluate
+from registry.ops.composite import Activation
+from shims import ops, plan
+from tests.support.graphs import BASE, Scripted, graph_of, meant, normal
+
+
+def attend(b, **values):
+    return b.attention(*values.values(), scale=0.5)
+
+
+def attention(start, stop, slots=5, heads=4, groups=2):
+    return {
+        "q": normal(len(start), heads, 4),
+        "k": normal(slots, groups, 4, seed=1),
+        "v": normal(slots, groups, 3),
+        "start": np.int32(start),
+        "stop": np.int32(stop),
+    }
+
+
+def with_unwritten_rows():
+    arrays = attention([1, 1], [2, 3])
+    for cache in arrays["k"], arrays["v"]:
+        cache[[0, 3, 4]] = np.nan
+    return arrays
+
+
+EXTREMES = np.float32([0, 1, -1, 0.3, -4, 800, -800, np.nan])
+CASES = {
+    **{kind: (lambda b, x, kind=kind: b.activate(x, kind), {"x": EXTREMES}) for kind in get_args(Activation)},
+    "softmax": (lambda b, x: b.softmax(x, 0), {"x": np.float32([[1000, -np.inf, 1], [999, -np.inf, np.nan]])}),
+    "empty softmax": (lambda b, x: b.softmax(x), {"x": normal(2, 0)}),
+    "norm": (lambda b, x, g: b.rms_norm(x, g, 0.25), {"x": normal(2, 3, 7), "g": normal(7)}),
+    "empty norm": (lambda b, x, g: b.rms_norm(x, g), {"x": normal(2, 0), "g": normal(0)}),
+    "rotation": (lambda b, x, c, s: b.rotate(x, c, s), {"x": normal(3, 2, 4), "c": normal(3, 2), "s": -normal(3, 2)}),
+    "top-left": (attend, attention([0, 0], [1, 2])),
+    "bottom-right": (attend, attention([0, 0], [4, 5])),
+    "one key head": (attend, attention([0, 2], [4, 9], groups=1)),
+    "masked rows": (attend, attention([0, 2, 4], [3, 2, 1])),
+    "unwritten rows": (attend, with_unwritten_rows()),
+    "no slots": (attend, attention([0], [0], slots=0)),
+    "no rows": (attend, attention([], [])),
+    "f16 cache": (attend, attention([0], [5]) | {"k": np.float16(normal(5, 2, 4)), "v": np.float16(normal(5, 2, 3))}),
+}
+
+
+def by_parts(function, arrays):
+    made = plan(graph_of(function, **arrays), Scripted(BASE))
+    assert {op.cls for op in made.graph.ops} <= BASE
+    return made.run(arrays)["y"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_parts_mean_the_whole(case):
+    """A number inside a decomposition, such as sqrt(1/2), is rounded to the op's dtype."""
+    function, arrays = CASES[case]
+    slack = 2.0**-23 if case.startswith("gelu") else 1e-14
+    np.testing.assert_allclose(by_parts(function, arrays), meant(function, **arrays), slack, slack, strict=True)
+
+
+def test_every_composite_has_a_case():
+    built = {type(graph_of(function, **arrays).ops[-1]) for function, arrays in CASES.values()}
+    assert built == set(get_args(ops.Composite))
+
+
+def test_a_fully_masked_row_gives_zeros():
+    y = by_parts(*CASES["masked rows"])
+    assert y[0].all() and not y[1:].any()
+
+
+def test_unwritten_cache_rows_are_never_read():
+    clean = attention([1, 1], [2, 3])
+    wanted = evaluate(graph_of(attend, **clean), clean)["y"]
+    np.testing.assert_allclose(by_parts(attend, with_unwritten_rows()), wanted, 1e-14)
+    np.testing.assert_array_equal(meant(attend, **with_unwritten_rows()), wanted)
