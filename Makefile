@@ -1,0 +1,36 @@
+# Each target makes its own virtual environment, and remakes it when pyproject.toml changes.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Why is the sky blue?
+export MODEL PROMPT
+
+.PHONY: run test lint bench clean
+
+run: .venv/ready
+	@.venv/bin/shims run "$$MODEL" --weights q8_0 -p "$$PROMPT"
+
+test: lint
+	.venv-test/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: .venv-test/ready
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports
+
+# The peer is built from source, for this CPU. That needs a C++ compiler and several minutes, once.
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks.llama_cpp_peer
+
+.venv/ready: INSTALL = -e .
+.venv-test/ready: INSTALL = -e ".[dev]"
+.venv-bench/ready: INSTALL = -e . gguf --no-binary llama-cpp-python llama-cpp-python
+.venv-bench/ready: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
+
+%/ready: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet $(INSTALL)
+	@touch $@
+
+clean:
+	rm -rf .venv .venv-test .venv-bench build
