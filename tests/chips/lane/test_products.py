@@ -1,0 +1,122 @@
+import gguf
+import numpy as np
+import pytest
+
+from shims import (
+    ONE_WORD,
+    TWO_WORDS,
+    GemvForm,
+    GraphBuilder,
+    Knobs,
+    LaneShim,
+    Rows,
+    ShimsError,
+    Tensor,
+    WeightFormat,
+    plan,
+)
+from tests.support.checkpoints import random_blocks
+
+WORDS = {"two_pass_int8": TWO_WORDS, "int8_act": ONE_WORD, "dequant": None}
+BLOCK_FORMATS = [format for format in WeightFormat if format.quantized]
+
+
+def stored(format, n, k):
+    """Random blocks, and their values according to the gguf package."""
+    blocks = random_blocks(format, n, k, np.random.default_rng(0))
+    values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[format.upper()])
+    return Tensor((n, k), WeightFormat(format), lambda start, stop: blocks[start:stop]), values.astype(np.float64)
+
+
+def product(shim, weights, rows):
+    b = GraphBuilder()
+    return plan(b.build({"y": b.linear(b.input("x", (rows, weights.width)), b.constant(weights))}), shim)
+
+
+def whole_codes(rows, k, words):
+    """Activations that the quantized form holds exactly, so that only the f32 sums round."""
+    top = 127 * 128 ** (words.words - 1 if words else 0)
+    x = np.random.default_rng(1).integers(-top, top, (rows, k)).astype(np.float64)
+    x[:, ::32] = top
+    return x / 1024
+
+
+def assert_product(y, x, w):
+    assert (np.abs(y - x @ w.T) <= (x.shape[1] + 4) * 2.0**-24 * (np.abs(x) @ np.abs(w).T)).all()
+
+
+@pytest.mark.parametrize("activations", WORDS)
+@pytest.mark.parametrize("format", BLOCK_FORMATS)
+def test_packed_products_and_gathers_agree_with_gguf(lane, format, activations):
+    weights, values = stored(format, 45, 512)
+    b = GraphBuilder()
+    table = b.constant(weights)
+    outputs = {"y": b.linear(b.input("x", (7, 512)), table), "rows": b.gather(table, b.input("index", (45,), "i32"))}
+    p = plan(b.build(outputs), lane(activations=activations))
+    x = whole_codes(7, 512, WORDS[activations])
+    results = p.run({"x": x, "index": np.arange(45)})
+    assert_product(results["y"], x, values)
+    np.testing.assert_array_equal(results["rows"], values)
+    assert p.memory.weights < 1.6 * weights.nbytes, "one packed copy, padded to 64 rows, serves both"
+
+
+@pytest.mark.parametrize("rows", [1, 9], ids=["gemv", "tile"])
+@pytest.mark.parametrize("activations", ["two_pass_int8", "int8_act"])
+@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
+def test_extreme_activations(format, activations, rows):
+    weights, values = stored(format, 20, 64)
+    p = product(LaneShim(Knobs(activations=activations)), weights, rows)
+
+    def run(first_block):
+        x = np.zeros((rows, 64), np.float32)
+        x[-1, :32] = first_block
+        y = p.run({"x": x})["y"]
+        assert not y[:-1].any()
+        return x[-1].astype(np.float64), y[-1]
+
+    assert not run(0)[1].any()
+    for block in np.eye(32)[3] * 70_000, np.full(32, 2100), np.full(32, -1e35):
+        x, y = run(block)
+        assert_product(y, x[None], values)
+    x, y = run(np.linspace(-1e-38, 1e-38, 32))
+    assert (np.abs(y - values @ x) <= 1e-38 / 254 * np.abs(values[:, :32]).sum(1) * 1.01).all()
+    for poison in np.nan, np.inf, -np.inf:
+        assert np.isnan(run([1, poison, *np.zeros(30)])[1]).all()
+
+
+@pytest.mark.parametrize("activations", WORDS)
+def test_a_row_is_bit_identical_in_any_company_and_on_any_threads(activations):
+    weights, _ = stored("q8_0", 700, 256)
+    x = np.random.default_rng(2).standard_normal((300, 256))
+    alone = product(LaneShim(Knobs(activations=activations, threads=1)), weights, 1)
+    expected = np.concatenate([alone.run({"x": row[None]})["y"] for row in x])
+    for threads, rows in (1, 300), (2, 131), (5, 3):
+        p = product(LaneShim(Knobs(activations=activations, threads=threads)), weights, Rows(1, 300))
+        np.testing.assert_array_equal(p.run({"x": x[:rows]})["y"], expected[:rows])
+
+
+def test_which_products_take_the_tile_kernel():
+    def takes(rows=5, format="q8_0", batch=False, **knobs):
+        return LaneShim(Knobs(**knobs), batch).on_tensor_cores(GemvForm(rows, 64, 64, WeightFormat(format)))
+
+    assert takes() and takes(activations="int8_act") and takes(format="q4_k")
+    assert not any([takes(rows=4), takes(format="f16"), takes(batch=True), takes(activations="dequant")])
+
+
+@pytest.mark.parametrize(("group", "tiles"), [(8, True), (32, False)])
+def test_lowering_obeys_the_lanes_choices(group, tiles):
+    class Choosy(LaneShim):
+        def per_warp(self, p):
+            return group
+
+        def on_tensor_cores(self, p):
+            return tiles
+
+    weights, values = stored("q4_k", 45, 256)
+    p, x = product(Choosy(), weights, 7), whole_codes(7, 256, TWO_WORDS)
+    assert p.launches[-1].kernel.startswith("tile" if tiles else "gemv")
+    assert f"in groups of {group} rows" in str(p.stages["load"])
+    assert_product(p.run({"x": x})["y"], x, values)
+    group = 5
+    with pytest.raises(ShimsError, match="8, 16 or 32"):
+        product(Choosy(), weights, 7)

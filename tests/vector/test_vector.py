@@ -1,0 +1,136 @@
+import ml_dtypes
+import numba
+import numpy as np
+import pytest
+import torch
+
+from shims import LaneShim, ShimsError, vector
+from shims.vector import (
+    F32,
+    I32,
+    LANES,
+    dot_bytes,
+    dot_nibbles,
+    dot_shorts,
+    load,
+    load_some,
+    nibble_sums,
+    pointer,
+    routine,
+    store,
+    store_some,
+    total,
+    zeros,
+)
+from tests.support.kernels import ISAS, launch
+
+
+@routine
+def apply(chunk, function, x, out, count):
+    for at in range(0, count, LANES):
+        store_some(out + at, function(load_some(x + at, count - at)), count - at)
+
+
+@routine
+def same(x):
+    return x
+
+
+def applied(function, x, isa, dtype=np.float32):
+    out = np.zeros(len(x) + LANES, dtype)
+    launch(apply, isa, function=function, x=x, out=out, count=len(x))
+    assert not out[len(x) :].astype(np.float32).any(), "it wrote past the end"
+    return out[: len(x)]
+
+
+def floats():
+    """Every exponent, the ranges where functions change their method, and the special values."""
+    rng = np.random.default_rng(0)
+    anything = rng.integers(0, 2**32, 100_000, dtype=np.uint32).view(np.float32)
+    near = np.concatenate([rng.uniform(-size, size, 200_000) for size in (1, 4, 110)])
+    return np.concatenate([anything, near, [0, -0.0, 1, np.inf, -np.inf, np.nan, 1e-45]], dtype=np.float32)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sigmoid", "erf"])
+def test_functions_keep_the_error_that_the_lane_declares(name, isa):
+    x = floats()
+    exact = getattr(torch, name)(torch.from_numpy(x).double()).numpy()
+    got = applied(getattr(vector, name), x, isa)
+    declared = LaneShim().numerics().default.functions[name]
+    with np.errstate(all="ignore"):
+        finite = np.isfinite(exact.astype(np.float32))
+        np.testing.assert_array_equal(got[~finite], exact.astype(np.float32)[~finite])
+    bound = (declared.relative + 2.0**-24) * np.abs(exact[finite]) + declared.absolute + 2.0**-149
+    assert (np.abs(got[finite] - exact[finite]) / bound).max() <= 1
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_narrow_floats_load_exactly_and_store_to_nearest_even(dtype, isa):
+    every = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        wide = every.astype(np.float32)
+        np.testing.assert_array_equal(applied(same, every, isa), wide)
+        ties = (wide[:-1].astype(np.float64) + wide[1:]).astype(np.float32) / 2
+        x = np.concatenate([ties, np.nextafter(ties, np.float32(0)), floats(), [65519.99, 65520]], dtype=np.float32)
+        np.testing.assert_array_equal(
+            applied(same, x, isa, dtype).astype(np.float32), x.astype(dtype).astype(np.float32)
+        )
+
+
+@routine
+def dots(chunk, dot, finish, w, x, out):
+    sums = zeros(I32)
+    for step in range(8):
+        sums = dot(sums, load(w + step * LANES), load(x + step * LANES))
+    store(out, finish(sums))
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(
+    ("dot", "finish", "dtype", "w_range", "x_most"),
+    [
+        (dot_bytes, same, np.int8, (-128, 127), 127),
+        (dot_nibbles, nibble_sums, np.int8, (0, 15), 127),
+        (dot_shorts, same, np.int16, (-128, 127), 127 * 128),
+    ],
+    ids=["bytes", "nibbles", "shorts"],
+)
+def test_integer_dots_are_exact_at_their_extremes(dot, finish, dtype, w_range, x_most, isa):
+    rng = np.random.default_rng(0)
+    shape = 8, LANES, 4 // np.dtype(dtype).itemsize
+    w, x = rng.integers(*w_range, shape, dtype, endpoint=True), rng.integers(-x_most, x_most, shape, dtype)
+    w[:, :4], x[:, :4] = np.repeat(w_range, 2)[:, None], np.tile([-x_most, x_most], 2)[:, None]
+    out = np.zeros(LANES, np.int32)
+    launch(dots, isa, dot=dot, finish=finish, w=w.view(np.int32), x=x.view(np.int32), out=out)
+    np.testing.assert_array_equal(out, (w.astype(np.int64) * x).sum((0, 2)))
+
+
+def test_the_layer_works_in_an_ordinary_njit_function():
+    @numba.njit
+    def sum_of_exps(x):
+        return total(vector.exp(load(pointer(x.ctypes.data, F32))))
+
+    x = np.linspace(-1, 1, LANES, dtype=np.float32)
+    assert sum_of_exps(x) == pytest.approx(np.exp(x).sum(), rel=1e-6)
+
+
+def test_a_kernel_that_does_not_compile_is_our_error():
+    @routine
+    def mixed(chunk, x):
+        store(x, zeros(I32))
+
+    with pytest.raises(ShimsError, match=r"(?s)the kernel mixed does not compile.*does not suit the pointer"):
+        launch(mixed, x=np.zeros(LANES, np.float32))
+    with pytest.raises(ShimsError, match="only from a routine"):
+        vector.exp(1.0)
+
+
+def test_a_kernel_that_needs_numbas_run_time_is_refused_before_it_is_loaded():
+    @routine
+    def allocates(chunk, x):
+        x[0] = np.random.random()
+
+    with pytest.raises(ShimsError, match="allocates"):
+        launch(allocates, x=np.zeros(1, np.float32))
