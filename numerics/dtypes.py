@@ -2,9 +2,10 @@
 
 from enum import StrEnum
 from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -30,20 +31,20 @@ class DType(StrEnum):
     @staticmethod
     def of(spec: "DType | DTypeLike") -> "DType":
         """The type for one of our names ("f16") or anything NumPy takes as a dtype."""
-        if isinstance(spec, str) and spec in _NUMPY:
+        if isinstance(spec, str) and spec in _SPECS:
             return DType(spec)
         try:
-            return _OURS[np.dtype(spec).newbyteorder("=")]
+            return _OURS[np.dtype(spec).name]
         except (KeyError, TypeError):
             raise ShimsError(unknown("dtype", str(spec), DType)) from None
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return _NUMPY[self]
+        return _numpy(self)
 
     @property
     def itemsize(self) -> int:
-        return _NUMPY[self].itemsize
+        return _SPECS[self][1]
 
     @property
     def is_float(self) -> bool:
@@ -72,24 +73,36 @@ class DType(StrEnum):
             return np.asarray(values).astype(self.numpy).astype(np.float64)
 
 
-_NUMPY: dict[str, np.dtype[Any]] = {
-    DType.BOOL: np.dtype(np.bool_),
-    DType.I8: np.dtype(np.int8),
-    DType.U8: np.dtype(np.uint8),
-    DType.I16: np.dtype(np.int16),
-    DType.I32: np.dtype(np.int32),
-    DType.I64: np.dtype(np.int64),
-    DType.E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
-    DType.BF16: np.dtype(ml_dtypes.bfloat16),
-    DType.F16: np.dtype(np.float16),
-    DType.F32: np.dtype(np.float32),
-    DType.F64: np.dtype(np.float64),
+_SPECS: dict[str, tuple[str, int]] = {
+    DType.BOOL: ("bool", 1),
+    DType.I8: ("int8", 1),
+    DType.U8: ("uint8", 1),
+    DType.I16: ("int16", 2),
+    DType.I32: ("int32", 4),
+    DType.I64: ("int64", 8),
+    DType.E4M3: ("float8_e4m3fn", 1),
+    DType.BF16: ("bfloat16", 2),
+    DType.F16: ("float16", 2),
+    DType.F32: ("float32", 4),
+    DType.F64: ("float64", 8),
 }
-_OURS = {theirs: DType(ours) for ours, theirs in _NUMPY.items()}
+"""NumPy's name for each, and its size."""
+_OURS = {theirs: DType(ours) for ours, (theirs, _) in _SPECS.items()}
 _FLOATS = frozenset({DType.E4M3, DType.BF16, DType.F16, DType.F32, DType.F64})
 
 
 @cache
+def _library(dtype: DType) -> ModuleType:
+    """Some releases of ml_dtypes take over a second to import, so it waits until one of its types is needed."""
+    return import_module("ml_dtypes") if dtype in (DType.E4M3, DType.BF16) else np
+
+
+@cache
+def _numpy(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(getattr(_library(dtype), _SPECS[dtype][0]))  # type: ignore[no-any-return]
+
+
+@cache
 def _limits(dtype: DType) -> tuple[float, float, float]:
-    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call, unused-ignore]
+    info = _library(dtype).finfo(dtype.numpy)
     return float(info.eps) / 2, float(info.smallest_normal), float(info.max)

@@ -88,6 +88,8 @@ class WeightFormat(StrEnum):
     def decode(self, stored: Bytes) -> Array:
         """Stored rows `(n, bytes)` as float32 rows `(n, values)`."""
         stored = np.ascontiguousarray(stored)
+        if self is WeightFormat.BF16:  # the top half of an f32
+            return np.left_shift(stored.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         if not self.quantized:
             return stored.view(DType(self).numpy).astype(np.float32, copy=False)
         shape = len(stored), stored.shape[1] // self.nbytes(self.block) * self.block
