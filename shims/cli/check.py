@@ -9,10 +9,10 @@ from typing import Annotated, Literal, get_args, get_origin
 from typer import Exit, Option
 
 from numerics.errors import ShimsError, unknown
+from shims.arrays import read_arrays
 from shims.chips import catalog
 from shims.chips import knobs as knob_files
 from shims.cli import options
-from shims.cli.arrays import read_arrays
 from shims.models.subject import ModelSubject, resolve
 from shims.protocol import Shim
 from shims.tools import check as tool

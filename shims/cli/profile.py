@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from numerics.errors import ShimsError
+from shims.arrays import read_arrays
 from shims.cli import options
-from shims.cli.arrays import read_arrays
 from shims.models.subject import ModelSubject, resolve
 from shims.tools import profile as tool
 

@@ -12,8 +12,8 @@ from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
 from registry.text import printable
 from registry.types import show
+from shims.arrays import portable, read_arrays, write_arrays
 from shims.cli import options
-from shims.cli.arrays import portable, read_arrays, write_arrays
 from shims.models.subject import ModelSubject, resolve
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
