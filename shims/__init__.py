@@ -57,6 +57,7 @@ from shims.runtime.layouts import Plain
 from shims.runtime.link import HostLink
 from shims.target import Static
 from shims.tools.check import CheckReport, check
+from shims.tools.conform import ConformReport, conform
 
 __all__ = [
     "ONE_WORD",
@@ -71,6 +72,7 @@ __all__ = [
     "CheckReport",
     "ChipRule",
     "ClassId",
+    "ConformReport",
     "Contract",
     "DType",
     "Decision",
@@ -124,6 +126,7 @@ __all__ = [
     "Value",
     "WeightFormat",
     "check",
+    "conform",
     "load",
     "ops",
     "plan",

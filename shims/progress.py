@@ -12,8 +12,8 @@ _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    """Hand every task begun inside to `listener`."""
+def listening(listener: Listener | None) -> Iterator[None]:
+    """Hand every task begun inside to `listener`, or to no one."""
     token = _listener.set(listener)
     try:
         yield

@@ -1,0 +1,157 @@
+"""One op on the chip's own device, with poison in and around all that it touches.
+
+Operands, results and scratch lie in one region, with guards between them, and are aligned no better than the link
+asks. The op runs twice, under two poisons: what holds the poison both times was never written.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from numerics.dtypes import Array, Bytes
+from registry.node import Constant, Value
+from registry.ops import Op
+from shims.planner.aliasing import aliases, is_view
+from shims.planner.arena import aligned
+from shims.planner.chip import Chip
+from shims.protocol import Buffer, Device, LaunchFailed, Layout, Packing, Placed, Region, Site
+from shims.runtime.layouts import Plain
+from shims.tools.conform.case import Broken, Fault
+
+GUARD = 4096
+POISONS = (0xFF, 0x5A)
+"""NaN in every float type and -1 as an integer; then a large number, which gets past a maximum that drops NaN."""
+
+
+@dataclass(frozen=True)
+class Run:
+    results: Sequence[Array]
+    poison: Sequence[Array]
+    """What the results would be, had nothing been written."""
+    failure: str | None
+    """Why a launch said that it failed."""
+
+
+@contextmanager
+def blaming(fault: Fault, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Broken:
+        raise
+    except Exception as error:
+        raise Broken(fault, f"{doing}: {type(error).__name__}: {error}") from error
+
+
+class Bench:
+    def __init__(self, chip: Chip, op: Op, operands: Mapping[Value, Array], rows: int) -> None:
+        """`operands` holds the values of those that are not constants."""
+        self._op, self._operands, self._rows = op, operands, rows
+        link = chip.link
+        with blaming("build", "it was accepted, but cannot be lowered"):
+            forms: list[Layout | Packing] = [
+                link.packing(op, number) if isinstance(x, Constant) else link.layout(x.type)
+                for number, x in enumerate(op.operands)
+            ]
+            self._layouts = {result: link.layout(result.type) for result in op.results}
+            self._place(forms, 0 if is_view(op) else link.scratch(op), max(1, link.alignment()))
+            self._launches = () if is_view(op) else chip.lower(op, self._site)
+
+    def as_read(self) -> dict[Value, Array]:
+        """The quantized operands, as they read back from the chip's layouts and packings."""
+        image, placed = self._image(0), zip(self._op.operands, self._site.operands, strict=True)
+        return {x: self._read(image, at) for x, at in placed if x.type.quant and not isinstance(x, Constant)}
+
+    def run(self, device: Device) -> list[Run]:
+        with blaming("launch", "the device failed"):
+            device.allocate(self._whole.region)
+            try:
+                with blaming("build", "it was accepted, but its launches cannot be bound"):
+                    program = device.bind(self._launches)
+                return [self._replay(device, program, poison) for poison in POISONS]
+            finally:
+                device.free(self._whole.region)
+
+    def _place(self, forms: Sequence[Layout | Packing], scratch: int, alignment: int) -> None:
+        op, over = self._op, dict(aliases(self._op))
+        keys = [(x, form) if isinstance(x, Constant) else x for x, form in zip(op.operands, forms, strict=True)]
+        blocks: dict[object, tuple[str, int]] = {}
+        for number, (key, form) in enumerate(zip(keys, forms, strict=True)):
+            blocks.setdefault(key, (f"operand {number}", form.nbytes))
+        blocks |= {y: (f"result {n}", self._layouts[y].nbytes) for n, y in enumerate(op.results) if y not in over}
+        blocks["scratch"] = "the scratch", scratch
+
+        offsets, end = [], 0
+        for _, nbytes in blocks.values():
+            offsets.append(aligned(end + GUARD, 2 * alignment) + alignment)
+            end = offsets[-1] + nbytes
+        region = Region("bench", end + GUARD)
+        buffers = {key: Buffer(region, at, blocks[key][1]) for key, at in zip(blocks, offsets, strict=True)}
+        self._whole = Buffer(region, 0, region.nbytes)
+        self._named = {name: buffers[key] for key, (name, _) in blocks.items()}
+        self._site = Site(
+            tuple(Placed(x.type, buffers[key], form) for x, key, form in zip(op.operands, keys, forms, strict=True)),
+            tuple(Placed(y.type, buffers[over.get(y, y)], self._layouts[y]) for y in op.results),
+            buffers["scratch"],
+            op.operands,
+        )
+
+    def _image(self, poison: int) -> Bytes:
+        """The region before the op runs."""
+        image = np.full(self._whole.nbytes, poison, np.uint8)
+        with blaming("build", "its operands cannot be packed"):
+            for x, placed in zip(self._op.operands, self._site.operands, strict=True):
+                home, layout = _within(image, placed.buffer), placed.layout
+                if isinstance(x, Constant):
+                    data = b"".join(piece.tobytes() for piece in cast(Packing, layout).pieces(x.tensor))
+                    home[:] = np.frombuffer(data.ljust(len(home), b"\0"), np.uint8)
+                elif type(layout) is Plain:  # in place, so that unused rows keep their poison on any axis
+                    layout.unpack(home, self._rows)[...] = self._operands[x]
+                else:
+                    packed = cast(Layout, layout).pack(self._operands[x])
+                    home[: packed.nbytes] = packed
+        return image
+
+    def _replay(self, device: Device, program: object, poison: int) -> Run:
+        before, failure = self._image(poison), None
+        device.upload(self._whole, before.copy())
+        try:
+            device.replay(program, self._rows)
+            device.synchronize()
+        except LaunchFailed as failed:
+            failure = f"the launch {self._launches[failed.index].name} failed: {failed}"
+        after = device.download(self._whole)
+        self._check_untouched(before != after)
+        blank, results = np.full_like(before, poison), self._site.results
+        return Run([self._read(after, y) for y in results], [self._read(blank, y) for y in results], failure)
+
+    def _check_untouched(self, changed: Array) -> None:
+        for buffer in self._site.scratch, *(placed.buffer for placed in self._site.results):
+            _within(changed, buffer)[:] = False
+        if not changed.any():
+            return
+        at, count = int(changed.argmax()), int(changed.sum())
+
+        def distance(name: str) -> int:
+            start = self._named[name].offset
+            return max(start - at, at - start - self._named[name].nbytes + 1, 0)
+
+        name = min(self._named, key=distance)
+        if not distance(name):
+            raise Broken("operand changed", f"it changed {name}, from byte {at - self._named[name].offset} on")
+        side = "before the start" if at < self._named[name].offset else "past the end"
+        raise Broken(
+            "stray write",
+            f"it wrote {count} bytes that are not its own; the first is {distance(name)} {side} of {name}",
+        )
+
+    def _read(self, image: Bytes, placed: Placed) -> Array:
+        layout = cast(Layout, placed.layout)
+        with blaming("build", "a value cannot be unpacked"):
+            return np.array(layout.unpack(_within(image, placed.buffer)[: layout.extent(self._rows)], self._rows))
+
+
+def _within(image: Array, buffer: Buffer) -> Array:
+    return image[buffer.offset : buffer.offset + buffer.nbytes]

@@ -1,0 +1,94 @@
+"""A small graph with its inputs, and what can go wrong with it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from numerics.dtypes import Array
+from registry.classes import ClassId
+from registry.graph import TensorGraph
+from registry.meaning import values_of
+from registry.node import Constant, Input, Node, Value, named, walk
+from registry.text import call_text
+from registry.types import Rows, TensorType
+
+Part: TypeAlias = ClassId | Literal["coverage", "rules"]
+"""The parts of a conformance run: the chip's answers as a whole, each class, and the chip's own rules."""
+
+PARTS: tuple[Part, ...] = ("coverage", *ClassId, "rules")
+
+Fault: TypeAlias = Literal[
+    "coverage",
+    "build",
+    "decomposition",
+    "launch",
+    "crash",
+    "timeout",
+    "stray write",
+    "stray read",
+    "operand changed",
+    "unwritten",
+    "unchecked index",
+    "bound",
+    "rule",
+    "emulated",
+]
+
+
+class Broken(Exception):
+    """The chip has failed a case. `culprit` is a smaller case that may show the same."""
+
+    def __init__(self, fault: Fault, reason: str, culprit: "Case | None" = None) -> None:
+        super().__init__(reason)
+        self.fault: Fault = fault
+        self.culprit = culprit
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """The graph has no state and no quantized operand. In a class's case it is one op."""
+
+    part: Part
+    note: str
+    """How its values were chosen."""
+    graph: TensorGraph
+    inputs: Mapping[str, Array]
+    rows: int
+
+    @staticmethod
+    def cut(part: Part, note: str, outputs: Sequence[Value], known: Mapping[Node, Array], rows: int) -> "Case":
+        """The ops that lead from constants and `known` values to `outputs`, out of a larger graph."""
+        new: dict[Node, Node] = {}
+        inputs: dict[Input, Array] = {}
+        with named(""), np.errstate(over="ignore"):
+            for node in walk(outputs, reads=lambda node: () if node in known else node.operands):
+                if isinstance(node, Constant):
+                    new[node] = Constant(node.tensor)
+                elif node in known:
+                    new[node] = x = Input(f"x{len(inputs)}", TensorType(node.type.shape, node.type.dtype))
+                    inputs[x] = np.array(known[node], x.type.dtype.numpy)
+                else:
+                    new[node] = node.over(new)
+        graph = TensorGraph(inputs, {f"y{number}": new[value] for number, value in enumerate(outputs)})
+        return Case(part, note, graph, {x.key: array for x, array in inputs.items()}, rows)
+
+    @cached_property
+    def name(self) -> str:
+        ops, dim = self.graph.ops, self.graph.rows
+        what = call_text(ops[0]) if len(ops) == 1 else f"{len(ops)} ops ending in {call_text(ops[-1])}"
+        return f"{what}, {self.note}" + (f", {self.rows} of {dim.most} rows" if isinstance(dim, Rows) else "")
+
+    @property
+    def elements(self) -> int:
+        """In its largest tensor."""
+        return max(type.size for node in self.graph.nodes for type in node.types)
+
+    def given(self) -> dict[Node, Array]:
+        return {x: self.inputs[x.key] for x in self.graph.inputs}
+
+    def meaning(self, values: Sequence[Value]) -> tuple[Array, ...]:
+        """Of values that are built on its inputs."""
+        return values_of(values, self.given(), self.rows)

@@ -1,0 +1,203 @@
+"""Puts one case to a chip, as the planner would, and judges each op that runs on its actual operands."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from numerics.contract import EXACT
+from numerics.dtypes import Array
+from numerics.errors import ShimsError
+from registry.bounds import Verdict, judge
+from registry.emulation import emulate
+from registry.graph import TensorGraph
+from registry.meaning import constant_values
+from registry.node import Constant, Node, Value
+from registry.ops import Op, Quantize
+from registry.ops.composite import Decomposable
+from registry.text import call_text
+from shims.planner.aliasing import is_view, make_safe
+from shims.planner.chip import Chip
+from shims.planner.optimize import insert_quantizes
+from shims.planner.partition import partition
+from shims.planner.record import PlanError
+from shims.protocol import Decompose, Device, Native
+from shims.tools.conform.bench import Bench, Run, blaming
+from shims.tools.conform.case import Broken, Case, Fault
+from shims.tools.conform.rewrites import check_rules
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["kernel", "emulated", "refused", "planned", "failed"]
+    """`kernel` only if no op of the case was emulated. A case for rules is only `planned`."""
+    reason: str = ""
+    fault: Fault | None = None
+    decomposed: bool = False
+    ratio: float = 0
+    """The largest error of a kernel, as a share of its bound."""
+    matches: Mapping[str, int] = field(default_factory=dict)
+    """How often each of the chip's own rules proposed a rewrite."""
+    culprit: Case | None = None
+
+
+class Examiner:
+    def __init__(self, chip: Chip) -> None:
+        self._chip = chip
+
+    def __call__(self, case: Case) -> Outcome:
+        try:
+            with np.errstate(all="ignore"):
+                return self._examine(case)
+        except Broken as broken:
+            return Outcome("failed", str(broken), broken.fault, culprit=broken.culprit)
+        except ShimsError as error:
+            return Outcome("failed", str(error), "rule" if case.part == "rules" else "build")
+
+    def close(self) -> None:
+        if "_device" in vars(self):
+            self._device.close()
+
+    @cached_property
+    def _device(self) -> Device:
+        with blaming("launch", "the device cannot be opened"):
+            return self._chip.link.device()
+
+    def _examine(self, case: Case) -> Outcome:
+        chip, graph = self._chip, case.graph
+        if case.part != "rules" and (whole := self._whole(graph)):
+            return self._run(case, whole, decomposed=False)
+        try:
+            parts = partition(graph, chip, [])
+        except PlanError as error:
+            if not error.refusals:
+                raise
+            return self._refused(case, error)
+        if case.part == "rules":
+            return Outcome("planned", matches=check_rules(chip, parts, case))
+        parts, _ = make_safe(insert_quantizes(parts, chip, []), [])
+        self._require(parts)
+        return self._run(case, parts, decomposed=True)
+
+    def _whole(self, graph: TensorGraph) -> TensorGraph | None:
+        """The op, reading its operands in the forms that the chip asks for, if the chip will have it so."""
+        chip, op = self._chip, graph.ops[-1]
+        if chip.supports(op.cls) != Native():
+            return None
+        plain = chip.objection(op, graph) is None
+        if not plain and not any(type.quant for type in op.types):  # only a rule that fuses a quantize skips this step
+            return None
+        graph = insert_quantizes(graph, chip, [])
+        if not plain and chip.objection(graph.ops[-1], graph):
+            return None
+        self._require(graph)
+        return graph
+
+    def _require(self, graph: TensorGraph) -> None:
+        """As the planner does, once it has put in the quantizes and copies."""
+        for op in graph.ops:
+            if objection := self._chip.objection(op, graph):
+                raise Broken("build", f"it was accepted, but needs {call_text(op)}, which is not: {objection.why}")
+
+    def _refused(self, case: Case, error: PlanError) -> Outcome:
+        """A part may be past a limit of the chip's. It may not be of a class that the chip lacks altogether."""
+        chip, op = self._chip, case.graph.ops[-1]
+        if case.part != "rules" and chip.supports(op.cls) == Decompose():
+            if not isinstance(op, Decomposable):
+                raise Broken("decomposition", f"{op.cls.name} is a base class, which has no parts")
+            for refusal in error.refusals:
+                if chip.supports(refusal.op.cls) != Native():
+                    lacking = f"its parts need {refusal.op.cls.name}, which the chip lacks ({refusal.why})"
+                    raise Broken("decomposition", f"{lacking}. Take that class, or refuse {op.cls.name}")
+        return Outcome("refused", error.refusals[0].why)
+
+    def _run(self, case: Case, graph: TensorGraph, decomposed: bool) -> Outcome:
+        chip, values = self._chip, case.given()
+        emulated, ratio = [], 0.0
+        for op in graph.ops:
+            operands = [constant_values(x) if isinstance(x, Constant) else values[x] for x in op.operands]
+            lowered = chip.ask(chip.link.lowers, op.cls)
+            emulated += [] if lowered or (decomposed and is_view(op)) else [op.cls.name]
+            if (stray := _stray_index(op, operands)) is not None and not lowered:
+                break
+            try:
+                if not lowered:
+                    results = self._emulate(op, operands, case.rows)
+                elif stray is None:
+                    results, verdict = self._kernel(op, operands, case.rows)
+                    ratio = max(ratio, verdict.ratio)
+                else:
+                    self._must_fail(op, operands, case.rows, stray)
+                    break
+            except Broken as broken:
+                if not decomposed and op is graph.ops[-1]:
+                    raise
+                known = dict[Node, Array](zip(op.operands, operands, strict=True))
+                culprit = Case.cut(op.cls, case.note, op.results, known, case.rows)
+                raise Broken(broken.fault, f"in its part {call_text(op)}: {broken}", culprit) from broken
+            values.update(zip(op.results, results, strict=True))
+        if emulated:
+            reason = f"the chip has no kernel for {', '.join(dict.fromkeys(emulated))}"
+            return Outcome("emulated", reason, decomposed=decomposed)
+        return Outcome("kernel", decomposed=decomposed, ratio=ratio)
+
+    def _emulate(self, op: Op, operands: Sequence[Array], rows: int) -> Sequence[Array]:
+        results = emulate(op, operands, rows, self._chip.contract or EXACT)
+        pairs = zip(results, op.types, strict=True)
+        return [array if type.quant else array.astype(type.dtype.numpy) for array, type in pairs]
+
+    def _bench(self, op: Op, operands: Sequence[Array], rows: int) -> Bench:
+        return Bench(self._chip, op, dict(zip(op.operands, operands, strict=True)), rows)
+
+    def _must_fail(self, op: Op, operands: Sequence[Array], rows: int, stray: int) -> None:
+        if any(run.failure is None for run in self._bench(op, operands, rows).run(self._device)):
+            raise Broken("unchecked index", f"the index {stray} is out of range, but no launch failed")
+
+    def _kernel(self, op: Op, operands: Sequence[Array], rows: int) -> tuple[Sequence[Array], Verdict]:
+        contract, bench = self._chip.contract, self._bench(op, operands, rows)
+        read: Mapping[Value, Array] = bench.as_read()
+        for x, array in zip(op.operands, operands, strict=True):
+            if isinstance(x, Quantize) and x in read:
+                kept = judge(Quantize(x.x, x.format), [array], [read[x]], rows, contract)
+                if not kept.within:
+                    raise Broken(
+                        "bound", f"its layout for {x.type} does not hold what is packed into it: {kept.reason}"
+                    )
+        runs = bench.run(self._device)
+        if failure := next((run.failure for run in runs if run.failure), None):
+            raise Broken("launch", failure)
+        _check_written(op, runs)
+
+        actual = [read.get(x, array) for x, array in zip(op.operands, operands, strict=True)]
+        same = all(a.tobytes() == b.tobytes() for a, b in zip(runs[0].results, runs[1].results, strict=True))
+        verdicts = [judge(op, actual, run.results, rows, contract) for run in runs[: 1 if same else None]]
+        worst = max(verdicts, key=lambda verdict: verdict.ratio)
+        if not worst.within and same:
+            raise Broken("bound", worst.reason)
+        if not worst.within:
+            raise Broken("stray read", f"its results change with memory that holds no operand: {worst.reason}")
+        return runs[0].results, worst
+
+
+def _stray_index(op: Op, operands: Sequence[Array]) -> int | None:
+    for value, size in op.indices().items():
+        index = np.asarray(operands[op.operands.index(value)], np.int64)
+        if (outside := index[(index < 0) | (index >= size)]).size:
+            return int(outside[0])
+    return None
+
+
+def _check_written(op: Op, runs: Sequence[Run]) -> None:
+    for number in range(len(op.results)):
+        poisoned = np.logical_and.reduce([_identical(run.results[number], run.poison[number]) for run in runs])
+        if poisoned.any() and number not in op.overwrites() and not is_view(op):
+            first = list(map(int, np.unravel_index(poisoned.argmax(), poisoned.shape)))
+            count = f"{poisoned.sum()} of the {poisoned.size} elements of result {number}"
+            raise Broken("unwritten", f"it did not write {count}; the first is at {first}")
+
+
+def _identical(a: Array, b: Array) -> Array:
+    """Bit for bit."""
+    return np.asarray(a.view(f"u{a.itemsize}") == b.view(f"u{b.itemsize}"))

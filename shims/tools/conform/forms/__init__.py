@@ -1,0 +1,61 @@
+"""The generators: for each class, the forms that its ops take.
+
+The forms are the same at every seed, so a chip that compiles a kernel for each compiles a bounded number.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import assert_never
+
+from numerics.quant import QuantFormat
+from registry.classes import ClassId
+from shims.tools.conform.draw import Form
+from shims.tools.conform.forms import attention, elementwise, movement, products, rows
+
+
+def forms_of(cls: ClassId, formats: Sequence[QuantFormat]) -> Iterable[Form]:
+    """`formats` are the quantized forms to be written."""
+    match cls:
+        case ClassId.ELEMENTWISE:
+            return elementwise.singles()
+        case ClassId.REDUCE:
+            return rows.reductions()
+        case ClassId.PRODUCT:
+            return products.plain()
+        case ClassId.MOVE:
+            return movement.moves()
+        case ClassId.GATHER:
+            return movement.gathers()
+        case ClassId.SCATTER:
+            return movement.scatters()
+        case ClassId.QUANTIZE:
+            return rows.quantizes(formats)
+        case ClassId.ACTIVATION:
+            return elementwise.activations()
+        case ClassId.SOFTMAX:
+            return rows.softmaxes()
+        case ClassId.RMS_NORM:
+            return rows.norms(residual=False)
+        case ClassId.ROTATION:
+            return attention.rotations()
+        case ClassId.ATTENTION | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION:
+            return attention.attentions(cls)
+        case ClassId.ADD_NORM:
+            return rows.norms(residual=True)
+        case ClassId.NORM_QUANT:
+            return rows.quantized_norms(formats)
+        case ClassId.PRODUCT_EPILOGUE:
+            return products.with_epilogue()
+        case ClassId.MERGED_PRODUCT:
+            return products.merged()
+        case ClassId.GATED_PRODUCT:
+            return products.gated()
+        case ClassId.GATED_QUANT:
+            return products.gated_and_quantized(formats)
+        case ClassId.ROTATE_WRITE:
+            return attention.cache_writes()
+        case ClassId.ATTENTION_QUANT:
+            return attention.quantized_attentions(formats)
+        case ClassId.ELEMENTWISE_CHAIN:
+            return elementwise.chains()
+        case _:
+            assert_never(cls)

@@ -1,0 +1,105 @@
+"""Rotation, writes to the cache, and attention over it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, TypeAlias, assert_never, get_args
+
+import numpy as np
+
+from numerics.dtypes import Array, DType
+from numerics.quant import QuantFormat
+from registry import ops
+from registry.classes import ClassId
+from registry.node import Node, Value
+from registry.types import TensorType
+from shims.planner.arena import aligned
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
+from shims.tools.conform.forms.movement import STRAYS, Stray, row_indices
+from shims.tools.conform.forms.rows import block
+
+Spans: TypeAlias = Literal["causal", "window", "ragged"]
+Operands: TypeAlias = tuple[Value, Value, Value, Value, Value, float]
+
+WIDEST_HEAD = 136
+USUAL = (DType.F32, DType.F16)
+_KINDS = {
+    ClassId.ATTENTION: ops.Attention,
+    ClassId.DECODE_ATTENTION: ops.DecodeAttention,
+    ClassId.PREFILL_ATTENTION: ops.PrefillAttention,
+}
+
+
+def rotations() -> Iterator[Form]:
+    yield from (form(depth(dtype is DType.F32), _rotate, dtype) for dtype in FLOATS)
+
+
+def cache_writes() -> Iterator[Form]:
+    yield from (form(depth(kept in USUAL), _rotate_write, kept) for kept in FLOATS)
+    yield from (form(BRIEF, _rotate_write, DType.F16, stray) for stray in STRAYS)
+
+
+def attentions(cls: ClassId) -> Iterator[Form]:
+    def build(d: Draw, spans: Spans, kept: DType, dtype: DType = DType.F32, heads: tuple[int, int] = (6, 2)) -> Node:
+        return _KINDS[cls](*_operands(d, spans, kept, dtype, heads))
+
+    yield from (form(THOROUGH, build, spans, DType.F16) for spans in get_args(Spans))
+    yield from (form(depth(kept in USUAL), build, "causal", kept) for kept in FLOATS if kept is not DType.F16)
+    yield form(BRIEF, build, "ragged", DType.F16, DType.F16)
+    yield from (form(BRIEF, build, "ragged", DType.F16, heads=heads) for heads in ((3, 3), (8, 1)))
+
+
+def quantized_attentions(formats: Sequence[QuantFormat]) -> Iterator[Form]:
+    def build(d: Draw, spans: Spans, format: QuantFormat) -> Node:
+        return ops.AttentionQuant(*_operands(d, spans, DType.F16, DType.F32, (6, 2), block(format)), format)
+
+    for format in formats:
+        yield form(THOROUGH, build, "causal", format)
+        yield form(BRIEF, build, "ragged", format)
+
+
+def _head(d: Draw, multiple: int = 1) -> int:
+    return aligned(min(d.width(), WIDEST_HEAD), multiple)
+
+
+def _angles(d: Draw, half: int, dtype: DType) -> tuple[Value, Value]:
+    angle, type = d.random.uniform(-np.pi, np.pi, (d.count, half)), TensorType((d.rows, half), dtype)
+    return d.holding(type, np.cos(angle)), d.holding(type, np.sin(angle))
+
+
+def _rotate(d: Draw, dtype: DType) -> Node:
+    width = _head(d, 2)
+    return ops.Rotate(d.input((d.rows, 3, width), dtype), *_angles(d, width // 2, dtype))
+
+
+def _rotate_write(d: Draw, kept: DType, stray: Stray | None = None) -> Node:
+    slots, width, out = d.terms() or 1, _head(d, 2), _head(d)
+    queries, keys, values = (d.input((d.rows, *shape)) for shape in ((6, width), (2, width), (2, out)))
+    cos, sin = _angles(d, width // 2, DType.F32)
+    key_cache, value_cache = (d.input((slots, 2, each), kept) for each in (width, out))
+    return ops.RotateWrite(queries, keys, values, cos, sin, key_cache, value_cache, row_indices(d, slots, stray=stray))
+
+
+def _operands(d: Draw, spans: Spans, kept: DType, dtype: DType, heads: tuple[int, int], multiple: int = 1) -> Operands:
+    """The slots that no row sees hold NaN."""
+    slots, width, out = d.terms(), _head(d), _head(d, multiple)
+    start, stop = _spans(d, spans, slots)
+    slot = np.arange(slots)[:, None]
+    keys, values = (d.input((slots, heads[1], each), kept) for each in (width, out))
+    for cache in keys, values:
+        d.known[cache][~((start <= slot) & (slot < stop)).any(axis=1)] = np.nan
+    edge = TensorType((d.rows,), DType.I32)
+    queries = d.input((d.rows, heads[0], width), dtype)
+    return queries, keys, values, d.holding(edge, start), d.holding(edge, stop), max(width, 1) ** -0.5
+
+
+def _spans(d: Draw, spans: Spans, slots: int) -> tuple[Array, Array]:
+    stop = np.maximum(slots - slots // 8 - np.arange(d.count)[::-1], 0)
+    match spans:
+        case "causal":  # aligned bottom-right, in a cache that is not full
+            return np.zeros_like(stop), stop
+        case "window":
+            return np.maximum(stop - slots // 3 - 1, 0), stop
+        case "ragged":  # some are empty, and some reach past either end of the cache
+            start = d.random.integers(-2, slots + 1, d.count)
+            return start, start + d.random.integers(-slots // 8, slots // 2 + 3, d.count)
+        case _:
+            assert_never(spans)

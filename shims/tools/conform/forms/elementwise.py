@@ -1,0 +1,91 @@
+"""Elementwise ops, activations and chains of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import get_args
+
+from numerics.dtypes import DType
+from registry import ops
+from registry.graph import TensorGraph
+from registry.node import Node, Value
+from registry.ops.composite import Activation
+from registry.types import Dim
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
+
+PATTERNS = (("rw", "w"), ("r1", "rw"), ("r1", "1w"), ("rw", ""), ("3rw", "r1"), ("2wr", "21r"), ("2r132", "21w12"))
+"""Pairs of shapes that broadcast, a character an axis: the rows, a width, or that size."""
+
+
+def singles() -> Iterator[Form]:
+    for kind in get_args(ops.Elementwise):
+        if kind is not ops.Cast:
+            dtypes = _dtypes(kind)
+            yield from (form(depth(dtype is dtypes[0]), _single, kind, dtype) for dtype in dtypes)
+    pairs = [pair for dtype in DType for hub in (DType.F32, DType.I32) for pair in ((hub, dtype), (dtype, hub))]
+    yield from (form(BRIEF, _cast, source, to) for source, to in dict.fromkeys(pairs) if source is not to)
+    yield from (form(THOROUGH, _broadcast, ops.Sub, pattern) for pattern in PATTERNS)
+    yield form(BRIEF, _broadcast, ops.Where, ("r1", "w", "3rw"))
+    yield form(BRIEF, _broadcast, ops.Add, ("r", "r"))
+    yield form(BRIEF, _broadcast, ops.Div, ("", ""))
+    yield form(BRIEF, lambda d: d.input((d.rows, width := d.width())) * d.constant((width,)))
+    yield form(BRIEF, lambda d: d.input((d.rows, d.width())) * 0.3)
+    yield form(BRIEF, lambda d: (x := d.input((d.rows, d.width()))) * x)
+
+
+def activations() -> Iterator[Form]:
+    for kind in get_args(Activation):
+        yield from (form(depth(dtype is DType.F32), _activation, kind, dtype) for dtype in FLOATS)
+
+
+def chains() -> Iterator[Form]:
+    def gated(x: Value, y: Value, gain: Value) -> Value:
+        return ops.Activate(x, "silu") * y + gain
+
+    def masked(x: Value, y: Value, gain: Value) -> Value:
+        return ops.Where(ops.Less(x, gain), ops.Exp(y), ops.Abs(x) / gain)
+
+    def reused(x: Value, y: Value, gain: Value) -> Value:
+        total = x + y
+        return ops.Maximum(total * total, ops.Tanh(total) - gain)
+
+    def narrowed(x: Value, y: Value, gain: Value) -> Value:
+        return ops.Cast(ops.Cast(x * gain, DType.F16), DType.F32) - y
+
+    def counted(x: Value, y: Value, gain: Value) -> Value:
+        return ops.Cast(ops.Equal(x, y), DType.I32) * x + ops.Minimum(y, gain)
+
+    yield from (form(THOROUGH, _chain, body, DType.F32) for body in (gated, masked, reused, narrowed))
+    yield from (form(BRIEF, _chain, gated, dtype) for dtype in FLOATS[1:])
+    yield form(BRIEF, _chain, counted, DType.I32)
+
+
+def _dtypes(kind: type[Node]) -> Sequence[DType]:
+    if kind in (ops.And, ops.Or, ops.Not):
+        return [DType.BOOL]
+    if kind is ops.Div or issubclass(kind, ops.elementwise.Function):
+        return FLOATS
+    numbers = [*FLOATS, *(dtype for dtype in DType if dtype.is_integer)]
+    return numbers if issubclass(kind, ops.elementwise.Arithmetic) else [*numbers, DType.BOOL]
+
+
+def _single(d: Draw, kind: type[Node], dtype: DType) -> Node:
+    return _broadcast(d, kind, ["rw"] * len(kind.__match_args__), dtype)
+
+
+def _broadcast(d: Draw, kind: type[Node], shapes: Sequence[str], dtype: DType = DType.F32) -> Node:
+    sizes: dict[str, Dim] = {"r": d.rows, "w": d.width(), "1": 1, "2": 2, "3": 3}
+    dtypes = [DType.BOOL if field == "condition" else dtype for field in kind.__match_args__]
+    return kind(*(d.input([sizes[axis] for axis in shape], each) for shape, each in zip(shapes, dtypes, strict=True)))
+
+
+def _cast(d: Draw, source: DType, to: DType) -> Node:
+    return ops.Cast(d.input((d.rows, d.width()), source), to)
+
+
+def _activation(d: Draw, kind: Activation, dtype: DType) -> Node:
+    return ops.Activate(d.input((d.rows, d.width()), dtype), kind)
+
+
+def _chain(d: Draw, body: Callable[[Value, Value, Value], Value], dtype: DType) -> Node:
+    shape = d.rows, d.width()
+    inputs = d.input(shape, dtype), d.input(shape, dtype), d.constant(shape[1:], dtype)
+    return ops.Chain(inputs, TensorGraph.between(inputs, [body(*inputs)]))

@@ -1,0 +1,88 @@
+"""Moves, gathers and scatters."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal, TypeAlias
+
+from numerics.dtypes import DType
+from numerics.formats import WeightFormat
+from registry import ops
+from registry.node import Node, Value
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
+
+Stray: TypeAlias = Literal["below", "above"]
+STRAYS: tuple[Stray, ...] = ("below", "above")
+
+
+def moves() -> Iterator[Form]:
+    for dtype in DType:
+        for build in _transposed, _sliced, _joined, _last_row:
+            yield form(depth(dtype is DType.F32), build, dtype)
+    others: list[Callable[[Draw], Node]] = [
+        lambda d: ops.Copy(d.input((d.rows, d.width()))),
+        lambda d: ops.Copy(d.constant((d.terms(), d.width()))),
+        lambda d: ops.Reshape(d.input((d.rows, 3, width := d.width())), (d.rows, 3 * width)),
+        lambda d: ops.Transpose(d.input((d.rows, 2, 3, d.width())), (1, 2, 0, 3)),
+        lambda d: ops.Transpose(d.input((2, d.width(), 1, d.rows, 3)), (3, 4, 2, 0, 1)),
+        lambda d: ops.Slice(d.input((d.rows, width := d.width())), 1, width - 1, -1, -2),
+        lambda d: ops.Slice(d.input((width := d.width(), d.rows, 2)), 0, width // 3, width, 3),
+        lambda d: ops.Concat((d.input((d.width(), d.rows)), d.input((d.terms(), d.rows))), 0),
+        lambda d: ops.Broadcast(d.input((d.rows, 1)), (2, d.rows, d.width())),
+        lambda d: ops.Broadcast(d.input((d.rows, 1, width := d.width())), (d.rows, 3, width)),
+    ]
+    yield from (form(THOROUGH, build) for build in others)
+
+
+def gathers() -> Iterator[Form]:
+    yield from (form(THOROUGH, _embedding, format) for format in WeightFormat)
+    yield from (form(depth(dtype is DType.F32), _gather, dtype) for dtype in DType)
+    yield from (form(BRIEF, _gather, index=dtype) for dtype in DType if dtype.is_integer and dtype is not DType.I32)
+    yield form(BRIEF, lambda d: ops.Gather(d.input((size := d.terms(),)), d.indices((3, d.rows), size)))
+    yield form(BRIEF, lambda d: ops.Gather(d.input((size := d.terms(), 2, d.width())), d.indices((), size)))
+    for stray in STRAYS:
+        yield form(BRIEF, _gather, stray=stray)
+        yield form(BRIEF, _embedding, WeightFormat.Q8_0, stray)
+
+
+def scatters() -> Iterator[Form]:
+    yield from (form(depth(dtype is DType.F32), _scatter, dtype, dtype) for dtype in DType)
+    yield from (form(depth(kept is DType.F16), _scatter, kept, DType.F32) for kept in FLOATS[1:])
+    yield form(BRIEF, _scatter, DType.F32, DType.F32, index=DType.I64)
+    yield from (form(BRIEF, _scatter, DType.F32, DType.F32, stray=stray) for stray in STRAYS)
+
+
+def row_indices(d: Draw, size: int, dtype: DType = DType.I32, stray: Stray | None = None) -> Value:
+    """An index for each row, as a graph might compute it: one may lie just outside the table."""
+    return d.indices((d.rows,), size, dtype, {None: None, "below": -1, "above": size}[stray])
+
+
+def _transposed(d: Draw, dtype: DType) -> Node:
+    return ops.Transpose(d.input((d.rows, d.width()), dtype), (1, 0))
+
+
+def _sliced(d: Draw, dtype: DType) -> Node:
+    width = d.width()
+    return ops.Slice(d.input((d.rows, width), dtype), 1, width // 3, width - width // 5)
+
+
+def _joined(d: Draw, dtype: DType) -> Node:
+    return ops.Concat(tuple(d.input((d.rows, width), dtype) for width in (d.width(), d.terms(), 2)), 1)
+
+
+def _last_row(d: Draw, dtype: DType) -> Node:
+    return ops.LastRow(d.input((d.rows or 1, d.width()), dtype))
+
+
+def _embedding(d: Draw, format: WeightFormat, stray: Stray | None = None) -> Node:
+    size = d.terms() or 1
+    return ops.Gather(d.weight(size, d.width(format.block), format), row_indices(d, size, stray=stray))
+
+
+def _gather(d: Draw, dtype: DType = DType.F32, index: DType = DType.I32, stray: Stray | None = None) -> Node:
+    size = d.terms() or 1
+    return ops.Gather(d.input((size, d.width()), dtype), row_indices(d, size, index, stray))
+
+
+def _scatter(d: Draw, kept: DType, dtype: DType, index: DType = DType.I32, stray: Stray | None = None) -> Node:
+    size, width = d.terms() or 1, d.width()
+    target = d.input((size, 2, width), kept)
+    return ops.Scatter(target, row_indices(d, size, index, stray), d.input((d.rows, 2, width), dtype))

@@ -1,0 +1,67 @@
+"""Cases taken from real graphs: each distinct op as the chip would meet it, on the values that it meets."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from numerics.dtypes import Array
+from registry.graph import TensorGraph
+from registry.meaning import meaning, values_of
+from registry.node import Node
+from registry.ops import Op
+from registry.text import call_text, printable
+from shims.models.subject import Subject
+from shims.planner.chip import Chip
+from shims.planner.execute import InputChecker
+from shims.planner.partition import partition
+from shims.planner.prepare import prepare
+from shims.planner.record import PlanError
+from shims.tools.conform.case import Case
+from shims.tools.conform.rewrites import Match, optimized
+
+
+def harvest(subject: Subject, chip: Chip, seed: int) -> Iterator[Case]:
+    for name, source in subject.graphs.items():
+        graph = prepare(source, chip.contract)
+        feed = InputChecker(graph)(subject.inputs(source, seed))
+        known = dict[Node, Array](feed.arrays.items())
+        known |= {state: np.zeros(state.type.capacity, state.type.dtype.numpy) for state in graph.states}
+        try:
+            graph = partition(graph, chip, [])
+        except PlanError as error:  # the ops are taken as they were written, and some will count as refused
+            if not error.refusals:
+                raise
+        else:
+            graph, matches = optimized(graph, chip)
+            yield from _rewrites(matches, name, known, feed.rows)
+        yield from _ops(graph, name, known, feed.rows)
+
+
+def _ops(graph: TensorGraph, name: str, known: Mapping[Node, Array], rows: int) -> list[Case]:
+    first = {call_text(op): op for op in reversed(graph.ops)}
+    cases = []
+
+    def keeping(op: Op, operands: Sequence[Array], rows: int) -> Sequence[Array]:
+        if first.get(call_text(op)) is op:
+            given = dict(zip(op.operands, operands, strict=True))
+            cases.append(Case.cut(op.cls, _note(op, name), op.results, given, rows))
+        return meaning(op, operands, rows)
+
+    values_of([op.results[0] for op in reversed(first.values())], known, rows, keeping)
+    return cases
+
+
+def _rewrites(matches: Sequence[Match], name: str, known: Mapping[Node, Array], rows: int) -> Iterator[Case]:
+    first = {(match.rule, call_text(match.op)): match for match in sorted(matches, key=_depth, reverse=True)}
+    for match in first.values():
+        boundary = match.boundary()
+        given = dict(zip(boundary, values_of(boundary, known, rows), strict=True))
+        yield Case.cut("rules", _note(match.op, name), list(match.replacements), given, rows)
+
+
+def _depth(match: Match) -> int:
+    return match.graph.position[match.op]
+
+
+def _note(op: Op, graph: str) -> str:
+    return f"from {printable(op.name) or op.mnemonic} in the {graph} graph"

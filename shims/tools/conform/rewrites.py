@@ -1,0 +1,84 @@
+"""A chip's own rules must keep the meaning, to within what its contract allows the ops that they replace."""
+
+from collections import Counter
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, replace
+
+from numerics.contract import Contract
+from registry.bounds import judge
+from registry.graph import TensorGraph
+from registry.meaning import RunError, values_of
+from registry.node import Node, Value, walk
+from registry.ops import Chain, Op
+from registry.rules import SHARED
+from registry.rules.rule import Rewrite, Rule
+from registry.text import call_text
+from shims.planner.chip import Chip
+from shims.planner.optimize import optimize
+from shims.tools.conform.case import Broken, Case
+
+PLAIN_F32 = Contract(name="Float32")
+
+
+@dataclass(frozen=True)
+class Match:
+    rule: str
+    op: Op
+    graph: TensorGraph
+    replacements: Mapping[Value, Value]
+
+    def boundary(self) -> list[Node]:
+        """The values from which both the old ops and the new are computed."""
+        new = list(self.replacements.values())
+        read = {
+            x for x in (*new, *(x for node in walk(new, stop=self.graph) for x in node.operands)) if x in self.graph
+        }
+        read = {x for x in read if len(x.types) == 1 and x not in self.replacements}
+        nodes = walk([*self.replacements, *new], reads=lambda node: () if node in read else node.operands)
+        return [node for node in nodes if node in read or not node.operands]
+
+
+def own_rules(chip: Chip) -> list[Rule]:
+    return [rule for rule in chip.table if rule not in SHARED and rule.name not in chip.held]
+
+
+def optimized(graph: TensorGraph, chip: Chip) -> tuple[TensorGraph, list[Match]]:
+    """The planner's own result, with every rewrite that the chip's rules proposed on the way."""
+    matches: list[Match] = []
+
+    def watched(rule: Rule) -> Rule:
+        def propose(op: Op, g: TensorGraph) -> Rewrite:
+            rewrite = rule.propose(op, g)
+            if rewrite is not None and rewrite is not op:
+                matches.append(Match(rule.name, op, g, {op: rewrite} if isinstance(rewrite, Node) else rewrite))
+            return rewrite
+
+        propose.__name__ = rule.name
+        return replace(rule, propose=propose)
+
+    own, watcher = own_rules(chip), copy(chip)
+    watcher.table = tuple(watched(rule) if rule in own else rule for rule in chip.table)
+    return optimize(graph, watcher, []), matches
+
+
+def check_rules(chip: Chip, graph: TensorGraph, case: Case) -> Counter[str]:
+    """How many rewrites of each rule were checked."""
+    checked: Counter[str] = Counter()
+    for match in optimized(graph, chip)[1]:
+        boundary, old = match.boundary(), list(match.replacements)
+        try:
+            operands = case.meaning(boundary)
+            case.meaning(old)
+        except RunError:  # an index is out of range, so there is no meaning to keep
+            continue
+        known = dict(zip(boundary, operands, strict=True))
+        contract = chip.contract or PLAIN_F32
+        contract = contract.model_copy(update={"default": contract.arithmetic(match.op.cls), "classes": {}})
+        replaced = Chain(tuple(boundary), TensorGraph.between(boundary, old))  # any ops, with a chain's bound
+        results = values_of(list(match.replacements.values()), known, case.rows)
+        if not (verdict := judge(replaced, operands, results, case.rows, contract)).within:
+            reason = f"the rule {match.rule} changes the meaning of {call_text(match.op)}: {verdict.reason}"
+            raise Broken("rule", reason, Case.cut("rules", case.note, old, known, case.rows))
+        checked[match.rule] += 1
+    return checked

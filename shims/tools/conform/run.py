@@ -1,0 +1,184 @@
+"""A conformance run, from choosing the cases to the report."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import TypeAlias
+
+from numerics.errors import ShimsError, unknown
+from registry.classes import ClassId
+from registry.graph import TensorGraph
+from shims import progress
+from shims.models.arguments import whole
+from shims.models.model import Model
+from shims.models.subject import GraphSubject, ModelSubject, Subject
+from shims.planner.chip import Chip, as_names
+from shims.protocol import Linked, Shim
+from shims.tools.baseline import Comparison, Status, against_baseline, read_baseline
+from shims.tools.conform import casefile, coverage, typecheck
+from shims.tools.conform.case import PARTS, Case, Part
+from shims.tools.conform.diagnosis import diagnosed
+from shims.tools.conform.harvest import harvest
+from shims.tools.conform.ledger import Ledger
+from shims.tools.conform.report import ConformReport, Failure
+from shims.tools.conform.rewrites import own_rules
+from shims.tools.conform.shrink import within
+from shims.tools.conform.suite import Suite
+from shims.tools.conform.worker import Worker
+
+File: TypeAlias = str | os.PathLike[str]
+
+TOOL = "conform"
+TIMEOUT = 120.0
+LONGEST_TIMEOUT = 1e6
+
+
+def conform(
+    shim: Shim,
+    *,
+    parts: Iterable[str] | None = None,
+    seed: int = 0,
+    source: Model | TensorGraph | Subject | None = None,
+    replay: Iterable[File] = (),
+    held: Iterable[str] = (),
+    max_cases: int | None = None,
+    max_elements: int | None = None,
+    timeout: float = TIMEOUT,
+    require_kernels: bool = False,
+    mypy: bool = True,
+    save: File | None = None,
+    baseline: File | None = None,
+    update_baseline: bool = False,
+) -> ConformReport:
+    """Test a chip's answers, kernels and rules against the meaning of each op and its own contract.
+
+    `parts` names classes, `"coverage"` or `"rules"`; by default, all. The cases are generated from `seed`, or taken
+    from `source`, or read from the files in `replay`. Each part has at most `max_cases`, each cut to `max_elements`
+    a tensor and given `timeout` seconds. The first failure of each kind is shrunk, and written to the folder `save`.
+    With a `baseline`, only what is worse than in that file fails.
+    """
+    chip, chosen, seed = Chip(shim, held), _chosen(parts), whole("seed", seed, least=0)
+    max_cases = None if max_cases is None else whole("max_cases", max_cases, least=1)
+    max_elements = None if max_elements is None else whole("max_elements", max_elements, least=1)
+    saved = [casefile.load(Path(file)) for file in ([replay] if isinstance(replay, str | os.PathLike) else replay)]
+    if not 0 < timeout <= LONGEST_TIMEOUT:
+        raise ShimsError(f"the timeout must be above 0 and at most {LONGEST_TIMEOUT:,.0f} seconds, not {timeout}")
+    if saved and (source is not None or baseline is not None):
+        raise ShimsError("saved cases are replayed by themselves, with no model and no baseline")
+    if update_baseline and baseline is None:
+        raise ShimsError("there is no baseline to update: name its file")
+    if save is not None and Path(save).exists() and not Path(save).is_dir():
+        raise ShimsError(f"cannot save cases in {save}: it is not a folder")
+    if baseline is not None:
+        read_baseline(baseline, TOOL)
+    if saved:
+        chosen = [part for part in chosen if any(case.part == part for case in saved)]
+        if not chosen:
+            raise ShimsError(f"no saved case is of the classes asked for; the first is of {saved[0].part}")
+
+    ledger = Ledger(bounded=chip.contract is not None)
+    if mypy := mypy and "coverage" in chosen:
+        typecheck.require_mypy()
+    if "coverage" in chosen:
+        _cover(chip, ledger, mypy)
+    cases_of = _supply(
+        chip, saved or (None if source is None else harvest(_subject(source), chip, seed)), seed, max_cases
+    )
+    if isinstance(shim, Linked):
+        import_module("shims.runtime.table")  # and with it numba, once and not in each worker
+    if "rules" in chosen:
+        ledger.rules.update(dict.fromkeys((rule.name for rule in own_rules(chip)), 0))
+
+    with Worker(chip, timeout) as worker:
+        for part in chosen:
+            if isinstance(part, ClassId) or (part == "rules" and ledger.rules):
+                _test(part, cases_of(part), worker, ledger, max_elements, require_kernels)
+        comparison = None if baseline is None else _compared(ledger, baseline, chosen, update_baseline, require_kernels)
+        failures = _explained(ledger, comparison, chip, None if saved else worker, None if save is None else Path(save))
+    return ConformReport(
+        chip=chip.name,
+        contract=chip.contract.name if chip.contract else None,
+        seed=seed,
+        parts=tuple(chosen),
+        mypy=mypy,
+        classes=ledger.classes,
+        rules=ledger.rules,
+        failures=tuple(failures),
+        baseline=comparison,
+    )
+
+
+def _chosen(parts: Iterable[str] | None) -> list[Part]:
+    names = PARTS if parts is None else [str(name).strip().lower().replace("-", "_") for name in as_names(parts)]
+    for name in names or [""]:
+        if name not in PARTS:
+            raise ShimsError(unknown("class", name, PARTS))
+    return [part for part in PARTS if part in names]
+
+
+def _subject(source: Model | TensorGraph | Subject) -> Subject:
+    match source:
+        case Model():
+            return ModelSubject("model", None, source, source.context(None))
+        case TensorGraph():
+            return GraphSubject("graph", None, source)
+        case Subject():
+            return source
+    raise ShimsError(f"cases are taken from a Model or a TensorGraph, not from a {type(source).__name__}")
+
+
+def _supply(chip: Chip, given: Iterable[Case] | None, seed: int, most: int | None) -> Callable[[Part], list[Case]]:
+    if given is None:
+        return Suite(chip, seed, most).cases
+    cases = list(given)
+    return lambda part: [case for case in cases if case.part == part][:most]
+
+
+def _cover(chip: Chip, ledger: Ledger, mypy: bool) -> None:
+    found = [("the source of supports", why) for why in coverage.dodges(chip.shim.supports)]
+    found += [(f"supports({cls.name})", why) for cls, why in coverage.unanswered(chip)]
+    found += [("mypy", why) for why in (typecheck.type_errors(chip.shim.supports) if mypy else ())]
+    for what, why in found:
+        ledger.fail(Failure(part="coverage", case=what, fault="coverage", reason=why))
+
+
+def _test(
+    part: Part, cases: Sequence[Case], worker: Worker, ledger: Ledger, elements: int | None, require_kernels: bool
+) -> None:
+    fitting = [cut for case in cases if (cut := case if elements is None else within(case, elements))]
+    outcomes = []
+    with progress.task(f"testing {part}", len(fitting)) as advance:
+        for case in fitting:
+            outcome = worker(case)
+            if require_kernels and outcome.status == "emulated":
+                outcome = replace(outcome, fault="emulated")
+            outcomes.append((case, outcome))
+            advance(1)
+    ledger.enter(part, outcomes, skipped=len(cases) - len(fitting))
+
+
+def _compared(ledger: Ledger, path: File, parts: Sequence[Part], update: bool, require_kernels: bool) -> Comparison:
+    """What is on file about the parts that did not run stays as it is."""
+    before = read_baseline(path, TOOL)
+    others = {key: was for key, was in (before.findings if before else {}).items() if key.split("/")[0] not in parts}
+    failing: tuple[Status, ...] = ("failed", "emulated") if require_kernels else ("failed",)
+    return against_baseline(path, TOOL, others | ledger.findings, update=update, failing=failing)
+
+
+def _explained(
+    ledger: Ledger, comparison: Comparison | None, chip: Chip, worker: Worker | None, folder: Path | None
+) -> list[Failure]:
+    """Every failure. With a worker, the first new one of each fault in each op is shrunk."""
+    new = ledger.failures.keys() if comparison is None else {change.key for change in comparison.regressions}
+    failures, seen = [], set()
+    for key, (failure, case) in ledger.failures.items():
+        if key not in new:
+            failure = failure.model_copy(update={"known": True})
+        elif worker and case and failure.fault != "emulated":
+            kind = failure.part, failure.fault, None if failure.part == "rules" else type(case.graph.ops[-1])
+            failure = failure if kind in seen else diagnosed(failure, case, chip, worker, folder)
+            seen.add(kind)
+        failures.append(failure)
+    return failures

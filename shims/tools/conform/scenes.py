@@ -1,0 +1,88 @@
+"""Graphs of several ops, for a chip's own rules to match in."""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import get_args
+
+import numpy as np
+
+from numerics.dtypes import DType
+from numerics.formats import WeightFormat
+from registry import ops
+from registry.node import Node, Value
+from registry.ops.composite import Activation
+from registry.ops.elementwise import alike
+from registry.types import TensorType
+from shims.tools.conform.draw import BRIEF, FEW, Draw, Form, Situation, form
+
+HEADS, HEAD, SLOTS = 2, 32, 40
+WIDTH = HEADS * HEAD
+UNARY = (ops.Neg, ops.Abs, ops.Exp, ops.Log, ops.Sqrt, ops.Tanh, ops.Sigmoid)
+BINARY = (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Maximum, ops.Minimum)
+SCALARS = (0, 1, -1, 2, 0.5, 3)
+PLAIN = (Situation("odd sizes", FEW),)
+
+Step = Callable[[Draw, Value], Value]
+
+
+def scenes() -> Iterator[Form]:
+    for format in WeightFormat.F32, WeightFormat.Q8_0:
+        yield from (form((*PLAIN, *BRIEF), _layer, format, kind) for kind in get_args(Activation))
+    steps = list(_steps())
+    yield from (form(PLAIN, _composed, *pair) for pair in product(steps, repeat=2))
+    for kind, number in product(BINARY, SCALARS):
+        yield form(BRIEF, _with_number, kind, number)
+
+
+def _with_number(d: Draw, kind: type[Node], number: float) -> Node:
+    return kind(*alike(d.input((d.rows, d.width())), number))
+
+
+def _elementwise(kind: type[Node]) -> Step:
+    return lambda d, x: kind(*[x, *(d.input(x.type.shape) for _ in kind.__match_args__[1:])])
+
+
+def _steps() -> Iterator[Step]:
+    """Ops on a matrix that keep its shape, so that any may follow any other."""
+    yield from map(_elementwise, (*UNARY, *BINARY))
+    yield lambda d, x: x * 0.3
+    yield lambda d, x: x * next(iter(d.known))
+    yield lambda d, x: x + d.constant((WIDTH,))
+    yield lambda d, x: ops.Activate(x, "relu")
+    yield lambda d, x: ops.Softmax(x, 1)
+    yield lambda d, x: ops.RmsNorm(x, d.constant((WIDTH,)), 1e-5)
+    yield lambda d, x: ops.Linear(x, d.weight(WIDTH, WIDTH, WeightFormat.F32))
+    yield lambda d, x: ops.MatMul(x, d.input((WIDTH, WIDTH)))
+    yield lambda d, x: ops.Transpose(ops.Transpose(x, (1, 0)), (1, 0))
+
+
+def _composed(d: Draw, first: Step, second: Step) -> Node:
+    return second(d, first(d, d.input((d.rows, WIDTH))))
+
+
+def _layer(d: Draw, format: WeightFormat, activation: Activation) -> Node:
+    """A decoder's layer, from the embedding to the last row's logits."""
+
+    def linear(x: Value) -> Value:
+        return ops.Linear(x, d.weight(WIDTH, WIDTH, format))
+
+    def norm(x: Value) -> Value:
+        return ops.RmsNorm(x, d.constant((WIDTH,)), 1e-5)
+
+    def cached(rows: Value) -> Value:
+        return ops.Scatter(d.input((SLOTS, HEADS, HEAD), DType.F16, "normal"), slots, rows)
+
+    edge = TensorType((d.rows,), DType.I32)
+    slots, start, stop = (
+        d.holding(edge, np.arange(d.count) * step + first) for step, first in ((1, 5), (0, 0), (1, 6))
+    )
+    cos, sin = (d.input((d.rows, HEAD // 2), values="normal") for _ in range(2))
+    x = ops.Gather(d.weight(SLOTS, WIDTH, format), d.indices((d.rows,), SLOTS)) + d.input((d.rows, WIDTH))
+    normed = norm(x)
+    q, k, v = (ops.Reshape(linear(normed) + d.constant((WIDTH,)), (d.rows, HEADS, HEAD)) for _ in range(3))
+    keys, values = cached(ops.Rotate(k, cos, sin)), cached(v)
+    heads = ops.Attention(ops.Rotate(q, cos, sin), keys, values, start, stop, 1 / HEAD)
+    x = x + linear(ops.Reshape(heads, (d.rows, WIDTH)))
+    normed = norm(x)
+    x = x + linear(ops.Activate(linear(normed), activation) * linear(normed))
+    return linear(norm(ops.LastRow(x)))

@@ -1,0 +1,54 @@
+"""The generated cases of each part. They depend on the seed, and on the quantized forms that the chip asks for."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from zlib import crc32
+
+import numpy as np
+
+from numerics.dtypes import DType
+from numerics.errors import ShimsError
+from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
+from registry.classes import ClassId
+from shims.planner.chip import Chip
+from shims.protocol import Native
+from shims.tools.conform.case import Case, Part
+from shims.tools.conform.draw import Draw, Form
+from shims.tools.conform.forms import forms_of
+from shims.tools.conform.scenes import scenes
+
+COMMON_FORMATS = (ONE_WORD, TWO_WORDS, QuantFormat(scale_by="row", zero_point=True), QuantFormat(cast=DType.BF16))
+
+
+class Suite:
+    def __init__(self, chip: Chip, seed: int, most: int | None) -> None:
+        """With `most`, each part has only that many cases, chosen by the seed."""
+        self._seed, self._most = seed, most
+        self._formats = tuple(dict.fromkeys([*_formats_asked(chip), *COMMON_FORMATS]))
+
+    def cases(self, part: Part) -> list[Case]:
+        if isinstance(part, ClassId):
+            return list(_drawn(part, forms_of(part, self._formats), self._seed, self._most))
+        singles = [Form(each.build, each.situations[:1]) for cls in ClassId for each in forms_of(cls, self._formats)]
+        return list(_drawn(part, [*scenes(), *singles], self._seed, self._most))
+
+
+def _drawn(part: Part, forms: Iterable[Form], seed: int, most: int | None = None) -> Iterator[Case]:
+    recipes = [(form.build, situation) for form in forms for situation in form.situations]
+    key = seed, crc32(part.encode())
+    for number in sorted(np.random.default_rng(key).permutation(len(recipes))[:most]):
+        build, situation = recipes[number]
+        draw = Draw(situation, np.random.default_rng((*key, number)))
+        yield Case.cut(part, situation.name, build(draw).results, draw.known, draw.count)
+
+
+def _formats_asked(chip: Chip) -> Sequence[QuantFormat]:
+    """Its answers to `activation` for a few ops of each form. A failure to answer is left for the op's own case."""
+    asked: list[QuantFormat | None] = []
+    for cls in ClassId:
+        probes = [Form(form.build, form.situations[:2]) for form in forms_of(cls, COMMON_FORMATS[:1])]
+        with suppress(ShimsError):
+            for case in _drawn(cls, probes if chip.supports(cls) == Native() else (), seed=0):
+                (op,) = case.graph.ops
+                asked += [chip.activation(op, number, case.graph) for number in range(len(op.operands))]
+    return [format for format in asked if format is not None]
