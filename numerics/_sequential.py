@@ -1,32 +1,60 @@
-"""A matrix product that rounds after every term. It is compiled: NumPy would take minutes over a model."""
+"""A matrix product that rounds after every term. It is compiled: NumPy would take many minutes over a model."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numba
 import numpy as np
 
 from numerics.dtypes import Array
+from numerics.rounding import Rounding
 
 _EXPONENT = np.uint64(0x7FF << 52)
 _SHIFT = 1.5 * 2.0**52
 """Adding and then subtracting this many steps rounds a float64 to whole steps, ties to even."""
+_TOGETHER = 8
+"""Rows of sums that stay in the fastest cache while one row of the right factor serves them all."""
+_TERMS_A_THREAD, _MOST_THREADS = 1 << 24, 8
 
 
-def _accumulate(
-    left: Array, right: Array, out: Array, eps: float, normal: float, flush: float, limits: Array, toward_zero: bool
-) -> None:
-    """out[p, q] += left[p, k] @ right[k, q]. `limits` holds the largest finite value and what lies beyond it."""
-    largest, beyond = limits[0], limits[1]
-    for p in range(left.shape[0]):
-        sums = out[p]
-        for k in range(left.shape[1]):
-            factor, row = left[p, k], right[k]
-            for q in range(len(row)):
-                x = np.float64(sums[q] + factor * row[q])
-                size = np.float64(abs(x))
-                step = max(np.uint64(size.view(np.uint64) & _EXPONENT).view(np.float64), normal) * eps
-                near = size + step * _SHIFT - step * _SHIFT
-                near -= step if toward_zero and near > size else 0.0
-                kept = (0.0 if near < flush else near) if near <= largest else beyond
-                sums[q] = np.copysign(kept, x) if size < np.inf else x
+def product(left: Array, right: Array, to: Rounding) -> Array:
+    """left[p, k] @ right[k, q], as float64."""
+    left, right = np.array(left, np.float64, order="C"), np.array(right, np.float64, order="C")
+    out = np.zeros((len(left), right.shape[1]))
+    threads = min(len(left) * right.size // _TERMS_A_THREAD, _MOST_THREADS, os.cpu_count() or 1)
+    if threads < 2:
+        _kernel(to)(left, right, out)
+        return out
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(_kernel(to), np.array_split(left, threads), [right] * threads, np.array_split(out, threads)))
+    return out
 
 
-accumulate = numba.njit(nogil=True)(_accumulate)
+@cache
+def _kernel(to: Rounding) -> Callable[[Array, Array, Array], None]:
+    """out += left @ right, with the way of rounding compiled in."""
+    normal, largest, eps = to.dtype.smallest_normal, to.dtype.largest, 2 * to.dtype.unit_roundoff
+    toward_zero, flushes, clamps = to.toward_zero, to.flush_to_zero, to.clamps
+    infinity = float(to.dtype.round(np.array(np.inf)))
+
+    def accumulate(left: Array, right: Array, out: Array) -> None:
+        for first in range(0, len(left), _TOGETHER):
+            for k in range(len(right)):
+                for p in range(first, min(first + _TOGETHER, len(left))):
+                    factor = left[p, k]
+                    for q in range(right.shape[1]):
+                        x = out[p, q] + factor * right[k, q]
+                        power = float(np.uint64(np.float64(x).view(np.uint64) & _EXPONENT).view(np.float64))
+                        power = power if power > normal else normal
+                        near = x + power * (eps * _SHIFT) - power * (eps * _SHIFT)
+                        if toward_zero and abs(near) > abs(x):
+                            near -= np.copysign(power * eps, x)
+                        if flushes and abs(near) < normal:
+                            near = 0.0
+                        beyond = np.copysign(largest, x) if clamps and abs(x) < np.inf else x * infinity
+                        out[p, q] = near if abs(near) <= largest else beyond
+
+    compiled: Callable[[Array, Array, Array], None] = numba.njit(nogil=True)(accumulate)
+    return compiled

@@ -24,7 +24,10 @@ def dot(a: Array, b: Array, accumulator: Rounding) -> Array:
     if accumulator.dtype is not DType.F64 and (accumulator.dtype is not DType.F32 or accumulator.toward_zero):
         return _in_order(a, b, accumulator)
     left, right = (x.astype(accumulator.dtype.numpy, copy=False) for x in (a, b))
-    product = left @ right
+    if left.ndim == right.ndim == 2 and len(left) == 1 and right.flags.f_contiguous:
+        product = np.vecdot(right.T, left)[None]  # BLAS would wake its threads, which is slow on busy cores
+    else:
+        product = left @ right
     if accumulator.saturate and not np.isfinite(product).all():
         product = a.astype(np.float64) @ b
     return accumulator(product)
@@ -48,18 +51,14 @@ def approximate(exact: Array, x: Array, by: Approximation) -> Array:
 
 
 def _in_order(a: Array, b: Array, to: Rounding) -> Array:
-    from numerics._sequential import accumulate  # only these chips need numba
+    from numerics._sequential import product  # only these chips need numba
 
     # The kernel runs a row of sums side by side. A weight lies transposed, so its product is best taken that way.
     if turned := a.shape[-2] >= min(b.shape[-1], WIDE_ENOUGH):
         a, b = b.swapaxes(-1, -2), a.swapaxes(-1, -2)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     left, right = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
-    out = np.zeros((*batch, a.shape[-2], b.shape[-1]))
-    normal, largest = to.dtype.smallest_normal, to.dtype.largest
-    limits = np.array([largest, largest if to.clamps else to.dtype.round(np.array(np.inf))])
+    out = np.empty((*batch, a.shape[-2], b.shape[-1]))
     for at in np.ndindex(batch):
-        factors = (np.array(x[at], np.float64, order="C") for x in (left, right))
-        eps = 2 * to.dtype.unit_roundoff
-        accumulate(*factors, out[at], eps, normal, normal * to.flush_to_zero, limits, to.toward_zero)
+        out[at] = product(left[at], right[at], to)
     return out.swapaxes(-1, -2) if turned else out

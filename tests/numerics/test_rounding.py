@@ -52,6 +52,12 @@ def test_a_narrow_accumulator_is_rounded_after_every_term(dtype, way, rows):
     np.testing.assert_array_equal(dot(a, b.astype(np.float64), to), expected)
 
 
+def test_a_product_large_enough_for_threads():
+    rng, to = np.random.default_rng(0), Rounding(DType.F16)
+    a, b = rng.standard_normal((301, 400)), rng.standard_normal((400, 303))
+    np.testing.assert_array_equal(dot(a, b, to)[[0, 150, 300]], dot(a[[0, 150, 300]], b, to))
+
+
 def test_an_f16_sum_of_ones_stalls_at_2048():
     assert total(np.ones((3000, 2)), 0, Rounding(DType.F16)).tolist() == [[2048, 2048]]
     assert total(np.ones((3000, 2)), 0, Rounding(DType.F32)).tolist() == [[3000, 3000]]
