@@ -1,12 +1,13 @@
 """A check and a sweep as text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import reduce
 
 from registry.bounds.verdict import UNDECLARED
-from registry.text import printable, without_layer
+from registry.text import printable
 from shims.planner.explain import describe
 from shims.tools.check.report import Agreement, CheckReport, LaunchCheck, PlanCheck, SweepReport
+from shims.tools.tables import by_layer, counted, table
 
 
 def check_text(report: CheckReport) -> str:
@@ -29,23 +30,19 @@ def sweep_text(report: SweepReport) -> str:
             notes.append(f"{label} did not run: {printable(setting.error)}")
         elif setting.emulated:
             notes.append(f"{label}: {setting.emulated} launches are emulated, so the speed is not the chip's")
-    table = _table(("setting", "plan", "rows", "drift", "KL", "same top", "speed"), rows, words=2)
-    return "\n".join([report.model, *table, *notes])
+    heading = "setting", "plan", "rows", "drift", "KL", "same top", "speed"
+    return "\n".join([report.model, *table(heading, rows, "<<>>>>>"), *notes])
 
 
 def _plan(plan: PlanCheck) -> Iterator[str]:
     """Launches that differ only in their layer share a line, with the worst of their figures."""
-    alike: dict[tuple[str, bool, bool], list[LaunchCheck]] = {}
-    for launch in plan.launches:
-        alike.setdefault((without_layer(launch.name), launch.emulated, launch.within), []).append(launch)
     rows = []
-    for (folded, emulated, within), group in alike.items():
+    for name, group in by_layer(plan.launches, lambda each: each.name, lambda each: (each.emulated, each.within)):
         worst = reduce(LaunchCheck.worse, group)
-        name = printable(f"{folded} x{len(group)}" if len(group) > 1 else worst.name)
         figures = map(_figure, (worst.error, worst.bound, worst.ratio, worst.drift))
-        rows.append((name, "emulated" if emulated else "kernel", *figures, "" if within else "BROKEN"))
-    yield f"{plan.name} plan, {plan.rows} row{'s' * (plan.rows != 1)}"
-    yield from _table(("launch", "run as", "error", "bound", "ratio", "drift", ""), rows, words=2)
+        rows.append((name, "emulated" if worst.emulated else "kernel", *figures, "" if worst.within else "BROKEN"))
+    yield f"{plan.name} plan, {counted(plan.rows, 'row')}"
+    yield from table(("launch", "run as", "error", "bound", "ratio", "drift", ""), rows, "<<>>>><")
     if plan.end is not None:
         yield f"  end to end: {_end(plan.end)}"
 
@@ -74,11 +71,3 @@ def _figure(number: float | None) -> str:
     if number is None:
         return "-"
     return f"{number:.2f}" if 0.1 <= number < 1000 else f"{number:.1e}" if number else "0"
-
-
-def _table(heading: Sequence[str], rows: Sequence[Sequence[str]], words: int) -> Iterator[str]:
-    """The first `words` columns are set to the left, and the rest to the right."""
-    widths = [max(map(len, column)) for column in zip(heading, *rows, strict=True)]
-    for row in heading, *rows:
-        cells = (cell.ljust(widths[at]) if at < words else cell.rjust(widths[at]) for at, cell in enumerate(row))
-        yield f"  {'  '.join(cells)}".rstrip()
