@@ -14,7 +14,7 @@ from registry.bounds import Verdict, judge
 from registry.emulation import emulate
 from registry.graph import TensorGraph
 from registry.meaning import constant_values
-from registry.node import Constant, Node, Value
+from registry.node import Constant, Node
 from registry.ops import Op, Quantize
 from registry.ops.composite import Decomposable
 from registry.text import call_text
@@ -126,7 +126,7 @@ class Examiner:
                 if not lowered:
                     results = self._emulate(op, operands, case.rows)
                 elif stray is None:
-                    results, verdict = self._kernel(op, operands, case.rows)
+                    results, verdict = self._kernel(op, operands, case.rows, values)
                     ratio = max(ratio, verdict.ratio)
                 else:
                     self._must_fail(op, operands, case.rows, stray)
@@ -155,16 +155,14 @@ class Examiner:
         if any(run.failure is None for run in self._bench(op, operands, rows).run(self._device)):
             raise Broken("unchecked index", f"the index {stray} is out of range, but no launch failed")
 
-    def _kernel(self, op: Op, operands: Sequence[Array], rows: int) -> tuple[Sequence[Array], Verdict]:
+    def _kernel(
+        self, op: Op, operands: Sequence[Array], rows: int, values: Mapping[Node, Array]
+    ) -> tuple[Sequence[Array], Verdict]:
         contract, bench = self._chip.contract, self._bench(op, operands, rows)
-        read: Mapping[Value, Array] = bench.as_read()
-        for x, array in zip(op.operands, operands, strict=True):
-            if isinstance(x, Quantize) and x in read:
-                kept = judge(Quantize(x.x, x.format), [array], [read[x]], rows, contract)
-                if not kept.within:
-                    raise Broken(
-                        "bound", f"its layout for {x.type} does not hold what is packed into it: {kept.reason}"
-                    )
+        read = bench.as_read()
+        for x, array in read.items():
+            if isinstance(x, Quantize) and not (kept := judge(x, [values[x.x]], [array], rows, contract)).within:
+                raise Broken("bound", f"its layout for {x.type} does not hold what is packed into it: {kept.reason}")
         runs = bench.run(self._device)
         if failure := next((run.failure for run in runs if run.failure), None):
             raise Broken("launch", failure)

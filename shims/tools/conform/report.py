@@ -38,6 +38,10 @@ class Tally(Record):
     refusals: dict[str, int]
     """How many cases were refused for each reason."""
 
+    @property
+    def accepted(self) -> int:
+        return self.kernel + self.decomposed + self.emulated + self.failed
+
 
 class ConformReport(Report):
     chip: str

@@ -15,7 +15,7 @@ from shims.models.arguments import whole
 from shims.models.model import Model
 from shims.models.subject import GraphSubject, ModelSubject, Subject
 from shims.planner.chip import Chip, as_names
-from shims.protocol import Linked, Shim
+from shims.protocol import Decompose, Linked, Shim
 from shims.tools.baseline import Comparison, Status, against_baseline, read_baseline
 from shims.tools.conform import casefile, coverage, typecheck
 from shims.tools.conform.case import PARTS, Case, Part
@@ -33,6 +33,7 @@ File: TypeAlias = str | os.PathLike[str]
 TOOL = "conform"
 TIMEOUT = 120.0
 LONGEST_TIMEOUT = 1e6
+COMPOSITE = (ClassId.ACTIVATION, ClassId.SOFTMAX, ClassId.RMS_NORM, ClassId.ROTATION, ClassId.ATTENTION)
 
 
 def conform(
@@ -95,6 +96,8 @@ def conform(
         for part in chosen:
             if isinstance(part, ClassId) or (part == "rules" and ledger.rules):
                 _test(part, cases_of(part), worker, ledger, max_elements, require_kernels)
+        if not saved and source is None and max_cases is None:
+            _find_dead_ends(chip, ledger)
         comparison = None if baseline is None else _compared(ledger, baseline, chosen, update_baseline, require_kernels)
         failures = _explained(ledger, comparison, chip, None if saved else worker, None if save is None else Path(save))
     return ConformReport(
@@ -157,6 +160,17 @@ def _test(
             outcomes.append((case, outcome))
             advance(1)
     ledger.enter(part, outcomes, skipped=len(cases) - len(fitting))
+
+
+def _find_dead_ends(chip: Chip, ledger: Ledger) -> None:
+    """Parts may be past a limit of the chip's, but not those of every op that a graph could hold."""
+    for cls in COMPOSITE:
+        tally = ledger.classes.get(cls)
+        if tally and tally.refused and not tally.accepted and chip.supports(cls) == Decompose():
+            reason = (
+                f"no op of this class ends in accepted parts: {max(tally.refusals, key=tally.refusals.__getitem__)}"
+            )
+            ledger.fail(Failure(part=cls, case="every case", fault="decomposition", reason=reason))
 
 
 def _compared(ledger: Ledger, path: File, parts: Sequence[Part], update: bool, require_kernels: bool) -> Comparison:
