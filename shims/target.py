@@ -13,6 +13,10 @@ class Static:
 
     value: int
 
+    def __post_init__(self) -> None:
+        # numba takes the literals True and 1 for one type, and whichever came first would stand for both.
+        object.__setattr__(self, "value", int(self.value))
+
 
 @dataclass(frozen=True)
 class Target:
