@@ -16,6 +16,8 @@ from shims.planner.chip import Chip
 
 WANTED = "`supports` must be a `match` on its parameter that names every class and ends in `assert_never`"
 
+_WHOLE_FILE = re.compile(r"#\s*(type:\s*ignore|mypy:.*(ignore.errors|disable.error.code.*arg-type))")
+
 
 def unanswered(chip: Chip) -> Iterator[tuple[ClassId, str]]:
     for cls in ClassId:
@@ -41,7 +43,8 @@ def dodges(supports: Callable[..., object]) -> list[str]:
             found = list(_Reader(definition, function, next(iter(inspect.signature(supports).parameters), "")).dodges())
         case _:
             found = [(first, WANTED)]
-    silenced = (at for at, line in enumerate(lines, first) if re.search(r"#\s*type:\s*ignore|no_type_check", line))
+    silenced = [at for at, line in enumerate(lines, first) if re.search(r"#\s*type:\s*ignore|no_type_check", line)]
+    silenced += [at for at, line in enumerate(inspect.findsource(function)[0], 1) if _WHOLE_FILE.match(line)]
     found += [(at, "this silences the type check") for at in silenced]
     return [f"{file}:{line}: {why}" for line, why in found]
 

@@ -28,6 +28,7 @@ Step = Callable[[Draw, Value], Value]
 def scenes() -> Iterator[Form]:
     for format in WeightFormat.F32, WeightFormat.Q8_0:
         yield from (form((*PLAIN, *BRIEF), _layer, format, kind) for kind in get_args(Activation))
+        yield form(BRIEF, _layer, format, "silu", last_only=True)
     steps = list(_steps())
     yield from (form(PLAIN, _composed, *pair) for pair in product(steps, repeat=2))
     for kind, number in product(BINARY, SCALARS):
@@ -60,8 +61,8 @@ def _composed(d: Draw, first: Step, second: Step) -> Node:
     return second(d, first(d, d.input((d.rows, WIDTH))))
 
 
-def _layer(d: Draw, format: WeightFormat, activation: Activation) -> Node:
-    """A decoder's layer, from the embedding to the last row's logits."""
+def _layer(d: Draw, format: WeightFormat, activation: Activation, last_only: bool = False) -> Node:
+    """A decoder's layer, from the embedding to the logits."""
 
     def linear(x: Value) -> Value:
         return ops.Linear(x, d.weight(WIDTH, WIDTH, format))
@@ -85,4 +86,4 @@ def _layer(d: Draw, format: WeightFormat, activation: Activation) -> Node:
     x = x + linear(ops.Reshape(heads, (d.rows, WIDTH)))
     normed = norm(x)
     x = x + linear(ops.Activate(linear(normed), activation) * linear(normed))
-    return linear(norm(ops.LastRow(x)))
+    return linear(norm(ops.LastRow(x) if last_only else x))

@@ -44,8 +44,10 @@ def shrink(case: Case, fails: Callable[[Case], bool], attempts: int) -> Case:
 def within(case: Case, elements: int) -> Case | None:
     """The case with its largest sizes cut until no tensor has more than so many elements, if that can be done."""
     while case.elements > elements:
-        cuts = (_resized(case, dim, size) for dim in _dims(case) for size in reversed(_below(most(dim))[:-1] or [1]))
-        if (cut := next((cut for cut in cuts if cut and cut.elements < case.elements), None)) is None:
+        largest = max((type for node in case.graph.nodes for type in node.types), key=lambda type: type.size)
+        dims = sorted(_dims(case), key=lambda dim: dim not in largest.shape)
+        halved = ((dim, size) for dim in dims for size in reversed(_below(most(dim))) if 2 * size <= most(dim))
+        if (cut := next(filter(None, (_resized(case, dim, size) for dim, size in halved)), None)) is None:
             return None
         case = cut
     return case

@@ -1,7 +1,9 @@
 """The generated cases of each part. They depend on the seed, and on the quantized forms that the chip asks for."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
+from itertools import product
 from zlib import crc32
 
 import numpy as np
@@ -10,21 +12,24 @@ from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
 from registry.classes import ClassId
+from registry.graph import TensorGraph
+from registry.node import Input
 from shims.planner.chip import Chip
 from shims.protocol import Native
 from shims.tools.conform.case import Case, Part
-from shims.tools.conform.draw import Draw, Form
+from shims.tools.conform.draw import FEW, MANY, THOROUGH, Draw, Form, Situation
 from shims.tools.conform.forms import forms_of
 from shims.tools.conform.scenes import scenes
 
 COMMON_FORMATS = (ONE_WORD, TWO_WORDS, QuantFormat(scale_by="row", zero_point=True), QuantFormat(cast=DType.BF16))
+PROBES = [Situation("probe", rows, (32,), (32,)) for rows in (FEW, MANY)]
 
 
 class Suite:
     def __init__(self, chip: Chip, seed: int, most: int | None) -> None:
         """With `most`, each part has only that many cases, chosen by the seed."""
         self._seed, self._most = seed, most
-        self._formats = tuple(dict.fromkeys([*_formats_asked(chip), *COMMON_FORMATS]))
+        self._formats = cache(lambda: tuple(dict.fromkeys([*_formats_asked(chip), *COMMON_FORMATS])))
 
     def cases(self, part: Part) -> list[Case]:
         if isinstance(part, ClassId):
@@ -42,13 +47,15 @@ def _drawn(part: Part, forms: Iterable[Form], seed: int, most: int | None = None
         yield Case.cut(part, situation.name, build(draw).results, draw.known, draw.count)
 
 
-def _formats_asked(chip: Chip) -> Sequence[QuantFormat]:
-    """Its answers to `activation` for a few ops of each form. A failure to answer is left for the op's own case."""
-    asked: list[QuantFormat | None] = []
+def _formats_asked(chip: Chip) -> Iterator[QuantFormat]:
+    """Its answers to `activation` for the usual forms. A failure to answer is left for the op's own case."""
+    random = np.random.default_rng(0)
     for cls in ClassId:
-        probes = [Form(form.build, form.situations[:2]) for form in forms_of(cls, COMMON_FORMATS[:1])]
         with suppress(ShimsError):
-            for case in _drawn(cls, probes if chip.supports(cls) == Native() else (), seed=0):
-                (op,) = case.graph.ops
-                asked += [chip.activation(op, number, case.graph) for number in range(len(op.operands))]
-    return [format for format in asked if format is not None]
+            forms = forms_of(cls, lambda: COMMON_FORMATS[:1]) if chip.supports(cls) == Native() else ()
+            for form, probe in product((form for form in forms if form.situations is THOROUGH), PROBES):
+                draw = Draw(probe, random)
+                outputs = {str(number): value for number, value in enumerate(form.build(draw).results)}
+                graph = TensorGraph((x for x in draw.known if isinstance(x, Input)), outputs)
+                op = graph.ops[-1]
+                yield from filter(None, (chip.activation(op, number, graph) for number in range(len(op.operands))))

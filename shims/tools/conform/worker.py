@@ -63,6 +63,8 @@ class Worker:
             ours.close()
             _serve(self._chip, theirs)
         theirs.close()
+        with suppress(OSError):
+            os.setpgid(pid, pid)  # so that a simulator which the device started ends with it
         return pid, ours
 
     def _stop(self, patience: float) -> int:
@@ -74,7 +76,9 @@ class Worker:
             if patience:
                 pipe.send(None)
                 pipe.poll(patience)
-        os.kill(pid, signal.SIGKILL)
+        for kill in os.killpg, os.kill:
+            with suppress(OSError):
+                kill(pid, signal.SIGKILL)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 

@@ -154,3 +154,8 @@ class Honest(HostLink):
 
     def attend(self, query, keys, values, seen):
         return self.softmax(None, keys[seen] @ query) @ values[seen]
+
+
+class Unfinished(Honest):
+    def lowers(self, cls):
+        return cls is not ClassId.RMS_NORM

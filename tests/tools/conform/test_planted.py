@@ -6,11 +6,14 @@ from shims import ClassId, conform
 from tests.tools.conform.honest import Honest
 from tests.tools.conform.planted import PLANTED, Hangs
 
+SAMPLES = {"elementwise": 300, "product": 60, "move": 60, "reduce": 100}
+"""Of the classes that have many cases."""
+
 
 @pytest.mark.parametrize("name", PLANTED)
 def test_a_planted_fault_is_caught_and_named(name):
     chip, part, fault, words = PLANTED[name]
-    report = conform(chip(), parts=[part])
+    report = conform(chip(), parts=[part], max_cases=SAMPLES.get(part), max_elements=50_000)
     assert not report.ok
     assert [each for each in report.failures if each.fault == fault and words in each.reason], str(report)
     assert f"FAILED {part} ({fault})" in str(report)
@@ -27,15 +30,19 @@ def test_the_cases_after_a_crash_still_run():
     assert 0 < tally.failed < tally.kernel == honest.kernel - tally.failed
 
 
-def test_the_chip_without_faults_passes_every_case():
-    report = conform(Honest(), require_kernels=True, mypy=False)
+def test_the_chip_without_faults_passes():
+    report = conform(Honest(), require_kernels=True, mypy=False, max_cases=60, max_elements=50_000)
+    rules = conform(Honest(), parts=["rules"])
+    assert rules.ok and all(rules.rules.values()), str(rules)
     assert report.ok, str(report)
-    assert all(report.rules.values())
     assert report.classes["product"].kernel and report.classes["rotation"].decomposed
     assert set(report.classes["prefill_attention"].refusals) == {"it has no tiles"}
 
 
-@pytest.mark.parametrize("seed", range(1, 101))
-def test_it_raises_no_alarm_at_other_seeds(seed):
-    report = conform(Honest(), parts=list(ClassId), seed=seed, max_cases=2, max_elements=4096)
-    assert report.ok, str(report)
+def test_it_raises_no_alarm_at_a_hundred_seeds():
+    """A few cases at each. benchmarks/conform_sweep.py runs more."""
+    classes = list(ClassId)
+    for seed in range(1, 101):
+        parts = [classes[(3 * seed + step) % len(classes)] for step in range(3)]
+        report = conform(Honest(), parts=parts, seed=seed, max_cases=3, max_elements=4096)
+        assert report.ok, str(report)

@@ -3,7 +3,7 @@
 The forms are the same at every seed, so a chip that compiles a kernel for each compiles a bounded number.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import assert_never
 
 from numerics.quant import QuantFormat
@@ -12,8 +12,8 @@ from shims.tools.conform.draw import Form
 from shims.tools.conform.forms import attention, elementwise, movement, products, rows
 
 
-def forms_of(cls: ClassId, formats: Sequence[QuantFormat]) -> Iterable[Form]:
-    """`formats` are the quantized forms to be written."""
+def forms_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) -> Iterable[Form]:
+    """`formats` gives the quantized forms to be written."""
     match cls:
         case ClassId.ELEMENTWISE:
             return elementwise.singles()
@@ -28,7 +28,7 @@ def forms_of(cls: ClassId, formats: Sequence[QuantFormat]) -> Iterable[Form]:
         case ClassId.SCATTER:
             return movement.scatters()
         case ClassId.QUANTIZE:
-            return rows.quantizes(formats)
+            return rows.quantizes(formats())
         case ClassId.ACTIVATION:
             return elementwise.activations()
         case ClassId.SOFTMAX:
@@ -42,7 +42,7 @@ def forms_of(cls: ClassId, formats: Sequence[QuantFormat]) -> Iterable[Form]:
         case ClassId.ADD_NORM:
             return rows.norms(residual=True)
         case ClassId.NORM_QUANT:
-            return rows.quantized_norms(formats)
+            return rows.quantized_norms(formats())
         case ClassId.PRODUCT_EPILOGUE:
             return products.with_epilogue()
         case ClassId.MERGED_PRODUCT:
@@ -50,11 +50,11 @@ def forms_of(cls: ClassId, formats: Sequence[QuantFormat]) -> Iterable[Form]:
         case ClassId.GATED_PRODUCT:
             return products.gated()
         case ClassId.GATED_QUANT:
-            return products.gated_and_quantized(formats)
+            return products.gated_and_quantized(formats())
         case ClassId.ROTATE_WRITE:
             return attention.cache_writes()
         case ClassId.ATTENTION_QUANT:
-            return attention.quantized_attentions(formats)
+            return attention.quantized_attentions(formats())
         case ClassId.ELEMENTWISE_CHAIN:
             return elementwise.chains()
         case _:

@@ -1,0 +1,63 @@
+"""The conformance runs that are too long for the test suite.
+
+python -m benchmarks.conform_sweep knobs                  # the lane, at each value of each knob
+python -m benchmarks.conform_sweep seeds --max-cases 10   # correct chips, at 100 seeds
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from time import perf_counter
+
+from shims import ClassId, Knobs, LaneShim, Q8MatKind, Shim, conform
+from tests.tools.conform.honest import Honest
+
+Run = tuple[str, Shim, int, Sequence[str] | None]
+"""A label, a chip, a seed, and the parts that the setting bears on, if not all."""
+
+ROUNDING = [cls for cls in ClassId if "product" in cls or cls in (ClassId.GATED_QUANT, ClassId.PREFILL_ATTENTION)]
+FUSED = [ClassId.NORM_QUANT, ClassId.GATED_QUANT, ClassId.ATTENTION_QUANT, "rules"]
+CACHED = [ClassId.SCATTER, ClassId.ROTATE_WRITE, ClassId.DECODE_ATTENTION]
+
+
+def knobs() -> Iterator[Run]:
+    """Kernels differ by activations and instruction set together, so those two are crossed."""
+    for isa in "auto", "portable":
+        for kind in Q8MatKind:
+            lane = LaneShim(Knobs(isa=isa, activations=kind))
+            yield f"isa={isa} activations={kind}", lane, 0, None if kind is Knobs().activations else ROUNDING
+    yield "batch", LaneShim(batch=True), 0, [*ROUNDING, ClassId.DECODE_ATTENTION, ClassId.ATTENTION_QUANT]
+    yield "fuse_quant=false", LaneShim(Knobs(fuse_quant=False)), 0, FUSED
+    yield "cache_precision=f32", LaneShim(Knobs(cache_precision="f32")), 0, CACHED
+    yield "recurrent_state=bf16", LaneShim(Knobs(recurrent_state="bf16")), 0, CACHED
+    for threads in 1, 3:
+        yield f"threads={threads}", LaneShim(Knobs(threads=threads)), 0, list(ClassId)
+
+
+def seeds() -> Iterator[Run]:
+    kinds = list(Q8MatKind)
+    for seed in range(1, 101):
+        kind = kinds[seed % len(kinds)]
+        yield f"seed {seed}, NumPy chip", Honest(), seed, None
+        yield f"seed {seed}, activations={kind}", LaneShim(Knobs(activations=kind)), seed, None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sweep", choices=["knobs", "seeds"])
+    parser.add_argument("--max-cases", type=int, help="of each class; by default, all")
+    options = parser.parse_args()
+    passed = failed = 0
+    for label, shim, seed, parts in knobs() if options.sweep == "knobs" else seeds():
+        start = perf_counter()
+        report = conform(shim, parts=parts, seed=seed, max_cases=options.max_cases, mypy=False, save="conform-failures")
+        summary = str(report).splitlines()[-1] if report.ok else report
+        print(f"{label} ({perf_counter() - start:.0f} s): {summary}", flush=True)
+        passed += sum(tally.kernel + tally.decomposed for tally in report.classes.values())
+        failed += len(report.failures)
+    print(f"{passed:,} cases passed on kernels, and {failed:,} failed")
+    sys.exit(1 if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""The lane conforms. Each new kernel takes a while to compile, so these are samples: conform_sweep.py runs it all."""
+
+import pytest
+
+from shims import ClassId, Knobs, LaneShim, conform
+
+PRODUCTS = [ClassId.PRODUCT, ClassId.MERGED_PRODUCT, ClassId.GATED_QUANT]
+FUSED_QUANTIZES = [ClassId.NORM_QUANT, ClassId.GATED_QUANT, ClassId.ATTENTION_QUANT]
+ATTENTIONS = [ClassId.DECODE_ATTENTION, ClassId.PREFILL_ATTENTION]
+
+SETTINGS = {
+    "one word": (LaneShim(Knobs(activations="int8_act")), [*PRODUCTS, ClassId.PREFILL_ATTENTION]),
+    "dequant": (LaneShim(Knobs(activations="dequant")), [*PRODUCTS, ClassId.PREFILL_ATTENTION]),
+    "portable": (LaneShim(Knobs(isa="portable")), [ClassId.PRODUCT, ClassId.NORM_QUANT, *ATTENTIONS]),
+    "batch": (LaneShim(batch=True), [ClassId.PRODUCT, ClassId.DECODE_ATTENTION]),
+    "three threads": (LaneShim(Knobs(threads=3)), [ClassId.PRODUCT, ClassId.DECODE_ATTENTION]),
+}
+
+
+@pytest.mark.conform("lane", max_cases=12, require_kernels=True, parts=list(ClassId))
+def test_at_its_default_knobs(conformance):
+    assert conformance.ok, str(conformance)
+    assert all(tally.kernel for tally in conformance.classes.values())
+
+
+def test_its_answers_and_its_rule():
+    report = conform(LaneShim(), parts=["coverage", "rules"])
+    assert report.ok and report.rules["attention_quant"], str(report)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_at_other_settings(name):
+    lane, parts = SETTINGS[name]
+    report = conform(lane, parts=parts, max_cases=5, require_kernels=True)
+    assert report.ok, str(report)
+    assert all(tally.kernel for tally in report.classes.values())
+
+
+def test_without_fused_quantizes_it_refuses_them():
+    report = conform(LaneShim(Knobs(fuse_quant=False)), parts=FUSED_QUANTIZES, max_cases=5)
+    assert report.ok
+    assert [tally.refusals for tally in report.classes.values()] == [{"fuse_quant is off": 5}] * 3
