@@ -13,7 +13,7 @@ from registry.graph import TensorGraph
 from registry.ops import Op
 from registry.rules import SHARED
 from registry.rules.rule import Rule
-from shims.planner.record import PlanError
+from shims.planner.record import PlanError, Refusal
 from shims.protocol import After, Before, Decompose, End, Fits, Holding, Link, Linked, Native, Refuse, Shim, Support
 from shims.runtime.link import PaperLink
 
@@ -83,6 +83,11 @@ class Chip:
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
         answer = self._if_answered(self.shim.activation, consumer, operand, g)
         return self._checked("activation", answer, QuantFormat, type(None))
+
+    def reject(self, refusals: list[Refusal]) -> None:
+        """A stage ends here if any op cannot run. If this returns, as it does for a survey, they are emulated."""
+        if refusals:
+            raise PlanError.listing(refusals)
 
     def _if_answered(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
         try:

@@ -1,7 +1,8 @@
 """Stage 4: give every value a place, and lower every op to launches. Nothing is compiled or read yet."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from numerics.errors import ShimsError
@@ -12,9 +13,8 @@ from shims.planner.aliasing import is_view, make_safe, owners
 from shims.planner.arena import Lifetime, lay_out
 from shims.planner.chip import Chip
 from shims.planner.load import Residence
-from shims.planner.partition import require_accepted
-from shims.planner.record import Decision, PlanError, Refusal
-from shims.protocol import Buffer, Launch, Placed, Region, Site
+from shims.planner.record import Decision, Refusal
+from shims.protocol import Buffer, Launch, Packing, Placed, Region, Site
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,34 +43,42 @@ class Schedule:
 
 def compile_graph(graph: TensorGraph, chip: Chip, residence: Residence, record: list[Decision]) -> Schedule:
     graph, commits = make_safe(graph, record)
-    require_accepted(graph.ops, graph, chip)
+    refused = {op: objection.why for op in graph.ops if (objection := chip.objection(op, graph))}
+
+    @contextmanager
+    def lowering(op: Op) -> Iterator[None]:
+        try:
+            yield
+        except ShimsError as error:
+            refused[op] = f"it was accepted, but cannot be lowered: {error}"
+
     link = chip.link
     order = sorted((op for op in graph.ops if not is_view(op)), key=lambda op: op in commits)
     has_kernels = {cls: chip.ask(link.lowers, cls) for cls in {op.cls for op in order}}
-    scratch = {op: chip.ask(link.scratch, op) for op in order if has_kernels[op.cls]}
+    scratch: dict[Op, int] = {}
+    wanted: dict[tuple[Op, int], tuple[Constant, Packing]] = {}
+    for op in (op for op in order if has_kernels[op.cls] and op not in refused):
+        with lowering(op):
+            weights = ((i, x) for i, x in enumerate(op.operands) if isinstance(x, Constant))
+            wanted |= {(op, i): (x, chip.ask(link.packing, op, i)) for i, x in weights}
+            scratch[op] = chip.ask(link.scratch, op)
     places, scratches, arena = _place(graph, order, commits, scratch, chip, residence)
-    wanted = {
-        (op, i): (x, chip.ask(link.packing, op, i))
-        for op in scratch
-        for i, x in enumerate(op.operands)
-        if isinstance(x, Constant)
-    }
     constants = dict(zip(wanted, residence.place_constants(list(wanted.values())), strict=True))
 
-    steps, refusals = [], []
+    steps = []
     for op, name in zip(order, _names(order), strict=True):
-        if op not in scratch:
-            steps.append(Step(name, op, None, ()))
+        step = Step(name, op, None, ())
+        if op in scratch:
+            operands = tuple(constants.get((op, i)) or places[x] for i, x in enumerate(op.operands))
+            site = Site(operands, tuple(places[result] for result in op.results), scratches[op], op.operands)
+            with lowering(op):
+                step = Step(name, op, site, tuple(chip.ask(link.lower, op, site)))
+        if op in refused:
+            record.append(Decision.about(op, "compile", "refused", op.cls.name, refused[op]))
+        elif step.emulated:
             record.append(Decision.about(op, "compile", "emulated", op.cls.name, "the chip has no kernel for it"))
-            continue
-        operands = tuple(constants.get((op, i)) or places[x] for i, x in enumerate(op.operands))
-        site = Site(operands, tuple(places[result] for result in op.results), scratches[op], op.operands)
-        try:
-            steps.append(Step(name, op, site, tuple(chip.ask(link.lower, op, site))))
-        except ShimsError as error:
-            refusals.append(Refusal(op, chip.name, f"it was accepted, but cannot be lowered: {error}"))
-    if refusals:
-        raise PlanError.listing(refusals)
+        steps.append(step)
+    chip.reject([Refusal(op, chip.name, refused[op]) for op in graph.ops if op in refused])
     return Schedule(graph, tuple(steps), places, arena)
 
 
