@@ -2,11 +2,10 @@
 
 from registry.graph import TensorGraph
 from registry.node import Value, named
-from registry.ops import Op
 from registry.ops.composite import Decomposable
 from shims.planner.chip import Chip
 from shims.planner.prepare import simplify
-from shims.planner.record import Decision, PlanError, Refusal
+from shims.planner.record import Decision, Refusal
 from shims.protocol import Decompose
 
 
@@ -25,21 +24,13 @@ def partition(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorG
             else:
                 base = ", but a base class has no parts" if chip.supports(op.cls) == Decompose() else ""
                 refusals.append(Refusal(op, chip.name, objection.why + base))
-        if parts:
-            graph = simplify(graph.replaced(parts))
-        elif refusals:
-            raise PlanError.listing(refusals)
-        else:
+        if not parts:
+            chip.reject(refusals)
             return graph
+        graph = simplify(graph.replaced(parts))
 
 
 def decomposed(op: Decomposable) -> dict[Value, Value]:
     """Each result with what replaces it. The parts' names say what they are parts of."""
     with named(f"{op.name}/{op.mnemonic}" if op.name else op.mnemonic):
         return dict(zip(op.results, op.parts(), strict=True))
-
-
-def require_accepted(ops: tuple[Op, ...], graph: TensorGraph, chip: Chip) -> None:
-    refusals = [Refusal(op, chip.name, objection.why) for op in ops if (objection := chip.objection(op, graph))]
-    if refusals:
-        raise PlanError.listing(refusals)

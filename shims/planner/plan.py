@@ -55,7 +55,10 @@ def plan(graph: TensorGraph, shim: Shim, *, held: Iterable[str] = (), share: "Pl
         raise PlanError(f"a plan for {chip.name} cannot share memory with one for {share.chip}")
     if share is not None and share.contract != chip.contract:
         raise PlanError(f"two plans for {chip.name} cannot share memory: the contracts differ")
-    residence = Residence(chip) if share is None else share._residence
+    return staged(graph, chip, Residence(chip) if share is None else share._residence)
+
+
+def staged(graph: TensorGraph, chip: Chip, residence: Residence) -> "Plan":
     record: list[Decision] = []
     prepared = prepare(graph, chip.contract)
     partitioned = partition(prepared, chip, record)
