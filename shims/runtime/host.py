@@ -40,6 +40,11 @@ class HostDevice:
         self.threads = threads
         self._memory: dict[Region, Bytes] = {}
 
+    def __init_subclass__(cls) -> None:
+        """A subclass that replays in its own way does not inherit the host's clock."""
+        if "replay" in vars(cls) and "replay_timed" not in vars(cls):
+            cls.replay_timed = None  # type: ignore[assignment, method-assign]
+
     def capacity(self) -> int | None:
         return usable_memory()
 

@@ -27,9 +27,9 @@ class Work:
 
 
 class Meter:
-    """Counts the work of one run. The inputs say how many rows there are, and how much of a cache each sees."""
+    """Counts the work of one run. Its inputs say how much of a cache each row sees; without them, it sees all."""
 
-    def __init__(self, inputs: Mapping[str, Array], rows: int) -> None:
+    def __init__(self, inputs: Mapping[str, Array] | None, rows: int) -> None:
         self._inputs, self._rows = inputs, rows
         self._spans: dict[tuple[Value, Value, int], tuple[int, int]] = {}
 
@@ -84,7 +84,8 @@ class Meter:
         key = op.start, op.stop, slots
         if key not in self._spans:
             above = walk([op.start, op.stop])
-            if any(isinstance(node, State) or any(type.dtype.is_float for type in node.types) for node in above):
+            computed = any(isinstance(node, State) or node.types[0].dtype.is_float for node in above)
+            if self._inputs is None or computed:
                 self._spans[key] = op.start.type.at(self._rows)[0] * slots, slots
             else:
                 known: dict[Node, Array] = {x: self._inputs[x.key] for x in above if isinstance(x, Input)}

@@ -95,10 +95,11 @@ def _limits(shim: Shim, plan: Plan) -> Limits | None:
             if rate is not None and not (isinstance(rate, Real) and 0 < float(rate) < inf):
                 raise ShimsError(f"{plan.chip}: rates() gave {field}={rate!r}; a rate is a positive number, or None")
         return Limits(source="declared", rates=rates)
-    if isinstance(plan.device, HostDevice) and not all(launch.emulated for launch in plan.launches):
+    device, has_kernels = plan.device, not all(launch.emulated for launch in plan.launches)
+    if has_kernels and isinstance(device, HostDevice) and isinstance(device, Timing):
         from shims.tools.profile.peaks import host_rates  # this loads numba
 
-        return Limits(source="measured", rates=host_rates(plan.device.threads))
+        return Limits(source="measured", rates=host_rates(device.threads))
     return None
 
 

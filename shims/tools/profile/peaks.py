@@ -1,7 +1,7 @@
 """The host's limits, measured with kernels that do nothing else."""
 
-from collections.abc import Mapping
 from functools import cache
+from itertools import cycle, islice
 
 from numerics.dtypes import DType
 from shims.protocol import Buffer, Rates, Region
@@ -31,9 +31,9 @@ MOST_BYTES = 1 << 29
 CHUNK_BYTES = 1 << 20
 AHEAD = 512
 """Elements between the one that is read and the one that is prefetched."""
-TURNS = 100_000
-TRIES = 7
-CHUNKS_A_THREAD = 8
+TURNS = 40_000
+TRIES = 250
+CHUNKS_A_THREAD = 4
 
 
 @routine
@@ -68,25 +68,26 @@ def multiply_bytes(chunk: int, data: Ptr, count: int, rows: int) -> None:
 
 @cache
 def host_rates(threads: int) -> Rates:
-    """The best of a few tries of each kernel."""
+    """The best of many launches, each short enough that some go undisturbed on a busy machine."""
     chunks = CHUNKS_A_THREAD * threads
-    region = Region("peaks", max(chunks, min(MOST_BYTES, usable_memory() // 8) // CHUNK_BYTES) * CHUNK_BYTES)
-    device, whole = HostDevice(threads), Buffer(region, 0, region.nbytes)
+    piece = chunks * CHUNK_BYTES
+    region = Region("peaks", max(1, min(MOST_BYTES, usable_memory() // 8) // piece) * piece)
+    pieces = [Pointer(Buffer(region, at, piece), DType.I32) for at in range(0, region.nbytes, piece)]
+    device = HostDevice(threads)
 
-    def seconds(kernel: Routine, chunks: int, more: Mapping[str, Argument]) -> float:
-        arguments = {"data": Pointer(whole, DType.I32), "count": CHUNK_BYTES // 4, **more}
-        program = device.bind([KernelLaunch(kernel, arguments, chunks)] * TRIES)
-        return min(device.replay_timed(program, 1))
+    def seconds(kernel: Routine, **more: Argument) -> float:
+        arguments = ({"data": data, "count": CHUNK_BYTES // 4, **more} for data in islice(cycle(pieces), TRIES))
+        return min(device.replay_timed(device.bind([KernelLaunch(kernel, each, chunks) for each in arguments]), 1))
 
     device.allocate(region)
     try:
-        device.view(whole)[:] = 0  # until they are written, the pages are all one page
-        rows = 6 if host().isa != "portable" else 3
+        device.view(Buffer(region, 0, region.nbytes))[:] = 0  # until they are written, the pages are all one page
+        rows = 3 if host().isa == "portable" else 6
         products = 2 * chunks * TURNS * rows * LANES
         return Rates(
-            float_ops=products / seconds(multiply_floats, chunks, {"rows": Static(rows)}),
-            int8_ops=4 * products / seconds(multiply_bytes, chunks, {"rows": Static(rows)}),
-            memory_bytes=region.nbytes / seconds(read, region.nbytes // CHUNK_BYTES, {}),
+            memory_bytes=piece / seconds(read),
+            float_ops=products / seconds(multiply_floats, rows=Static(rows)),
+            int8_ops=4 * products / seconds(multiply_bytes, rows=Static(rows)),
         )
     finally:
         device.close()
