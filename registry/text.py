@@ -26,17 +26,19 @@ def without_layer(text: str) -> str:
     return _INDEX.sub("*", text)
 
 
+def layer_of(name: str) -> str:
+    """`layers.3` of `layers.3.mlp`; empty for a name outside any layer."""
+    found = _LAYER.match(name)
+    return found[0] if found else ""
+
+
 def folded(lines: Iterable[tuple[str, str]]) -> Iterator[str]:
     """The lines of `(source name, line)` pairs, less the layers that only repeat the layer before."""
-
-    def layer(line: tuple[str, str]) -> str:
-        found = _LAYER.match(line[0])
-        return found[0] if found else ""
 
     def pattern(block: tuple[str, list[str]]) -> list[str]:
         return [without_layer(_INCIDENTAL.sub("", line)) for line in block[1]]
 
-    blocks = [(name, [line for _, line in block]) for name, block in groupby(lines, layer)]
+    blocks = [(name, [line for _, line in block]) for name, block in groupby(lines, lambda line: layer_of(line[0]))]
     for _, run in groupby(blocks, pattern):
         (_, first), *rest = run
         yield from first

@@ -7,8 +7,11 @@ from shims import _shadow  # noqa: F401  # first, to explain a failure of the im
 
 # isort: split
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Contract, Kept
-from numerics.dtypes import DType
+from numerics.dtypes import Array, Bytes, DType
 from numerics.errors import ShimsError
 from numerics.formats import WeightFormat
 from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
@@ -52,12 +55,46 @@ from shims.protocol import (
     Support,
 )
 from shims.runtime.host import HostDevice
-from shims.runtime.launches import CLaunch, KernelLaunch, Pointer, PythonLaunch
+from shims.runtime.launches import CLaunch, Count, KernelLaunch, Pointer, PythonLaunch
 from shims.runtime.layouts import Plain
 from shims.runtime.link import HostLink
 from shims.target import Static
-from shims.tools.check import CheckReport, check
-from shims.tools.conform import ConformReport, conform
+
+if TYPE_CHECKING:
+    from shims.tools.assume import assume
+    from shims.tools.check import CheckReport, check
+    from shims.tools.chips import chip_table
+    from shims.tools.conform import ConformReport, conform
+    from shims.tools.html import write_html
+    from shims.tools.new import Scaffold, new
+    from shims.tools.next import what_next
+    from shims.tools.profile import ProfileReport, profile
+    from shims.tools.why import WhyReport, why
+else:
+
+    def __getattr__(name):
+        """A tool is imported when it is first asked for."""
+        if name not in _TOOLS:
+            raise AttributeError(f"module 'shims' has no attribute {name!r}")
+        return getattr(import_module(f"shims.tools.{_TOOLS[name]}"), name)
+
+
+_TOOLS = {
+    "assume": "assume",
+    "CheckReport": "check",
+    "check": "check",
+    "chip_table": "chips",
+    "ConformReport": "conform",
+    "conform": "conform",
+    "write_html": "html",
+    "Scaffold": "new",
+    "new": "new",
+    "what_next": "next",
+    "ProfileReport": "profile",
+    "profile": "profile",
+    "WhyReport": "why",
+    "why": "why",
+}
 
 __all__ = [
     "ONE_WORD",
@@ -65,15 +102,18 @@ __all__ = [
     "After",
     "Approximation",
     "Arithmetic",
+    "Array",
     "AttentionNumerics",
     "Before",
     "Buffer",
+    "Bytes",
     "CLaunch",
     "CheckReport",
     "ChipRule",
     "ClassId",
     "ConformReport",
     "Contract",
+    "Count",
     "DType",
     "Decision",
     "Decoder",
@@ -104,6 +144,7 @@ __all__ = [
     "PlanError",
     "Pointer",
     "Position",
+    "ProfileReport",
     "PythonLaunch",
     "Q8MatKind",
     "QuantFormat",
@@ -114,6 +155,7 @@ __all__ = [
     "Rewrite",
     "Rows",
     "RunError",
+    "Scaffold",
     "Shim",
     "ShimsError",
     "Site",
@@ -125,10 +167,18 @@ __all__ = [
     "TensorType",
     "Value",
     "WeightFormat",
+    "WhyReport",
+    "assume",
     "check",
+    "chip_table",
     "conform",
     "load",
+    "new",
     "ops",
     "plan",
+    "profile",
     "rule",
+    "what_next",
+    "why",
+    "write_html",
 ]

@@ -17,6 +17,7 @@ from shims.models.subject import ModelSubject, resolve
 from shims.protocol import Shim
 from shims.tools import check as tool
 from shims.tools.baseline import against_baseline, read_baseline
+from shims.tools.html import write_html
 
 
 def check(
@@ -32,6 +33,7 @@ def check(
     ] = None,
     update_baseline: Annotated[bool, Option("--update-baseline", help="Write the baseline anew.")] = False,
     as_json: options.Json = False,
+    html: options.Html = None,
     tokens: Annotated[int | None, Option(metavar="N", help="The length of a model's prompt: by default 128.")] = None,
     context: options.Context = None,
     inputs: Annotated[Path | None, Option(metavar="FILE", help="A graph's inputs as .npz; else random.")] = None,
@@ -50,6 +52,8 @@ def check(
     given = {"--launch": launch, "--sweep": sweep, "--baseline": baseline}
     if len(modes := [name for name, value in given.items() if value is not None]) > 1:
         raise ShimsError(f"{' and '.join(modes)} cannot be used together")
+    if sweep is not None and html is not None:
+        raise ShimsError("--sweep and --html cannot be used together")
     if update_baseline and baseline is None:
         raise ShimsError("--update-baseline needs --baseline FILE")
     if baseline is not None:
@@ -75,6 +79,8 @@ def check(
         comparison = against_baseline(baseline, "check", report.findings(), update=update_baseline)
         report = report.model_copy(update={"baseline": comparison})
     print(report.to_json() if as_json else report)
+    if html is not None and isinstance(report, tool.CheckReport):
+        write_html(html, subject.plans(options.chosen_chip(chip, knob, knobs), hold or ()), report)
     if not report.ok:
         raise Exit(1)
 

@@ -33,6 +33,7 @@ Context: TypeAlias = Annotated[
 ]
 Seed: TypeAlias = Annotated[int | None, Option("--seed", metavar="N", help="Seed for all that is random.")]
 Json: TypeAlias = Annotated[bool, Option("--json", help="Print versioned JSON instead of text.")]
+Html: TypeAlias = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write one offline web page.")]
 
 
 def chosen_chip(chip: str, knob: Sequence[str] | None, file: Path | None) -> Shim:

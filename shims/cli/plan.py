@@ -8,13 +8,19 @@ from numerics.errors import ShimsError, unknown
 from shims.cli import options
 from shims.models.subject import resolve
 from shims.planner.explain import STAGES
+from shims.tools.assume import assume
+from shims.tools.html import write_html
 
 
 def plan(
     source: options.Source,
     stage: Annotated[str | None, Option(metavar="S", help=f"Show what a stage leaves: {', '.join(STAGES)}.")] = None,
     unfold: Annotated[bool, Option("--unfold", help="With --stage, show every layer.")] = False,
+    assumed: Annotated[
+        list[str] | None, Option("--assume", metavar="CLASS", help="Plan as if the chip had this class. Repeatable.")
+    ] = None,
     as_json: options.Json = False,
+    html: options.Html = None,
     rows: options.RowCount = None,
     context: options.Context = None,
     chip: options.Chip = options.DEFAULT_CHIP,
@@ -31,9 +37,11 @@ def plan(
         raise ShimsError(unknown("stage", stage, STAGES))
     if unfold and stage is None:
         raise ShimsError("--unfold needs --stage")
-    shim = options.chosen_chip(chip, knob, knobs)
+    shim = assume(options.chosen_chip(chip, knob, knobs), assumed or ())
     subject = resolve(source, weights, rows, context)
     plans = subject.plans(shim, hold or ())
+    if html is not None:
+        write_html(html, plans, title=source)
     if as_json:
         from shims.cli.plan_report import PlanReport
 

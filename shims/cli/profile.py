@@ -11,12 +11,14 @@ from shims.arrays import read_arrays
 from shims.cli import options
 from shims.models.subject import ModelSubject, resolve
 from shims.tools import profile as tool
+from shims.tools.html import write_html
 
 
 def profile(
     source: options.Source,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Write a trace that Perfetto opens.")] = None,
     as_json: options.Json = False,
+    html: options.Html = None,
     runs: Annotated[int | None, Option(metavar="N", help="Runs of each plan: by default two seconds' worth.")] = None,
     tokens: Annotated[int | None, Option(metavar="N", help="The length of a model's prompt: by default 128.")] = None,
     context: options.Context = None,
@@ -47,3 +49,5 @@ def profile(
     print(report.to_json() if as_json else report)
     if trace is not None:
         report.write_trace(trace)
+    if html is not None:
+        write_html(html, subject.plans(shim, hold or ()), report)

@@ -1,0 +1,59 @@
+"""`shims why`: every gap between a model and a chip, and what to write next."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from numerics.errors import ShimsError
+from shims.cli import options
+from shims.models.subject import ModelSubject, resolve
+from shims.tools import why as tool
+from shims.tools.baseline import against_baseline, read_baseline
+from shims.tools.html import write_html
+
+
+def why(
+    source: options.Source,
+    measure: Annotated[bool, Option("--measure", help="Run the kernels: time them, and check their numbers.")] = False,
+    require: Annotated[
+        str | None,
+        Option(metavar="RUNG", help=f"{', '.join(tool.RUNGS)}. By default kernel, or measurement with --measure."),
+    ] = None,
+    baseline: Annotated[
+        Path | None, Option(metavar="FILE", help="Fail only on what is worse than in this file. Written if missing.")
+    ] = None,
+    update_baseline: Annotated[bool, Option("--update-baseline", help="Write the baseline anew.")] = False,
+    as_json: options.Json = False,
+    html: options.Html = None,
+    context: Annotated[
+        int | None, Option(metavar="N", help="The longest context to try: by default the model's maximum.")
+    ] = None,
+    chip: options.Chip = options.DEFAULT_CHIP,
+    knob: options.Knob = None,
+    knobs: options.KnobFile = None,
+    hold: options.Hold = None,
+    weights: options.Weights = None,
+) -> None:
+    """Say for each op whether it is defined, dispatched, built and measured on a chip, and what to write next.
+
+    It lists all gaps at once, in decode and prefill and at the longest context, and works where plan fails.
+    """
+    if update_baseline and baseline is None:
+        raise ShimsError("--update-baseline needs --baseline FILE")
+    if baseline is not None:
+        read_baseline(baseline, "why")
+    shim = options.chosen_chip(chip, knob, knobs)
+    subject = resolve(source, weights, context=context)
+    model = subject.model if isinstance(subject, ModelSubject) else subject.graphs["main"]
+    report = tool.why(model, shim, measure=measure, require=require, context=context, held=hold or (), name=source)
+    if baseline is not None:
+        comparison = against_baseline(
+            baseline, "why", report.findings(), update=update_baseline, failing=report.failing
+        )
+        report = report.model_copy(update={"baseline": comparison})
+    print(report.to_json() if as_json else report)
+    if html is not None:
+        write_html(html, tool.surveyed_plans(model, shim, context=context, held=hold or ()), report)
+    if not report.ok:
+        raise Exit(1)

@@ -1,0 +1,107 @@
+"""A chip as it would be if it had some more classes."""
+
+from collections.abc import Iterable, Sequence
+
+from numerics.contract import Contract
+from numerics.errors import ShimsError, unknown
+from numerics.quant import QuantFormat
+from registry.classes import ClassId
+from registry.graph import TensorGraph
+from registry.node import walk
+from registry.ops import Fused, Op, as_op
+from registry.types import TensorType
+from shims.planner.chip import Chip, as_names
+from shims.protocol import (
+    ChipRule,
+    Device,
+    Fits,
+    Launch,
+    Layout,
+    Link,
+    Native,
+    Packing,
+    Position,
+    Refuse,
+    Shim,
+    Site,
+    Support,
+)
+
+
+def assume(shim: Shim, classes: Iterable[ClassId | str]) -> Shim:
+    """The chip with these classes native, whatever their shapes. Their ops are emulated, so its plans still run."""
+    if not (assumed := tuple(dict.fromkeys(map(_class, as_names(classes))))):
+        return shim
+    chip = Chip(shim)
+    for cls in assumed:
+        if chip.supports(cls) == Native():
+            raise ShimsError(f"{chip.name} is already native in {cls.name}")
+    return _Assuming(chip, assumed)
+
+
+def _class(name: str) -> ClassId:
+    try:
+        return ClassId(name.lower().replace("-", "_"))
+    except ValueError:
+        raise ShimsError(unknown("class", name, ClassId)) from None
+
+
+class _Assuming:
+    def __init__(self, chip: Chip, classes: Sequence[ClassId]) -> None:
+        self._chip, self._classes = chip, classes
+        self.held = chip.held
+
+    def name(self) -> str:
+        return f"{self._chip.name}, assuming {' and '.join(cls.name for cls in self._classes)}"
+
+    def supports(self, cls: ClassId) -> Support:
+        return Native() if cls in self._classes else self._chip.shim.supports(cls)
+
+    def fits(self, op: Op, g: TensorGraph) -> Fits | Refuse:
+        return Fits() if op.cls in self._classes else self._chip.shim.fits(op, g)
+
+    def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
+        """An assumed fusion reads an operand as its parts would. Or it would seem to save their quantizes too."""
+        if consumer.cls not in self._classes or not isinstance(consumer, Fused):
+            return self._chip.activation(consumer, operand, g)
+        value = consumer.operands[operand]
+        parts = filter(None, map(as_op, walk(consumer.parts(), consumer.operands)))
+        forms = {self._chip.activation(part, i, g) for part in parts for i, x in enumerate(part.operands) if x is value}
+        return forms.pop() if len(forms) == 1 else None
+
+    def rules(self) -> Sequence[tuple[Position, ChipRule]]:
+        return self._chip.shim.rules()
+
+    def numerics(self) -> Contract | None:
+        return self._chip.contract
+
+    def link(self) -> Link:
+        return _Without(self._chip.link, self._classes)
+
+
+class _Without:
+    """A link, less any kernels that it claims for some classes."""
+
+    def __init__(self, link: Link, classes: Sequence[ClassId]) -> None:
+        self._link, self._classes = link, classes
+
+    def lowers(self, cls: ClassId) -> bool:
+        return cls not in self._classes and self._link.lowers(cls)
+
+    def lower(self, op: Op, at: Site) -> Sequence[Launch]:
+        return self._link.lower(op, at)
+
+    def layout(self, type: TensorType) -> Layout:
+        return self._link.layout(type)
+
+    def packing(self, consumer: Op, operand: int) -> Packing:
+        return self._link.packing(consumer, operand)
+
+    def scratch(self, op: Op) -> int:
+        return self._link.scratch(op)
+
+    def alignment(self) -> int:
+        return self._link.alignment()
+
+    def device(self) -> Device:
+        return self._link.device()

@@ -1,0 +1,107 @@
+"""Which chip answers what for each class, and why."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, TypeAlias
+
+from pydantic import computed_field
+
+from numerics.errors import ShimsError
+from registry.classes import ClassId
+from registry.text import printable
+from shims.chips import catalog
+from shims.importing import blamed
+from shims.planner.chip import Chip, as_names
+from shims.protocol import Decompose, Native, Refuse, Shim
+from shims.report import Record, Report
+from shims.tools.tables import table
+
+Kind: TypeAlias = Literal["kernel", "emulated", "decomposed", "refused", "unanswered"]
+"""A native class is `kernel` if the chip's link lowers it, and `emulated` if not."""
+
+
+class Answer(Record):
+    kind: Kind
+    reason: str = ""
+
+
+class ChipRecord(Record):
+    label: str
+    """What it was asked for by."""
+    name: str | None = None
+    """What it calls itself."""
+    answers: Mapping[ClassId, Answer] = {}
+    error: str | None = None
+    """Why it cannot be loaded or asked."""
+
+
+class ChipsReport(Report):
+    chips: tuple[ChipRecord, ...]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ok(self) -> bool:
+        """Every chip loads, and answers for every class."""
+        kinds = {answer.kind for chip in self.chips for answer in chip.answers.values()}
+        return "unanswered" not in kinds and not any(chip.error for chip in self.chips)
+
+    def __str__(self) -> str:
+        heading, rows, reasons = self._grid()
+        names = [f"{chip.label}: {chip.name}" for chip in self.chips if chip.name not in (None, chip.label)]
+        sections = [table(heading, rows, "<" * len(heading)) if heading[1:] else [], reasons, names, self._errors()]
+        return "\n\n".join(filter(None, ("\n".join(map(printable, section)) for section in sections)))
+
+    def markdown(self) -> str:
+        """Without the chips' own names, which may depend on the machine."""
+        heading, rows, reasons = self._grid()
+        grid = [f"| {' | '.join(map(_escaped, row))} |" for row in (heading, ["---"] * len(heading), *rows)]
+        notes = [f"- {_escaped(note)}" for note in (*reasons, *self._errors())]
+        return "\n\n".join(filter(None, map("\n".join, (grid, notes))))
+
+    def _grid(self) -> tuple[list[str], list[list[str]], list[str]]:
+        """The heading, the rows, and the reasons to which their numbers point."""
+        chips = [chip for chip in self.chips if chip.error is None]
+        numbers: dict[str, int] = {}
+
+        def cell(answer: Answer) -> str:
+            if not answer.reason:
+                return answer.kind
+            return f"{answer.kind} ({numbers.setdefault(answer.reason, len(numbers) + 1)})"
+
+        rows = [[cls.name, *(cell(chip.answers[cls]) for chip in chips)] for cls in ClassId]
+        reasons = [f"({number}) {reason}" for reason, number in numbers.items()]
+        return ["class", *(chip.label for chip in chips)], rows, reasons
+
+    def _errors(self) -> Iterator[str]:
+        return (f"{chip.label} is broken: {chip.error}" for chip in self.chips if chip.error)
+
+
+def chip_table(which: Iterable[str] | Mapping[str, Shim] = ()) -> ChipsReport:
+    """Of chips by name, at their default knobs; or of built ones, by label. By default, of all that are registered."""
+    if isinstance(which, Mapping):
+        return ChipsReport(chips=tuple(_record(label, shim) for label, shim in which.items()))
+    return ChipsReport(chips=tuple(_record(name, name) for name in as_names(which) or catalog.registered()))
+
+
+def _record(label: str, given: str | Shim) -> ChipRecord:
+    try:
+        shim = catalog.find(given).build() if isinstance(given, str) else given
+        with blamed("it cannot be asked"):
+            chip = Chip(shim)
+            return ChipRecord(label=label, name=chip.name, answers={cls: _answer(chip, cls) for cls in ClassId})
+    except ShimsError as error:
+        return ChipRecord(label=label, error=str(error))
+
+
+def _answer(chip: Chip, cls: ClassId) -> Answer:
+    match chip.supports(cls):
+        case Native():
+            return Answer(kind="kernel" if chip.ask(chip.link.lowers, cls) else "emulated")
+        case Decompose():
+            return Answer(kind="decomposed")
+        case Refuse(why):
+            return Answer(kind="refused", reason=why)
+    return Answer(kind="unanswered", reason="supports() does not name this class; the chip may be older than it")
+
+
+def _escaped(text: str) -> str:
+    return "".join(f"\\{letter}" if letter in "\\|<>[]*`&" else letter for letter in printable(text))

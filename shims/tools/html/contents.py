@@ -1,0 +1,179 @@
+"""What each kind of report puts on the page."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias, assert_never
+
+from shims.planner.explain import describe, size, tally
+from shims.planner.plan import Plan
+from shims.tools.check.report import CheckReport, LaunchCheck
+from shims.tools.html.layer import Drawing, drawing
+from shims.tools.html.plots import Bar, Bars, Reading, Scatter, bars, scatter
+from shims.tools.profile import text as profile_text
+from shims.tools.profile.report import ProfileReport
+from shims.tools.tables import by_layer, duration, figure, percent
+from shims.tools.why import text as why_text
+from shims.tools.why.report import RUNGS, WhyReport
+from shims.tools.work import Meter
+
+AnyReport: TypeAlias = WhyReport | CheckReport | ProfileReport
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    heading: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    align: str
+    """A `<` or a `>` for each column. Those that it lacks are `<`."""
+
+
+@dataclass
+class Section:
+    """About one plan, or about them all."""
+
+    title: str
+    facts: list[str] = field(default_factory=list)
+    layer: Drawing | None = None
+    errors: Scatter | None = None
+    bars: Bars | None = None
+    tables: list[Table] = field(default_factory=list)
+
+
+@dataclass
+class Page:
+    command: str
+    title: str
+    facts: dict[str, str]
+    sections: dict[str, Section]
+    verdict: str = ""
+    ok: bool | None = None
+    """`None` when there is nothing to pass or fail."""
+
+
+def contents(plans: Mapping[str, Plan], report: AnyReport | None, title: str) -> Page:
+    refused = (
+        {case.op for case in report.cases if case.outcome == "refused"} if isinstance(report, WhyReport) else set()
+    )
+    page = Page("plan", title, {}, {name: _section(name, plan, refused) for name, plan in plans.items()})
+    for plan in plans.values():
+        page.facts = {"chip": plan.chip, "numerics": describe(plan.contract)}
+        page.facts |= {"held": ", ".join(plan.held)} if plan.held else {}
+    match report:
+        case None | WhyReport():
+            for name, plan in plans.items():
+                page.sections[name].bars = _bytes_moved(plan)
+            if report:
+                _add_why(page, report)
+        case CheckReport():
+            _add_check(page, report)
+        case ProfileReport():
+            _add_profile(page, report)
+        case _:
+            assert_never(report)
+    return page
+
+
+def _section(name: str, plan: Plan, refused: set[str]) -> Section:
+    emulated, memory = sum(launch.emulated for launch in plan.launches), plan.memory
+    facts = [
+        f"{len(plan.launches) - emulated} kernel launches, {emulated} emulated{' or refused' * bool(refused)}",
+        f"weights {size(memory.weights)}, state {size(memory.state)}, arena {size(memory.arena)}",
+    ]
+    rows = [
+        (each.stage, each.outcome, each.subject, each.source or each.op, str(count), each.reason)
+        for each, count in tally(plan.decisions)
+    ]
+    decisions = Table("Decisions", ("stage", "outcome", "rule or class", "where", "times", "reason"), rows, "<<<<>")
+    return Section(f"The {name} plan", facts, drawing(plan, refused), tables=[decisions])
+
+
+def _of(page: Page, plan: str) -> Section:
+    return page.sections.setdefault(plan, Section(f"The {plan} plan"))
+
+
+def _kind(emulated: bool) -> str:
+    return "emulated" if emulated else "kernel"
+
+
+def _bytes_moved(plan: Plan) -> Bars:
+    meter = Meter(None, plan.graph.rows.most if plan.graph.rows else 1)
+    groups = by_layer(plan.schedule.steps, lambda step: step.name, lambda step: step.emulated)
+    moved = ((label, sum(meter.step(step).nbytes for step in group), group[0].emulated) for label, group in groups)
+    note = "Counted, not measured: at the most rows, with every cache full. shims profile plots time."
+    return bars("Bytes moved", note, (Bar(label, n, size(n), _kind(emulated)) for label, n, emulated in moved))
+
+
+def _add_why(page: Page, report: WhyReport) -> None:
+    page.command, page.ok, page.verdict = "why", report.ok, why_text.verdict(report)
+    page.facts |= {"chip": report.chip, "tried": ", ".join(map(why_text.scenario_text, report.scenarios))}
+    page.facts |= {"baseline": report.baseline.text().partition("\n")[0]} if report.baseline else {}
+    whole = Section("Gaps and next steps", [f"{each.name}: {each.error}" for each in report.scenarios if each.error])
+    if report.next:
+        heading, rows = report.next.class_rows()
+        whole.tables.append(Table("What each class would save", heading, rows, "<" + ">" * (len(heading) - 2)))
+        heading, rows = report.next.emulated_rows()
+        whole.tables.append(Table("Emulated ops, by share of the work", heading, rows, "<<" + ">" * len(heading)))
+    cases = [
+        (*why_text.marks(case), case.op, ", ".join(case.sources), why_text.figures(case) or case.reason)
+        for case in sorted(report.cases, key=lambda case: (case.passes(report.require), case.outcome == "emulated"))
+    ]
+    whole.tables.append(Table("Cases, gaps first", (*RUNGS, "case", "where", "finding"), cases, ""))
+    whole.tables = [table for table in whole.tables if table.rows]
+    if measured := [(case, found) for case in report.cases if (found := case.measurement)]:
+        whole.errors = scatter(
+            [Reading(c.op, m.error, m.bound, "broken" if c.outcome == "failed" else "kernel") for c, m in measured]
+        )
+        times = (Bar(case.op, found.seconds, duration(found.seconds), "kernel") for case, found in measured)
+        whole.bars = bars("Time", "Of one launch of each case.", times)
+    page.sections = {"": whole, **page.sections}
+
+
+def _add_check(page: Page, report: CheckReport) -> None:
+    page.command, page.ok = "check", report.ok
+    page.facts |= {"baseline": report.baseline.text().partition("\n")[0]} if report.baseline else {}
+    if key := report.first_broken:
+        page.verdict = f"The first launch to break the contract is {key}: {report.broken[key].reason}."
+    elif report.contract is None:
+        page.verdict, page.ok = "Errors were measured, but the chip declares no contract to hold them to.", None
+    else:
+        emulated = [launch.emulated for plan in report.plans for launch in plan.launches]
+        checked = f"{emulated.count(False)} kernel launches and {emulated.count(True)} emulated ones were checked"
+        page.verdict = f"{checked}. None breaks the contract."
+    for plan in report.plans:
+        section = _of(page, plan.name)
+        if (end := plan.end) and end.kl is not None:
+            section.facts.append(f"mean KL {end.kl:.1e}, same top token {percent(end.same_top)}")
+        elif end:
+            section.facts.append(f"the outputs drift by {end.drift:.1e}")
+        readings = (
+            Reading(e.name, e.error, e.bound, _kind(e.emulated) if e.within else "broken") for e in plan.launches
+        )
+        section.errors = scatter(list(readings))
+        heading = ("launch, at its worst layer", "run as", "error", "bound", "ratio", "drift", "")
+        section.tables.insert(0, Table("Launches", heading, list(_checked(plan.launches)), "<<>>>>"))
+
+
+def _checked(launches: Sequence[LaunchCheck]) -> Iterable[tuple[str, ...]]:
+    for label, group in by_layer(launches, lambda each: each.name, lambda each: (each.emulated, each.within)):
+        worst = max(group, key=lambda each: (each.ratio or 0, each.error))
+        numbers = worst.error, worst.bound, worst.ratio, max(each.drift for each in group)
+        figures = ("-" if number is None else f"{number:.2g}" for number in numbers)
+        yield label, _kind(worst.emulated), *figures, "" if worst.within else "broken"
+
+
+def _add_profile(page: Page, report: ProfileReport) -> None:
+    page.command, page.verdict = "profile", " ".join(profile_text.notes(report))
+    page.facts["limits"] = profile_text.limits_text(report.limits)
+    for plan in report.plans:
+        section, times = _of(page, plan.name), []
+        for label, group in profile_text.slowest(plan):
+            seconds, emulated = sum(each.seconds for each in group), group[0].emulated
+            floors = [each.least_seconds for each in group if each.least_seconds is not None]
+            rate = f", {figure(sum(e.nbytes for e in group) / seconds / 1e9)} GB/s" if seconds and not emulated else ""
+            times.append(
+                Bar(label, seconds, duration(seconds) + rate, _kind(emulated), sum(floors) if floors else None)
+            )
+        section.facts.append(profile_text.run_text(plan))
+        section.bars = bars("Time", "Ticks: the time at the device's limits." * bool(report.limits), times)
+        section.tables.insert(0, Table("Launches", profile_text.HEADING, profile_text.rows(plan), profile_text.ALIGN))

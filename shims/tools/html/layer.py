@@ -1,0 +1,106 @@
+"""One layer of a plan, drawn as a column of ops with their dataflow beside it."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from registry.node import Node, Pick, walk
+from registry.ops import Fused, Op, as_op
+from registry.text import call_text, layer_of
+from shims.planner.aliasing import is_view
+from shims.planner.compile import Step
+from shims.planner.plan import Plan
+
+MOST_OPS = 120
+PITCH, HEIGHT, WIDTH = 62, 46, 440
+"""Of the boxes, in pixels."""
+TRACK = 10
+"""Pixels between the edges that pass boxes by."""
+
+
+@dataclass(frozen=True)
+class Box:
+    y: int
+    name: str
+    op: str
+    call: str
+    result: str
+    placement: str
+    """`kernel`, `emulated` or `refused`"""
+    kernels: tuple[str, ...]
+    parts: tuple[str, ...]
+    """What was fused into it."""
+
+
+@dataclass(frozen=True)
+class Drawing:
+    title: str
+    left: int
+    """Where the boxes start."""
+    boxes: Sequence[Box]
+    edges: Sequence[str]
+    """SVG paths."""
+
+
+def drawing(plan: Plan, refused: Container[str]) -> Drawing:
+    """`refused` holds the texts of ops. Views have no box: their readers hang on the op that they view."""
+    title, steps = _layer(plan.schedule.steps)
+    row: dict[Node, int] = {step.op: number for number, step in enumerate(steps)}
+    flows = {
+        (row[source], row[step.op]) for step in steps for source in map(_source, step.op.operands) if source in row
+    }
+    tracks = _tracks({(start, stop) for start, stop in flows if stop > start + 1})
+    left = TRACK * (max(tracks.values(), default=0) + 2)
+
+    def edge(start: int, stop: int) -> str:
+        if (start, stop) not in tracks:
+            return f"M{left + 40} {start * PITCH + HEIGHT}V{stop * PITCH - 2}"
+        x = left - TRACK * tracks[start, stop] - 18
+        return f"M{left} {start * PITCH + HEIGHT - 12}H{x + 4}q-4 0-4 4V{stop * PITCH + 8}q0 4 4 4H{left - 2}"
+
+    edges = [edge(start, stop) for start, stop in sorted(flows)]
+    return Drawing(title, left, [_box(step, row[step.op] * PITCH, refused) for step in steps], edges)
+
+
+def _layer(steps: Sequence[Step]) -> tuple[str, Sequence[Step]]:
+    """The second layer, since the first often differs from the rest. A graph without layers is drawn from its start."""
+    layers: dict[str, list[Step]] = {}
+    for step in steps:
+        layers.setdefault(layer_of(step.op.name), []).append(step)
+    layers.pop("", None)
+    title, chosen = list(layers.items())[:2][-1] if layers else ("the graph", list(steps))
+    return title + (f", the first {MOST_OPS} of {len(chosen)} ops" if chosen[MOST_OPS:] else ""), chosen[:MOST_OPS]
+
+
+def _source(value: Node) -> Node:
+    while isinstance(value, Pick) or is_view(value):
+        value = value.operands[0]
+    return value
+
+
+def _tracks(flows: set[tuple[int, int]]) -> dict[tuple[int, int], int]:
+    """Short edges run nearest the boxes, and no two that overlap share a track."""
+    tracks: dict[tuple[int, int], int] = {}
+    for start, stop in sorted(flows, key=lambda flow: (flow[1] - flow[0], flow)):
+        taken = {track for (first, last), track in tracks.items() if first < stop and start < last}
+        tracks[start, stop] = next(track for track in count() if track not in taken)
+    return tracks
+
+
+def _box(step: Step, y: int, refused: Container[str]) -> Box:
+    call = call_text(step.op)
+    return Box(
+        y=y,
+        name=step.name,
+        op=step.op.mnemonic,
+        call=call,
+        result=", ".join(map(str, step.op.types)),
+        placement="refused" if call in refused else "emulated" if step.emulated else "kernel",
+        kernels=tuple(launch.name for launch in step.launches),
+        parts=_parts(step.op),
+    )
+
+
+def _parts(op: Op) -> tuple[str, ...]:
+    parts = walk(op.parts(), op.operands) if isinstance(op, Fused) else ()
+    return tuple(node.mnemonic for node in parts if as_op(node) and not is_view(node))

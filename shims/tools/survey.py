@@ -1,0 +1,104 @@
+"""The runs that a model asks of a chip, each planned to the end in spite of what the chip cannot do."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from numerics.dtypes import Array
+from numerics.errors import ShimsError
+from registry.classes import ClassId
+from registry.graph import TensorGraph
+from registry.ops import Op
+from registry.types import Dim, most
+from shims.models.model import DEFAULT_CONTEXT, Model
+from shims.models.subject import GraphSubject
+from shims.planner.chip import Chip, Objection
+from shims.planner.load import Residence
+from shims.planner.plan import Plan, staged
+from shims.planner.record import PlanError, Refusal
+from shims.protocol import Shim
+from shims.tools.work import Meter
+
+ROWS_AT_THE_END = 32
+"""Of the prompt's last chunk in the longest context. More would only make its float64 meaning slow."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scenario:
+    """A graph, and inputs for one run of it."""
+
+    name: str
+    graph: TensorGraph
+    inputs: Mapping[str, Array]
+    rows: int
+    context: int | None = None
+    everyday: bool = True
+    """False for the longest context, which would drown all other work in attention."""
+
+    def meter(self) -> Meter:
+        return Meter(self.inputs, self.rows)
+
+
+def scenarios(subject: Model | TensorGraph, context: int | None = None) -> list[Scenario]:
+    """A graph's one run; or a model's last token and first chunk in the default context, and both in the longest.
+
+    The longest is `context`, or else the model's maximum.
+    """
+    if isinstance(subject, TensorGraph):
+        if context is not None:
+            raise ShimsError("only a language model has a context")
+        inputs = GraphSubject("graph", None, subject).inputs(subject)
+        return [Scenario("main", subject, inputs, subject.rows.most if subject.rows else 1)]
+    if not isinstance(subject, Model):
+        raise ShimsError(f"this takes a Model or a TensorGraph, not {type(subject).__name__}")
+    longest = subject.context(subject.config.max_position_embeddings if context is None else context)
+    usual = min(longest, DEFAULT_CONTEXT)
+    found = []
+    for size in dict.fromkeys([usual, longest]):
+        for name, rows in zip(("decode", "prefill"), subject.chunks(size).values(), strict=False):
+            found.append(_decoding(subject, name, rows, size, everyday=size == usual))
+    return found
+
+
+def _decoding(model: Model, name: str, rows: Dim, context: int, everyday: bool) -> Scenario:
+    count = most(rows) if everyday else min(most(rows), ROWS_AT_THE_END)
+    first = 0 if everyday and name == "prefill" else context - count
+    places = np.arange(first, first + count, dtype=np.int32)
+    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=count, dtype=np.int32)
+    inputs = {"tokens": tokens, "positions": places, "slots": places}
+    return Scenario(name if everyday else f"long {name}", model.graph(rows, context), inputs, count, context, everyday)
+
+
+class Surveyor(Chip):
+    """A chip whose refusals and faults are noted instead of raised. The ops that they concern are emulated."""
+
+    def __init__(self, shim: Shim, held: Iterable[str] = ()) -> None:
+        super().__init__(shim, held)
+        self.refusals: dict[Op, str] = {}
+        self.met: set[ClassId] = set()
+        """The classes of all the ops that it was asked about, rules' proposals among them."""
+
+    def objection(self, op: Op, g: TensorGraph) -> Objection | None:
+        self.met.add(op.cls)
+        try:
+            return super().objection(op, g)
+        except PlanError as fault:
+            self.refusals[op] = str(fault)
+            return Objection(str(fault), final=True)
+
+    def reject(self, refusals: list[Refusal]) -> None:
+        for refusal in refusals:
+            self.refusals.setdefault(refusal.op, refusal.why)
+
+
+@dataclass(frozen=True)
+class Survey:
+    scenario: Scenario
+    chip: Surveyor
+    plan: Plan
+
+
+def survey(scenario: Scenario, shim: Shim, held: Iterable[str] = ()) -> Survey:
+    chip = Surveyor(shim, held)
+    return Survey(scenario, chip, staged(scenario.graph, chip, Residence(chip)))

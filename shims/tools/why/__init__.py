@@ -1,0 +1,137 @@
+"""Does this op exist here? Each case of a model climbs four rungs, and stops at the first that it fails."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import get_args
+
+from numerics.errors import ShimsError, unknown
+from registry.graph import TensorGraph
+from registry.text import printable
+from shims.importing import blamed
+from shims.models.model import Model
+from shims.planner.chip import Chip, as_names
+from shims.planner.plan import Plan
+from shims.protocol import Shim
+from shims.tools.next import advice
+from shims.tools.survey import Scenario, Survey, scenarios, survey
+from shims.tools.why.measurement import measured
+from shims.tools.why.report import RUNGS, Case, Decomposition, Outcome, Rung, ScenarioRecord, WhyReport
+from shims.tools.why.rungs import UNMEASURED, cases_of, climb, require_room
+
+__all__ = ["RUNGS", "Rung", "WhyReport", "surveyed_plans", "why"]
+
+_WORST_FIRST: tuple[Outcome, ...] = get_args(Outcome)
+
+
+def why(
+    subject: Model | TensorGraph,
+    shim: Shim,
+    *,
+    measure: bool = False,
+    require: str | None = None,
+    context: int | None = None,
+    held: Iterable[str] = (),
+    name: str | None = None,
+) -> WhyReport:
+    """Every gap between a model and a chip, and what to write next. It works where `plan` fails.
+
+    Kernels are compiled, but no weight is read and nothing runs unless `measure` is set. The report is `ok`
+    when every case passes the rung `require`: by default `kernel`, or `measurement` with `measure`. A model is
+    tried in decode and prefill, also at the longest context: `context`, or else its maximum.
+    """
+    required = _rung_named(require if require is not None else "measurement" if measure else "kernel")
+    chip = Chip(shim, held)
+    runs = scenarios(subject, context)
+    errors: dict[str, str] = {}
+
+    @contextmanager
+    def noting(scenario: Scenario) -> Iterator[None]:
+        try:
+            yield
+        except ShimsError as error:
+            errors.setdefault(scenario.name, str(error))
+
+    surveys: list[Survey] = []
+    for scenario in runs:
+        with noting(scenario):
+            surveys.append(survey(scenario, shim, chip.held))
+    decomposed = dict.fromkeys(each for found in surveys for each in _decompositions(found))
+    advised = None
+    if any(found.scenario.everyday for found in surveys):
+        with noting(runs[0]):
+            advised = advice([found for found in surveys if found.scenario.everyday])
+    cases: dict[str, Case] = {}
+    while surveys:  # each is let go with its weights before the next is loaded
+        with noting(surveys[0].scenario):
+            _examine(surveys.pop(0), measure, cases)
+    return WhyReport(
+        model=printable(name or (subject.name if isinstance(subject, Model) else "graph")),
+        chip=chip.name,
+        contract=chip.contract,
+        held=chip.held,
+        require=required,
+        scenarios=tuple(
+            ScenarioRecord(name=each.name, rows=each.rows, context=each.context, error=errors.get(each.name))
+            for each in runs
+        ),
+        cases=tuple(cases.values()),
+        decomposed=tuple(decomposed),
+        next=advised,
+    )
+
+
+def surveyed_plans(
+    subject: Model | TensorGraph, shim: Shim, *, context: int | None = None, held: Iterable[str] = ()
+) -> dict[str, Plan]:
+    """The everyday plans that `why` examines, in which refused ops are emulated. One that fails is left out."""
+    plans, held = {}, as_names(held)
+    for scenario in scenarios(subject, context):
+        if scenario.everyday:
+            with suppress(ShimsError):
+                plans[scenario.name] = survey(scenario, shim, held).plan
+    return plans
+
+
+def _rung_named(name: str) -> Rung:
+    for rung in RUNGS:
+        if rung == name:
+            return rung
+    raise ShimsError(unknown("rung", name, RUNGS))
+
+
+def _examine(found: Survey, measure: bool, cases: dict[str, Case]) -> None:
+    """Add a plan's cases to those of the plans before it, even if the plan then fails as a whole."""
+    alike = cases_of(found)
+    stops = {key: climb(each, found) for key, each in alike.items()}
+    try:
+        require_room(found)
+        wanted = {key: each for key, each in alike.items() if stops[key] is UNMEASURED and not _has_run(cases.get(key))}
+        blocker = next((key for key, stop in stops.items() if stop.outcome in ("undefined", "failed")), None)
+        if measure and blocker:
+            stops |= dict.fromkeys(wanted, UNMEASURED._replace(reason=f"its plan cannot run, because of {blocker}"))
+        elif measure and wanted:
+            with blamed("it cannot be measured"):
+                stops |= measured(wanted, found)
+    finally:
+        for key, stop in stops.items():
+            case = alike[key].case(found.scenario.name, stop)
+            cases[key] = _merged(cases[key], case) if key in cases else case
+
+
+def _has_run(case: Case | None) -> bool:
+    return case is not None and case.stops_at in (None, "measurement") and case.outcome != "unmeasured"
+
+
+def _merged(first: Case, second: Case) -> Case:
+    """The one that fares worse, though a measurement in one plan holds for both."""
+    if "unmeasured" in (first.outcome, second.outcome) and (_has_run(first) or _has_run(second)):
+        worse = first if _has_run(first) else second
+    else:
+        worse = min(first, second, key=lambda case: _WORST_FIRST.index(case.outcome))
+    sources = tuple(dict.fromkeys(first.sources + second.sources))
+    return worse.model_copy(update={"sources": sources, "counts": first.counts | second.counts})
+
+
+def _decompositions(found: Survey) -> Iterator[Decomposition]:
+    decisions = (decision for decision in found.plan.decisions if decision.outcome == "decomposed")
+    return (Decomposition(op=decision.op, reason=decision.reason) for decision in decisions)

@@ -1,0 +1,109 @@
+"""Each case of one plan, taken up the rungs as far as it goes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from numerics.errors import ShimsError
+from registry.ops import Op
+from registry.text import call_text, without_layer
+from shims.importing import blamed
+from shims.planner.compile import Step
+from shims.planner.execute import regions
+from shims.protocol import Native, Region
+from shims.tools.survey import Survey
+from shims.tools.why.report import Case, Measurement, Outcome, Rung
+
+
+class Stop(NamedTuple):
+    rung: Rung | None
+    outcome: Outcome
+    reason: str
+    measurement: Measurement | None = None
+
+
+UNMEASURED = Stop("measurement", "unmeasured", "it builds; its speed and its numbers were not measured")
+
+
+@dataclass
+class Alike:
+    """The ops of one case. A refused op has no step if it is a view, or if a later stage replaced it."""
+
+    ops: list[Op] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+
+    def case(self, scenario: str, stop: Stop) -> Case:
+        return Case(
+            op=call_text(self.ops[0]),
+            cls=self.ops[0].cls,
+            sources=tuple(dict.fromkeys(without_layer(op.name) for op in self.ops if op.name)),
+            counts={scenario: len(self.ops)},
+            kernels=tuple(dict.fromkeys(launch.name for step in self.steps for launch in step.launches)),
+            stops_at=stop.rung,
+            outcome=stop.outcome,
+            reason=stop.reason,
+            measurement=stop.measurement,
+        )
+
+
+def cases_of(found: Survey) -> dict[str, Alike]:
+    """In the order in which they first run. A refusal counts once, however many stages met it."""
+    cases: dict[str, Alike] = {}
+    refusals = found.chip.refusals
+    for step in found.plan.schedule.steps:
+        alike = cases.setdefault(call_text(step.op), Alike())
+        alike.ops.append(step.op)
+        alike.steps.append(step)
+    listed = {(op.name, op.mnemonic, refusals.get(op)) for alike in cases.values() for op in alike.ops}
+    for op, why in refusals.items():
+        if (op.name, op.mnemonic, why) not in listed:
+            listed.add((op.name, op.mnemonic, why))
+            cases.setdefault(call_text(op), Alike()).ops.append(op)
+    return cases
+
+
+def climb(alike: Alike, found: Survey) -> Stop:
+    """Up the first three rungs."""
+    op, chip = alike.ops[0], found.chip
+    if not isinstance(op, Op):
+        return Stop("semantics", "undefined", f"{type(op).__name__} is not an op of the registry, so it has no meaning")
+    refusal = next((chip.refusals[each] for each in alike.ops if each in chip.refusals), None)
+    try:
+        native, lowers = chip.supports(op.cls) == Native(), chip.ask(chip.link.lowers, op.cls)
+    except ShimsError as error:
+        return Stop("dispatch", "refused", str(error))
+    if refusal is not None:
+        if native and not lowers:
+            return Stop("dispatch", "refused", f"the chip has no kernel for {op.cls.name}, and would refuse: {refusal}")
+        return Stop("kernel" if native else "dispatch", "refused", refusal)
+    if not lowers:
+        return Stop("dispatch", "emulated", f"the chip takes {op.cls.name} but has no kernel for it, so it is emulated")
+    try:
+        _build(alike.steps, found)
+    except ShimsError as error:
+        return Stop("kernel", "failed", str(error))
+    return UNMEASURED
+
+
+def require_room(found: Survey) -> None:
+    needed = sum(region.nbytes for region in set(regions(found.plan.schedule)))
+    capacity = found.chip.ask(found.plan.device.capacity)
+    if capacity is not None and needed > capacity:
+        raise ShimsError(f"it needs {needed:,} bytes of memory, but the device has {capacity:,}")
+
+
+def _build(steps: Sequence[Step], found: Survey) -> None:
+    """Bind the launches to memory that holds no weights. Nothing runs."""
+    with blamed("it does not build"), ExitStack() as allocated:
+        device = found.plan.device
+        for region in dict.fromkeys(_regions(steps)):
+            device.allocate(region)
+            allocated.callback(device.free, region)
+        device.bind([launch for step in steps for launch in step.launches])
+
+
+def _regions(steps: Iterable[Step]) -> Iterator[Region]:
+    for site in filter(None, (step.site for step in steps)):
+        yield site.scratch.region
+        yield from (placed.buffer.region for placed in (*site.operands, *site.results))

@@ -1,0 +1,81 @@
+"""`why` as text."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from registry.text import printable
+from shims.planner.explain import describe
+from shims.tools.tables import counted, duration, percent, table
+from shims.tools.why.report import RUNGS, Case, ScenarioRecord, WhyReport
+
+
+def why_text(report: WhyReport) -> str:
+    heading = [
+        f"{report.model} on {printable(report.chip)}",
+        f"numerics: {printable(describe(report.contract))}",
+        f"tried: {', '.join(map(scenario_text, report.scenarios))}",
+    ]
+    rows = [(*marks(case), figures(case), case.op) for case in report.cases]
+    sections = [
+        heading,
+        table((*RUNGS, "", "case"), rows, "<<<<<<") if rows else [],
+        _decomposed(report),
+        _gaps(report),
+        str(report.next or "").splitlines(),
+        [verdict(report)],
+        [report.baseline.text()] if report.baseline else [],
+    ]
+    return "\n\n".join(filter(None, map("\n".join, sections)))
+
+
+def scenario_text(scenario: ScenarioRecord) -> str:
+    context = f", context {scenario.context}" if scenario.context else ""
+    return f"{scenario.name} ({counted(scenario.rows, 'row')}{context})"
+
+
+def marks(case: Case) -> list[str]:
+    """For each rung: `yes`, what stops the case there, or `-` if it does not get that far."""
+    return ["yes" if case.passes(rung) else case.outcome if rung == case.stops_at else "-" for rung in RUNGS]
+
+
+def figures(case: Case) -> str:
+    if (found := case.measurement) is None:
+        return ""
+    error = f"error {found.error:.1e}" if found.ratio is None else f"error {percent(found.ratio)} of bound"
+    return f"{duration(found.seconds)}, {error}"
+
+
+def verdict(report: WhyReport) -> str:
+    passed = f"{len(report.cases) - len(report.gaps)} of {counted(len(report.cases), 'case')}"
+    outcomes = ", ".join(f"{count} {outcome}" for outcome, count in Counter(c.outcome for c in report.cases).items())
+    errors = "".join(f" The {each.name} plan fails as a whole." for each in report.scenarios if each.error)
+    hint = " Pass --measure to time and check the kernels." * any(case.outcome == "unmeasured" for case in report.cases)
+    measured = any(case.measurement for case in report.cases)
+    return f"{passed} pass the {report.require} rung ({outcomes or 'none'}).{errors}{'' if measured else hint}"
+
+
+def _decomposed(report: WhyReport) -> Iterator[str]:
+    kinds = Counter((each.op.partition("(")[0], each.reason) for each in report.decomposed)
+    if kinds:
+        yield "run as their parts"
+    for (op, reason), count in kinds.items():
+        yield printable(f"  {op}, {counted(count, 'case')}: {reason}")
+
+
+def _gaps(report: WhyReport) -> Iterator[str]:
+    """Cases that stop for one reason go together. Refusals and failures are shown whichever rung is required."""
+    alike: dict[str, list[Case]] = {}
+    for case in report.cases:
+        if not case.passes(report.require) or case.outcome in ("refused", "failed"):
+            alike.setdefault(f"{case.stops_at}: {case.reason}", []).append(case)
+    errors = [each for each in report.scenarios if each.error]
+    if alike or errors:
+        yield "gaps"
+    for scenario in errors:
+        yield printable(f"  the {scenario.name} plan: {scenario.error}")
+    for reason, cases in alike.items():
+        plain = cases[0].outcome in ("emulated", "unmeasured", "unbounded")
+        yield printable(f"  {reason} ({counted(len(cases), 'case')})")
+        for case in () if plain else cases:
+            sources = f" at {', '.join(case.sources)}" if case.sources else ""
+            yield printable(f"    {case.op}{sources}, in {', '.join(case.counts)}")
