@@ -1,6 +1,6 @@
 """The planner's only way to a chip: it puts the questions, and checks the answers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ParamSpec, TypeVar
@@ -13,8 +13,25 @@ from registry.graph import TensorGraph
 from registry.ops import Op
 from registry.rules import SHARED
 from registry.rules.rule import Rule
+from registry.text import call_text
 from shims.planner.record import PlanError, Refusal
-from shims.protocol import After, Before, Decompose, End, Fits, Holding, Link, Linked, Native, Refuse, Shim, Support
+from shims.protocol import (
+    After,
+    Before,
+    Decompose,
+    End,
+    Fits,
+    Holding,
+    Launch,
+    Link,
+    Linked,
+    Native,
+    Position,
+    Refuse,
+    Shim,
+    Site,
+    Support,
+)
 from shims.runtime.link import PaperLink
 
 P = ParamSpec("P")
@@ -82,7 +99,17 @@ class Chip:
 
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
         answer = self._if_answered(self.shim.activation, consumer, operand, g)
-        return self._checked("activation", answer, QuantFormat, type(None))
+        format = self._checked("activation", answer, QuantFormat, type(None))
+        if format is not None and not consumer.operands[operand].type.dtype.is_float:
+            about = f"operand {operand} of {call_text(consumer)}"
+            raise PlanError(f"{self.name}: activation() answered {format} for {about}, which holds no floats")
+        return format
+
+    def lower(self, op: Op, at: Site) -> tuple[Launch, ...]:
+        launches = self.ask(self.link.lower, op, at)
+        if not isinstance(launches, Sequence) or not all(hasattr(launch, "name") for launch in launches):
+            raise PlanError(f"lower() answered {launches!r:.60}, not a list of launches")
+        return tuple(launches)
 
     def reject(self, refusals: list[Refusal]) -> None:
         """A stage ends here if any op cannot run. If this returns, as it does for a survey, they are emulated."""
@@ -105,9 +132,12 @@ class Chip:
         return answer
 
     def _table(self) -> tuple[Rule, ...]:
+        def rules() -> list[tuple[Position, Rule]]:
+            return [(position, own) for position, own in self.shim.rules()]
+
         table = list(SHARED)
         last_after: dict[str, str] = {}
-        for position, own in self.ask(lambda: [(where, rule) for where, rule in self.shim.rules()]):
+        for position, own in self.ask(rules):
             names = [rule.name for rule in table]
             if self._checked("rules", own, Rule).name in names:
                 raise PlanError(f"{self.name}: there is already a rule named {own.name!r}")

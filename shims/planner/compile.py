@@ -72,7 +72,7 @@ def compile_graph(graph: TensorGraph, chip: Chip, residence: Residence, record: 
             operands = tuple(constants.get((op, i)) or places[x] for i, x in enumerate(op.operands))
             site = Site(operands, tuple(places[result] for result in op.results), scratches[op], op.operands)
             with lowering(op):
-                step = Step(name, op, site, tuple(chip.ask(link.lower, op, site)))
+                step = Step(name, op, site, chip.lower(op, site))
         if op in refused:
             record.append(Decision.about(op, "compile", "refused", op.cls.name, refused[op]))
         elif step.emulated:
