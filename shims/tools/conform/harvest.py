@@ -10,7 +10,7 @@ from registry.meaning import meaning, values_of
 from registry.node import Node
 from registry.ops import Op
 from registry.text import call_text, printable
-from shims.models.subject import Subject
+from shims.models.subject import ModelSubject, Subject
 from shims.planner.chip import Chip
 from shims.planner.execute import InputChecker
 from shims.planner.partition import partition
@@ -23,9 +23,17 @@ from shims.tools.conform.rewrites import Match, optimized
 def harvest(subject: Subject, chip: Chip, seed: int) -> Iterator[Case]:
     for name, source in subject.graphs.items():
         graph = prepare(source, chip.contract)
-        feed = InputChecker(graph)(subject.inputs(source, seed))
+        inputs, random = subject.inputs(source, seed), np.random.default_rng(seed)
+        if isinstance(subject, ModelSubject):  # the last rows of a full cache, so that attention has all to see
+            later = subject.context - len(inputs["tokens"])
+            inputs |= {key: inputs[key] + later for key in ("positions", "slots")}
+        feed = InputChecker(graph)(inputs)
         known = dict[Node, Array](feed.arrays.items())
-        known |= {state: np.zeros(state.type.capacity, state.type.dtype.numpy) for state in graph.states}
+        for state in graph.states:
+            held = (
+                random.standard_normal(state.type.capacity, np.float32) if state.role else np.zeros(state.type.capacity)
+            )
+            known[state] = held.astype(state.type.dtype.numpy)
         try:
             graph = partition(graph, chip, [])
         except PlanError as error:  # the ops are taken as they were written, and some will count as refused
