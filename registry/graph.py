@@ -17,15 +17,20 @@ class TensorGraph:
     """Named outputs, and the next value of each state, computed from named inputs.
 
     `nodes` holds all that they read, operands first; `ops` is the part of it that a chip must run.
+    Those given as `order` come first, in that order.
     """
 
     def __init__(
-        self, inputs: Iterable[Input], outputs: Mapping[str, Value], updates: Mapping[State, Value] | None = None
+        self,
+        inputs: Iterable[Input],
+        outputs: Mapping[str, Value],
+        updates: Mapping[State, Value] | None = None,
+        order: Iterable[Node] = (),
     ) -> None:
         self.inputs = tuple(inputs)
         self.outputs: Mapping[str, Value] = MappingProxyType(dict(outputs))
         self.updates: Mapping[State, Value] = MappingProxyType(dict(updates or {}))
-        self.nodes = tuple(walk([*self.inputs, *self.outputs.values(), *self.updates.values(), *self.updates]))
+        self.nodes = tuple(walk([*self.inputs, *order, *self.outputs.values(), *self.updates.values(), *self.updates]))
 
     @staticmethod
     def between(inputs: Sequence[Value], outputs: Sequence[Value]) -> "TensorGraph":

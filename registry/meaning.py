@@ -153,7 +153,7 @@ def _single(op: ops.Base | ops.Composite, operands: Sequence[Array], rows: int) 
             return np.asarray(x.take(np.arange(start, stop, step), axis))
         case ops.Concat(_, axis):
             return np.concatenate(operands, axis)
-        case ops.Broadcast() | ops.Copy():
+        case ops.Broadcast() | ops.Copy() | ops.Relayout():
             return np.broadcast_to(x, op.type.at(rows))
         case ops.LastRow():
             return x[-1:]

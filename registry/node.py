@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Self, TypeAlias, dataclass_transform, get_args, get_origin, get_type_hints
 
@@ -12,24 +12,38 @@ from numerics.tensor import Tensor
 from registry.classes import ClassId
 from registry.types import GraphError, TensorType
 
-_source: ContextVar[str] = ContextVar("source", default="")
+
+@dataclass(frozen=True)
+class Place:
+    """Where the planner has put a node."""
+
+    fallback: bool = False
+    engine: str | None = None
+    pinned: bool = False
+
+    def __str__(self) -> str:
+        return " ".join(["fallback"] * self.fallback + ([self.engine] if self.engine else []))
+
+
+UNPLACED = Place()
+_source: ContextVar[tuple[str, Place]] = ContextVar("source", default=("", UNPLACED))
 
 
 class named:
-    """Give this source name to every op built inside. The planner enters one for each op and rule, so it is lean."""
+    """Give this source name and place to every op built inside. The planner enters one for each op and rule."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, place: Place = UNPLACED) -> None:
+        self._source = name, place
 
     def __enter__(self) -> None:
-        self._token = _source.set(self._name)
+        self._token = _source.set(self._source)
 
     def __exit__(self, *_: object) -> None:
         _source.reset(self._token)
 
 
 def current_name() -> str:
-    return _source.get()
+    return _source.get()[0]
 
 
 def _kinds(annotation: object) -> tuple[type, ...]:
@@ -48,6 +62,7 @@ class Node:
 
     name: str
     """Where it came from in the model, such as `layers.3.self_attn`."""
+    place: Place
     operands: tuple["Node", ...]
     """Every field that holds a value, in field order."""
     types: tuple[TensorType, ...]
@@ -69,7 +84,8 @@ class Node:
                 if not isinstance(item, kinds):
                     raise GraphError(f"{self.mnemonic}: {name} must be a value of the graph, not {type(item).__name__}")
         operands = tuple(item for _, held in self.fields() for item in _items(held) if isinstance(item, Node))
-        vars(self).update(name=_source.get(), operands=operands)
+        name, place = _source.get()
+        vars(self).update(name=name, place=place, operands=operands)
         types = self.infer()
         vars(self)["types"] = types if isinstance(types, tuple) else (types,)
 
@@ -94,7 +110,7 @@ class Node:
 
     @cached_property
     def _picks(self) -> tuple["Node", ...]:
-        with named(self.name):
+        with named(self.name, self.place):
             return tuple(Pick(self, index) for index in range(len(self.types)))
 
     def fields(self) -> Iterator[tuple[str, object]]:
@@ -114,10 +130,23 @@ class Node:
 
         swapped = {name: swap(getattr(self, name)) for name in self.__match_args__}
         if [other.types for other in others] != [operand.types for operand in self.operands]:
-            with named(self.name):
+            with named(self.name, self.place):
                 return type(self)(**swapped)
-        twin = object.__new__(type(self))  # nothing is left to check or infer
-        vars(twin).update(swapped, name=self.name, operands=others, types=self.types)
+        return self._twin(**swapped, operands=others)
+
+    def placed(self, place: Place) -> Self:
+        return self if place == self.place else self._twin(place=place)
+
+    def laid(self, layouts: Iterable[str | None]) -> Self:
+        """The same node with its results in these layouts."""
+        types = tuple(replace(type, layout=layout) for type, layout in zip(self.types, layouts, strict=True))
+        return self if types == self.types else self._twin(types=types)
+
+    def _twin(self, **changes: object) -> Self:
+        """A copy, when there is nothing to check or infer."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **changes)
+        vars(twin).pop("_picks", None)
         return twin
 
     def over(self, new: Mapping["Node", "Node"]) -> "Node":

@@ -95,14 +95,18 @@ def call_text(op: Computed, names: Mapping[Node, str] | None = None) -> str:
 
 def op_text(op: Computed, names: Mapping[Node, str]) -> str:
     source = f"  # {printable(op.name)}" if op.name else ""
-    return f"{names[op]} = {call_text(op, names)} : {', '.join(map(str, op.types))}{source}"
+    return f"{names[op]} = {call_text(op, names)} : {', '.join(map(str, op.types))}{_where(op)}{source}"
+
+
+def _where(node: Node) -> str:
+    return f" on {printable(place)}" if (place := str(node.place)) else ""
 
 
 def graph_text(graph: "TensorGraph", fold: bool) -> str:
     names = labels(graph)
     sections = [
-        [("", f"  input {names[x]} : {x.type}") for x in graph.inputs],
-        [(x.key, f"  state {names[x]} : {x.type}") for x in graph.states],
+        [("", f"  input {names[x]} : {x.type}{_where(x)}") for x in graph.inputs],
+        [(x.key, f"  state {names[x]} : {x.type}{_where(x)}") for x in graph.states],
         [(op.name, f"  {op_text(op, names)}") for op in graph.ops],
         [(x.key, f"  next {names[x]} = {names[value]}") for x, value in graph.updates.items()],
         [("", f"  output {printable(name)} = {names[value]}") for name, value in graph.outputs.items()],

@@ -1,4 +1,4 @@
-"""The type of a value: its shape, its element type and, if it has one, its quantized form."""
+"""The type of a value: its shape, its element type, and any quantized form or layout."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -44,9 +44,11 @@ class TensorType:
     shape: Shape
     dtype: DType
     quant: QuantFormat | None = None
+    layout: str | None = None
+    """The name of one of the chip's own layouts. The planner sets it, once all rules have run."""
 
     def __str__(self) -> str:
-        return f"{self.quant or self.dtype}{show(self.shape)}"
+        return f"{self.quant or self.dtype}{show(self.shape)}{f'@{self.layout}' if self.layout else ''}"
 
     @property
     def capacity(self) -> tuple[int, ...]:

@@ -30,7 +30,9 @@ from shims.chips.reference import ReferenceShim
 from shims.models import Decoder, Model, Statistics, load
 from shims.planner.plan import Plan, plan
 from shims.planner.record import Decision, PlanError
+from shims.planner.split import Split
 from shims.protocol import (
+    ANY_LAYOUT,
     After,
     Before,
     Buffer,
@@ -97,6 +99,7 @@ _TOOLS = {
 }
 
 __all__ = [
+    "ANY_LAYOUT",
     "ONE_WORD",
     "TWO_WORDS",
     "After",
@@ -159,6 +162,7 @@ __all__ = [
     "Shim",
     "ShimsError",
     "Site",
+    "Split",
     "Static",
     "Statistics",
     "Support",

@@ -1,11 +1,14 @@
 """What a chip implements: `Shim` for its answers, and optionally `Link` and `Device` for its kernels."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import inf
+from numbers import Real
 from typing import Protocol, TypeAlias, runtime_checkable
 
 from numerics.contract import Contract
 from numerics.dtypes import Array, Bytes
+from numerics.errors import ShimsError
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
 from registry.classes import ClassId
@@ -34,7 +37,18 @@ class Refuse:
 
 @dataclass(frozen=True)
 class Fits:
-    """This very op can be built."""
+    """This very op can be built, on this engine if the chip has several. Rules fuse only within an engine.
+
+    `operands` and `results` name the layout of each, in order. `None`, or no entry, is the plain layout.
+    Those marked `ANY_LAYOUT` may have any of the chip's layouts, so long as they all have the same.
+    """
+
+    engine: str | None = None
+    operands: tuple[str | None, ...] = ()
+    results: tuple[str | None, ...] = ()
+
+
+ANY_LAYOUT = "*"
 
 
 @dataclass(frozen=True)
@@ -204,7 +218,8 @@ class Link(Protocol):
 
     def lower(self, op: Op, at: Site) -> Sequence[Launch]: ...
 
-    def layout(self, type: TensorType) -> Layout: ...
+    def layout(self, type: TensorType) -> Layout:
+        """How a value of this type lies, going by its `quant` and its `layout` too."""
 
     def packing(self, consumer: Op, operand: int) -> Packing:
         """How the consumer wants an operand that is a constant."""
@@ -232,6 +247,19 @@ class Rates:
     memory_bytes: float | None = None
     float_ops: float | None = None
     int8_ops: float | None = None
+    engine_ops: Mapping[str, float] = field(default_factory=dict)
+    """The rate of an engine that is slower than those above."""
+    transfer_bytes: float | None = None
+    """To and from the host."""
+    launches: float | None = None
+    """Of launches that have nothing to do."""
+    transfers: float | None = None
+    """Of transfers that have nothing to carry."""
+
+    def __post_init__(self) -> None:
+        for name, rate in {**vars(self), **self.engine_ops}.items():
+            if name != "engine_ops" and rate is not None and not (isinstance(rate, Real) and 0 < float(rate) < inf):
+                raise ShimsError(f"rates() gave {name}={rate!r}; a rate is a positive number, or None")
 
 
 @runtime_checkable

@@ -112,7 +112,7 @@ class _Analysis:
                 return product(op, value, x, operands[1], accumulator)
             case ops.Reshape() | ops.Transpose() | ops.Slice() | ops.Concat() | ops.Broadcast() | ops.LastRow():
                 return self._moved(op, value, operands)
-            case ops.Copy() | ops.Gather() | ops.Scatter():
+            case ops.Copy() | ops.Relayout() | ops.Gather() | ops.Scatter():
                 return self._moved(op, value, operands)
             case ops.Activate() | ops.Softmax() | ops.RmsNorm() | ops.Rotate():
                 # The parts hold their constants in the op's dtype, so their value is not quite the meaning.

@@ -123,7 +123,7 @@ class _Unit:
                 return meaning(op, [x, operands[1], self.written(operands[2], op.type)], rows)[0]
             case ops.Reshape() | ops.Transpose() | ops.Slice() | ops.Concat() | ops.Broadcast() | ops.LastRow():
                 return meaning(op, operands, rows)[0]
-            case ops.Copy() | ops.Gather() | ops.Reduce():
+            case ops.Copy() | ops.Relayout() | ops.Gather() | ops.Reduce():
                 return meaning(op, operands, rows)[0]
             case ops.Attention():
                 return attention(operands, op.scale, self.arithmetic, self.tiles)

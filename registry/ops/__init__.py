@@ -13,9 +13,11 @@ from registry.ops.base import (
     MatMul,
     Move,
     Reduce,
+    Relayout,
     Reshape,
     Scatter,
     Slice,
+    Transfer,
     Transpose,
 )
 from registry.ops.composite import Activate, Attention, Composite, RmsNorm, Rotate, Softmax
@@ -103,6 +105,7 @@ __all__ = [
     "PrefillAttention",
     "Quantize",
     "Reduce",
+    "Relayout",
     "Reshape",
     "RmsNorm",
     "Rotate",
@@ -115,9 +118,11 @@ __all__ = [
     "State",
     "Sub",
     "Tanh",
+    "Transfer",
     "Transpose",
     "Where",
     "as_op",
+    "is_view",
 ]
 
 Base: TypeAlias = Elementwise | Reduce | Linear | MatMul | Move | Gather | Scatter | Quantize
@@ -127,3 +132,10 @@ Op: TypeAlias = Base | Composite | Fused
 def as_op(node: Node) -> Op | None:
     """The node if a chip must run it; `None` for inputs, constants, state and picked results."""
     return cast(Op, node) if isinstance(node, Computed) else None
+
+
+def is_view(node: Node) -> bool:
+    """Whether it only reads its operand's memory under another shape, and so needs no launch."""
+    if not isinstance(node, Reshape) or isinstance(node.x, Constant):
+        return False
+    return not (node.x.type.quant or node.x.type.layout or node.type.layout)

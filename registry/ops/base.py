@@ -1,6 +1,7 @@
 """The base ops that are not elementwise: reductions, products, moves, gather and scatter."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from math import prod
 from typing import Literal, TypeAlias, get_args
@@ -175,7 +176,24 @@ class Copy(_Move):
     x: Value
 
     def infer(self) -> TensorType:
-        return self.giving(self.x.type.shape)
+        return replace(self.x.type, quant=None)
+
+
+class Relayout(_Move):
+    """The same values, quantized or not, in another layout. The planner inserts it where a chip asks."""
+
+    x: Value
+    layout: str | None
+
+    def infer(self) -> TensorType:
+        return replace(self.x.type, layout=self.layout)
+
+
+class Transfer(Copy):
+    """The same values on the other chip. The planner inserts it and runs it itself; no chip is asked."""
+
+    def infer(self) -> TensorType:
+        return replace(self.x.type, layout=None)
 
 
 class Gather(Computed):
@@ -223,4 +241,4 @@ class Scatter(Computed):
         return {self.index: self.target.type.capacity[0]}
 
 
-Move: TypeAlias = Reshape | Transpose | Slice | Concat | Broadcast | LastRow | Copy
+Move: TypeAlias = Reshape | Transpose | Slice | Concat | Broadcast | LastRow | Copy | Relayout

@@ -43,6 +43,9 @@ def check(
     knob: options.Knob = None,
     knobs: options.KnobFile = None,
     hold: options.Hold = None,
+    fallback: options.Fallback = None,
+    fallback_knob: options.FallbackKnob = None,
+    pin: options.Pin = None,
     weights: options.Weights = None,
 ) -> None:
     """Hold each launch to the chip's contract, and measure how far the numbers drift.
@@ -58,11 +61,13 @@ def check(
         raise ShimsError("--update-baseline needs --baseline FILE")
     if baseline is not None:
         read_baseline(baseline, "check")
+    backed = partial(options.backed, fallback=fallback, knob=fallback_knob, pin=pin)
     run: Callable[..., tool.CheckReport | tool.SweepReport]
     if sweep is None:
-        run = partial(tool.check, shim=options.chosen_chip(chip, knob, knobs), launch=launch)
+        run = partial(tool.check, shim=backed(options.chosen_chip(chip, knob, knobs)), launch=launch)
     else:
-        run = partial(tool.sweep, shims=_settings(chip, sweep, knob or (), knobs))
+        settings = _settings(chip, sweep, knob or (), knobs)
+        run = partial(tool.sweep, shims={label: backed(shim) for label, shim in settings.items()})
 
     subject = resolve(source, weights, rows, context)
     arrays = None if inputs is None else read_arrays(inputs)
@@ -80,7 +85,7 @@ def check(
         report = report.model_copy(update={"baseline": comparison})
     print(report.to_json() if as_json else report)
     if html is not None and isinstance(report, tool.CheckReport):
-        write_html(html, subject.plans(options.chosen_chip(chip, knob, knobs), hold or ()), report)
+        write_html(html, subject.plans(backed(options.chosen_chip(chip, knob, knobs)), hold or ()), report)
     if not report.ok:
         raise Exit(1)
 

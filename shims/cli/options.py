@@ -6,7 +6,9 @@ from typing import Annotated, TypeAlias
 
 from typer import Argument, Option
 
+from numerics.errors import ShimsError
 from shims.chips import catalog, knobs
+from shims.planner.split import with_fallback
 from shims.protocol import Shim
 
 DEFAULT_CHIP = "lane"
@@ -21,6 +23,16 @@ Knob: TypeAlias = Annotated[
 KnobFile: TypeAlias = Annotated[Path | None, Option("--knobs", metavar="FILE", help="Knobs, in TOML or JSON.")]
 Hold: TypeAlias = Annotated[
     list[str] | None, Option("--hold", metavar="RULE", help="Keep a rule from firing. Repeatable.")
+]
+Fallback: TypeAlias = Annotated[
+    str | None, Option("--fallback", metavar="CHIP", help="A second chip, for what the first cannot run.")
+]
+FallbackKnob: TypeAlias = Annotated[
+    list[str] | None, Option("--fallback-knob", metavar="NAME=VALUE", help="Set a knob of the fallback. Repeatable.")
+]
+Pin: TypeAlias = Annotated[
+    list[str] | None,
+    Option("--pin", metavar="OP=PLACE", help="Put a CLASS or a named op on the `chip` or the `fallback`. Repeatable."),
 ]
 Weights: TypeAlias = Annotated[
     str | None,
@@ -39,3 +51,16 @@ Html: TypeAlias = Annotated[Path | None, Option("--html", metavar="FILE", help="
 def chosen_chip(chip: str, knob: Sequence[str] | None, file: Path | None) -> Shim:
     """The chip that `--chip`, `--knob` and `--knobs` describe."""
     return catalog.find(chip).build(knobs.settings(file, knob or ()))
+
+
+def backed(shim: Shim, fallback: str | None, knob: Sequence[str] | None, pin: Sequence[str] | None) -> Shim:
+    """The chip, with what `--fallback`, `--fallback-knob` and `--pin` describe."""
+    if fallback is None and (knob or pin):
+        raise ShimsError(f"{'--pin' if pin else '--fallback-knob'} needs --fallback CHIP")
+    pins = {}
+    for word in pin or ():
+        subject, equals, place = word.rpartition("=")
+        if not equals:
+            raise ShimsError(f"--pin takes OP=chip or OP=fallback, as in --pin SOFTMAX=fallback, not {word!r}")
+        pins[subject.strip()] = place.strip().lower()
+    return with_fallback(shim, None if fallback is None else chosen_chip(fallback, knob, None), pins)

@@ -27,6 +27,9 @@ def plan(
     knob: options.Knob = None,
     knobs: options.KnobFile = None,
     hold: options.Hold = None,
+    fallback: options.Fallback = None,
+    fallback_knob: options.FallbackKnob = None,
+    pin: options.Pin = None,
     weights: options.Weights = None,
 ) -> None:
     """Explain how a model or a graph would run on a chip.
@@ -37,7 +40,7 @@ def plan(
         raise ShimsError(unknown("stage", stage, STAGES))
     if unfold and stage is None:
         raise ShimsError("--unfold needs --stage")
-    shim = assume(options.chosen_chip(chip, knob, knobs), assumed or ())
+    shim = options.backed(assume(options.chosen_chip(chip, knob, knobs), assumed or ()), fallback, fallback_knob, pin)
     subject = resolve(source, weights, rows, context)
     plans = subject.plans(shim, hold or ())
     if html is not None:

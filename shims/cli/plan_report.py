@@ -7,9 +7,10 @@ from numerics.contract import Contract
 from registry.text import printable
 from registry.types import Rows
 from shims.models.subject import ModelSubject, Subject
+from shims.planner.cost import Estimate
 from shims.planner.plan import Plan, PlannedLaunch
 from shims.planner.record import Decision
-from shims.planner.usage import Memory
+from shims.planner.usage import Memory, Partition, Traffic
 from shims.report import Record, Report
 
 
@@ -26,6 +27,10 @@ class PlanRecord(Record):
     inputs: dict[str, str]
     outputs: dict[str, str]
     memory: Memory
+    partitions: tuple[Partition, ...]
+    crossings: Traffic
+    conversions: Traffic
+    estimate: Estimate | None
     decisions: tuple[Decision, ...]
     launches: tuple[PlannedLaunch, ...]
     stage: StageRecord | None
@@ -38,6 +43,10 @@ class PlanRecord(Record):
             inputs={x.key: str(x.type) for x in plan.graph.inputs},
             outputs={key: str(value.type) for key, value in plan.graph.outputs.items()},
             memory=plan.memory,
+            partitions=plan.partitions,
+            crossings=plan.crossings,
+            conversions=plan.conversions,
+            estimate=plan.estimate,
             decisions=plan.decisions,
             launches=plan.launches,
             stage=StageRecord(name=stage, text=plan.stages[stage].text(fold=False)) if stage else None,
@@ -49,6 +58,8 @@ class PlanReport(Report):
     context: int | None
     chip: str
     contract: Contract | None
+    fallback: str | None
+    fallback_contract: Contract | None
     held: tuple[str, ...]
     plans: tuple[PlanRecord, ...]
 
@@ -60,6 +71,8 @@ class PlanReport(Report):
             context=subject.context if isinstance(subject, ModelSubject) else None,
             chip=first.chip,
             contract=first.contract,
+            fallback=first.fallback,
+            fallback_contract=first.fallback_contract,
             held=first.held,
             plans=tuple(PlanRecord.of(name, plan, stage) for name, plan in plans.items()),
         )

@@ -29,13 +29,16 @@ def profile(
     knob: options.Knob = None,
     knobs: options.KnobFile = None,
     hold: options.Hold = None,
+    fallback: options.Fallback = None,
+    fallback_knob: options.FallbackKnob = None,
+    pin: options.Pin = None,
     weights: options.Weights = None,
 ) -> None:
     """Time each launch in the order in which it really runs, with its GB/s and GOP/s.
 
     A model's wide plan is timed on a prompt, and its narrow one on the token that follows.
     """
-    shim = options.chosen_chip(chip, knob, knobs)
+    shim = options.backed(options.chosen_chip(chip, knob, knobs), fallback, fallback_knob, pin)
     subject = resolve(source, weights, rows, context)
     arrays = None if inputs is None else read_arrays(inputs)
     run = partial(tool.profile, shim=shim, tokens=tokens, runs=runs, seed=seed or 0, held=hold or (), name=source)

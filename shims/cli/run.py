@@ -38,11 +38,14 @@ def run(
     knob: options.Knob = None,
     knobs: options.KnobFile = None,
     hold: options.Hold = None,
+    fallback: options.Fallback = None,
+    fallback_knob: options.FallbackKnob = None,
+    pin: options.Pin = None,
     weights: options.Weights = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the answer, or the outputs.")] = False,
 ) -> None:
     """Stream a model's answer to a prompt, or run a graph once."""
-    shim = options.chosen_chip(chip, knob, knobs)
+    shim = options.backed(options.chosen_chip(chip, knob, knobs), fallback, fallback_knob, pin)
     subject = resolve(source, weights, rows, context)
     if not isinstance(subject, ModelSubject):
         sampling = {"--temperature": temperature or None, "--top-k": top_k, "--top-p": None if top_p == 1 else top_p}

@@ -15,6 +15,7 @@ from shims.models.config import Config
 from shims.models.decoder import Decoder
 from shims.models.scope import Chunk, Scope
 from shims.models.weights import Weights, encodable
+from shims.planner.split import Pins, with_fallback
 from shims.protocol import Shim
 
 DEFAULT_CONTEXT = 2048
@@ -79,9 +80,17 @@ class Model:
         widest = min(WIDEST_CHUNK, self.context(context))
         return {"narrow": 1, "wide": Rows(2, widest)} if widest > 1 else {"narrow": 1}
 
-    def decoder(self, shim: Shim, context: int | None = None, held: Iterable[str] = ()) -> Decoder:
-        """Plan the model for a chip. `held` names rules that must not fire."""
-        return Decoder(self, shim, self.context(context), held)
+    def decoder(
+        self,
+        shim: Shim,
+        context: int | None = None,
+        held: Iterable[str] = (),
+        *,
+        fallback: Shim | None = None,
+        pin: Pins | None = None,
+    ) -> Decoder:
+        """Plan the model for a chip. The other arguments are those of `plan`."""
+        return Decoder(self, with_fallback(shim, fallback, pin), self.context(context), held)
 
     def _begin(self, rows: Dim, context: int) -> tuple[Scope, Chunk]:
         b = GraphBuilder()

@@ -1,17 +1,13 @@
 """Which values share memory, and the copies that keep that safe."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import inf
 
 from registry.graph import TensorGraph
-from registry.node import Constant, Node, State, Value, named
-from registry.ops import Copy, Op, Reshape
+from registry.node import Constant, Node, Place, State, Value, named
+from registry.ops import Copy, Op, is_view
+from shims.planner.order import scheduled
 from shims.planner.record import Decision
-
-
-def is_view(op: Node) -> bool:
-    """It reads its operand's memory under another shape, and needs no launch."""
-    return isinstance(op, Reshape) and op.x.type.quant is None and not isinstance(op.x, Constant)
 
 
 def aliases(op: Op) -> Iterator[tuple[Value, Value]]:
@@ -29,39 +25,42 @@ def owners(graph: TensorGraph) -> dict[Value, Value]:
     return owner
 
 
-def make_safe(graph: TensorGraph, record: list[Decision]) -> tuple[TensorGraph, dict[Node, State]]:
+def make_safe(
+    graph: TensorGraph, record: list[Decision], copier: Callable[[Value], Copy] = Copy
+) -> tuple[TensorGraph, dict[Node, State]]:
     """The graph with the copies that it needs, and those of them that write a state once all else has run."""
 
-    def copy(value: Value, name: str, reason: str) -> Copy:
-        with named(name):
-            saved = Copy(value)
+    def copy(value: Value, name: str, place: Place, reason: str) -> Copy:
+        with named(name, Place(place.fallback)):
+            saved = copier(value)
         record.append(Decision.about(saved, "compile", "inserted", saved.cls.name, reason))
         return saved
 
-    new: dict[Node, Node] = {}
-    unsafe = _unsafe_overwrites(graph)
-    for op in dict.fromkeys(op for op, _ in unsafe):
-        reading = op.reading(
-            copy(x, op.name, f"{op.mnemonic} would overwrite a value that must last") if (op, i) in unsafe else x
-            for i, x in enumerate(op.operands)
-        )
-        new.update(zip(op.results, reading.results, strict=True))
-    graph = graph.replaced(new) if new else graph
+    while unsafe := _unsafe_overwrites(graph):  # the copies may change the order, and so what is safe
+        new: dict[Node, Node] = {}
+        for op in dict.fromkeys(op for op, _ in unsafe):
+            reason = f"{op.mnemonic} would overwrite a value that must last"
+            reading = op.reading(
+                copy(x, op.name, op.place, reason) if (op, i) in unsafe else x for i, x in enumerate(op.operands)
+            )
+            new.update(zip(op.results, reading.results, strict=True))
+        graph = scheduled(graph.replaced(new))
 
     owner = owners(graph)
     late = {state for state, value in graph.updates.items() if owner.get(value, value) is not state}
 
     def rescued(value: Value, name: str) -> Value:
-        return copy(value, name, "its state is about to change") if owner.get(value, value) in late else value
+        changes = owner.get(value, value) in late
+        return copy(value, name, value.place, "its state is about to change") if changes else value
 
     commits = {
-        state: copy(rescued(value, state.key), state.key, "the state's next value was computed elsewhere")
+        state: copy(rescued(value, state.key), state.key, state.place, "the state's next value was computed elsewhere")
         for state, value in graph.updates.items()
         if state in late
     }
     if commits:
         outputs = {name: rescued(value, name) for name, value in graph.outputs.items()}
-        graph = TensorGraph(graph.inputs, outputs, {**graph.updates, **commits})
+        graph = TensorGraph(graph.inputs, outputs, {**graph.updates, **commits}, graph.ops)
     return graph, {commit: state for state, commit in commits.items()}
 
 

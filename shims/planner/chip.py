@@ -4,17 +4,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 from numerics.contract import Contract
 from numerics.errors import ShimsError, unknown
 from numerics.quant import QuantFormat
 from registry.classes import ClassId
 from registry.graph import TensorGraph
-from registry.ops import Op
+from registry.node import Node
+from registry.ops import Op, Transfer
 from registry.rules import SHARED
 from registry.rules.rule import Rule
 from registry.text import call_text
 from shims.planner.record import PlanError, Refusal
+from shims.planner.split import Split
 from shims.protocol import (
     After,
     Before,
@@ -27,6 +30,8 @@ from shims.protocol import (
     Linked,
     Native,
     Position,
+    Rated,
+    Rates,
     Refuse,
     Shim,
     Site,
@@ -52,6 +57,9 @@ class Chip:
     def __init__(self, shim: Shim, held: Iterable[str] = ()) -> None:
         if isinstance(shim, type):
             raise PlanError(f"{shim.__name__} is a class: pass an instance of it")
+        self.fallback = Chip(shim.fallback) if isinstance(shim, Split) else None
+        self.pins = shim.pins if isinstance(shim, Split) else ()
+        shim = shim.chip if isinstance(shim, Split) else shim
         if missing := [question for question in QUESTIONS if not callable(getattr(shim, question, None))]:
             raise PlanError(f"{type(shim).__name__} is not a chip: it lacks {', '.join(missing)}")
         self.shim = shim
@@ -59,8 +67,25 @@ class Chip:
         self.name = str(self.ask(shim.name))
         self.contract = self._checked("numerics", self.ask(shim.numerics), Contract, type(None))
         self.table = self._table()
-        self.held = check_held([*as_names(held), *(shim.held if isinstance(shim, Holding) else ())], self.table)
+        held = check_held(as_names(held), (rule for side in self.sides for rule in side.table))
+        self.held: tuple[str, ...] = check_held(shim.held if isinstance(shim, Holding) else (), self.table)
+        for side in self.sides:
+            side.held = tuple(dict.fromkeys(held + side.held))
         self._support: dict[ClassId, Support | None] = {}
+        self._fits: WeakKeyDictionary[Op, Fits] = WeakKeyDictionary()
+
+    @property
+    def sides(self) -> tuple["Chip", ...]:
+        """This chip and any fallback, so that `place.fallback` indexes them."""
+        return (self,) if self.fallback is None else (self, self.fallback)
+
+    def of(self, node: Node) -> "Chip":
+        """The chip on which a node has been placed."""
+        return self.fallback if self.fallback and node.place.fallback else self
+
+    @cached_property
+    def rates(self) -> Rates | None:
+        return self._checked("rates", self.ask(self.shim.rates), Rates) if isinstance(self.shim, Rated) else None
 
     @cached_property
     def link(self) -> Link:
@@ -93,9 +118,18 @@ class Chip:
                 return Objection(f"the chip decomposes {op.cls.name}")
             case Native():
                 fit = self._checked("fits", self._if_answered(self.shim.fits, op, g), Fits, Refuse, type(None))
+                if isinstance(fit, Fits):
+                    self._fits[op] = fit
+                    return None
                 if fit is not None:
-                    return Objection(fit.why) if isinstance(fit, Refuse) else None
+                    return Objection(fit.why)
         return Objection(f"the chip has no answer for {op.cls.name}")
+
+    def fit(self, op: Op, g: TensorGraph) -> Fits:
+        """Its engine and layouts. An op that the chip will not run has neither."""
+        if op not in self._fits and not isinstance(op, Transfer):
+            self.objection(op, g)
+        return self._fits.get(op) or Fits()
 
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
         answer = self._if_answered(self.shim.activation, consumer, operand, g)
@@ -160,7 +194,7 @@ def as_names(held: Iterable[str]) -> tuple[str, ...]:
 
 
 def check_held(held: Iterable[str], table: Iterable[Rule]) -> tuple[str, ...]:
-    names = [rule.name for rule in table]
+    names = list(dict.fromkeys(rule.name for rule in table))
     held = tuple(dict.fromkeys(held))
     for name in held:
         if name not in names:

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numerics.errors import ShimsError
 from registry.graph import TensorGraph
 from registry.node import Constant, Node, State, Value
-from registry.ops import Op
-from shims.planner.aliasing import is_view, make_safe, owners
+from registry.ops import Copy, Op, Transfer, is_view
+from shims.planner.aliasing import make_safe, owners
 from shims.planner.arena import Lifetime, lay_out
 from shims.planner.chip import Chip
 from shims.planner.load import Residence
@@ -19,7 +19,7 @@ from shims.protocol import Buffer, Launch, Packing, Placed, Region, Site
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One op of the plan, with the launches that run it. An emulated op has no site and no launches."""
+    """One op of the plan, with the launches that run it. Emulated ops and transfers have no site."""
 
     name: str
     """Unique in the plan, such as `layers.3.mlp:gated_linear`."""
@@ -29,7 +29,18 @@ class Step:
 
     @property
     def emulated(self) -> bool:
-        return self.site is None
+        return self.site is None and not self.crosses
+
+    @property
+    def crosses(self) -> bool:
+        return isinstance(self.op, Transfer)
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """The launch of a transfer: a download from one device, and an upload to the other."""
+
+    name: str = "transfer"
 
 
 @dataclass(frozen=True)
@@ -38,83 +49,108 @@ class Schedule:
     steps: tuple[Step, ...]
     places: Mapping[Value, Placed]
     """Every value but the constants, which have a place for each way in which they are packed."""
-    arena: Region
+    arenas: tuple[Region, ...]
+    """The chip's, and the fallback's."""
 
 
 def compile_graph(graph: TensorGraph, chip: Chip, residence: Residence, record: list[Decision]) -> Schedule:
-    graph, commits = make_safe(graph, record)
-    refused = {op: objection.why for op in graph.ops if (objection := chip.objection(op, graph))}
+    def copier(value: Value) -> Copy:
+        """With a fallback nothing is refused for want of a copy: it can go through the host."""
+        copy = Copy(value)
+        if chip.fallback and chip.of(copy).objection(copy, graph):
+            return Transfer(value).laid([value.type.layout])
+        return copy.placed(replace(copy.place, engine=chip.of(copy).fit(copy, graph).engine))
+
+    graph, commits = make_safe(graph, record, copier)
+    order = sorted((op for op in graph.ops if not is_view(op)), key=lambda op: op in commits)
+    sides = [
+        _Lowering(graph, order, commits, side, home, fallback=side is chip.fallback)
+        for side, home in zip(chip.sides, residence.sides, strict=True)
+    ]
+    steps = tuple(
+        sides[op.place.fallback].step(name, op, record) for op, name in zip(order, _names(order), strict=True)
+    )
+    chip.reject([refusal for op in graph.ops if (refusal := sides[op.place.fallback].refused.get(op))])
+    places = {value: placed for side in sides for value, placed in side.places.items()}
+    return Schedule(graph, steps, places, tuple(side.arena for side in sides))
+
+
+class _Lowering:
+    """One chip's share of a graph."""
+
+    def __init__(
+        self,
+        graph: TensorGraph,
+        order: Sequence[Op],
+        commits: Mapping[Node, State],
+        chip: Chip,
+        residence: Residence,
+        fallback: bool,
+    ) -> None:
+        self.chip, self._residence, self._fallback = chip, residence, fallback
+        mine = [op for op in graph.ops if op.place.fallback == fallback and not isinstance(op, Transfer)]
+        self.refused = {op: Refusal(op, chip.name, no.why) for op in mine if (no := chip.objection(op, graph))}
+        link, launched = chip.link, [op for op in mine if not is_view(op) and op not in self.refused]
+        has_kernels = {cls: chip.ask(link.lowers, cls) for cls in {op.cls for op in launched}}
+        scratch: dict[Op, int] = {}
+        wanted: dict[tuple[Op, int], tuple[Constant, Packing]] = {}
+        for op in (op for op in launched if has_kernels[op.cls]):
+            with self._lowering(op):
+                weights = ((i, x) for i, x in enumerate(op.operands) if isinstance(x, Constant))
+                wanted |= {(op, i): (x, chip.ask(link.packing, op, i)) for i, x in weights}
+                scratch[op] = chip.ask(link.scratch, op)
+        self.places, self._scratch, self.arena = self._place(graph, order, commits, scratch)
+        self._constants = dict(zip(wanted, residence.place_constants(list(wanted.values())), strict=True))
+
+    def step(self, name: str, op: Op, record: list[Decision]) -> Step:
+        step = Step(name, op, None, (Crossing(),) if isinstance(op, Transfer) else ())
+        if op in self._scratch:
+            operands = tuple(self._constants.get((op, i)) or self.places[x] for i, x in enumerate(op.operands))
+            site = Site(operands, tuple(self.places[result] for result in op.results), self._scratch[op], op.operands)
+            with self._lowering(op):
+                step = Step(name, op, site, self.chip.lower(op, site))
+        if op in self.refused:
+            record.append(Decision.about(op, "compile", "refused", op.cls.name, self.refused[op].why))
+        elif step.emulated:
+            record.append(Decision.about(op, "compile", "emulated", op.cls.name, "the chip has no kernel for it"))
+        return step
 
     @contextmanager
-    def lowering(op: Op) -> Iterator[None]:
+    def _lowering(self, op: Op) -> Iterator[None]:
         try:
             yield
         except ShimsError as error:
-            refused[op] = f"it was accepted, but cannot be lowered: {error}"
+            self.refused[op] = Refusal(op, self.chip.name, f"it was accepted, but cannot be lowered: {error}")
 
-    link = chip.link
-    order = sorted((op for op in graph.ops if not is_view(op)), key=lambda op: op in commits)
-    has_kernels = {cls: chip.ask(link.lowers, cls) for cls in {op.cls for op in order}}
-    scratch: dict[Op, int] = {}
-    wanted: dict[tuple[Op, int], tuple[Constant, Packing]] = {}
-    for op in (op for op in order if has_kernels[op.cls] and op not in refused):
-        with lowering(op):
-            weights = ((i, x) for i, x in enumerate(op.operands) if isinstance(x, Constant))
-            wanted |= {(op, i): (x, chip.ask(link.packing, op, i)) for i, x in weights}
-            scratch[op] = chip.ask(link.scratch, op)
-    places, scratches, arena = _place(graph, order, commits, scratch, chip, residence)
-    constants = dict(zip(wanted, residence.place_constants(list(wanted.values())), strict=True))
+    def _place(
+        self, graph: TensorGraph, order: Sequence[Op], commits: Mapping[Node, State], scratch: Mapping[Op, int]
+    ) -> tuple[dict[Value, Placed], dict[Op, Buffer], Region]:
+        """State lies in the residence; all else shares one arena, by liveness."""
+        owner = {**owners(graph), **commits}
+        everywhere = (*graph.inputs, *graph.states, *(result for op in graph.ops for result in op.results))
+        values = dict.fromkeys(value for value in everywhere if value.place.fallback == self._fallback)
+        layouts = {type: self.chip.ask(self.chip.link.layout, type) for type in {value.type for value in values}}
+        lives: dict[Value, Lifetime] = {}
 
-    steps = []
-    for op, name in zip(order, _names(order), strict=True):
-        step = Step(name, op, None, ())
-        if op in scratch:
-            operands = tuple(constants.get((op, i)) or places[x] for i, x in enumerate(op.operands))
-            site = Site(operands, tuple(places[result] for result in op.results), scratches[op], op.operands)
-            with lowering(op):
-                step = Step(name, op, site, chip.lower(op, site))
-        if op in refused:
-            record.append(Decision.about(op, "compile", "refused", op.cls.name, refused[op]))
-        elif step.emulated:
-            record.append(Decision.about(op, "compile", "emulated", op.cls.name, "the chip has no kernel for it"))
-        steps.append(step)
-    chip.reject([Refusal(op, chip.name, refused[op]) for op in graph.ops if op in refused])
-    return Schedule(graph, tuple(steps), places, arena)
+        def touch(touched: Sequence[Value], time: int) -> None:
+            for value in (owner.get(value, value) for value in touched if value in values):
+                if not isinstance(value, State):
+                    lives.setdefault(value, Lifetime(layouts[value.type].nbytes, time, time)).last = time
 
+        touch(graph.inputs, -1)
+        for time, op in enumerate(order):
+            touch([*op.operands, *op.results], time)
+        touch(list(graph.outputs.values()), len(order))
+        pads = {op: Lifetime(scratch[op], time, time) for time, op in enumerate(order) if op in scratch}
 
-def _place(
-    graph: TensorGraph,
-    order: Sequence[Op],
-    commits: Mapping[Node, State],
-    scratch: Mapping[Op, int],
-    chip: Chip,
-    residence: Residence,
-) -> tuple[dict[Value, Placed], dict[Op, Buffer], Region]:
-    """State lies in the residence; all else shares one arena, by liveness."""
-    owner = {**owners(graph), **commits}
-    values = [*graph.inputs, *graph.states, *(result for op in graph.ops for result in op.results)]
-    layouts = {type: chip.ask(chip.link.layout, type) for type in {value.type for value in values}}
-    lives: dict[Value, Lifetime] = {}
-
-    def touch(touched: Sequence[Value], time: int) -> None:
-        for value in (owner.get(value, value) for value in touched):
-            if not isinstance(value, Constant | State):
-                lives.setdefault(value, Lifetime(layouts[value.type].nbytes, time, time)).last = time
-
-    touch(graph.inputs, -1)
-    for time, op in enumerate(order):
-        touch([*op.operands, *op.results], time)
-    touch(list(graph.outputs.values()), len(order))
-    pads = {op: Lifetime(scratch[op], time, time) for time, op in enumerate(order) if op in scratch}
-
-    blocks = [*lives.values(), *pads.values()]
-    offsets, size = lay_out(blocks, residence.alignment)
-    arena = Region("arena", size)
-    buffers = [Buffer(arena, offset, block.nbytes) for offset, block in zip(offsets, blocks, strict=True)]
-    homes = dict(zip(lives, buffers, strict=False))
-    homes.update((state, residence.place_state(state, layouts[state.type]).buffer) for state in graph.states)
-    places = {value: Placed(value.type, homes[owner.get(value, value)], layouts[value.type]) for value in values}
-    return places, dict(zip(pads, buffers[len(lives) :], strict=True)), arena
+        blocks = [*lives.values(), *pads.values()]
+        offsets, size = lay_out(blocks, self._residence.alignment)
+        arena = Region("arena", size)
+        buffers = [Buffer(arena, offset, block.nbytes) for offset, block in zip(offsets, blocks, strict=True)]
+        homes = dict(zip(lives, buffers, strict=False))
+        homes.update((x, self._residence.place_state(x, layouts[x.type]).buffer) for x in graph.states if x in values)
+        places = {value: Placed(value.type, homes[owner.get(value, value)], layouts[value.type]) for value in values}
+        return places, dict(zip(pads, buffers[len(lives) :], strict=True)), arena
 
 
 def _names(order: Sequence[Op]) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from registry.graph import TensorGraph
 from registry.node import Node, Pick, Value, named, walk
-from registry.ops import Op, as_op
+from registry.ops import Fused, Op, as_op, is_view
 from registry.rules.rule import Rule
 from registry.text import printable
 from registry.types import GraphError
@@ -28,17 +28,17 @@ class Proposal:
 class Sweep:
     """One rule over one graph, last op first, so that the largest match wins. No two rewrites overlap.
 
-    Every node has a place in time, after its operands. A rewrite needs a place after all that it reads and
+    Every node has a time, after its operands. A rewrite needs a time after all that it reads and
     before all that read it; then no set of rewrites can close a cycle.
     """
 
-    def __init__(self, rule: Rule, graph: TensorGraph, chip: Chip) -> None:
-        self.rule, self.graph, self.chip = rule, graph, chip
+    def __init__(self, rule: Rule, graph: TensorGraph, chip: Chip, fallback: bool = False) -> None:
+        self.rule, self.graph, self.chip, self._chips = rule, graph, chip.sides[fallback], chip
         self.replacements: dict[Value, Value] = {}
         self.decisions: list[Decision] = []
         self._taken: set[Node] = set()
         self._moved: dict[Node, float] = {}
-        for op in reversed(graph.ops):
+        for op in (op for op in reversed(graph.ops) if op.place.fallback == fallback):
             if op not in self._taken and (proposal := self._propose(op)) and self._taken.isdisjoint(proposal.absorbed):
                 outcome, reason = self._decide(op, proposal)
                 self.decisions.append(Decision.about(op, "optimize", outcome, rule.name, reason))
@@ -47,7 +47,7 @@ class Sweep:
     def _propose(self, op: Op) -> Proposal | None:
         g = self.graph
         try:
-            with named(op.name):
+            with named(op.name, op.place):
                 rewrite = self.chip.ask(self.rule.propose, op, g)
         except GraphError as error:
             raise self._faulty(op, f"built an op that is not well formed: {error}") from error
@@ -76,27 +76,39 @@ class Sweep:
         for node in proposal.absorbed:
             if node not in proposal.replacements and (g.leaves(node) or not inside.issuperset(g.users(node))):
                 return "refused", f"the result of {node.mnemonic} is needed elsewhere too"
+        if any(isinstance(new_op, Fused) for new_op in proposal.built) and (apart := self._apart(proposal)):
+            return "refused", apart
         readers = (user for value in proposal.replacements for user in g.users(value) if user not in inside)
-        earliest = max(map(self._place, proposal.reads), default=-1)
-        latest = min(map(self._place, readers), default=len(g.nodes))
+        earliest = max(map(self._time, proposal.reads), default=-1)
+        latest = min(map(self._time, readers), default=len(g.nodes))
         if earliest >= latest or not proposal.reads.isdisjoint(proposal.replacements):
             return "refused", "one of its results is needed before all its operands are ready"
         for new_op in proposal.built:
-            if objection := self.chip.objection(new_op, g):
+            if objection := self._chips.of(new_op).objection(new_op, g):
                 if self.rule.builds == (new_op.cls,) and self.chip.supports(new_op.cls) != Native():
                     self._taken |= inside  # no smaller match would fare better
                 return "refused", objection.why
-        place = self._place(op) if earliest < self._place(op) < latest else (earliest + latest) / 2
-        self._moved.update(dict.fromkeys(inside, place))
+        time = self._time(op) if earliest < self._time(op) < latest else (earliest + latest) / 2
+        self._moved.update(dict.fromkeys(inside, time))
         self._taken |= inside
         self.replacements.update(proposal.replacements)
         return "fired", ""
 
-    def _place(self, node: Node) -> float:
+    def _apart(self, proposal: Proposal) -> str | None:
+        """Why its ops cannot be fused, if they are not all in one partition."""
+        parts = [op for node in proposal.absorbed if (op := as_op(node))]
+        if len({op.place.fallback for op in parts}) > 1:
+            return "its parts are on different chips"
+        engines = sorted(
+            {engine for op in parts if (engine := self.chip.fit(op, self.graph).engine) and not is_view(op)}
+        )
+        return f"its parts are on different engines: {' and '.join(engines)}" if len(engines) > 1 else None
+
+    def _time(self, node: Node) -> float:
         if node in self._moved:
             return self._moved[node]
         if isinstance(node, Pick):
-            return self._place(node.op)
+            return self._time(node.op)
         return self.graph.position[node] if node.operands else -1
 
     def _faulty(self, op: Op, fault: str) -> PlanError:

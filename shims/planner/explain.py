@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, get_args
 
 from numerics.contract import Contract
 from registry.graph import TensorGraph
-from registry.node import Constant
+from registry.node import Constant, Place
 from registry.text import folded, labels, op_text, printable, without_layer
 from shims.planner.compile import Schedule, Step
+from shims.planner.cost import duration
 from shims.planner.record import Decision, Outcome
 
 if TYPE_CHECKING:
@@ -65,9 +66,11 @@ def summary(plan: "Plan") -> str:
     facts = {
         "chip": plan.chip + (f", for {rows.least} to {rows.most} rows" if rows else ""),
         "numerics": describe(plan.contract),
-        "launches": f"{len(plan.launches) - emulated} kernel, {emulated} emulated,"
+        **({"fallback": f"{plan.fallback}; {describe(plan.fallback_contract)}"} if plan.fallback else {}),
+        "launches": f"{len(plan.launches) - emulated - plan.crossings.count} kernel, {emulated} emulated,"
         f" from {len(plan.stages['prepare'].graph.ops)} ops",
         "memory": f"weights {size(memory.weights)}, state {size(memory.state)}, arena {size(memory.arena)}",
+        **_placement(plan),
     }
     for outcome in get_args(Outcome):
         counts = Counter(dict.fromkeys(plan.held if outcome == "held" else (), 0))
@@ -75,6 +78,33 @@ def summary(plan: "Plan") -> str:
         if counts:
             facts[outcome] = ", ".join(f"{subject} x{count}" for subject, count in counts.items())
     return "\n".join(f"{name:<11}{fact}" for name, fact in facts.items())
+
+
+def _placement(plan: "Plan") -> dict[str, str]:
+    """Only what applies to this plan."""
+    facts = {}
+    if plan.fallback or any(op.place.engine for op in plan.graph.ops):
+        units = [str(Place(part.fallback, part.engine)) or "chip" for part in plan.partitions]
+        work: Counter[str] = Counter()
+        for unit, part in zip(units, plan.partitions, strict=True):
+            work[unit] += part.multiply_adds
+        facts["partitions"] = ", ".join(f"{printable(unit)} x{count}" for unit, count in Counter(units).items())
+        if total := work.total():
+            shares = ", ".join(f"{printable(unit)} {count / total:.1%}" for unit, count in work.items() if count)
+            facts["work"] = f"{shares} of the multiply-adds"
+    if plan.fallback:
+        facts["crossings"] = f"{plan.crossings.count}, of {size(plan.crossings.nbytes)} in all"
+    if plan.conversions.count:
+        facts["layouts"] = f"{plan.conversions.count} conversions, of {size(plan.conversions.nbytes)} in all"
+    if guess := plan.estimate:
+        parts = (
+            f": chip {duration(guess.chip)}, fallback {duration(guess.fallback)}, crossings {duration(guess.crossings)}"
+        )
+        source = "declared rates" + ", and assumed ones for the fallback" * guess.assumed
+        facts["estimate"] = (
+            f"{duration(guess.seconds)} a run{parts if plan.fallback else ''} (from {source}; not measured)"
+        )
+    return facts
 
 
 def account(plan: "Plan") -> str:
@@ -110,23 +140,25 @@ def _lowered(schedule: Schedule) -> Iterator[tuple[str, str]]:
 
 
 def _resident(schedule: Schedule) -> Iterator[tuple[str, str]]:
-    yield "", f"arena, {size(schedule.arena.nbytes)}"
+    for name, arena in zip(("arena", "the fallback's arena"), schedule.arenas, strict=False):
+        yield "", f"{name}, {size(arena.nbytes)}"
     yield "", "state"
     for state in schedule.graph.states:
         yield state.key, f"  {printable(state.key)} : {state.type}, {size(schedule.places[state].buffer.nbytes)}"
     yield "", "weights"
     names = labels(schedule.graph)
     copies = {
-        placed.buffer: (step.op.name, x, placed)
+        placed.buffer: (step.op, x, placed)
         for step in reversed(schedule.steps)
         if step.site
         for x, placed in zip(step.op.operands, step.site.operands, strict=True)
         if isinstance(x, Constant)
     }
-    for buffer in sorted(copies, key=lambda buffer: buffer.offset):
-        source, x, placed = copies[buffer]
+    for buffer in sorted(copies, key=lambda buffer: (copies[buffer][0].place.fallback, buffer.offset)):
+        op, x, placed = copies[buffer]
         name = f"{printable(x.name)} : " if x.name else ""
-        yield source, f"  {name}{names[x]} as {placed.layout}, {size(buffer.nbytes)} at +{buffer.offset}"
+        where = f"+{buffer.offset}{' on fallback' * op.place.fallback}"
+        yield op.name, f"  {name}{names[x]} as {placed.layout}, {size(buffer.nbytes)} at {where}"
 
 
 def _table(schedule: Schedule) -> Iterator[tuple[str, str]]:

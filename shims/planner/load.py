@@ -28,6 +28,7 @@ class Residence:
 
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
+        self.fallback = None if chip.fallback is None else Residence(chip.fallback)
         self.alignment = max(1, chip.ask(chip.link.alignment))
         self.lock = threading.RLock()
         self.emulator = Emulator(chip.contract or EXACT)
@@ -37,6 +38,11 @@ class Residence:
         self._resident: set[Region] = set()
         self._released: list[Region] = []
         _residences.add(self)
+
+    @property
+    def sides(self) -> tuple["Residence", ...]:
+        """This one and the fallback's, so that `place.fallback` indexes them."""
+        return (self,) if self.fallback is None else (self, self.fallback)
 
     @cached_property
     def device(self) -> Device:

@@ -1,28 +1,37 @@
-"""Stage 3: run the rule table, and insert the quantizes that the chip asks for."""
+"""Stage 3: run the rule table, then insert the quantizes, transfers and layout changes that are needed."""
 
 from collections import Counter
 
 from numerics.quant import QuantFormat
 from registry.graph import TensorGraph
-from registry.node import Constant, Node, Value, named
+from registry.node import Constant, Node, Place, Value, named
 from registry.ops import Quantize
 from shims.planner.chip import Chip
 from shims.planner.driver import Sweep
+from shims.planner.layouts import assign_layouts
+from shims.planner.order import scheduled, with_engines
 from shims.planner.record import Decision, PlanError
+from shims.planner.transfers import insert_transfers
 
 MOST_ROUNDS = 64
 MOST_GROWTH = 64
 
 
 def optimize(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
+    graph = insert_transfers(run_rules(graph, chip, record), chip, record)
+    return scheduled(with_engines(assign_layouts(graph, chip, record), chip))
+
+
+def run_rules(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
     """Rules see plain operands first; then the quantizes go in, and the rules may fuse those too."""
     limit = MOST_GROWTH * (len(graph.nodes) + 1)
     standing: Counter[Decision] = Counter()
     fired: list[str] = []
+    tables = [(rule, side is chip.fallback) for side in chip.sides for rule in side.table]
     for _ in range(MOST_ROUNDS):
         before, fired = graph, []
-        for rule in chip.table:
-            sweep = Sweep(rule, graph, chip)
+        for rule, fallback in tables:
+            sweep = Sweep(rule, graph, chip, fallback)
             # A refusal stands in every round, and is recorded in the first.
             seen: Counter[Decision] = Counter()
             for decision in sweep.decisions:
@@ -45,24 +54,25 @@ def optimize(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGr
 
 def insert_quantizes(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
     """Each value is quantized once for each form in which it is read. Constants are stored in that form."""
-    forms: dict[tuple[Value, QuantFormat], Value] = {
-        (op.x, op.format): op for op in graph.ops if isinstance(op, Quantize)
+    forms: dict[tuple[Value, QuantFormat, Chip], Value] = {
+        (op.x, op.format, chip.of(op)): op for op in graph.ops if isinstance(op, Quantize)
     }
 
-    def read_as(value: Value, format: QuantFormat | None) -> Value:
+    def read_as(value: Value, format: QuantFormat | None, side: Chip) -> Value:
         if format is None or format == value.type.quant:
             return value
-        if (value, format) not in forms:
+        if (value, format, side) not in forms:
             quantize = Quantize(value, format)
-            forms[value, format] = Constant(value.tensor, format) if isinstance(value, Constant) else quantize
+            forms[value, format, side] = Constant(value.tensor, format) if isinstance(value, Constant) else quantize
             record.append(Decision.about(quantize, "optimize", "inserted", quantize.cls.name))
-        return forms[value, format]
+        return forms[value, format, side]
 
     new: dict[Node, Node] = {}
     for op in graph.ops:
         if not isinstance(op, Quantize):
-            with named(op.name):
-                reading = op.reading(read_as(x, chip.activation(op, i, graph)) for i, x in enumerate(op.operands))
+            side = chip.of(op)
+            with named(op.name, Place(op.place.fallback)):
+                reading = op.reading(read_as(x, side.activation(op, i, graph), side) for i, x in enumerate(op.operands))
             if reading is not op:
                 new.update(zip(op.results, reading.results, strict=True))
     return graph.replaced(new) if new else graph

@@ -15,18 +15,23 @@ from numerics.errors import unknown
 from registry.classes import ClassId
 from registry.graph import TensorGraph
 from registry.meaning import RunError
+from registry.node import State
+from registry.ops import Relayout, Transfer
 from registry.types import show
 from shims.planner import explain
 from shims.planner.chip import Chip
-from shims.planner.compile import Schedule, compile_graph
-from shims.planner.execute import Executor, InputChecker, converted
+from shims.planner.compile import Schedule, Step, compile_graph
+from shims.planner.cost import Estimate, estimate
+from shims.planner.execute import Executor
+from shims.planner.feed import InputChecker, converted
 from shims.planner.load import Residence
 from shims.planner.optimize import optimize
 from shims.planner.partition import partition
 from shims.planner.prepare import prepare
 from shims.planner.record import Decision, PlanError
-from shims.planner.usage import Memory, memory
-from shims.protocol import Device, Placed, Shim
+from shims.planner.split import Pins, with_fallback
+from shims.planner.usage import Memory, Partition, Traffic, memory, partitions_of, traffic
+from shims.protocol import Device, Shim
 
 
 @dataclass(frozen=True)
@@ -35,42 +40,61 @@ class PlannedLaunch:
     """The name of its step. An op with several launches gives them all its name."""
     cls: ClassId
     kernel: str | None
-    """`None` when the op is emulated."""
+    """`None` when the op is emulated, and `transfer` for a crossing, whose place is where it arrives."""
+    fallback: bool = False
+    engine: str | None = None
 
     @property
     def emulated(self) -> bool:
         return self.kernel is None
 
 
-def plan(graph: TensorGraph, shim: Shim, *, held: Iterable[str] = (), share: "Plan | None" = None) -> "Plan":
+def plan(
+    graph: TensorGraph,
+    shim: Shim,
+    fallback: Shim | None = None,
+    *,
+    pin: Pins | None = None,
+    held: Iterable[str] = (),
+    share: "Plan | None" = None,
+) -> "Plan":
     """Plan a graph for a chip. This compiles no kernel and reads no weight: the first run does.
 
+    What the chip can run neither whole nor in parts goes to `fallback`; `pin` places ops or classes by hand.
     `held` names rules that must not fire. With `share`, both plans use one copy of each weight, and
     states of the same name are one state.
     """
     if not isinstance(graph, TensorGraph):
         raise PlanError(f"plan() takes a TensorGraph, not {type(graph).__name__}")
-    chip = Chip(shim, held)
-    if share is not None and share.chip != chip.name:
-        raise PlanError(f"a plan for {chip.name} cannot share memory with one for {share.chip}")
-    if share is not None and share.contract != chip.contract:
-        raise PlanError(f"two plans for {chip.name} cannot share memory: the contracts differ")
-    return staged(graph, chip, Residence(chip) if share is None else share._residence)
+    chip = Chip(with_fallback(shim, fallback, pin), held)
+    if share is None:
+        return staged(graph, chip, Residence(chip))
+    ours, theirs = (" with ".join(side.name for side in each.sides) for each in (chip, share._chip))
+    if ours != theirs:
+        raise PlanError(f"a plan for {ours} cannot share memory with one for {theirs}")
+    if [side.contract for side in chip.sides] != [side.contract for side in share._chip.sides]:
+        raise PlanError(f"two plans for {ours} cannot share memory: the contracts differ")
+    return staged(graph, chip, share._residence)
 
 
 def staged(graph: TensorGraph, chip: Chip, residence: Residence) -> "Plan":
-    record: list[Decision] = []
-    prepared = prepare(graph, chip.contract)
-    partitioned = partition(prepared, chip, record)
-    optimized = optimize(partitioned, chip, record)
     with residence.lock:
+        homes = {key: side is residence.fallback for side in residence.sides for key in side.states}
+        while True:  # a state is kept as its own chip says, so once more if any has gone to the fallback
+            record: list[Decision] = []
+            prepared = prepare(graph, chip.contract, {key: chip.sides[far].contract for key, far in homes.items()})
+            partitioned = partition(prepared, chip, record, homes)
+            if all(state.key in homes or not state.place.fallback for state in partitioned.states):
+                break
+            homes |= {state.key: state.place.fallback for state in partitioned.states}
+        optimized = optimize(partitioned, chip, record)
         schedule = compile_graph(optimized, chip, residence, record)
     graphs = {"prepare": prepared, "partition": partitioned, "optimize": optimized}
     return Plan(chip, graphs, schedule, tuple(record), residence)
 
 
 class Plan:
-    """A graph lowered for one chip. Any thread may run it; runs of plans that share memory take turns."""
+    """A graph lowered for a chip. Any thread may run it; runs of plans that share memory take turns."""
 
     def __init__(
         self,
@@ -82,15 +106,18 @@ class Plan:
     ) -> None:
         self.chip: str = chip.name
         self.contract: Contract | None = chip.contract
+        self.fallback: str | None = chip.fallback.name if chip.fallback else None
+        self.fallback_contract: Contract | None = chip.fallback.contract if chip.fallback else None
         self.held: tuple[str, ...] = chip.held
         self.decisions = decisions
         self.graph: TensorGraph = schedule.graph
         """The graph that runs: decomposed, fused and quantized."""
         self.stages: Mapping[str, explain.Stage] = explain.stages(graphs, schedule)
-        self._schedule, self._residence = schedule, residence
+        self._chip, self._schedule, self._residence = chip, schedule, residence
         self._check = InputChecker(graphs["prepare"])
         self._executor: Executor | None = None
-        weakref.finalize(self, residence.release, schedule.arena).atexit = False
+        for side, arena in zip(residence.sides, schedule.arenas, strict=True):
+            weakref.finalize(self, side.release, arena).atexit = False
 
     @property
     def schedule(self) -> Schedule:
@@ -99,13 +126,21 @@ class Plan:
 
     @property
     def device(self) -> Device:
-        """For tools: the connection on which it runs."""
+        """For tools: the connection to its chip."""
         return self._residence.device
+
+    def device_of(self, step: Step) -> Device:
+        """For tools: the connection on which a step runs."""
+        return self._residence.sides[step.op.place.fallback].device
+
+    def contract_of(self, step: Step) -> Contract | None:
+        """For tools: the contract that a step must keep."""
+        return self._chip.of(step.op).contract
 
     @cached_property
     def launches(self) -> tuple[PlannedLaunch, ...]:
         return tuple(
-            PlannedLaunch(step.name, step.op.cls, kernel)
+            PlannedLaunch(step.name, step.op.cls, kernel, step.op.place.fallback, step.op.place.engine)
             for step in self._schedule.steps
             for kernel in ([None] if step.emulated else [launch.name for launch in step.launches])
         )
@@ -113,6 +148,26 @@ class Plan:
     @cached_property
     def memory(self) -> Memory:
         return memory(self._schedule)
+
+    @cached_property
+    def partitions(self) -> tuple[Partition, ...]:
+        """In the order in which they run."""
+        return partitions_of(self._schedule, [side.name for side in self._chip.sides])
+
+    @cached_property
+    def crossings(self) -> Traffic:
+        """Transfers between the chip and its fallback, in one run."""
+        return traffic(self._schedule, Transfer)
+
+    @cached_property
+    def conversions(self) -> Traffic:
+        """Changes of layout, in one run. Weights are converted at load, and do not count."""
+        return traffic(self._schedule, Relayout)
+
+    @cached_property
+    def estimate(self) -> Estimate | None:
+        """The time of one run, from the rates that the chip declares; `None` if it declares none."""
+        return estimate(self.graph, self._chip)
 
     def summary(self) -> str:
         """A few lines: the chip, its numerics, and counts of launches, bytes and decisions."""
@@ -144,15 +199,15 @@ class Plan:
     def state(self, name: str) -> Array:
         """A copy of what a state holds now."""
         with self._loaded() as executor:
-            return np.array(executor.read(self._state(name), 1))
+            return np.array(executor.value(self._state(name), 1))
 
     def set_state(self, name: str, values: ArrayLike) -> None:
-        placed = self._state(name)
-        array = converted(f"state {name!r}", values, placed.type.dtype)
-        if array.shape != placed.type.shape:
-            raise RunError(f"state {name!r} has the shape {show(placed.type.shape)}, not {show(array.shape)}")
+        state = self._state(name)
+        array = converted(f"state {name!r}", values, state.type.dtype)
+        if array.shape != state.type.shape:
+            raise RunError(f"state {name!r} has the shape {show(state.type.shape)}, not {show(array.shape)}")
         with self._loaded() as executor:
-            executor.write(placed, array)
+            executor.write(state, array)
 
     def reset(self) -> None:
         """Set every state to zeros."""
@@ -160,15 +215,15 @@ class Plan:
             for state in self.graph.states:
                 self.set_state(state.key, np.zeros(state.type.capacity, state.type.dtype.numpy))
 
-    def _state(self, name: str) -> Placed:
+    def _state(self, name: str) -> State:
         states = {state.key: state for state in self.graph.states}
         if name not in states:
             raise RunError(unknown("state", name, states))
-        return self._schedule.places[states[name]]
+        return states[name]
 
     @contextmanager
     def _loaded(self) -> Iterator[Executor]:
-        with self._residence.lock:
+        with self._residence.lock, self._residence.sides[-1].lock:
             if self._executor is None:
                 self._executor = Executor(self._schedule, self._residence)
             yield self._executor

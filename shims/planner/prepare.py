@@ -1,8 +1,8 @@
 """Stage 1: check the graph, and bring it to one canonical form."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 
-from numerics.contract import Contract
+from numerics.contract import EXACT, Contract
 from numerics.tensor import Tensor
 from registry import ops
 from registry.graph import TensorGraph
@@ -17,9 +17,12 @@ SMALL = 4096
 """A folded constant may hold this many values even when that is more than it was made from."""
 
 
-def prepare(graph: TensorGraph, contract: Contract | None) -> TensorGraph:
+def prepare(
+    graph: TensorGraph, contract: Contract | None, elsewhere: Mapping[str, Contract | None] | None = None
+) -> TensorGraph:
+    """`elsewhere` gives the contract of each state that another chip holds."""
     graph.check()
-    return simplify(keep_state(graph, contract) if contract else graph)
+    return simplify(keep_state(graph, lambda state: (elsewhere or {}).get(state.key, contract)))
 
 
 def simplify(graph: TensorGraph) -> TensorGraph:
@@ -27,12 +30,12 @@ def simplify(graph: TensorGraph) -> TensorGraph:
     return share(fold_constants(graph))
 
 
-def keep_state(graph: TensorGraph, contract: Contract) -> TensorGraph:
+def keep_state(graph: TensorGraph, contract_of: Callable[[State], Contract | None]) -> TensorGraph:
     """Give caches and recurrent state the type in which the chip keeps them."""
-    kept = {"cache": contract.cache.dtype, "recurrent": contract.state.dtype}
     new: dict[Node, Node] = {}
     for state in graph.states:
-        dtype = kept.get(state.role or "")
+        contract = contract_of(state) or EXACT
+        dtype = {"cache": contract.cache.dtype, "recurrent": contract.state.dtype}.get(state.role or "")
         if dtype not in (None, state.type.dtype) and state.type.dtype.is_float:
             new[state] = State(state.key, TensorType(state.type.shape, dtype or state.type.dtype), state.role)
     if not new:
@@ -96,10 +99,12 @@ def share(graph: TensorGraph) -> TensorGraph:
     def canonical(node: Node) -> Node:
         if isinstance(node, COMMUTATIVE):
             node = node.reading(sorted(node.operands, key=lambda x: (isinstance(x, Constant), rank[x])))
-        elif isinstance(node, ops.Reshape | ops.Broadcast | ops.Cast) and node.type == node.x.type:
+        elif (isinstance(node, ops.Reshape | ops.Broadcast | ops.Cast) and node.type == node.x.type) or isinstance(
+            node, ops.Relayout | ops.Transfer
+        ):
             return node.x
         if not isinstance(node, Pick):
-            node = first.setdefault((type(node), *(held for _, held in node.fields())), node)
+            node = first.setdefault((type(node), node.place, *(held for _, held in node.fields())), node)
         rank.setdefault(node, len(rank))
         return node
 

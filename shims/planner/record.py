@@ -9,7 +9,10 @@ from numerics.errors import ShimsError
 from registry.ops import Op
 from registry.text import call_text, printable, without_layer
 
-Outcome: TypeAlias = Literal["fired", "held", "refused", "decomposed", "inserted", "emulated"]
+Outcome: TypeAlias = Literal[
+    "fired", "held", "refused", "decomposed", "inserted", "emulated", "fell back", "moved", "pinned"
+]
+"""An op `fell back` because the chip cannot run it, and was `moved` because the planner chose not to."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
-"""How many bytes a schedule holds, and how many of its weights one run reads."""
+"""Counts of a schedule: the bytes that it holds, reads and moves, and the work on each engine."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from registry.node import Constant
-from registry.ops import Gather
+from registry.ops import Gather, Relayout, Transfer
 from shims.planner.compile import Schedule, Step
+from shims.planner.order import partitions
+from shims.planner.work import Meter
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ def memory(schedule: Schedule) -> Memory:
     return Memory(
         weights=sum(held.values()),
         state=sum(schedule.places[state].buffer.nbytes for state in schedule.graph.states),
-        arena=schedule.arena.nbytes,
+        arena=sum(arena.nbytes for arena in schedule.arenas),
         weights_read=sum(read for step in schedule.steps for _, _, read in weights_of(step)),
     )
 
@@ -37,3 +39,43 @@ def weights_of(step: Step) -> Iterator[tuple[Hashable, int, int]]:
             copy = step.site.operands[number].buffer if step.site else x.tensor
             share = min(1, op.type.size / max(1, x.type.size)) if isinstance(op, Gather) and number == 0 else 1
             yield copy, copy.nbytes, round(copy.nbytes * share)
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Steps that run one after another on one engine of one chip."""
+
+    chip: str
+    fallback: bool
+    engine: str | None
+    steps: tuple[str, ...]
+    multiply_adds: int
+    """At the largest row count, with every cache full."""
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Steps that only move values, and the bytes of those values at the largest row count."""
+
+    count: int
+    nbytes: int
+
+
+def partitions_of(schedule: Schedule, chips: Sequence[str]) -> tuple[Partition, ...]:
+    meter, names = Meter.at_most(schedule.graph), {step.op: step.name for step in schedule.steps}
+    return tuple(
+        Partition(
+            chips[fallback],
+            fallback,
+            engine,
+            tuple(map(names.__getitem__, ops)),
+            sum(meter.op(op).multiply_adds for op in ops),
+        )
+        for (fallback, engine), ops in partitions(names)
+    )
+
+
+def traffic(schedule: Schedule, kind: type[Transfer | Relayout]) -> Traffic:
+    meter = Meter.at_most(schedule.graph)
+    sizes = [meter.nbytes(step.op) for step in schedule.steps if isinstance(step.op, kind)]
+    return Traffic(len(sizes), round(sum(sizes)))

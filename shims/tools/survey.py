@@ -17,8 +17,8 @@ from shims.planner.chip import Chip, Objection
 from shims.planner.load import Residence
 from shims.planner.plan import Plan, staged
 from shims.planner.record import PlanError, Refusal
+from shims.planner.work import Meter
 from shims.protocol import Shim
-from shims.tools.work import Meter
 
 ROWS_AT_THE_END = 32
 """Of the prompt's last chunk in the longest context. More would only make its float64 meaning slow."""

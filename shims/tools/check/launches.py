@@ -10,9 +10,8 @@ from numerics.dtypes import Array
 from registry.bounds import Verdict, judge
 from registry.meaning import RunError
 from registry.node import Constant, Node, Value
-from registry.ops import Reshape
+from registry.ops import Reshape, is_view
 from shims import progress
-from shims.planner.aliasing import is_view
 from shims.planner.compile import Step
 from shims.planner.execute import Executor
 from shims.planner.plan import Plan
@@ -93,7 +92,7 @@ def _perform(step: Step, executor: Executor, shadow: _Shadow, plan: Plan, judged
     operands = [constants[x] if x in constants and not x.type.quant else executor.value(x, rows) for x in op.operands]
     executor.perform((step,), rows)
     results = [executor.value(result, rows) for result in op.results]
-    return _record(step, judge(op, operands, results, rows, plan.contract), max(map(drift, results, wanted)))
+    return _record(step, judge(op, operands, results, rows, plan.contract_of(step)), max(map(drift, results, wanted)))
 
 
 def _record(step: Step, verdict: Verdict, drifted: float) -> LaunchCheck:

@@ -17,7 +17,7 @@ from shims.models.arguments import whole
 from shims.models.decoder import Decoder
 from shims.models.model import Model
 from shims.models.subject import GraphSubject, sample_tokens
-from shims.planner.execute import InputChecker
+from shims.planner.feed import InputChecker
 from shims.planner.plan import Plan, plan
 from shims.protocol import Shim
 from shims.tools.check import unrounded

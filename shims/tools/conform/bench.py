@@ -13,8 +13,8 @@ import numpy as np
 
 from numerics.dtypes import Array, Bytes
 from registry.node import Constant, Value
-from registry.ops import Op
-from shims.planner.aliasing import aliases, is_view
+from registry.ops import Op, is_view
+from shims.planner.aliasing import aliases
 from shims.planner.arena import aligned
 from shims.planner.chip import Chip
 from shims.protocol import Buffer, Device, LaunchFailed, Layout, Packing, Placed, Region, Site

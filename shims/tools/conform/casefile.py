@@ -21,7 +21,7 @@ from registry.graph import TensorGraph
 from registry.node import Input, Node, Pick
 from registry.types import Rows, TensorType, as_shape
 from shims.arrays import read_arrays, write_arrays
-from shims.planner.execute import InputChecker, converted
+from shims.planner.feed import InputChecker, converted
 from shims.tools.conform.case import PARTS, Case
 
 VERSION = 1

@@ -15,10 +15,10 @@ from registry.emulation import emulate
 from registry.graph import TensorGraph
 from registry.meaning import constant_values
 from registry.node import Constant, Node
-from registry.ops import Op, Quantize
+from registry.ops import Op, Quantize, is_view
 from registry.ops.composite import Decomposable
 from registry.text import call_text
-from shims.planner.aliasing import is_view, make_safe
+from shims.planner.aliasing import make_safe
 from shims.planner.chip import Chip
 from shims.planner.optimize import insert_quantizes
 from shims.planner.partition import partition

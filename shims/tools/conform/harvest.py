@@ -12,7 +12,7 @@ from registry.ops import Op
 from registry.text import call_text, printable
 from shims.models.subject import ModelSubject, Subject
 from shims.planner.chip import Chip
-from shims.planner.execute import InputChecker
+from shims.planner.feed import InputChecker
 from shims.planner.partition import partition
 from shims.planner.prepare import prepare
 from shims.planner.record import PlanError

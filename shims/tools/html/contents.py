@@ -6,6 +6,7 @@ from typing import TypeAlias, assert_never
 
 from shims.planner.explain import describe, size, tally
 from shims.planner.plan import Plan
+from shims.planner.work import Meter
 from shims.tools.check.report import CheckReport, LaunchCheck
 from shims.tools.html.layer import Drawing, drawing
 from shims.tools.html.plots import Bar, Bars, Reading, Scatter, bars, scatter
@@ -14,7 +15,6 @@ from shims.tools.profile.report import ProfileReport
 from shims.tools.tables import by_layer, duration, figure, percent
 from shims.tools.why import text as why_text
 from shims.tools.why.report import RUNGS, WhyReport
-from shims.tools.work import Meter
 
 AnyReport: TypeAlias = WhyReport | CheckReport | ProfileReport
 

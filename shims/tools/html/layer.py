@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from itertools import count
 
 from registry.node import Node, Pick, walk
-from registry.ops import Fused, Op, as_op
+from registry.ops import Fused, Op, as_op, is_view
 from registry.text import call_text, layer_of
-from shims.planner.aliasing import is_view
 from shims.planner.compile import Step
 from shims.planner.plan import Plan
 

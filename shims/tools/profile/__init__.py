@@ -18,12 +18,12 @@ from shims.models.model import Model
 from shims.planner.chip import Chip
 from shims.planner.compile import Step
 from shims.planner.plan import Plan
+from shims.planner.work import Meter, Work
 from shims.protocol import Rated, Rates, Shim, Timing
 from shims.runtime.host import HostDevice
 from shims.tools.check.trial import trial_of
 from shims.tools.profile.report import KernelTime, LaunchProfile, Limits, PlanProfile, ProfileReport
 from shims.tools.profile.timing import timed
-from shims.tools.work import Meter, Work
 
 __all__ = ["ProfileReport", "profile"]
 

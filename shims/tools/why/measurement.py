@@ -69,6 +69,6 @@ def _follow(found: Survey, judged: Container[Step], verdicts: dict[Step, Verdict
                 return str(error)
             if step in judged:
                 results = [executor.value(result, rows) for result in step.op.results]
-                verdicts[step] = judge(step.op, operands, results, rows, plan.contract)
+                verdicts[step] = judge(step.op, operands, results, rows, plan.contract_of(step))
             advance(1)
     return None

@@ -54,7 +54,7 @@ def move(op: ops.Move, at: Site) -> list[KernelLaunch]:
         return _pointwise("copy", TensorType(shape, op.type.dtype), TensorGraph([element], {"x": element}), arrays)
 
     match op:
-        case ops.Copy() | ops.Reshape():
+        case ops.Copy() | ops.Relayout() | ops.Reshape():
             return [copy(op.type.shape, (Pointer.to(x), whole))]
         case ops.Broadcast(_, shape):
             return [copy(shape, (Pointer.to(x), strides(x.type, len(shape))))]

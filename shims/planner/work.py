@@ -3,17 +3,21 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from numerics.dtypes import Array
 from registry import ops
+from registry.graph import TensorGraph
 from registry.meaning import values_of
 from registry.node import Constant, Input, Node, State, Value, walk
 from registry.ops import Op, as_op
 from registry.ops.composite import Attending, Decomposable
 from registry.types import TensorType
-from shims.planner.compile import Step
+
+if TYPE_CHECKING:
+    from shims.planner.compile import Step
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Work:
     """A multiply-add is two, and any other arithmetic on an element is one."""
     words: int = 0
     """For a product of integer codes, how many int8 products make one of its own; else 0."""
+    multiply_adds: int = 0
+    """Those of products and of attention."""
 
 
 class Meter:
@@ -33,7 +39,12 @@ class Meter:
         self._inputs, self._rows = inputs, rows
         self._spans: dict[tuple[Value, Value, int], tuple[int, int]] = {}
 
-    def step(self, step: Step) -> Work:
+    @staticmethod
+    def at_most(graph: TensorGraph) -> "Meter":
+        """At the largest row count, with every cache full."""
+        return Meter(None, graph.rows.most if graph.rows else 1)
+
+    def step(self, step: "Step") -> Work:
         """With constants as the link has packed them."""
         placed = zip(step.op.operands, step.site.operands, strict=True) if step.site else ()
         return self.op(step.op, {x: place.buffer.nbytes for x, place in placed if isinstance(x, Constant)})
@@ -45,10 +56,13 @@ class Meter:
         for part in parts:
             for number, x in enumerate(part.operands):
                 read[x] = max(read.get(x, 0), self._share_read(part, number))
-        nbytes = sum(read.get(x, 0) * (packed or {}).get(x, self._nbytes(x)) for x in set(op.operands))
-        nbytes += sum(self._share_written(result) * self._nbytes(result) for result in results)
+        nbytes = sum(read.get(x, 0) * (packed or {}).get(x, self.nbytes(x)) for x in set(op.operands))
+        nbytes += sum(self._share_written(result) * self.nbytes(result) for result in results)
         words = max(map(_words, parts), default=0)
-        return Work(round(nbytes), sum(map(self._operations, parts)), words)
+        products = sum(
+            self._operations(part) for part in parts if isinstance(part, ops.Linear | ops.MatMul | Attending)
+        )
+        return Work(round(nbytes), sum(map(self._operations, parts)), words, products // 2)
 
     def _operations(self, op: Op) -> int:
         match op:
@@ -97,7 +111,7 @@ class Meter:
     def _size(self, type: TensorType) -> int:
         return prod(type.at(self._rows))
 
-    def _nbytes(self, value: Value) -> float:
+    def nbytes(self, value: Value) -> float:
         quant, size = value.type.quant, self._size(value.type)
         if quant is None:
             return value.tensor.nbytes if isinstance(value, Constant) else size * value.type.dtype.itemsize

@@ -1,0 +1,73 @@
+"""An estimate of time from the rates that chips declare. Nothing is measured."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from registry.graph import TensorGraph
+from registry.node import Value
+from registry.ops import Op, Transfer, is_view
+from shims.planner.chip import Chip
+from shims.planner.work import Meter
+from shims.protocol import Rates
+
+ASSUMED = Rates(memory_bytes=2e10, float_ops=1e11, int8_ops=2e11, launches=1e6)
+"""For a fallback that declares no rates: a few cores of a CPU."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Seconds for one run at the largest row count, with every cache full."""
+
+    chip: float
+    fallback: float
+    crossings: float
+    assumed: bool
+    """Whether the fallback's rates are assumed, because it declares none."""
+
+    @property
+    def seconds(self) -> float:
+        return self.chip + self.fallback + self.crossings
+
+
+class Costs:
+    """An op takes a launch, plus the longer of its memory traffic and its arithmetic. An unknown rate costs nothing."""
+
+    def __init__(self, graph: TensorGraph, chip: Chip, rates: Rates) -> None:
+        self._graph, self._chip = graph, chip
+        self._rates = rates, (chip.fallback and chip.fallback.rates) or ASSUMED
+        self._meter = Meter.at_most(graph)
+
+    def running(self, ops: Iterable[Op], fallback: bool) -> float:
+        rates, seconds = self._rates[fallback], 0.0
+        for op in (op for op in ops if not is_view(op)):
+            work = self._meter.op(op)
+            engine = self._chip.sides[fallback].fit(op, self._graph).engine
+            rate = rates.engine_ops.get(engine or "") or (rates.int8_ops if work.words else rates.float_ops)
+            arithmetic = _time(work.operations * max(1, work.words), rate)
+            seconds += _time(1, rates.launches) + max(_time(work.nbytes, rates.memory_bytes), arithmetic)
+        return seconds
+
+    def crossing(self, value: Value) -> float:
+        """Out of one chip and into the other."""
+        return sum(
+            _time(1, rates.transfers) + _time(self._meter.nbytes(value), rates.transfer_bytes) for rates in self._rates
+        )
+
+
+def estimate(graph: TensorGraph, chip: Chip) -> Estimate | None:
+    """`None` unless the chip declares its rates."""
+    if chip.rates is None:
+        return None
+    costs, ops = Costs(graph, chip, chip.rates), [op for op in graph.ops if not isinstance(op, Transfer)]
+    here, there = (costs.running((op for op in ops if op.place.fallback == side), side) for side in (False, True))
+    crossings = sum(costs.crossing(op) for op in graph.ops if isinstance(op, Transfer))
+    return Estimate(here, there, crossings, assumed=bool(there and chip.fallback and not chip.fallback.rates))
+
+
+def duration(seconds: float) -> str:
+    unit, scale = next((each for each in (("s", 1), ("ms", 1e-3)) if seconds >= each[1]), ("us", 1e-6))
+    return f"{seconds / scale:.3g} {unit}"
+
+
+def _time(amount: float, rate: float | None) -> float:
+    return amount / rate if rate else 0
