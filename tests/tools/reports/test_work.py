@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from shims import TWO_WORDS, DType, GraphBuilder, Rows, ops
-from shims.tools.work import Meter, Work
+from shims.planner.work import Meter, Work
 
 
 @pytest.fixture
