@@ -10,10 +10,10 @@ import typer
 
 from numerics.errors import ShimsError
 from registry.text import printable
-from shims.cli import check, chips, conform, plan, profile, run, why
+from shims.cli import check, chips, conform, new, plan, profile, run, why
 from shims.cli.progress import on_stderr
 
-COMMANDS = (run.run, plan.plan, why.why, check.check, conform.conform, profile.profile, chips.chips)
+COMMANDS = (run.run, plan.plan, why.why, check.check, conform.conform, profile.profile, chips.chips, new.new)
 
 FAILED, INTERRUPTED = 1, 130
 

@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 from shims.chips.catalog import SHIPPED, find
-from tests.support.grown import MEMBER, copy_with_a_new_class
+from shims.tools.conform.typecheck import SETTINGS
+from tests.support.grown import MEMBER, add_a_class, copy_source
 
 QUESTIONS = ["supports", "fits", "activation"]
 
@@ -17,8 +18,10 @@ def method_at(file, line):
 
 
 def test_mypy_names_the_new_member_in_each_answer(tmp_path):
-    copy_with_a_new_class(tmp_path)
+    copy_source(tmp_path)
+    add_a_class(tmp_path)
     files = [find(name).cls.__module__.replace(".", "/") + ".py" for name in SHIPPED]
+    (tmp_path / "mypy.ini").write_text(SETTINGS)
     output = subprocess.run([sys.executable, "-m", "mypy", *files], cwd=tmp_path, capture_output=True, text=True).stdout
     errors = re.findall(rf'^(.+):(\d+): error: .*"assert_never".*Literal\[ClassId\.{MEMBER}\]', output, re.MULTILINE)
     failed = {(file, method_at(tmp_path / file, int(line))) for file, line in errors}
