@@ -1,0 +1,143 @@
+"""A chip's link and device, with launches in Python so that nothing compiles."""
+
+import gc
+import re
+
+import numpy as np
+import pytest
+
+from shims import (
+    ClassId,
+    GraphBuilder,
+    HostDevice,
+    HostLink,
+    Knobs,
+    LaneShim,
+    PlanError,
+    PythonLaunch,
+    Rows,
+    RunError,
+    Tensor,
+    WeightFormat,
+    plan,
+)
+from tests.support.graphs import Linked, Scripted, decided, graph_of, meant, normal
+
+X, W = normal(2, 3), normal(4, 3)
+
+
+def multiply(x, weight, out):
+    out[...] = x @ weight.T
+
+
+def product(op, at):
+    return [PythonLaunch(multiply, (at[op.x], at[op.weight], at.results[0]))]
+
+
+class Products(HostLink):
+    def __init__(self, lower=product, device=HostDevice):
+        super().__init__()
+        self.lower, self.device = lower, device
+
+    def lowers(self, cls):
+        return cls is ClassId.PRODUCT
+
+
+def model(b, x):
+    with b.scope("up"):
+        x = b.linear(b.softmax(x), b.constant(W))
+    with b.scope("down"):
+        return -b.linear(x, b.constant(W.T))
+
+
+def planned_with(link):
+    return plan(graph_of(model, x=X), Linked(link))
+
+
+def test_a_link_takes_over_one_class():
+    made = planned_with(Products())
+    assert [(launch.name, launch.kernel) for launch in made.launches] == [
+        ("up:softmax", None),
+        ("up:linear", "multiply"),
+        ("down:linear", "multiply"),
+        ("down:neg", None),
+    ]
+    assert "2 kernel, 2 emulated" in made.summary()
+    assert decided(made, "SOFTMAX") == [("emulated", "the chip has no kernel for it")]
+    np.testing.assert_allclose(made.run({"x": X})["y"], meant(model, x=X), 1e-5)
+
+
+def test_a_failing_launch_names_its_op():
+    def overheat(*arrays):
+        raise OSError("too hot")
+
+    made = planned_with(Products(lambda op, at: product(op, at) + [PythonLaunch(overheat, ())] * (op.name == "down")))
+    with pytest.raises(RunError, match="down:linear: the launch overheat failed: OSError: too hot"):
+        made.run({"x": X})
+
+
+@pytest.mark.parametrize(
+    ("lower", "message"),
+    [
+        (HostLink().lower, "the link has no kernel for linear"),
+        (lambda op, at: at.results[1], "IndexError"),
+        (lambda op, at: None, "lower() answered None, not a list of launches"),
+        (lambda op, at: product(op, at)[0], "lower() answered PythonLaunch("),
+        (lambda op, at: [multiply], "lower() answered [<function multiply"),
+    ],
+)
+def test_an_accepted_op_that_cannot_be_lowered(lower, message):
+    with pytest.raises(PlanError, match=re.escape(message)) as caught:
+        planned_with(Products(lower))
+    assert [refusal.op.name for refusal in caught.value.refusals] == ["up", "down"]
+
+
+def test_a_plan_too_large_for_the_device():
+    class Small(HostDevice):
+        def capacity(self):
+            return 100
+
+    with pytest.raises(RunError, match=r"the plan needs \d+ bytes of memory, but scripted has 100"):
+        planned_with(Products(device=Small)).load()
+
+
+def test_a_dead_plan_frees_its_memory_and_closes_its_device():
+    live, closed = set(), []
+
+    class Counting(HostDevice):
+        def allocate(self, region):
+            live.add(region)
+            super().allocate(region)
+
+        def free(self, region):
+            live.remove(region)
+
+        def close(self):
+            closed.append(len(live))
+
+    first = planned_with(Products(device=Counting))
+    second = plan(first.stages["prepare"].graph, Linked(Products()), share=first)
+    first.load(), second.load()
+    assert sorted(region.name for region in live) == ["arena", "arena", "weights"]
+    del first
+    assert (len(live), closed) == (2, [])
+    del second
+    gc.collect()
+    assert closed == [0]
+
+
+@pytest.mark.parametrize("chip", [Scripted(), Linked(Products()), LaneShim(Knobs())], ids=["paper", "linked", "lane"])
+def test_explaining_reads_no_weight_and_compiles_nothing(chip, monkeypatch):
+    def forbidden(*arguments):
+        pytest.fail("explaining did more than explain")
+
+    monkeypatch.setattr(HostDevice, "__init__", forbidden)
+    monkeypatch.setattr("shims.vector.frontend.Routine.compiled", forbidden)
+    b = GraphBuilder()
+    gain, weight = Tensor((32,), WeightFormat.F32, forbidden), Tensor((8, 32), WeightFormat.Q8_0, forbidden)
+    y = b.linear(b.rms_norm(b.input("x", (Rows(1, 4), 32)), b.constant(gain) + 1), b.constant(weight))
+    made = plan(b.build({"y": y}), chip)
+    assert "q8_0[8, 32]" in made.explain()
+    assert list(made.stages) == ["prepare", "partition", "optimize", "compile", "load", "execute"]
+    assert all(str(stage) for stage in made.stages.values())
+    assert made.memory.weights >= weight.nbytes

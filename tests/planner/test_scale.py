@@ -1,0 +1,84 @@
+"""Deep and wide graphs: no recursion, and work in proportion to their size."""
+
+import gc
+import sys
+import weakref
+
+import numpy as np
+import pytest
+
+from registry.meaning import evaluate
+from shims import GraphBuilder, ops, plan
+from tests.support.graphs import BASE, Scripted
+
+
+def negations(b, x, size):
+    for _ in range(size):
+        x = -x
+    return x
+
+
+def blocks(b, x, size):
+    gain, weight = b.constant(np.ones(2)), b.constant(np.eye(2))
+    for _ in range(size // 4):
+        x = x + b.linear(b.softmax(b.rms_norm(x, gain)), weight)
+    return b.last_row(x)
+
+
+def fan(b, x, size):
+    """One value with many readers, of which the later ones are products that could be merged."""
+    others = [x * (n + 2) for n in range(size // 2)]
+    return b.concat(others + [b.linear(x, b.constant(np.full((2, 2), float(n)))) for n in range(size // 2)])
+
+
+def writes(b, x, size):
+    state, index = b.state("s", (2, 2)), b.input("index", (2,), "i32")
+    value = state
+    for _ in range(size):
+        value = b.scatter(value, index, x)
+    return b.update(state, value)
+
+
+def graph_of_size(shape, size):
+    b = GraphBuilder()
+    return b.build({"y": shape(b, b.input("x", (2, 2)), size)})
+
+
+def calls_to_plan(graph, chip):
+    calls = 0
+
+    def count(frame, event, argument):
+        nonlocal calls
+        calls += 1
+
+    sys.setprofile(count)
+    try:
+        plan(graph, chip).explain()
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+@pytest.mark.parametrize("chip", [Scripted(), Scripted(BASE)], ids=["fusing", "base"])
+@pytest.mark.parametrize("shape", [negations, blocks, fan, writes])
+def test_work_is_linear(shape, chip):
+    small, large = (calls_to_plan(graph_of_size(shape, size), chip) for size in (128, 512))
+    assert large < 4.5 * small
+
+
+def test_a_chip_without_chains_is_not_asked_about_one_at_every_op():
+    graph = graph_of_size(negations, 256)
+    assert calls_to_plan(graph, Scripted(BASE)) < 3 * calls_to_plan(graph, Scripted())
+
+
+def test_a_graph_100_000_ops_deep():
+    graph, x = graph_of_size(negations, 100_001), np.eye(2)
+    made = plan(graph, Scripted())
+    np.testing.assert_array_equal(made.run({"x": x})["y"], -x)
+    np.testing.assert_array_equal(evaluate(graph, {"x": x})["y"], -x)
+    assert str(graph).count("neg(") == 100_001
+    deepest = weakref.ref(graph.ops[0])
+    assert isinstance(deepest(), ops.Neg)
+    del graph, made
+    gc.collect()
+    assert deepest() is None
