@@ -1,0 +1,60 @@
+"""The tutorial and the page on the protocol do what they say."""
+
+import re
+
+import numpy as np
+import torch
+
+import shims
+from shims import Before, ClassId, HostLink, KernelLaunch, plan, vector
+from tests.docs.pages import DOCS, blocks, edit, shell
+from tests.support.checkpoints import save_llama
+from tests.support.graphs import Linked, graph_of, meant, mnemonics, normal
+
+
+def outline(text):
+    """Without what depends on the model: its numbers, their units and the widths of columns."""
+    return " ".join(re.sub(r"\d[\d.]*(e[-+]\d+)?( [kMG]?B\b)?", "#", text).split())
+
+
+def test_the_tutorial(tmp_path):
+    model, folder, printed = tmp_path / "model", tmp_path / "empty", ""
+    save_llama(model, tokenizer=True, dtype=torch.bfloat16, max_position_embeddings=2048)
+    folder.mkdir()
+    for language, block in blocks("tutorial.md"):
+        if language == "sh":
+            printed = "".join(shell(folder, line, MODEL=str(model)) for line in block.splitlines())
+        elif language == "text":
+            for line in block.splitlines():
+                assert outline(line.removesuffix("...")) in outline(printed), printed
+        else:
+            edit(folder, language, block)
+    assert (folder / "my-chip" / "pyproject.toml").is_file()
+
+
+def test_the_rule_and_the_kernel_on_the_protocol_page():
+    page = {}
+    for _, block in blocks("protocol.md"):
+        exec(block, page)
+
+    class Silu(HostLink):
+        def lowers(self, cls):
+            return cls is ClassId.ACTIVATION
+
+        def lower(self, op, at):
+            return [KernelLaunch(page["silu"], {"size": op.type.size, "x": at[op.x], "out": at.results[0]})]
+
+    def function(b, x, y):
+        return b.activate(x + -y, "silu")
+
+    arrays = {"x": normal(3, 7), "y": normal(7)}
+    chip = Linked(Silu(), rules=[(Before("last_row"), page["add_negative"])])
+    made = plan(graph_of(function, **arrays), chip, held="elementwise_chain")
+    assert mnemonics(made) == ["sub", "activate"] and made.launches[1].kernel == "silu"
+    np.testing.assert_allclose(made.run(arrays)["y"], meant(function, **arrays), 1e-6)
+
+
+def test_the_protocol_page_names_every_method_and_vector_function():
+    named = set(re.findall(r"`(\w+)", (DOCS / "protocol.md").read_text("utf-8")))
+    methods = {name for each in (shims.Shim, shims.Link, shims.Device) for name in vars(each) if name[0] != "_"}
+    assert named >= methods | {name for name in vector.__all__ if name.islower()}
