@@ -24,7 +24,7 @@ from registry.meaning import RunError
 from registry.node import Value
 from registry.ops import Op
 from registry.rules.rule import Rewrite, rule
-from registry.types import GraphError, Rows, TensorType
+from registry.types import Dim, GraphError, Rows, TensorType
 from shims.chips.lane import GemvForm, Knobs, LaneShim, Q8MatKind
 from shims.chips.reference import ReferenceShim
 from shims.models import Decoder, Model, Statistics, load
@@ -57,9 +57,10 @@ from shims.protocol import (
     Support,
 )
 from shims.runtime.host import HostDevice
-from shims.runtime.launches import CLaunch, Count, KernelLaunch, Pointer, PythonLaunch
+from shims.runtime.launches import Argument, CLaunch, Count, KernelLaunch, Pointer, PythonLaunch
 from shims.runtime.layouts import Plain
 from shims.runtime.link import HostLink
+from shims.runtime.machine import usable_cores
 from shims.target import Static
 
 if TYPE_CHECKING:
@@ -104,6 +105,7 @@ __all__ = [
     "TWO_WORDS",
     "After",
     "Approximation",
+    "Argument",
     "Arithmetic",
     "Array",
     "AttentionNumerics",
@@ -122,6 +124,7 @@ __all__ = [
     "Decoder",
     "Decompose",
     "Device",
+    "Dim",
     "End",
     "Fits",
     "GemvForm",
@@ -182,6 +185,7 @@ __all__ = [
     "plan",
     "profile",
     "rule",
+    "usable_cores",
     "what_next",
     "why",
     "write_html",
