@@ -22,8 +22,8 @@ from shims.runtime.layouts import Plain
 from shims.tools.conform.case import Broken, Fault
 
 GUARD = 4096
-POISONS = (0xFF, 0x5A)
-"""NaN in every float type and -1 as an integer; then a large number, which gets past a maximum that drops NaN."""
+POISONS = (0xFF, 0x47)
+"""NaN in every float type and -1 as an integer; then 51,015 in f32, which gets past a maximum that drops NaN."""
 
 
 @dataclass(frozen=True)

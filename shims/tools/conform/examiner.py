@@ -20,6 +20,7 @@ from registry.ops.composite import Decomposable
 from registry.text import call_text
 from shims.planner.aliasing import make_safe
 from shims.planner.chip import Chip
+from shims.planner.layouts import assign_layouts
 from shims.planner.optimize import insert_quantizes
 from shims.planner.partition import partition
 from shims.planner.record import PlanError
@@ -32,7 +33,7 @@ from shims.tools.conform.rewrites import check_rules
 @dataclass(frozen=True)
 class Outcome:
     status: Literal["kernel", "emulated", "refused", "planned", "failed"]
-    """`kernel` only if no op of the case was emulated. A case for rules is only `planned`."""
+    """`emulated` if the op or any of its parts was. A case that leaves nothing to run is only `planned`."""
     reason: str = ""
     fault: Fault | None = None
     decomposed: bool = False
@@ -77,9 +78,9 @@ class Examiner:
             return self._refused(case, error)
         if case.part == "rules":
             return Outcome("planned", matches=check_rules(chip, parts, case))
-        parts, _ = make_safe(insert_quantizes(parts, chip, []), [])
+        parts, _ = make_safe(assign_layouts(insert_quantizes(parts, chip, []), chip, []), [])
         self._require(parts)
-        return self._run(case, parts, decomposed=True)
+        return self._run(case, parts, decomposed=True) if parts.ops else Outcome("planned")
 
     def _whole(self, graph: TensorGraph) -> TensorGraph | None:
         """The op, reading its operands in the forms that the chip asks for, if the chip will have it so."""
@@ -92,11 +93,12 @@ class Examiner:
         graph = insert_quantizes(graph, chip, [])
         if not plain and chip.objection(graph.ops[-1], graph):
             return None
+        graph = assign_layouts(graph, chip, [])
         self._require(graph)
         return graph
 
     def _require(self, graph: TensorGraph) -> None:
-        """As the planner does, once it has put in the quantizes and copies."""
+        """As the planner does, once it has put in the quantizes, changes of layout and copies."""
         for op in graph.ops:
             if objection := self._chip.objection(op, graph):
                 raise Broken("build", f"it was accepted, but needs {call_text(op)}, which is not: {objection.why}")
@@ -119,7 +121,9 @@ class Examiner:
         for op in graph.ops:
             operands = [constant_values(x) if isinstance(x, Constant) else values[x] for x in op.operands]
             lowered = chip.ask(chip.link.lowers, op.cls)
-            emulated += [] if lowered or (decomposed and is_view(op)) else [op.cls.name]
+            subject = not decomposed and type(op) is type(case.graph.ops[-1])  # not one that the planner put in
+            if not lowered and (subject or (decomposed and not is_view(op))):
+                emulated.append(op.cls.name)
             if (stray := _stray_index(op, operands)) is not None and not lowered:
                 break
             try:
@@ -132,7 +136,7 @@ class Examiner:
                     self._must_fail(op, operands, case.rows, stray)
                     break
             except Broken as broken:
-                if not decomposed and op is graph.ops[-1]:
+                if subject:
                     raise
                 known = dict[Node, Array](zip(op.operands, operands, strict=True))
                 culprit = Case.cut(op.cls, case.note, op.results, known, case.rows)

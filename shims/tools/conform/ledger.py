@@ -32,7 +32,9 @@ class Ledger:
             if outcome.fault is not None:
                 failure = Failure(part=part, case=case.name, fault=outcome.fault, reason=outcome.reason)
                 self.fail(failure, case)
-            elif status != "planned" and part != "rules":
+            elif status == "planned" or part == "rules":
+                continue
+            else:
                 self.findings[self._key(part, case.name)] = (
                     "unbounded" if status == "kernel" and not self.bounded else status
                 )

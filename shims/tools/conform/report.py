@@ -86,7 +86,8 @@ class ConformReport(Report):
             )
         for rule, count in self.rules.items():
             lines.append(
-                f"rule {rule}: " + (f"{count} rewrites kept the meaning" if count else "no rewrite of it has passed")
+                f"rule {rule}: "
+                + (f"rewrites that kept the meaning: {count}" if count else "no rewrite of it has passed")
             )
         return lines
 

@@ -15,6 +15,7 @@ from shims.models.arguments import whole
 from shims.models.model import Model
 from shims.models.subject import GraphSubject, ModelSubject, Subject
 from shims.planner.chip import Chip, as_names
+from shims.planner.split import require_single
 from shims.protocol import Decompose, Linked, Shim
 from shims.tools.baseline import Comparison, Status, against_baseline, read_baseline
 from shims.tools.conform import casefile, coverage, typecheck
@@ -60,6 +61,7 @@ def conform(
     a tensor and given `timeout` seconds. The first failure of each kind is shrunk, and written to the folder `save`.
     With a `baseline`, only what is worse than in that file fails.
     """
+    require_single(shim, TOOL)
     chip, chosen, seed = Chip(shim, held), _chosen(parts), whole("seed", seed, least=0)
     max_cases = None if max_cases is None else whole("max_cases", max_cases, least=1)
     max_elements = None if max_elements is None else whole("max_elements", max_elements, least=1)

@@ -4,6 +4,7 @@ The child is forked, so the chip may be any object. Only the child opens the chi
 """
 
 import faulthandler
+import gc
 import os
 import resource
 import signal
@@ -85,6 +86,7 @@ class Worker:
 def _serve(chip: Chip, pipe: Connection) -> NoReturn:
     status = 0
     try:
+        gc.freeze()  # or collecting would touch, and so copy, all the parent's pages
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.dup2(2, 1)  # what a kernel prints must not land in a report

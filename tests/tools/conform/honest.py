@@ -1,6 +1,7 @@
 """A correct chip whose kernels are NumPy in f32. Each is a method, so that a subclass can plant a fault in one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import assert_never
 
 import numpy as np
@@ -18,6 +19,7 @@ from shims import (
     Fits,
     HostLink,
     Native,
+    Plain,
     PythonLaunch,
     Refuse,
     Rows,
@@ -159,3 +161,34 @@ class Honest(HostLink):
 class Unfinished(Honest):
     def lowers(self, cls):
         return cls is not ClassId.RMS_NORM
+
+
+class Negated(Plain):
+    def pack(self, values):
+        return super().pack(-values)
+
+    def unpack(self, data, rows):
+        return -super().unpack(data, rows)
+
+
+class Negating(Honest):
+    """Its norm reads x in a layout of its own, which holds -x. A kernel sees the memory as it is."""
+
+    def fits(self, op, g):
+        fit = super().fits(op, g)
+        return Fits(operands=("negated",)) if fit == Fits() and isinstance(op, ops.RmsNorm) else fit
+
+    def layout(self, type):
+        return (Negated if type.layout else Plain)(type, type.dtype)
+
+    def lower(self, op, at):
+        def raw(places):
+            return tuple(replace(placed, layout=Plain.of(placed.type)) for placed in places)
+
+        return super().lower(op, replace(at, operands=raw(at.operands), results=raw(at.results)))
+
+    def relayout(self, op, x):
+        return -x
+
+    def rms_norm(self, op, x, gain):
+        return super().rms_norm(op, -x, gain)

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from registry.meaning import meaning
 from shims import ONE_WORD, ClassId, Decompose, End, Fits, PythonLaunch, Refuse, ops, rule
-from tests.tools.conform.honest import F32, Honest
+from tests.tools.conform.honest import F32, Honest, Negating
 
 PLANTED = {}
 
@@ -307,6 +307,12 @@ class DecomposesABaseClass(Honest):
 class HasAFaultThatOnlyAPartMeets(Honest):
     def sub(self, op, a, b):
         return b - a if a.ndim == 3 else a - b
+
+
+@planted("rms_norm", "bound", "in its part relayout(")
+class CopiesWithoutChangingTheLayout(Negating):
+    def relayout(self, op, x):
+        return x
 
 
 def ruled(*rules):

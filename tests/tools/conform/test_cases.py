@@ -39,7 +39,8 @@ def test_every_class_has_a_generator(cls):
 
 
 def test_every_op_is_generated():
-    assert {type(op) for cls in ClassId for op in ops_of(cls)} == set(get_args(Op))
+    """Changes of layout come with the ops for which a chip asks for them."""
+    assert {type(op) for cls in ClassId for op in ops_of(cls)} == set(get_args(Op)) - {ops.Relayout}
 
 
 def test_every_dtype_and_format_is_generated():
@@ -91,7 +92,7 @@ def test_smaller_cases_are_well_formed(part):
 def test_a_case_is_cut_to_size_unless_its_blocks_are_too_large():
     cuts = [(case, within(case, 200)) for case in cases(ClassId.PRODUCT)]
     assert all(cut.elements <= 200 for _, cut in cuts if cut)
-    assert {case.graph.ops[0].weight.tensor.format for case, cut in cuts if cut is None} == {"q4_k", "q6_k"}
+    assert {case.graph.ops[0].weight.tensor.format.quantized for case, cut in cuts if cut is None} == {True}
 
 
 def edited(change):

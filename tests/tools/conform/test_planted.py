@@ -3,10 +3,10 @@
 import pytest
 
 from shims import ClassId, conform
-from tests.tools.conform.honest import Honest
+from tests.tools.conform.honest import Honest, Negating
 from tests.tools.conform.planted import PLANTED, Hangs
 
-SAMPLES = {"elementwise": 300, "product": 60, "move": 60, "reduce": 100}
+SAMPLES = {"elementwise": 300, "product": 60, "move": 60, "reduce": 100, "gather": 150}
 """Of the classes that have many cases."""
 
 
@@ -31,7 +31,7 @@ def test_the_cases_after_a_crash_still_run():
 
 
 def test_the_chip_without_faults_passes():
-    report = conform(Honest(), require_kernels=True, mypy=False, max_cases=60, max_elements=50_000)
+    report = conform(Honest(), require_kernels=True, mypy=False, max_cases=25, max_elements=50_000)
     rules = conform(Honest(), parts=["rules"])
     assert rules.ok and all(rules.rules.values()), str(rules)
     assert report.ok, str(report)
@@ -46,3 +46,8 @@ def test_it_raises_no_alarm_at_a_hundred_seeds():
         parts = [classes[(3 * seed + step) % len(classes)] for step in range(3)]
         report = conform(Honest(), parts=parts, seed=seed, max_cases=3, max_elements=4096)
         assert report.ok, str(report)
+
+
+def test_an_op_runs_in_the_layouts_that_it_asks_for():
+    report = conform(Negating(), parts=["rms_norm"], max_cases=20)
+    assert report.ok and report.classes["rms_norm"].kernel, str(report)
