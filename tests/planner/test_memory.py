@@ -107,6 +107,13 @@ def test_a_cache_is_written_in_place():
     assert mnemonics(cache(lambda old, new: -new)) == ["scatter", "neg"]
 
 
+def test_a_state_that_is_never_updated_is_never_written_over():
+    b = GraphBuilder()
+    made = plan(b.build({"y": b.scatter(b.state("s", (2,)), b.constant([0]), b.input("x", (1,)))}), Scripted())
+    assert made.run({"x": [5]})["y"].tolist() == [5, 0]
+    assert not made.state("s").any()
+
+
 def test_a_copy_is_on_record():
     made = cache(lambda old, new: new - old)
     assert ("inserted", "scatter would overwrite a value that must last") in decided(made, "MOVE")

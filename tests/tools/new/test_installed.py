@@ -68,7 +68,7 @@ def test_a_broken_plug_in_is_reported_and_harms_no_other(env):
     env.install("./broken")
     output = env.run("shims", "chips", status=1)
     assert "the plug-in broken = broken:Chip is broken: ModuleNotFoundError: No module named 'its_driver'" in output
-    assert re.search(r"lane +reference +my-chip", output) and "Traceback" not in output
+    assert re.search(r"class +lane .* my-chip", output) and "Traceback" not in output
     env.run("shims", "conform", "my-chip", "--class", "gather", "--max-cases", "1")
 
 
