@@ -85,7 +85,15 @@ class Chip:
 
     @cached_property
     def rates(self) -> Rates | None:
-        return self._checked("rates", self.ask(self.shim.rates), Rates) if isinstance(self.shim, Rated) else None
+        if not isinstance(self.shim, Rated):
+            return None
+        try:
+            rates = self.ask(self.shim.rates)
+        except PlanError:
+            raise
+        except ShimsError as error:  # from Rates itself, which cannot know whose they are
+            raise PlanError(f"{self.name}: {error}") from error
+        return self._checked("rates", rates, Rates)
 
     @cached_property
     def link(self) -> Link:

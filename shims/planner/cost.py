@@ -7,7 +7,7 @@ from registry.graph import TensorGraph
 from registry.node import Value
 from registry.ops import Op, Transfer, is_view
 from shims.planner.chip import Chip
-from shims.planner.work import Meter
+from shims.planner.work import Meter, Work
 from shims.protocol import Rates
 
 ASSUMED = Rates(memory_bytes=2e10, float_ops=1e11, int8_ops=2e11, launches=1e6)
@@ -42,8 +42,7 @@ class Costs:
         for op in (op for op in ops if not is_view(op)):
             work = self._meter.op(op)
             engine = self._chip.sides[fallback].fit(op, self._graph).engine
-            rate = rates.engine_ops.get(engine or "") or (rates.int8_ops if work.words else rates.float_ops)
-            arithmetic = _time(work.operations * max(1, work.words), rate)
+            arithmetic = arithmetic_time(work, rates, engine) or 0
             seconds += _time(1, rates.launches) + max(_time(work.nbytes, rates.memory_bytes), arithmetic)
         return seconds
 
@@ -62,6 +61,12 @@ def estimate(graph: TensorGraph, chip: Chip) -> Estimate | None:
     here, there = (costs.running((op for op in ops if op.place.fallback == side), side) for side in (False, True))
     crossings = sum(costs.crossing(op) for op in graph.ops if isinstance(op, Transfer))
     return Estimate(here, there, crossings, assumed=bool(there and chip.fallback and not chip.fallback.rates))
+
+
+def arithmetic_time(work: Work, rates: Rates, engine: str | None) -> float | None:
+    """At the engine's own rate if it has one; `None` if no rate is known."""
+    rate = rates.engine_ops.get(engine or "") or (rates.int8_ops if work.words else rates.float_ops)
+    return work.operations * max(1, work.words) / rate if rate else None
 
 
 def duration(seconds: float) -> str:

@@ -70,7 +70,7 @@ def summary(plan: "Plan") -> str:
         "launches": f"{len(plan.launches) - emulated - plan.crossings.count} kernel, {emulated} emulated,"
         f" from {len(plan.stages['prepare'].graph.ops)} ops",
         "memory": f"weights {size(memory.weights)}, state {size(memory.state)}, arena {size(memory.arena)}",
-        **_placement(plan),
+        **placement_facts(plan),
     }
     for outcome in get_args(Outcome):
         counts = Counter(dict.fromkeys(plan.held if outcome == "held" else (), 0))
@@ -80,7 +80,7 @@ def summary(plan: "Plan") -> str:
     return "\n".join(f"{name:<11}{fact}" for name, fact in facts.items())
 
 
-def _placement(plan: "Plan") -> dict[str, str]:
+def placement_facts(plan: "Plan") -> dict[str, str]:
     """Only what applies to this plan."""
     facts = {}
     if plan.fallback or any(op.place.engine for op in plan.graph.ops):

@@ -43,6 +43,8 @@ class PlannedLaunch:
     """`None` when the op is emulated, and `transfer` for a crossing, whose place is where it arrives."""
     fallback: bool = False
     engine: str | None = None
+    chip: str = ""
+    transfer: bool = False
 
     @property
     def emulated(self) -> bool:
@@ -133,6 +135,10 @@ class Plan:
         """For tools: the connection on which a step runs."""
         return self._residence.sides[step.op.place.fallback].device
 
+    def chip_of(self, step: Step) -> str:
+        """For tools: the name of the chip on which a step runs."""
+        return self._chip.of(step.op).name
+
     def contract_of(self, step: Step) -> Contract | None:
         """For tools: the contract that a step must keep."""
         return self._chip.of(step.op).contract
@@ -140,8 +146,9 @@ class Plan:
     @cached_property
     def launches(self) -> tuple[PlannedLaunch, ...]:
         return tuple(
-            PlannedLaunch(step.name, step.op.cls, kernel, step.op.place.fallback, step.op.place.engine)
+            PlannedLaunch(step.name, step.op.cls, kernel, at.fallback, at.engine, self.chip_of(step), step.crosses)
             for step in self._schedule.steps
+            for at in [step.op.place]
             for kernel in ([None] if step.emulated else [launch.name for launch in step.launches])
         )
 

@@ -80,6 +80,11 @@ def with_fallback(shim: Shim, fallback: Shim | None, pin: Pins | None) -> Shim:
     return shim
 
 
+def require_single(shim: Shim, tool: str) -> None:
+    if isinstance(shim, Split):
+        raise PlanError(f"{tool} examines one chip, not a Split: pass its .chip or its .fallback")
+
+
 def _subject(subject: object) -> str:
     """A class is written in capitals, so that it is never taken for a scope such as `attention`."""
     if not isinstance(subject, str) or not subject:

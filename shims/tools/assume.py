@@ -1,6 +1,7 @@
 """A chip as it would be if it had some more classes."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 
 from numerics.contract import Contract
 from numerics.errors import ShimsError, unknown
@@ -11,6 +12,7 @@ from registry.node import walk
 from registry.ops import Fused, Op, as_op
 from registry.types import TensorType
 from shims.planner.chip import Chip, as_names
+from shims.planner.split import Split
 from shims.protocol import (
     ChipRule,
     Device,
@@ -21,6 +23,7 @@ from shims.protocol import (
     Native,
     Packing,
     Position,
+    Rated,
     Refuse,
     Shim,
     Site,
@@ -29,7 +32,14 @@ from shims.protocol import (
 
 
 def assume(shim: Shim, classes: Iterable[ClassId | str]) -> Shim:
-    """The chip with these classes native, whatever their shapes. Their ops are emulated, so its plans still run."""
+    """The chip with these classes native, whatever their shapes. Their ops are emulated, so its plans still run.
+
+    Of a `Split`, it is the first chip that gains them.
+    """
+    if isinstance(shim, Split):
+        split = copy(shim)
+        split.chip = assume(shim.chip, classes)
+        return split
     if not (assumed := tuple(dict.fromkeys(map(_class, as_names(classes))))):
         return shim
     chip = Chip(shim)
@@ -50,6 +60,8 @@ class _Assuming:
     def __init__(self, chip: Chip, classes: Sequence[ClassId]) -> None:
         self._chip, self._classes = chip, classes
         self.held = chip.held
+        if isinstance(chip.shim, Rated):  # they decide what is left to a fallback
+            self.rates = chip.shim.rates
 
     def name(self) -> str:
         return f"{self._chip.name}, assuming {' and '.join(cls.name for cls in self._classes)}"

@@ -8,7 +8,7 @@ ok = comparison.ok
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from numerics.errors import ShimsError
 from registry.text import printable
@@ -19,10 +19,11 @@ from shims.report import Record, replacing
 VERSION = 1
 MOST_LISTED = 20
 
-Status: TypeAlias = Literal["kernel", "unbounded", "emulated", "refused", "failed"]
+Status: TypeAlias = Literal["kernel", "unbounded", "emulated", "fallback", "emulated fallback", "refused", "failed"]
 """From best to worst. `kernel` is a kernel that passed; `unbounded`, one that ran with no contract to hold it to."""
 
-_WORST_LAST: tuple[Status, ...] = ("kernel", "unbounded", "emulated", "refused", "failed")
+_WORST_LAST: tuple[Status, ...] = get_args(Status)
+_MAKESHIFTS: tuple[Status, ...] = ("emulated", "fallback", "emulated fallback")
 
 
 class BaselineError(ShimsError):
@@ -85,7 +86,7 @@ def against_baseline(
 
     A finding regresses when its status is worse than the one on file. One that is not on file regresses
     when its status is among `failing`, those that would fail the tool without a baseline; or when it
-    is emulated while a kernel on file has gone, as when a fused op gives way to its parts.
+    is emulated or on the fallback while something better on file has gone, as when a fused op gives way to its parts.
     """
     path = Path(path)
     before = read_baseline(path, tool)
@@ -97,7 +98,8 @@ def against_baseline(
         return Comparison(path=str(path), written=True, known=known)
 
     absent = tuple(key for key in before.findings if key not in findings)
-    unwelcome = (*failing, "emulated") if any(before.findings[key] == "kernel" for key in absent) else failing
+    best_gone = min((_WORST_LAST.index(before.findings[key]) for key in absent), default=len(_WORST_LAST))
+    unwelcome = (*failing, *(status for status in _MAKESHIFTS if _WORST_LAST.index(status) > best_gone))
     worse, better, same = [], [], []
     for key, now in findings.items():
         was = before.findings.get(key)

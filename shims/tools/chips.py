@@ -11,6 +11,7 @@ from registry.text import printable
 from shims.chips import catalog
 from shims.importing import blamed
 from shims.planner.chip import Chip, as_names
+from shims.planner.split import Split
 from shims.protocol import Decompose, Native, Refuse, Shim
 from shims.report import Record, Report
 from shims.tools.tables import table
@@ -78,8 +79,17 @@ class ChipsReport(Report):
 def chip_table(which: Iterable[str] | Mapping[str, Shim] = ()) -> ChipsReport:
     """Of chips by name, at their default knobs; or of built ones, by label. By default, of all that are registered."""
     if isinstance(which, Mapping):
-        return ChipsReport(chips=tuple(_record(label, shim) for label, shim in which.items()))
+        return ChipsReport(chips=tuple(_record(label, shim) for label, shim in _singly(which)))
     return ChipsReport(chips=tuple(_record(name, name) for name in as_names(which) or catalog.registered()))
+
+
+def _singly(shims: Mapping[str, Shim]) -> Iterator[tuple[str, Shim]]:
+    """A split gets a column for each of its chips."""
+    for label, shim in shims.items():
+        if isinstance(shim, Split):
+            yield from ((label, shim.chip), (f"{label}'s fallback", shim.fallback))
+        else:
+            yield label, shim
 
 
 def _record(label: str, given: str | Shim) -> ChipRecord:

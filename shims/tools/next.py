@@ -12,6 +12,7 @@ from shims import progress
 from shims.models.model import Model
 from shims.planner.chip import as_names
 from shims.planner.explain import size
+from shims.planner.split import require_single
 from shims.protocol import Native, Shim
 from shims.report import Record
 from shims.tools.assume import assume
@@ -96,6 +97,7 @@ def what_next(
 ) -> Advice:
     """Plan once more for each class that the chip lacks. This compiles no kernel and reads no weight."""
     held = as_names(held)
+    require_single(shim, "what_next")
     return advice([survey(each, shim, held) for each in scenarios(subject, context) if each.everyday])
 
 

@@ -50,6 +50,8 @@ def check(
         model=printable(name or trial.name),
         chip=first.chip,
         contract=first.contract,
+        fallback=first.fallback,
+        fallback_contract=first.fallback_contract,
         held=first.held,
         plans=tuple(
             PlanCheck(name=plan, rows=inspector.rows[plan], launches=tuple(found.values()), end=agreements.get(plan))

@@ -17,6 +17,7 @@ from shims.planner.execute import Executor
 from shims.planner.plan import Plan
 from shims.tools.check.report import LaunchCheck
 from shims.tools.check.unrounded import drift, unrounded
+from shims.tools.placement import fused_parts, placement
 
 
 class Inspector:
@@ -42,7 +43,7 @@ class Inspector:
                         checked = _perform(step, executor, shadow, plan, judged=wanted)
                     except RunError as error:
                         failure = Verdict(False, str(error), error=math.inf, ratio=math.inf)
-                        found[step.name] = _record(step, failure, math.inf)
+                        found[step.name] = _record(plan, step, failure, math.inf)
                         return False
                     if checked is not None:
                         found[step.name] = checked.worse(found.get(step.name, checked))
@@ -92,16 +93,16 @@ def _perform(step: Step, executor: Executor, shadow: _Shadow, plan: Plan, judged
     operands = [constants[x] if x in constants and not x.type.quant else executor.value(x, rows) for x in op.operands]
     executor.perform((step,), rows)
     results = [executor.value(result, rows) for result in op.results]
-    return _record(step, judge(op, operands, results, rows, plan.contract_of(step)), max(map(drift, results, wanted)))
+    verdict = judge(op, operands, results, rows, plan.contract_of(step))
+    return _record(plan, step, verdict, max(map(drift, results, wanted)))
 
 
-def _record(step: Step, verdict: Verdict, drifted: float) -> LaunchCheck:
+def _record(plan: Plan, step: Step, verdict: Verdict, drifted: float) -> LaunchCheck:
     bounded = math.isfinite(verdict.bound)
     return LaunchCheck(
-        name=step.name,
-        cls=step.op.cls,
-        emulated=step.emulated,
-        kernels=tuple(launch.name for launch in step.launches),
+        **dict(placement(plan, step)),
+        kernels=() if step.crosses else tuple(launch.name for launch in step.launches),
+        parts=fused_parts(step.op),
         within=verdict.within,
         error=verdict.error,
         bound=verdict.bound if bounded else None,

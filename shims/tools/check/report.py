@@ -6,23 +6,22 @@ from typing import Self
 from pydantic import computed_field
 
 from numerics.contract import Contract
-from registry.classes import ClassId
 from shims.report import Record, Report
 from shims.tools.baseline import Comparison, Status
+from shims.tools.placement import Placement
 
 
-class LaunchCheck(Record):
+class LaunchCheck(Placement):
     """One op of the plan. `error`, `bound` and `ratio` are those of the element that is worst against its bound."""
 
-    name: str
-    cls: ClassId
-    emulated: bool
     kernels: tuple[str, ...]
+    parts: tuple[str, ...]
+    """What was fused into it."""
     within: bool
     error: float
     """From the op's meaning on the same operands."""
     bound: float | None
-    """`None` when there is no contract, or the chip's types may overflow."""
+    """`None` when its chip has no contract, or the chip's types may overflow."""
     ratio: float | None
     drift: float
     """The relative distance of its results from the unrounded float64 run of the whole graph, in the 2-norm."""
@@ -58,6 +57,8 @@ class CheckReport(Report):
     model: str
     chip: str
     contract: Contract | None
+    fallback: str | None = None
+    fallback_contract: Contract | None = None
     held: tuple[str, ...]
     plans: tuple[PlanCheck, ...]
     baseline: Comparison | None = None
@@ -78,13 +79,23 @@ class CheckReport(Report):
         """No launch breaks the contract; with a baseline, none has got worse."""
         return self.baseline.ok if self.baseline else not self.broken
 
+    def contract_of(self, launch: LaunchCheck) -> Contract | None:
+        return self.fallback_contract if launch.fallback else self.contract
+
     def findings(self) -> dict[str, Status]:
-        """What a baseline records."""
-        passed: Status = "unbounded" if self.contract is None else "kernel"
-        return {
-            key: "failed" if not launch.within else "emulated" if launch.emulated else passed
-            for key, launch in self._keyed().items()
-        }
+        """What a baseline records. A transfer only follows from where ops run, so it counts only if it fails."""
+        findings: dict[str, Status] = {}
+        for key, launch in self._keyed().items():
+            if not launch.within:
+                findings[key] = "failed"
+            elif launch.transfer:
+                continue
+            elif launch.fallback:  # its parts are in its key, or it could take in one of the chip's kernels unseen
+                parts = f" ({' + '.join(launch.parts)})" if launch.parts else ""
+                findings[key + parts] = "emulated fallback" if launch.emulated else "fallback"
+            else:
+                findings[key] = "emulated" if launch.emulated else "kernel" if self.contract else "unbounded"
+        return findings
 
     def __str__(self) -> str:
         from shims.tools.check.text import check_text

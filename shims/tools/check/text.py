@@ -7,11 +7,14 @@ from registry.bounds.verdict import UNDECLARED
 from registry.text import printable
 from shims.planner.explain import describe
 from shims.tools.check.report import Agreement, CheckReport, LaunchCheck, PlanCheck, SweepReport
+from shims.tools.placement import is_spread
 from shims.tools.tables import by_layer, counted, table
 
 
 def check_text(report: CheckReport) -> str:
     heading = f"{report.model} on {printable(report.chip)}\nnumerics: {printable(describe(report.contract))}"
+    if report.fallback:
+        heading += f"\nfallback: {printable(report.fallback)}; {printable(describe(report.fallback_contract))}"
     sections = [heading, *("\n".join(_plan(plan)) for plan in report.plans), "\n".join(_outcome(report))]
     return "\n\n".join([*sections, report.baseline.text()] if report.baseline else sections)
 
@@ -34,15 +37,20 @@ def sweep_text(report: SweepReport) -> str:
     return "\n".join([report.model, *table(heading, rows, "<<>>>>>"), *notes])
 
 
-def _plan(plan: PlanCheck) -> Iterator[str]:
+def alike(plan: PlanCheck) -> list[tuple[str, LaunchCheck]]:
     """Launches that differ only in their layer share a line, with the worst of their figures."""
-    rows = []
-    for name, group in by_layer(plan.launches, lambda each: each.name, lambda each: (each.emulated, each.within)):
-        worst = reduce(LaunchCheck.worse, group)
+    groups = by_layer(plan.launches, lambda each: each.name, lambda each: (each.kind, each.place, each.within))
+    return [(label, reduce(LaunchCheck.worse, group)) for label, group in groups]
+
+
+def _plan(plan: PlanCheck) -> Iterator[str]:
+    rows, spread = [], is_spread(plan.launches)
+    for name, worst in alike(plan):
         figures = map(_figure, (worst.error, worst.bound, worst.ratio, worst.drift))
-        rows.append((name, "emulated" if worst.emulated else "kernel", *figures, "" if worst.within else "BROKEN"))
+        rows.append((name, worst.kind, *[worst.place] * spread, *figures, "" if worst.within else "BROKEN"))
     yield f"{plan.name} plan, {counted(plan.rows, 'row')}"
-    yield from table(("launch", "run as", "error", "bound", "ratio", "drift", ""), rows, "<<>>>><")
+    heading = "launch", "run as", *["place"] * spread, "error", "bound", "ratio", "drift", ""
+    yield from table(heading, rows, "<" * spread + "<<>>>><")
     if plan.end is not None:
         yield f"  end to end: {_end(plan.end)}"
 
@@ -55,16 +63,23 @@ def _end(end: Agreement) -> str:
 
 def _outcome(report: CheckReport) -> Iterator[str]:
     launches = [launch for plan in report.plans for launch in plan.launches]
-    for emulated, label in (False, "kernel"), (True, "emulated"):
-        group = [launch for launch in launches if launch.emulated is emulated]
+    groups: dict[str, list[LaunchCheck]] = {"kernel launches": [], "emulated launches": []}
+    for launch in sorted(launches, key=lambda launch: launch.transfer):
+        label = "transfers" if launch.transfer else f"{launch.kind} launches{' on the fallback' * launch.fallback}"
+        groups.setdefault(label, []).append(launch)
+    for label, group in groups.items():
         broken = sum(not launch.within for launch in group)
-        unbounded = sum(launch.within and (launch.bound is None or not report.contract) for launch in group)
+        unbounded = sum(launch.within and (launch.bound is None or not report.contract_of(launch)) for launch in group)
         counts = {"within the contract": len(group) - broken - unbounded, "unbounded": unbounded, "broken": broken}
-        yield f"{label} launches: {', '.join(f'{n} {what}' for what, n in counts.items() if n) or 'none'}"
+        yield f"{label}: {', '.join(f'{n} {what}' for what, n in counts.items() if n) or 'none'}"
     if report.contract is None:
         yield f"Errors were measured, but {UNDECLARED}."
+    if report.fallback and report.fallback_contract is None:
+        yield f"The fallback's errors were measured, but {UNDECLARED}."
     if key := report.first_broken:
-        yield f"first to break the contract: {printable(key)}\n  {printable(report.broken[key].reason)}"
+        first = report.broken[key]
+        where = f", on {first.chip}" if report.fallback else ""
+        yield f"first to break the contract: {printable(key + where)}\n  {printable(first.reason)}"
 
 
 def _figure(number: float | None) -> str:

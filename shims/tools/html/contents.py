@@ -1,18 +1,21 @@
 """What each kind of report puts on the page."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, assert_never
 
-from shims.planner.explain import describe, size, tally
+from shims.planner.explain import describe, placement_facts, size, tally
 from shims.planner.plan import Plan
 from shims.planner.work import Meter
-from shims.tools.check.report import CheckReport, LaunchCheck
+from shims.tools.check.report import CheckReport, PlanCheck
+from shims.tools.check.text import alike
 from shims.tools.html.layer import Drawing, drawing
 from shims.tools.html.plots import Bar, Bars, Reading, Scatter, bars, scatter
+from shims.tools.placement import is_spread, placement
 from shims.tools.profile import text as profile_text
 from shims.tools.profile.report import ProfileReport
-from shims.tools.tables import by_layer, duration, figure, percent
+from shims.tools.tables import by_layer, counted, duration, figure, percent
 from shims.tools.why import text as why_text
 from shims.tools.why.report import RUNGS, WhyReport
 
@@ -58,6 +61,7 @@ def contents(plans: Mapping[str, Plan], report: AnyReport | None, title: str) ->
     page = Page("plan", title, {}, {name: _section(name, plan, refused) for name, plan in plans.items()})
     for plan in plans.values():
         page.facts = {"chip": plan.chip, "numerics": describe(plan.contract)}
+        page.facts |= {"fallback": f"{plan.fallback}; {describe(plan.fallback_contract)}"} if plan.fallback else {}
         page.facts |= {"held": ", ".join(plan.held)} if plan.held else {}
     match report:
         case None | WhyReport():
@@ -76,8 +80,10 @@ def contents(plans: Mapping[str, Plan], report: AnyReport | None, title: str) ->
 
 def _section(name: str, plan: Plan, refused: set[str]) -> Section:
     emulated, memory = sum(launch.emulated for launch in plan.launches), plan.memory
+    kernels = len(plan.launches) - emulated - plan.crossings.count
     facts = [
-        f"{len(plan.launches) - emulated} kernel launches, {emulated} emulated{' or refused' * bool(refused)}",
+        f"{kernels} kernel launches, {emulated} emulated{' or refused' * bool(refused)}",
+        *(f"{topic}: {fact}" for topic, fact in placement_facts(plan).items()),
         f"weights {size(memory.weights)}, state {size(memory.state)}, arena {size(memory.arena)}",
     ]
     rows = [
@@ -92,16 +98,15 @@ def _of(page: Page, plan: str) -> Section:
     return page.sections.setdefault(plan, Section(f"The {plan} plan"))
 
 
-def _kind(emulated: bool) -> str:
-    return "emulated" if emulated else "kernel"
-
-
 def _bytes_moved(plan: Plan) -> Bars:
     meter = Meter(None, plan.graph.rows.most if plan.graph.rows else 1)
-    groups = by_layer(plan.schedule.steps, lambda step: step.name, lambda step: step.emulated)
-    moved = ((label, sum(meter.step(step).nbytes for step in group), group[0].emulated) for label, group in groups)
+    groups = by_layer(plan.schedule.steps, lambda step: step.name, lambda step: (step.emulated, step.op.place))
+    moved = []
+    for label, group in groups:
+        nbytes = sum(meter.nbytes(step.op) if step.crosses else meter.step(step).nbytes for step in group)
+        moved.append(Bar(label, nbytes, size(nbytes), placement(plan, group[0]).kind))
     note = "Counted, not measured: at the most rows, with every cache full. shims profile plots time."
-    return bars("Bytes moved", note, (Bar(label, n, size(n), _kind(emulated)) for label, n, emulated in moved))
+    return bars("Bytes moved", note, moved)
 
 
 def _add_why(page: Page, report: WhyReport) -> None:
@@ -133,12 +138,16 @@ def _add_check(page: Page, report: CheckReport) -> None:
     page.command, page.ok = "check", report.ok
     page.facts |= {"baseline": report.baseline.text().partition("\n")[0]} if report.baseline else {}
     if key := report.first_broken:
-        page.verdict = f"The first launch to break the contract is {key}: {report.broken[key].reason}."
+        where = f", on {report.broken[key].chip}" if report.fallback else ""
+        page.verdict = f"The first launch to break the contract is {key}{where}: {report.broken[key].reason}."
     elif report.contract is None:
         page.verdict, page.ok = "Errors were measured, but the chip declares no contract to hold them to.", None
+    elif report.fallback and report.fallback_contract is None:
+        page.verdict, page.ok = "No launch breaks the chip's contract, but the fallback declares none.", None
     else:
-        emulated = [launch.emulated for plan in report.plans for launch in plan.launches]
-        checked = f"{emulated.count(False)} kernel launches and {emulated.count(True)} emulated ones were checked"
+        kinds = Counter(launch.kind for plan in report.plans for launch in plan.launches)
+        transfers = f", with {counted(kinds['transfer'], 'transfer')}" if kinds["transfer"] else ""
+        checked = f"{kinds['kernel']} kernel launches and {kinds['emulated']} emulated ones were checked{transfers}"
         page.verdict = f"{checked}. None breaks the contract."
     for plan in report.plans:
         section = _of(page, plan.name)
@@ -146,34 +155,32 @@ def _add_check(page: Page, report: CheckReport) -> None:
             section.facts.append(f"mean KL {end.kl:.1e}, same top token {percent(end.same_top)}")
         elif end:
             section.facts.append(f"the outputs drift by {end.drift:.1e}")
-        readings = (
-            Reading(e.name, e.error, e.bound, _kind(e.emulated) if e.within else "broken") for e in plan.launches
-        )
+        readings = (Reading(e.name, e.error, e.bound, e.kind if e.within else "broken") for e in plan.launches)
         section.errors = scatter(list(readings))
-        heading = ("launch, at its worst layer", "run as", "error", "bound", "ratio", "drift", "")
-        section.tables.insert(0, Table("Launches", heading, list(_checked(plan.launches)), "<<>>>>"))
+        section.tables.insert(0, _checked(plan))
 
 
-def _checked(launches: Sequence[LaunchCheck]) -> Iterable[tuple[str, ...]]:
-    for label, group in by_layer(launches, lambda each: each.name, lambda each: (each.emulated, each.within)):
-        worst = max(group, key=lambda each: (each.ratio or 0, each.error))
-        numbers = worst.error, worst.bound, worst.ratio, max(each.drift for each in group)
-        figures = ("-" if number is None else f"{number:.2g}" for number in numbers)
-        yield label, _kind(worst.emulated), *figures, "" if worst.within else "broken"
+def _checked(plan: PlanCheck) -> Table:
+    rows, spread = [], is_spread(plan.launches)
+    for label, worst in alike(plan):
+        figures = ("-" if x is None else f"{x:.2g}" for x in (worst.error, worst.bound, worst.ratio, worst.drift))
+        rows.append((label, worst.kind, *[worst.place] * spread, *figures, "" if worst.within else "broken"))
+    heading = "launch, at its worst layer", "run as", *["place"] * spread, "error", "bound", "ratio", "drift", ""
+    return Table("Launches", heading, rows, "<" * spread + "<<>>>>")
 
 
 def _add_profile(page: Page, report: ProfileReport) -> None:
     page.command, page.verdict = "profile", " ".join(profile_text.notes(report))
     page.facts["limits"] = profile_text.limits_text(report.limits)
+    page.facts |= {"fallback's limits": profile_text.limits_text(report.fallback_limits)} if report.fallback else {}
     for plan in report.plans:
         section, times = _of(page, plan.name), []
         for label, group in profile_text.slowest(plan):
             seconds, emulated = sum(each.seconds for each in group), group[0].emulated
             floors = [each.least_seconds for each in group if each.least_seconds is not None]
             rate = f", {figure(sum(e.nbytes for e in group) / seconds / 1e9)} GB/s" if seconds and not emulated else ""
-            times.append(
-                Bar(label, seconds, duration(seconds) + rate, _kind(emulated), sum(floors) if floors else None)
-            )
+            times.append(Bar(label, seconds, duration(seconds) + rate, group[0].kind, sum(floors) if floors else None))
         section.facts.append(profile_text.run_text(plan))
-        section.bars = bars("Time", "Ticks: the time at the device's limits." * bool(report.limits), times)
-        section.tables.insert(0, Table("Launches", profile_text.HEADING, profile_text.rows(plan), profile_text.ALIGN))
+        ticks = "Ticks: the time at the device's limits." * bool(report.limits or report.fallback_limits)
+        section.bars = bars("Time", ticks, times)
+        section.tables.insert(0, Table("Launches", *profile_text.grid(plan)))

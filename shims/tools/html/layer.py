@@ -1,20 +1,23 @@
 """One layer of a plan, drawn as a column of ops with their dataflow beside it."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from registry.node import Node, Pick, walk
-from registry.ops import Fused, Op, as_op, is_view
+from registry.node import Node, Pick
+from registry.ops import is_view
 from registry.text import call_text, layer_of
 from shims.planner.compile import Step
 from shims.planner.plan import Plan
+from shims.tools.placement import fused_parts, is_spread, placement
 
 MOST_OPS = 120
 PITCH, HEIGHT, WIDTH = 62, 46, 440
 """Of the boxes, in pixels."""
 TRACK = 10
 """Pixels between the edges that pass boxes by."""
+HUES = 6
+"""How many the style sheet has for chips and engines."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,9 @@ class Box:
     call: str
     result: str
     placement: str
-    """`kernel`, `emulated` or `refused`"""
+    """`kernel`, `emulated`, `transfer` or `refused`"""
+    place: str
+    """Its chip and engine, in a plan that has several; else empty."""
     kernels: tuple[str, ...]
     parts: tuple[str, ...]
     """What was fused into it."""
@@ -39,6 +44,8 @@ class Drawing:
     boxes: Sequence[Box]
     edges: Sequence[str]
     """SVG paths."""
+    hues: Mapping[str, str]
+    """The style of each chip and engine, in a plan that has several."""
 
 
 def drawing(plan: Plan, refused: Container[str]) -> Drawing:
@@ -58,7 +65,10 @@ def drawing(plan: Plan, refused: Container[str]) -> Drawing:
         return f"M{left} {start * PITCH + HEIGHT - 12}H{x + 4}q-4 0-4 4V{stop * PITCH + 8}q0 4 4 4H{left - 2}"
 
     edges = [edge(start, stop) for start, stop in sorted(flows)]
-    return Drawing(title, left, [_box(step, row[step.op] * PITCH, refused) for step in steps], edges)
+    placed = [placement(plan, step) for step in plan.schedule.steps]
+    places = sorted({each.place for each in placed if not each.transfer}) if is_spread(placed) else []
+    boxes = [_box(plan, step, row[step.op] * PITCH, refused, bool(places)) for step in steps]
+    return Drawing(title, left, boxes, edges, {place: f"hue-{number % HUES}" for number, place in enumerate(places)})
 
 
 def _layer(steps: Sequence[Step]) -> tuple[str, Sequence[Step]]:
@@ -86,20 +96,16 @@ def _tracks(flows: set[tuple[int, int]]) -> dict[tuple[int, int], int]:
     return tracks
 
 
-def _box(step: Step, y: int, refused: Container[str]) -> Box:
-    call = call_text(step.op)
+def _box(plan: Plan, step: Step, y: int, refused: Container[str], spread: bool) -> Box:
+    call, placed = call_text(step.op), placement(plan, step)
     return Box(
         y=y,
         name=step.name,
         op=step.op.mnemonic,
         call=call,
         result=", ".join(map(str, step.op.types)),
-        placement="refused" if call in refused else "emulated" if step.emulated else "kernel",
+        placement="refused" if call in refused else placed.kind,
+        place=placed.place if spread else "",
         kernels=tuple(launch.name for launch in step.launches),
-        parts=_parts(step.op),
+        parts=fused_parts(step.op),
     )
-
-
-def _parts(op: Op) -> tuple[str, ...]:
-    parts = walk(op.parts(), op.operands) if isinstance(op, Fused) else ()
-    return tuple(node.mnemonic for node in parts if as_op(node) and not is_view(node))

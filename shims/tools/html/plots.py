@@ -16,7 +16,7 @@ class Bar:
     value: float
     text: str
     kind: str
-    """`kernel` or `emulated`"""
+    """`kernel`, `emulated` or `transfer`"""
     mark: float | None = None
     """A second value to show on the bar."""
 
@@ -43,7 +43,7 @@ class Reading:
     error: float
     bound: float | None
     kind: str
-    """`kernel`, `emulated` or `broken`"""
+    """`kernel`, `emulated`, `transfer` or `broken`"""
 
 
 @dataclass(frozen=True)

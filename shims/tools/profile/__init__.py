@@ -1,15 +1,11 @@
 """Where does the time go, and how near does each launch come to the device's limits?"""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
-from math import inf
-from numbers import Real
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array
-from numerics.errors import ShimsError
 from registry.graph import TensorGraph
 from registry.text import printable
 from shims import progress
@@ -17,11 +13,13 @@ from shims.models.arguments import whole
 from shims.models.model import Model
 from shims.planner.chip import Chip
 from shims.planner.compile import Step
+from shims.planner.cost import arithmetic_time
 from shims.planner.plan import Plan
 from shims.planner.work import Meter, Work
-from shims.protocol import Rated, Rates, Shim, Timing
+from shims.protocol import Device, Rates, Shim, Timing
 from shims.runtime.host import HostDevice
 from shims.tools.check.trial import trial_of
+from shims.tools.placement import placement
 from shims.tools.profile.report import KernelTime, LaunchProfile, Limits, PlanProfile, ProfileReport
 from shims.tools.profile.timing import timed
 
@@ -49,7 +47,9 @@ def profile(
     trial = trial_of(subject, inputs, tokens, context, seed)
     run = trial.on(shim, held)
     first, feeds = next(iter(run.plans.values())), list(run.feeds())
-    limits = _limits(shim, first)
+    sides = [(chip, _device(run.plans.values(), bool(fallback))) for fallback, chip in enumerate(Chip(shim).sides)]
+    limits = [_limits(chip, device) for chip, device in sides]
+    clocks = [_clock(device) for _, device in sides]
     for plan, feed in feeds:
         run.plans[plan].run(feed)
 
@@ -59,7 +59,7 @@ def profile(
             feed = max((feed for each, feed in reversed(feeds) if each == plan), key=_elements)
             times = timed(run.plans[plan], feed, runs)
             meter = Meter(feed, times.rows)
-            launches = tuple(_launch(step, each, meter.step(step), limits) for step, each in times.steps.items())
+            launches = tuple(_launch(run.plans[plan], step, each, meter, limits) for step, each in times.steps.items())
             position = int(feed["positions"][0]) if isinstance(subject, Model) else None
             profiles.append(
                 PlanProfile(
@@ -75,8 +75,11 @@ def profile(
     return ProfileReport(
         model=printable(name or trial.name),
         chip=first.chip,
-        limits=limits,
-        clock="device" if isinstance(first.device, Timing) else "host",
+        limits=limits[0],
+        clock=clocks[0],
+        fallback=first.fallback,
+        fallback_limits=limits[1] if first.fallback else None,
+        fallback_clock=clocks[1] if first.fallback else None,
         plans=tuple(profiles),
     )
 
@@ -85,37 +88,46 @@ def _elements(feed: Mapping[str, Array]) -> int:
     return sum(array.size for array in feed.values())
 
 
-def _limits(shim: Shim, plan: Plan) -> Limits | None:
+def _device(plans: Iterable[Plan], fallback: bool) -> Device | None:
+    """The chip's or the fallback's; `None` if no kernel runs there."""
+    kernels = ((plan, step) for plan in plans for step in plan.schedule.steps if step.site)
+    return next((plan.device_of(step) for plan, step in kernels if step.op.place.fallback == fallback), None)
+
+
+def _clock(device: Device | None) -> Literal["device", "host"]:
+    return "device" if isinstance(device, Timing) else "host"
+
+
+def _limits(chip: Chip, device: Device | None) -> Limits | None:
     """As the chip declares them; or the host's, if its kernels run there."""
-    if isinstance(shim, Rated):
-        rates = Chip(shim).ask(shim.rates)
-        if not isinstance(rates, Rates):
-            raise ShimsError(f"{plan.chip}: rates() answered {rates!r}, not Rates(...)")
-        for field, rate in asdict(rates).items():
-            if rate is not None and not (isinstance(rate, Real) and 0 < float(rate) < inf):
-                raise ShimsError(f"{plan.chip}: rates() gave {field}={rate!r}; a rate is a positive number, or None")
-        return Limits(source="declared", rates=rates)
-    device, has_kernels = plan.device, not all(launch.emulated for launch in plan.launches)
-    if has_kernels and isinstance(device, HostDevice) and isinstance(device, Timing):
+    if chip.rates is not None:
+        return Limits(source="declared", rates=chip.rates)
+    if isinstance(device, HostDevice) and isinstance(device, Timing):
         from shims.tools.profile.peaks import host_rates  # this loads numba
 
         return Limits(source="measured", rates=host_rates(device.threads))
     return None
 
 
-def _launch(step: Step, seconds: list[float], work: Work, limits: Limits | None) -> LaunchProfile:
-    rates = limits.rates if limits else Rates()
-    floors: dict[Literal["memory", "arithmetic"], float] = {}
-    if rates.memory_bytes:
-        floors["memory"] = work.nbytes / rates.memory_bytes
-    if arithmetic := rates.int8_ops if work.words else rates.float_ops:
-        floors["arithmetic"] = work.operations * max(1, work.words) / arithmetic
-    kernels = zip(step.launches, seconds, strict=False)
+def _launch(
+    plan: Plan, step: Step, seconds: list[float], meter: Meter, limits: Sequence[Limits | None]
+) -> LaunchProfile:
+    both, place = [each.rates if each else Rates() for each in limits], step.op.place
+    floors: dict[Literal["memory", "arithmetic", "transfer"], float] = {}
+    if step.crosses:  # down from one device, and then up to the other
+        work, kernels = Work(round(meter.nbytes(step.op))), []
+        if legs := [work.nbytes / rates.transfer_bytes for rates in both if rates.transfer_bytes]:
+            floors["transfer"] = sum(legs)
+    else:
+        work, rates = meter.step(step), both[place.fallback]
+        kernels = [KernelTime(name=x.name, seconds=each) for x, each in zip(step.launches, seconds, strict=False)]
+        if rates.memory_bytes:
+            floors["memory"] = work.nbytes / rates.memory_bytes
+        if (arithmetic := arithmetic_time(work, rates, place.engine)) is not None:
+            floors["arithmetic"] = arithmetic
     return LaunchProfile(
-        name=step.name,
-        cls=step.op.cls,
-        emulated=step.emulated,
-        kernels=tuple(KernelTime(name=launch.name, seconds=each) for launch, each in kernels),
+        **dict(placement(plan, step)),
+        kernels=tuple(kernels),
         seconds=sum(seconds),
         nbytes=work.nbytes,
         operations=work.operations,

@@ -8,9 +8,9 @@ from typing import Literal
 
 from pydantic import computed_field
 
-from registry.classes import ClassId
 from shims.protocol import Rates
 from shims.report import Record, Report, replacing
+from shims.tools.placement import Placement
 
 
 class Limits(Record):
@@ -23,20 +23,17 @@ class KernelTime(Record):
     seconds: float
 
 
-class LaunchProfile(Record):
+class LaunchProfile(Placement):
     """One op of the plan. Times are medians over the runs."""
 
-    name: str
-    cls: ClassId
-    emulated: bool
     kernels: tuple[KernelTime, ...]
     seconds: float
     """For an emulated op this is the emulator's time, which says nothing of the chip."""
     nbytes: int
     operations: int
     least_seconds: float | None
-    """What it would take at the device's limits."""
-    limited_by: Literal["memory", "arithmetic"] | None
+    """What it would take at the limits of its own device and engine."""
+    limited_by: Literal["memory", "arithmetic", "transfer"] | None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -66,11 +63,15 @@ class ProfileReport(Report):
     limits: Limits | None
     clock: Literal["device", "host"]
     """`host` when the device has no clock, so that each time includes a round trip from Python."""
+    fallback: str | None = None
+    fallback_limits: Limits | None = None
+    fallback_clock: Literal["device", "host"] | None = None
     plans: tuple[PlanProfile, ...]
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """The median run of each plan in the Trace Event format, which Perfetto opens."""
-        events = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": f"{self.model} on {self.chip}"}}]
+        name = f"{self.model} on {self.chip}" + (f" and {self.fallback}" if self.fallback else "")
+        events = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": name}}]
         for track, plan in enumerate(self.plans, 1):
             events += ({"pid": 1, "tid": track, **event} for event in _events(plan))
         with replacing(Path(path)) as file:
@@ -91,10 +92,10 @@ def _events(plan: PlanProfile) -> Iterator[dict[str, object]]:
     yield {"ph": "M", "name": "thread_name", "args": {"name": f"{plan.name} plan"}}
     now = 0
     for launch in plan.launches:
-        inner = launch.kernels or (KernelTime(name="emulated", seconds=launch.seconds),) * launch.emulated
+        inner = launch.kernels or (KernelTime(name=launch.kind, seconds=launch.seconds),) * (launch.kind != "kernel")
         lengths = [round(kernel.seconds * 1e9) for kernel in inner]
         facts = launch.model_dump(mode="json", exclude={"name", "kernels", "seconds"})
         yield span(launch.name, launch.cls.name, now, sum(lengths)) | {"args": facts}
         for kernel, length in zip(inner, lengths, strict=True):
-            yield span(kernel.name, "emulated" if launch.emulated else "kernel", now, length)
+            yield span(kernel.name, launch.kind, now, length)
             now += length

@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Sequence
 
 from registry.text import printable
+from shims.tools.placement import is_spread
 from shims.tools.profile.report import LaunchProfile, Limits, PlanProfile, ProfileReport
 from shims.tools.tables import by_layer, counted, duration, figure, percent, table
 
-HEADING = ("launch", "each", "in all", "share", "GB/s", "GOP/s", "at best", "of limit", "limit", "kernels")
-ALIGN = "<>>>>>>><<"
+FIGURES = ("each", "in all", "share", "GB/s", "GOP/s", "at best", "of limit", "limit")
 
 
 def profile_text(report: ProfileReport) -> str:
     heading = f"{report.model} on {printable(report.chip)}\nlimits: {limits_text(report.limits)}"
+    if report.fallback:
+        heading += f"\nfallback: {printable(report.fallback)}; limits: {limits_text(report.fallback_limits)}"
     return "\n\n".join([heading, *("\n".join(_plan(plan)) for plan in report.plans), *notes(report)])
 
 
@@ -23,6 +25,8 @@ def limits_text(limits: Limits | None) -> str:
         "GB/s from memory": rates.memory_bytes,
         "GOP/s in floats": rates.float_ops,
         "GOP/s in int8": rates.int8_ops,
+        **{f"GOP/s on {printable(engine)}": rate for engine, rate in rates.engine_ops.items()},
+        "GB/s to and from the host": rates.transfer_bytes,
     }
     figures = ", ".join(f"{figure(rate / 1e9)} {unit}" for unit, rate in known.items() if rate)
     return f"{figures or 'none'} ({limits.source})"
@@ -32,8 +36,12 @@ def notes(report: ProfileReport) -> Iterator[str]:
     launches = [launch for plan in report.plans for launch in plan.launches]
     if emulated := sum(launch.emulated for launch in launches):
         yield f"Emulated launches: {emulated}. Their times are the emulator's, and say nothing of the chip."
-    if report.clock == "host" and emulated < len(launches):
-        yield "The device has no clock, so each launch's time includes a round trip from Python."
+    for fallback, clock in enumerate((report.clock, report.fallback_clock)):
+        if clock == "host" and any(launch.kind == "kernel" and launch.fallback == fallback for launch in launches):
+            device = "The fallback's device" if fallback else "The device"
+            yield f"{device} has no clock, so each launch's time includes a round trip from Python."
+    if transfers := sum(launch.transfer for launch in launches):
+        yield f"Transfers: {transfers}. They are timed from the host."
 
 
 def run_text(plan: PlanProfile) -> str:
@@ -46,21 +54,26 @@ def run_text(plan: PlanProfile) -> str:
 
 def slowest(plan: PlanProfile) -> list[tuple[str, list[LaunchProfile]]]:
     """Launches that differ only in their layer, together. Those that take longest come first."""
-    groups = by_layer(plan.launches, lambda each: each.name, lambda each: tuple(kernel.name for kernel in each.kernels))
+    groups = by_layer(plan.launches, lambda each: each.name, lambda each: (each.place, *(x.name for x in each.kernels)))
     return sorted(groups, key=lambda item: -sum(launch.seconds for launch in item[1]))
 
 
-def rows(plan: PlanProfile) -> list[tuple[str, ...]]:
-    whole = sum(launch.seconds for launch in plan.launches)
-    return [
-        *((label, *_figures(group, whole, len(group)), _kernels(group)) for label, group in slowest(plan)),
-        ("all", *_figures(plan.launches, whole, None), ""),
+def grid(plan: PlanProfile) -> tuple[tuple[str, ...], list[tuple[str, ...]], str]:
+    """A table's heading, rows and alignment."""
+    whole, spread = sum(launch.seconds for launch in plan.launches), is_spread(plan.launches)
+    rows = [
+        (label, *[group[0].place] * spread, *_figures(group, whole, len(group)), _kernels(group))
+        for label, group in slowest(plan)
     ]
+    for place in sorted({launch.place for launch in plan.launches}) if spread else ():
+        rows.append(("all", place, *_figures([each for each in plan.launches if each.place == place], whole, None), ""))
+    rows.append(("all", *[""] * spread, *_figures(plan.launches, whole, None), ""))
+    return ("launch", *["place"] * spread, *FIGURES, "kernels"), rows, "<" * spread + "<>>>>>>><<"
 
 
 def _plan(plan: PlanProfile) -> Iterator[str]:
     yield f"{plan.name} plan, {run_text(plan)}"
-    yield from table(HEADING, rows(plan), ALIGN)
+    yield from table(*grid(plan))
 
 
 def _kernels(group: Sequence[LaunchProfile]) -> str:
@@ -70,7 +83,7 @@ def _kernels(group: Sequence[LaunchProfile]) -> str:
         seconds[kernel.name] = seconds.get(kernel.name, 0) + kernel.seconds
     whole = sum(seconds.values()) if len(seconds) > 1 else 0
     names = [f"{name} {each / whole:.0%}" if whole else name for name, each in seconds.items()]
-    return ", ".join([*names, *["emulated"] * any(launch.emulated for launch in group)])
+    return ", ".join([*names, *sorted({launch.kind for launch in group} - {"kernel"})])
 
 
 def _figures(group: Sequence[LaunchProfile], whole: float, count: int | None) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from shims.importing import blamed
 from shims.models.model import Model
 from shims.planner.chip import Chip, as_names
 from shims.planner.plan import Plan
+from shims.planner.split import require_single
 from shims.protocol import Shim
 from shims.tools.next import advice
 from shims.tools.survey import Scenario, Survey, scenarios, survey
@@ -40,6 +41,7 @@ def why(
     tried in decode and prefill, also at the longest context: `context`, or else its maximum.
     """
     required = _rung_named(require if require is not None else "measurement" if measure else "kernel")
+    require_single(shim, "why")
     chip = Chip(shim, held)
     runs = scenarios(subject, context)
     errors: dict[str, str] = {}
@@ -84,6 +86,7 @@ def surveyed_plans(
     subject: Model | TensorGraph, shim: Shim, *, context: int | None = None, held: Iterable[str] = ()
 ) -> dict[str, Plan]:
     """The everyday plans that `why` examines, in which refused ops are emulated. One that fails is left out."""
+    require_single(shim, "why")
     plans, held = {}, as_names(held)
     for scenario in scenarios(subject, context):
         if scenario.everyday:

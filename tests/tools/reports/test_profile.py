@@ -110,10 +110,12 @@ def test_the_command_and_its_trace(shims, tmp_path):
     assert [each["ts"] for each in outer[1:]] == pytest.approx([each["ts"] + each["dur"] for each in outer[:-1]])
 
 
-@pytest.mark.parametrize("rates", [Rates(memory_bytes=-1), Rates(float_ops="fast"), Rates(int8_ops=float("nan")), 5])
+@pytest.mark.parametrize("rates", [{"memory_bytes": -1}, {"float_ops": "fast"}, {"int8_ops": float("nan")}, 5])
 def test_bad_rates(rates):
+    chip = Declaring()
+    chip.rates = lambda: Rates(**rates) if isinstance(rates, dict) else rates
     with pytest.raises(ShimsError, match=r"sketch: rates\(\)"):
-        profile(products(), Declaring(rates))
+        profile(products(), chip)
 
 
 def test_a_clock_that_miscounts():
