@@ -19,10 +19,11 @@ Wish: TypeAlias = str | Op | None
 """A layout's name; `None` for the plain one; or an op that takes any, standing for the one that it is given."""
 
 
-def assign_layouts(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
+def assign_layouts(graph: TensorGraph, chip: Chip, record: list[Decision], carried: str | None = None) -> TensorGraph:
     """A value is converted from where it was made, once for each other layout in which it is read.
 
     So no conversion ever undoes another. Inputs, outputs, state and transfers are plain. Constants are packed at load.
+    With `carried`, every op that takes any layout is given that one, whatever it costs.
     """
     fits = {op: chip.of(op).fit(op, graph) for op in graph.ops}
     if not any(fit.operands or fit.results for fit in fits.values()):
@@ -36,7 +37,7 @@ def assign_layouts(graph: TensorGraph, chip: Chip, record: list[Decision]) -> Te
     chosen = _choose(graph, reads, made)
 
     def settled(wish: Wish) -> str | None:
-        return chosen[wish] if isinstance(wish, Node) else wish
+        return (carried or chosen[wish]) if isinstance(wish, Node) else wish
 
     done: dict[Node, Node] = {}
     converted: dict[tuple[Value, str | None], Value] = {}

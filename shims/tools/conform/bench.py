@@ -7,7 +7,7 @@ asks. The op runs twice, under two poisons: what holds the poison both times was
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import cast
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -25,6 +25,9 @@ GUARD = 4096
 POISONS = (0xFF, 0x47)
 """NaN in every float type and -1 as an integer; then 51,015 in f32, which gets past a maximum that drops NaN."""
 
+Left: TypeAlias = dict[tuple[Value, int], Bytes]
+"""By value and poison, the bytes that a kernel left in a layout of the chip's. The next op reads them, padding too."""
+
 
 @dataclass(frozen=True)
 class Run:
@@ -33,6 +36,7 @@ class Run:
     """What the results would be, had nothing been written."""
     failure: str | None
     """Why a launch said that it failed."""
+    left: Left
 
 
 @contextmanager
@@ -46,9 +50,9 @@ def blaming(fault: Fault, doing: str) -> Iterator[None]:
 
 
 class Bench:
-    def __init__(self, chip: Chip, op: Op, operands: Mapping[Value, Array], rows: int) -> None:
+    def __init__(self, chip: Chip, op: Op, operands: Mapping[Value, Array], rows: int, left: Left) -> None:
         """`operands` holds the values of those that are not constants."""
-        self._op, self._operands, self._rows = op, operands, rows
+        self._op, self._operands, self._rows, self._left = op, operands, rows, left
         link = chip.link
         with blaming("build", "it was accepted, but cannot be lowered"):
             forms: list[Layout | Packing] = [
@@ -107,6 +111,8 @@ class Bench:
                 if isinstance(x, Constant):
                     data = b"".join(piece.tobytes() for piece in cast(Packing, layout).pieces(x.tensor))
                     home[:] = np.frombuffer(data.ljust(len(home), b"\0"), np.uint8)
+                elif (x, poison) in self._left:
+                    home[:] = self._left[x, poison]
                 elif type(layout) is Plain:  # in place, so that unused rows keep their poison on any axis
                     layout.unpack(home, self._rows)[...] = self._operands[x]
                 else:
@@ -125,7 +131,9 @@ class Bench:
         after = device.download(self._whole)
         self._check_untouched(before != after)
         blank, results = np.full_like(before, poison), self._site.results
-        return Run([self._read(after, y) for y in results], [self._read(blank, y) for y in results], failure)
+        made = zip(self._op.results, results, strict=True)
+        left = {(y, poison): _within(after, placed.buffer) for y, placed in made if y.type.layout}
+        return Run([self._read(after, y) for y in results], [self._read(blank, y) for y in results], failure, left)
 
     def _check_untouched(self, changed: Array) -> None:
         for buffer in self._site.scratch, *(placed.buffer for placed in self._site.results):

@@ -24,10 +24,11 @@ from shims.planner.layouts import assign_layouts
 from shims.planner.optimize import insert_quantizes
 from shims.planner.partition import partition
 from shims.planner.record import PlanError
-from shims.protocol import Decompose, Device, Native
-from shims.tools.conform.bench import Bench, Run, blaming
+from shims.protocol import ANY_LAYOUT, Decompose, Device, Native
+from shims.tools.conform.bench import Bench, Left, Run, blaming
 from shims.tools.conform.case import Broken, Case, Fault
 from shims.tools.conform.rewrites import check_rules
+from shims.tools.conform.suite import layouts_asked
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,14 @@ class Examiner:
         with blaming("launch", "the device cannot be opened"):
             return self._chip.link.device()
 
+    @cached_property
+    def _layouts(self) -> list[str]:
+        return layouts_asked(self._chip)
+
     def _examine(self, case: Case) -> Outcome:
         chip, graph = self._chip, case.graph
         if case.part != "rules" and (whole := self._whole(graph)):
-            return self._run(case, whole, decomposed=False)
+            return self._in_each_layout(case, whole)
         try:
             parts = partition(graph, chip, [])
         except PlanError as error:
@@ -93,9 +98,23 @@ class Examiner:
         graph = insert_quantizes(graph, chip, [])
         if not plain and chip.objection(graph.ops[-1], graph):
             return None
-        graph = assign_layouts(graph, chip, [])
-        self._require(graph)
         return graph
+
+    def _in_each_layout(self, case: Case, graph: TensorGraph) -> Outcome:
+        """As `fits` asks. An op that takes any layout then runs in each of the chip's own too."""
+
+        def run(carried: str | None) -> Outcome:
+            laid = assign_layouts(graph, self._chip, [], carried)
+            self._require(laid)
+            return self._run(case, laid, decomposed=False)
+
+        fits, outcomes = [self._chip.fit(op, graph) for op in graph.ops], [run(None)]
+        for layout in self._layouts if any(ANY_LAYOUT in (*fit.operands, *fit.results) for fit in fits) else ():
+            try:
+                outcomes.append(run(layout))
+            except Broken as broken:
+                raise Broken(broken.fault, f"in the layout {layout}: {broken}", broken.culprit) from broken
+        return max(outcomes, key=lambda outcome: outcome.ratio)
 
     def _require(self, graph: TensorGraph) -> None:
         """As the planner does, once it has put in the quantizes, changes of layout and copies."""
@@ -117,6 +136,7 @@ class Examiner:
 
     def _run(self, case: Case, graph: TensorGraph, decomposed: bool) -> Outcome:
         chip, values = self._chip, case.given()
+        left: Left = {}
         emulated, ratio = [], 0.0
         for op in graph.ops:
             operands = [constant_values(x) if isinstance(x, Constant) else values[x] for x in op.operands]
@@ -130,7 +150,7 @@ class Examiner:
                 if not lowered:
                     results = self._emulate(op, operands, case.rows)
                 elif stray is None:
-                    results, verdict = self._kernel(op, operands, case.rows, values)
+                    results, verdict = self._kernel(op, operands, case.rows, values, left)
                     ratio = max(ratio, verdict.ratio)
                 else:
                     self._must_fail(op, operands, case.rows, stray)
@@ -152,17 +172,17 @@ class Examiner:
         pairs = zip(results, op.types, strict=True)
         return [array if type.quant else array.astype(type.dtype.numpy) for array, type in pairs]
 
-    def _bench(self, op: Op, operands: Sequence[Array], rows: int) -> Bench:
-        return Bench(self._chip, op, dict(zip(op.operands, operands, strict=True)), rows)
+    def _bench(self, op: Op, operands: Sequence[Array], rows: int, left: Left) -> Bench:
+        return Bench(self._chip, op, dict(zip(op.operands, operands, strict=True)), rows, left)
 
     def _must_fail(self, op: Op, operands: Sequence[Array], rows: int, stray: int) -> None:
-        if any(run.failure is None for run in self._bench(op, operands, rows).run(self._device)):
+        if any(run.failure is None for run in self._bench(op, operands, rows, {}).run(self._device)):
             raise Broken("unchecked index", f"the index {stray} is out of range, but no launch failed")
 
     def _kernel(
-        self, op: Op, operands: Sequence[Array], rows: int, values: Mapping[Node, Array]
+        self, op: Op, operands: Sequence[Array], rows: int, values: Mapping[Node, Array], left: Left
     ) -> tuple[Sequence[Array], Verdict]:
-        contract, bench = self._chip.contract, self._bench(op, operands, rows)
+        contract, bench = self._chip.contract, self._bench(op, operands, rows, left)
         read = bench.as_read()
         for x, array in read.items():
             if isinstance(x, Quantize) and not (kept := judge(x, [values[x.x]], [array], rows, contract)).within:
@@ -180,6 +200,7 @@ class Examiner:
             raise Broken("bound", worst.reason)
         if not worst.within:
             raise Broken("stray read", f"its results change with memory that holds no operand: {worst.reason}")
+        left.update(entry for run in runs for entry in run.left.items())
         return runs[0].results, worst
 
 

@@ -1,9 +1,10 @@
 """The generated cases of each part. They depend on the seed, and on the quantized forms that the chip asks for."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import product
+from typing import TypeVar
 from zlib import crc32
 
 import numpy as np
@@ -14,12 +15,15 @@ from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
 from registry.classes import ClassId
 from registry.graph import TensorGraph
 from registry.node import Input
+from registry.ops import Op
 from shims.planner.chip import Chip
-from shims.protocol import Native
+from shims.protocol import ANY_LAYOUT, Native
 from shims.tools.conform.case import Case, Part
 from shims.tools.conform.draw import FEW, MANY, THOROUGH, Draw, Form, Situation
 from shims.tools.conform.forms import forms_of
 from shims.tools.conform.scenes import scenes
+
+T = TypeVar("T")
 
 COMMON_FORMATS = (ONE_WORD, TWO_WORDS, QuantFormat(scale_by="row", zero_point=True), QuantFormat(cast=DType.BF16))
 PROBES = [Situation("probe", rows, (32,), (32,)) for rows in (FEW, MANY)]
@@ -47,8 +51,22 @@ def _drawn(part: Part, forms: Iterable[Form], seed: int, most: int | None = None
         yield Case.cut(part, situation.name, build(draw).results, draw.known, draw.count)
 
 
+def layouts_asked(chip: Chip) -> list[str]:
+    """The layouts of its own that it names for the usual forms."""
+
+    def named(op: Op, graph: TensorGraph) -> Iterable[str | None]:
+        fit = chip.fit(op, graph)
+        return *fit.operands, *fit.results
+
+    return [name for name in dict.fromkeys(_answers(chip, named)) if name != ANY_LAYOUT]
+
+
 def _formats_asked(chip: Chip) -> Iterator[QuantFormat]:
-    """Its answers to `activation` for the usual forms. A failure to answer is left for the op's own case."""
+    return _answers(chip, lambda op, graph: (chip.activation(op, n, graph) for n in range(len(op.operands))))
+
+
+def _answers(chip: Chip, ask: Callable[[Op, TensorGraph], Iterable[T | None]]) -> Iterator[T]:
+    """To a question about each of the usual forms. A failure to answer is left for the op's own case."""
     random = np.random.default_rng(0)
     for cls in ClassId:
         with suppress(ShimsError):
@@ -57,5 +75,4 @@ def _formats_asked(chip: Chip) -> Iterator[QuantFormat]:
                 draw = Draw(probe, random)
                 outputs = {str(number): value for number, value in enumerate(form.build(draw).results)}
                 graph = TensorGraph((x for x in draw.known if isinstance(x, Input)), outputs)
-                op = graph.ops[-1]
-                yield from filter(None, (chip.activation(op, number, graph) for number in range(len(op.operands))))
+                yield from filter(None, ask(graph.ops[-1], graph))
