@@ -64,6 +64,7 @@ from shims.runtime.machine import usable_cores
 from shims.target import Static
 
 if TYPE_CHECKING:
+    from shims.chips.cube import CubeKnobs, CubeShim
     from shims.tools.assume import assume
     from shims.tools.check import CheckReport, check
     from shims.tools.chips import chip_table
@@ -76,7 +77,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """A tool is imported when it is first asked for."""
+        """The tools and the cube are imported when they are first asked for."""
+        if name in ("CubeKnobs", "CubeShim"):
+            return getattr(import_module("shims.chips.cube"), name)
         if name not in _TOOLS:
             raise AttributeError(f"module 'shims' has no attribute {name!r}")
         return getattr(import_module(f"shims.tools.{_TOOLS[name]}"), name)
@@ -119,6 +122,8 @@ __all__ = [
     "ConformReport",
     "Contract",
     "Count",
+    "CubeKnobs",
+    "CubeShim",
     "DType",
     "Decision",
     "Decoder",

@@ -19,7 +19,11 @@ from shims.protocol import Shim
 GROUP = "shims.chips"
 """The group of entry points under which other packages register their chips."""
 
-SHIPPED = {"lane": ("shims.chips.lane", "LaneShim"), "reference": ("shims.chips.reference", "ReferenceShim")}
+SHIPPED = {
+    "lane": ("shims.chips.lane", "LaneShim"),
+    "reference": ("shims.chips.reference", "ReferenceShim"),
+    "cube": ("shims.chips.cube", "CubeShim"),
+}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The kernels that play the cube's units on the host."""

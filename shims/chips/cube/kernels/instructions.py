@@ -1,0 +1,47 @@
+"""The vector unit's instructions. f16 is widened as it is loaded, so floats are computed in f32."""
+
+from functools import cache
+
+from shims import DType, ops, vector
+from shims.vector import Known, Routine, Vec, routine
+
+same = routine(lambda x: x)
+add = routine(lambda a, b: a + b)
+
+_BY_KIND: dict[type, Routine] = {
+    ops.Add: add,
+    ops.Sub: routine(lambda a, b: a - b),
+    ops.Mul: routine(lambda a, b: a * b),
+    ops.Div: routine(lambda a, b: a / b),
+    ops.Maximum: vector.maximum,
+    ops.Minimum: vector.minimum,
+    ops.Less: routine(lambda a, b: a < b),
+    ops.Equal: routine(lambda a, b: a == b),
+    ops.And: routine(lambda a, b: a & b),
+    ops.Or: routine(lambda a, b: a | b),
+    ops.Not: routine(lambda x: ~x),
+    ops.Neg: routine(lambda x: -x),
+    ops.Abs: routine(lambda x: vector.absolute(x)),
+    ops.Sqrt: routine(lambda x: vector.sqrt(x)),
+    ops.Exp: vector.exp,
+    ops.Log: vector.log,
+    ops.Tanh: vector.tanh,
+    ops.Sigmoid: vector.sigmoid,
+    ops.Erf: vector.erf,
+    ops.Where: routine(lambda condition, a, b: vector.where(condition, a, b)),
+}
+
+
+def instruction(op: ops.Elementwise) -> Routine:
+    return cast_to(op.dtype) if isinstance(op, ops.Cast) else _BY_KIND[type(op)]
+
+
+@cache
+def cast_to(dtype: DType) -> Routine:
+    target = Known(dtype)
+
+    @routine
+    def cast(x: Vec) -> Vec:
+        return vector.convert(x, target)
+
+    return cast

@@ -1,0 +1,56 @@
+"""The cube's link: how each value lies, and which kernels run each op."""
+
+from collections.abc import Sequence
+
+from shims import ClassId, HostLink, Launch, Layout, Op, Packing, Site, TensorType, ops
+from shims.chips.cube import vector_unit
+from shims.chips.cube.cube_unit import Attention, Product
+from shims.chips.cube.knobs import CubeKnobs
+from shims.chips.cube.layouts import layout_of
+
+
+class CubeLink(HostLink):
+    def __init__(self, knobs: CubeKnobs) -> None:
+        super().__init__(knobs.threads)
+        self.knobs = knobs
+
+    def lowers(self, cls: ClassId) -> bool:
+        return True
+
+    def layout(self, type: TensorType) -> Layout:
+        return layout_of(type)
+
+    def packing(self, consumer: Op, operand: int) -> Packing:
+        return layout_of(consumer.operands[operand].type)
+
+    def scratch(self, op: Op) -> int:
+        match op:
+            case ops.Linear() | ops.MatMul():
+                return Product(op, self.knobs).scratch
+            case ops.Attention() | ops.PrefillAttention():
+                return Attention(op).scratch
+        return 0
+
+    def lower(self, op: Op, at: Site) -> Sequence[Launch]:
+        if not any(type.size for type in op.types) and not op.indices():
+            return []
+        if isinstance(op, ops.Elementwise):
+            return vector_unit.elementwise(op, at)
+        if isinstance(op, ops.Move):
+            return vector_unit.move(op, at)
+        match op:
+            case ops.Linear() | ops.MatMul():
+                return Product(op, self.knobs).launches(at)
+            case ops.Attention() | ops.PrefillAttention():
+                return Attention(op).launches(at)
+            case ops.RmsNorm() | ops.AddNorm() | ops.NormQuant():
+                return vector_unit.norm(op, at)
+            case ops.Quantize():
+                return vector_unit.quantize(op, at)
+            case ops.Reduce():
+                return vector_unit.reduce(op, at)
+            case ops.Gather():
+                return vector_unit.gather(op, at)
+            case ops.Scatter():
+                return vector_unit.scatter(op, at)
+        return super().lower(op, at)
