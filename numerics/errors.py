@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral
 
 
 class ShimsError(Exception):
@@ -14,3 +15,9 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
     near = get_close_matches(str(name).lower(), names, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     return f"unknown {kind} {name!r}.{hint} Valid: {', '.join(names) or 'none'}."
+
+
+def whole(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ShimsError(f"{name} must be an integer of at least {least}, not {value!r}")
+    return int(value)

@@ -8,13 +8,8 @@ from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array
 from numerics.errors import ShimsError
+from numerics.errors import whole as whole
 from registry.meaning import RunError
-
-
-def whole(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ShimsError(f"{name} must be an integer of at least {least}, not {value!r}")
-    return int(value)
 
 
 def real(name: str, value: object) -> float:

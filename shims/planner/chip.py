@@ -97,7 +97,15 @@ class Chip:
 
     @cached_property
     def link(self) -> Link:
-        return self.ask(self.shim.link) if isinstance(self.shim, Linked) else PaperLink()
+        return self.having("link", self.ask(self.shim.link), Link) if isinstance(self.shim, Linked) else PaperLink()
+
+    def having(self, question: str, answer: T, protocol: type) -> T:
+        """An answer, once it is known to have all that the protocol lists."""
+        if isinstance(answer, type):
+            raise PlanError(f"{self.name}: {question}() answered the class {answer.__name__}, not an instance of it")
+        if missing := [name for name in vars(protocol) if not name.startswith("_") and not hasattr(answer, name)]:
+            raise PlanError(f"{self.name}: {question}() answered {answer!r:.60}, which lacks {', '.join(missing)}")
+        return answer
 
     def ask(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the chip's code, so that a fault in it is reported as the chip's."""

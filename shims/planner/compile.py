@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from numerics.errors import ShimsError
+from numerics.errors import ShimsError, whole
 from registry.graph import TensorGraph
 from registry.node import Constant, Node, State, Value
 from registry.ops import Copy, Op, Transfer, is_view
@@ -14,7 +14,7 @@ from shims.planner.arena import Lifetime, lay_out
 from shims.planner.chip import Chip
 from shims.planner.load import Residence
 from shims.planner.record import Decision, Refusal
-from shims.protocol import Buffer, Launch, Packing, Placed, Region, Site
+from shims.protocol import Buffer, Launch, Layout, Packing, Placed, Region, Site
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ class _Lowering:
             with self._lowering(op):
                 weights = ((i, x) for i, x in enumerate(op.operands) if isinstance(x, Constant))
                 wanted |= {(op, i): (x, chip.ask(link.packing, op, i)) for i, x in weights}
-                scratch[op] = chip.ask(link.scratch, op)
+                scratch[op] = whole("scratch()", chip.ask(link.scratch, op), least=0)
         self.places, self._scratch, self.arena = self._place(graph, order, commits, scratch)
         self._constants = dict(zip(wanted, residence.place_constants(list(wanted.values())), strict=True))
 
@@ -129,7 +129,10 @@ class _Lowering:
         owner = {**owners(graph), **commits}
         everywhere = (*graph.inputs, *graph.states, *(result for op in graph.ops for result in op.results))
         values = dict.fromkeys(value for value in everywhere if value.place.fallback == self._fallback)
-        layouts = {type: self.chip.ask(self.chip.link.layout, type) for type in {value.type for value in values}}
+        layouts = {
+            type: self.chip.having("layout", self.chip.ask(self.chip.link.layout, type), Layout)
+            for type in {value.type for value in values}
+        }
         lives: dict[Value, Lifetime] = {}
 
         def touch(touched: Sequence[Value], time: int) -> None:

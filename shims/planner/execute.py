@@ -86,7 +86,11 @@ class Executor:
             return constant_values(value)
         placed = self.schedule.places[value]
         layout = cast(Layout, placed.layout)
-        return layout.unpack(self._device(value).download(placed.buffer.part(0, layout.extent(rows))), rows)
+        wanted = placed.buffer.part(0, layout.extent(rows))
+        data = self._device(value).download(wanted)
+        if data is None or len(data) != wanted.nbytes:
+            raise RunError(f"download() gave {data!r:.60}, not an array of {wanted.nbytes} bytes")
+        return layout.unpack(data, rows)
 
     def write(self, value: Value, array: Array) -> None:
         placed = self.schedule.places[value]
@@ -135,7 +139,10 @@ class Executor:
 
 
 def _named(failure: LaunchFailed, steps: Sequence[Step]) -> RunError:
-    step, launch = [(step, launch) for step in steps for launch in step.launches][failure.index]
+    launches = dict(enumerate((step, launch) for step in steps for launch in step.launches))
+    if failure.index not in launches:
+        return RunError(f"the device blames launch {failure.index} of a program of {len(launches)}: {failure}")
+    step, launch = launches[failure.index]
     return RunError(f"{printable(step.name)}: the launch {launch.name} failed: {failure}")
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from numerics.contract import EXACT
+from numerics.errors import whole
 from numerics.tensor import Tensor
 from registry.emulation import Emulator
 from registry.meaning import RunError
@@ -29,7 +30,7 @@ class Residence:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
         self.fallback = None if chip.fallback is None else Residence(chip.fallback)
-        self.alignment = max(1, chip.ask(chip.link.alignment))
+        self.alignment = whole(f"{chip.name}: alignment()", chip.ask(chip.link.alignment), least=1)
         self.lock = threading.RLock()
         self.emulator = Emulator(chip.contract or EXACT)
         self.states: dict[str, Placed] = {}
@@ -46,7 +47,7 @@ class Residence:
 
     @cached_property
     def device(self) -> Device:
-        device = self.chip.ask(self.chip.link.device)
+        device = self.chip.having("device", self.chip.ask(self.chip.link.device), Device)
         weakref.finalize(self, _close, device, self._resident, os.getpid())
         return device
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from math import lcm
 from time import perf_counter
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from numerics.dtypes import Bytes
+from numerics.errors import whole
 from registry.meaning import RunError
 from shims.protocol import Buffer, Launch, LaunchFailed, Region
 from shims.runtime.launches import NativeLaunch, PythonLaunch
@@ -36,8 +38,8 @@ class Stretch(NamedTuple):
 class HostDevice:
     """Runs `KernelLaunch`, `CLaunch` and `PythonLaunch`. Neighbouring native launches replay without the GIL."""
 
-    def __init__(self, threads: int = 1) -> None:
-        self.threads = threads
+    def __init__(self, threads: int = 1, alignment: int = ALIGNMENT) -> None:
+        self.threads, self._alignment = whole("threads", threads, least=1), lcm(alignment, ALIGNMENT)
         self._memory: dict[Region, Bytes] = {}
 
     def __init_subclass__(cls) -> None:
@@ -50,10 +52,10 @@ class HostDevice:
 
     def allocate(self, region: Region) -> None:
         try:
-            block = np.zeros(region.nbytes + ALIGNMENT, np.uint8)
+            block = np.zeros(region.nbytes + self._alignment, np.uint8)
         except MemoryError:
             raise RunError(f"out of memory: cannot allocate {region.nbytes:,} bytes for {region.name}") from None
-        self._memory[region] = block[-block.ctypes.data % ALIGNMENT :][: region.nbytes]
+        self._memory[region] = block[-block.ctypes.data % self._alignment :][: region.nbytes]
 
     def free(self, region: Region) -> None:
         del self._memory[region]

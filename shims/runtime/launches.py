@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from numerics.dtypes import Bytes, DType
+from numerics.errors import ShimsError, whole
 from registry.types import Rows
 from shims.protocol import Buffer, LaunchFailed, Placed
 from shims.runtime.layouts import Plain
@@ -24,6 +25,10 @@ class Pointer:
     dtype: DType
     offset: int = 0
     """In elements."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.buffer, Buffer | None) and isinstance(self.dtype, DType)):
+            raise ShimsError("Pointer takes a Buffer and a DType; Pointer.to() takes an operand or a result")
 
     @staticmethod
     def to(placed: Placed, offset: int = 0) -> "Pointer":
@@ -58,6 +63,11 @@ class KernelLaunch:
     """This machine's CPU unless given."""
     label: str = ""
 
+    def __post_init__(self) -> None:
+        whole("chunks", self.chunks, least=0)
+        if not isinstance(self.arguments, Mapping):
+            raise ShimsError('a KernelLaunch takes its arguments by name, as in {"x": at[op.x]}')
+
     @property
     def name(self) -> str:
         return self.label or self.kernel.__name__
@@ -75,6 +85,9 @@ class CLaunch:
     function: object
     arguments: tuple[Argument, ...]
     chunks: int = 1
+
+    def __post_init__(self) -> None:
+        whole("chunks", self.chunks, least=0)
 
 
 NativeLaunch: TypeAlias = KernelLaunch | CLaunch

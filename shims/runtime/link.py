@@ -37,7 +37,7 @@ class HostLink:
         return ALIGNMENT
 
     def device(self) -> Device:
-        return HostDevice(self.threads)
+        return HostDevice(self.threads, self.alignment())
 
 
 class PaperLink(HostLink):

@@ -88,9 +88,9 @@ def argument_block(launch: NativeLaunch, view: View) -> list[int]:
                 yield from slots(Pointer.to(argument))
             case Pointer(buffer, dtype, offset):
                 yield 0 if buffer is None else view(buffer).ctypes.data + offset * dtype.itemsize
-            case float():
+            case float() | np.floating():
                 yield struct.unpack("q", struct.pack("d", argument))[0]
-            case int() | Integral():
+            case int() | Integral() if -(limit := 1 << 62 if ours else 1 << 63) <= int(argument) < limit:
                 yield int(argument) * (2 if ours else 1)
             case Rows() if ours:
                 yield 3
@@ -126,7 +126,7 @@ def _kind(argument: Argument) -> Kind:
             return dtype
         case Static() | Builtin():
             return argument
-    return float if isinstance(argument, float) else int
+    return float if isinstance(argument, float | np.floating) else int
 
 
 def _address(launch: CLaunch) -> int:

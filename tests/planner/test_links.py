@@ -11,12 +11,15 @@ from shims import (
     GraphBuilder,
     HostDevice,
     HostLink,
+    KernelLaunch,
     Knobs,
     LaneShim,
+    LaunchFailed,
     PlanError,
     PythonLaunch,
     Rows,
     RunError,
+    ShimsError,
     Tensor,
     WeightFormat,
     plan,
@@ -84,12 +87,53 @@ def test_a_failing_launch_names_its_op():
         (lambda op, at: None, "lower() answered None, not a list of launches"),
         (lambda op, at: product(op, at)[0], "lower() answered PythonLaunch("),
         (lambda op, at: [multiply], "lower() answered [<function multiply"),
+        (lambda op, at: at[op], "at[...] takes an operand of the op"),
+        (lambda op, at: [KernelLaunch(multiply, {}, chunks=-1)], "chunks must be an integer of at least 0"),
+        (lambda op, at: [KernelLaunch(multiply, at.operands)], "takes its arguments by name"),
     ],
 )
 def test_an_accepted_op_that_cannot_be_lowered(lower, message):
     with pytest.raises(PlanError, match=re.escape(message)) as caught:
         planned_with(Products(lower))
     assert [refusal.op.name for refusal in caught.value.refusals] == ["up", "down"]
+
+
+def with_methods(base, **methods):
+    return type("Odd", (base,), methods)
+
+
+def blame_nobody(self, program, rows):
+    raise LaunchFailed(9, "too hot")
+
+
+BROKEN = {
+    "link() answered None, which lacks lowers, lower,": None,
+    "link() answered the class HostLink": HostLink,
+    "threads must be an integer of at least 1, not -1": HostLink(threads=-1),
+    "alignment() must be an integer": with_methods(Products, alignment=lambda self: None)(),
+    "scratch() must be an integer of at least 0": with_methods(Products, scratch=lambda self, op: -64)(),
+    "layout() answered None, which lacks nbytes": with_methods(Products, layout=lambda self, type: None)(),
+    "device() answered None, which lacks capacity": Products(device=lambda: None),
+    "download() gave None": Products(device=with_methods(HostDevice, download=lambda self, buffer: None)),
+    "blames launch 9 of a program of 2: too hot": Products(device=with_methods(HostDevice, replay=blame_nobody)),
+}
+
+
+@pytest.mark.parametrize("message", BROKEN)
+def test_a_broken_link_is_named(message):
+    with pytest.raises(ShimsError, match=re.escape(message)):
+        planned_with(BROKEN[message]).run({"x": X})
+
+
+def test_the_host_aligns_as_the_link_says():
+    addresses = []
+
+    def lower(self, op, at):
+        return [PythonLaunch(lambda *arrays: addresses.extend(x.ctypes.data for x in arrays), at.operands)]
+
+    link = with_methods(HostLink, lowers=lambda self, cls: True, lower=lower, alignment=lambda self: 1 << 16)
+    planned_with(link()).run({"x": X})
+    assert {address % (1 << 16) for address in addresses} == {0}
 
 
 def test_a_plan_too_large_for_the_device():
