@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 import llvmlite
 import numba
 import numpy as np
+from numba.core.typing.templates import builtin_registry
 
 import shims.vector
 from shims.target import Target
@@ -37,9 +38,14 @@ def _words(item: object, seen: dict[FunctionType, int], names: frozenset[str] = 
     """`names` are those that the code at hand uses, and so may look up in a module or a class."""
     function = getattr(item, "__wrapped__", item)  # routines, and numba's dispatchers and intrinsics
     if isinstance(function, FunctionType):
+        if options := getattr(item, "targetoptions", None):  # such as fastmath
+            yield from _words([*sorted(options.items()), *sorted(getattr(item, "locals", {}).items())], seen)
+        may_be_overloaded = isinstance(item, FunctionType) and function not in seen and not _in_toolchain(function)
         yield from _function_words(function, seen)
+        for overload in _overloads(function) if may_be_overloaded else ():
+            yield from _words(overload, seen)
     elif isinstance(item, tuple | list):
-        yield f"{type(item).__name__} of {len(item)}"
+        yield f"{type(item).__name__} of {getattr(item, '_fields', len(item))}"
         for part in item:
             yield from _words(part, seen, names)
     elif isinstance(item, CodeType):
@@ -49,12 +55,23 @@ def _words(item: object, seen: dict[FunctionType, int], names: frozenset[str] = 
         yield item.__name__
         for name in sorted(names & vars(item).keys()):
             yield from _words(vars(item)[name], seen, names - {name})
+    elif isinstance(item, set | frozenset):
+        yield repr(sorted(map(repr, item)))
     elif isinstance(item, np.ndarray):
         yield f"{item.dtype} {item.shape} {hashlib.sha256(item.tobytes()).hexdigest()}"
     else:
-        yield repr(
-            sorted(map(repr, item)) if isinstance(item, frozenset) else item.value if isinstance(item, Enum) else item
-        )
+        yield repr(item.value if isinstance(item, Enum) else item)
+
+
+def _overloads(function: FunctionType) -> Iterator[tuple[object, object]]:
+    """What `@overload` has numba compile in the function's place, with its options."""
+    for value, type in builtin_registry.globals:
+        for template in getattr(type, "templates", ()) if value is function else ():
+            yield getattr(template, "_overload_func", None), sorted(getattr(template, "_jit_options", {}).items())
+
+
+def _in_toolchain(function: FunctionType) -> bool:
+    return (function.__module__ or "").startswith(("shims.vector.", "numba.", "numpy.", "llvmlite."))
 
 
 def _function_words(function: FunctionType, seen: dict[FunctionType, int]) -> Iterator[str]:
@@ -62,7 +79,7 @@ def _function_words(function: FunctionType, seen: dict[FunctionType, int]) -> It
         yield f"function {seen[function]}"
         return
     seen[function] = len(seen)
-    if (function.__module__ or "").startswith(("shims.vector.", "numba.", "numpy.", "llvmlite.")):  # the toolchain
+    if _in_toolchain(function):
         yield f"{function.__module__}.{function.__qualname__}"
         return
     names = frozenset(_names(function.__code__))

@@ -5,7 +5,9 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numba
 import pytest
+from numba.extending import overload
 
 from shims import DType, Static
 from shims.runtime.fingerprint import fingerprint
@@ -85,3 +87,20 @@ def test_the_key_tells_apart_cpus_arguments_and_closures():
     ]
     assert len(set(keys)) == len(keys)
     assert fingerprint(adding(1), kinds, here) == keys[0]
+
+
+def test_the_key_covers_numbas_options_and_overloads():
+    def key(helper):
+        return fingerprint(routine(lambda chunk, out: helper(out[0])), (DType.F32,), host())
+
+    def overloaded(step):
+        def stub(x): ...
+
+        overload(stub)(lambda x: lambda x: x + step)
+        return stub
+
+    def is_nan(x):
+        return x != x
+
+    assert key(overloaded(1)) == key(overloaded(1)) != key(overloaded(2))
+    assert key(numba.njit(is_nan)) == key(numba.njit(is_nan)) != key(numba.njit(fastmath=True)(is_nan))
