@@ -34,6 +34,10 @@ class Decompose:
 class Refuse:
     why: str
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.why, str):
+            raise ShimsError(f"Refuse takes its reason as text, not {self.why!r}")
+
 
 @dataclass(frozen=True)
 class Fits:
@@ -47,27 +51,32 @@ class Fits:
     operands: tuple[str | None, ...] = ()
     results: tuple[str | None, ...] = ()
 
+    def __post_init__(self) -> None:
+        for layouts in self.operands, self.results:
+            if not isinstance(layouts, tuple | list):
+                raise ShimsError(f"Fits takes a tuple with a layout for each operand or result, not {layouts!r}")
+
 
 ANY_LAYOUT = "*"
 
 
 @dataclass(frozen=True)
 class Before:
-    rule: str
+    rule: str | Rule
 
 
 @dataclass(frozen=True)
 class After:
-    rule: str
+    rule: str | Rule
 
 
 @dataclass(frozen=True)
 class End:
-    """After every shared rule."""
+    """After every shared rule. It may be written `End` or `End()`."""
 
 
 Support: TypeAlias = Native | Decompose | Refuse
-Position: TypeAlias = Before | After | End
+Position: TypeAlias = Before | After | End | type[End]
 ChipRule: TypeAlias = Rule
 
 
@@ -157,6 +166,8 @@ class Site:
     values: tuple[Value, ...]
 
     def __getitem__(self, operand: Value) -> Placed:
+        if operand not in self.values:
+            raise ShimsError(f"at[...] takes an operand of the op, not {operand!r}: see at.operands and at.results")
         return self.operands[self.values.index(operand)]
 
 

@@ -2,10 +2,11 @@
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from numerics.errors import ShimsError
 from registry.classes import ClassId
 from registry.graph import TensorGraph
 from registry.node import Node, Value
@@ -17,7 +18,7 @@ Rewrite: TypeAlias = Value | Mapping[Value, Value] | None
 Pattern: TypeAlias = Callable[[Op, TensorGraph], Rewrite]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Rule:
     """A pure function that proposes a rewrite. The planner checks dataflow, asks the chip and keeps the record.
 
@@ -28,6 +29,11 @@ class Rule:
     builds: tuple[ClassId, ...]
     propose: Pattern
 
+    def __init__(self, name: str, builds: ClassId | Iterable[ClassId], propose: Pattern) -> None:
+        if not (isinstance(name, str) and callable(propose)):
+            raise ShimsError(f"a rule takes a name, the classes that it builds and a function, not {name!r:.60}, ...")
+        vars(self).update(name=name, builds=_classes(builds), propose=propose)
+
     @property
     def equation(self) -> str:
         return (self.propose.__doc__ or "").strip().partition("\n")[0]
@@ -35,7 +41,16 @@ class Rule:
 
 def rule(*builds: ClassId) -> Callable[[Pattern], Rule]:
     """Make a rule of a function, named after it. The first line of its docstring is its equation."""
-    return lambda propose: Rule(propose.__name__, builds, propose)
+    classes = _classes(builds)
+    return lambda propose: Rule(propose.__name__, classes, propose)
+
+
+def _classes(builds: ClassId | Iterable[ClassId]) -> tuple[ClassId, ...]:
+    given = tuple(builds) if isinstance(builds, Iterable) and not isinstance(builds, str) else (builds,)
+    try:
+        return tuple(map(ClassId, given))
+    except ValueError as error:
+        raise ShimsError(f"a rule lists the classes that it builds, as in @rule(ClassId.MOVE): {error}") from None
 
 
 def users_before(node: Node, value: Value, g: TensorGraph) -> Iterator[Node]:

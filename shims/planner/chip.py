@@ -66,9 +66,12 @@ class Chip:
         self.name = type(shim).__name__
         self.name = str(self.ask(shim.name))
         self.contract = self._checked("numerics", self.ask(shim.numerics), Contract, type(None))
+        for cls in self.contract.classes if self.contract else ():
+            if cls not in list(ClassId):
+                raise PlanError(f"{self.name}: in its contract, {unknown('class', cls, ClassId)}")
         self.table = self._table()
         held = check_held(as_names(held), (rule for side in self.sides for rule in side.table))
-        self.held: tuple[str, ...] = check_held(shim.held if isinstance(shim, Holding) else (), self.table)
+        self.held: tuple[str, ...] = check_held(as_names(shim.held if isinstance(shim, Holding) else ()), self.table)
         for side in self.sides:
             side.held = tuple(dict.fromkeys(held + side.held))
         self._support: dict[ClassId, Support | None] = {}
@@ -183,7 +186,10 @@ class Chip:
 
     def _table(self) -> tuple[Rule, ...]:
         def rules() -> list[tuple[Position, Rule]]:
-            return [(position, own) for position, own in self.shim.rules()]
+            pairs = list(self.shim.rules())
+            if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+                raise PlanError(f"{self.name}: rules() gives each rule with its place, as in [(End, my_rule)]")
+            return pairs
 
         table = list(SHARED)
         last_after: dict[str, str] = {}
@@ -191,21 +197,23 @@ class Chip:
             names = [rule.name for rule in table]
             if self._checked("rules", own, Rule).name in names:
                 raise PlanError(f"{self.name}: there is already a rule named {own.name!r}")
-            match self._checked("rules", position, Before, After, End):
-                case Before(anchor) | After(anchor) if anchor not in names:
-                    raise PlanError(f"{self.name}: cannot place {own.name!r}: {unknown('rule', anchor, names)}")
-                case Before(anchor):
-                    table.insert(names.index(anchor), own)
-                case After(anchor):
-                    table.insert(names.index(last_after.get(anchor, anchor)) + 1, own)
-                    last_after[anchor] = own.name
-                case End():
-                    table.append(own)
+            place = self._checked("rules", End() if position is End else position, Before, After, End)
+            if not isinstance(place, Before | After):
+                table.append(own)
+            elif (anchor := place.rule.name if isinstance(place.rule, Rule) else place.rule) not in names:
+                raise PlanError(f"{self.name}: cannot place {own.name!r}: {unknown('rule', anchor, names)}")
+            elif isinstance(place, Before):
+                table.insert(names.index(anchor), own)
+            else:
+                table.insert(names.index(last_after.get(anchor, anchor)) + 1, own)
+                last_after[anchor] = own.name
         return tuple(table)
 
 
 def as_names(held: Iterable[str]) -> tuple[str, ...]:
     """One name by itself is not a sequence of letters."""
+    if not isinstance(held, Iterable):
+        raise PlanError(f"held is a list of the names of rules, not {held!r}")
     return (held,) if isinstance(held, str) else tuple(held)
 
 

@@ -8,16 +8,22 @@ import pytest
 
 from shims import (
     ONE_WORD,
+    Before,
+    ChipRule,
     ClassId,
     Contract,
     Decompose,
+    End,
+    Fits,
     GraphBuilder,
     Native,
     PlanError,
     QuantFormat,
     Refuse,
+    ShimsError,
     ops,
     plan,
+    rule,
 )
 from tests.support.graphs import BASE, Scripted, decided, graph_of, mnemonics, normal, planned
 
@@ -152,3 +158,34 @@ def test_state_is_kept_as_the_contract_says():
 
 def test_undeclared_numerics_are_reported():
     assert re.search("numerics +undeclared", plan(graph_of(softmax, x=X), Scripted(contract=None)).summary())
+
+
+def idle(op, g):
+    return None
+
+
+def test_the_spellings_of_a_rule_and_its_place():
+    first, second = ChipRule("first", ClassId.MOVE, idle), ChipRule("second", {ClassId.MOVE}, idle)
+    assert first.builds == second.builds == rule(ClassId.MOVE)(idle).builds == (ClassId.MOVE,)
+    chip = Scripted(rules=[(End, first), (Before(first), second), (End(), rule()(idle))])
+    with pytest.raises(PlanError, match=r"second, first, idle\.$"):
+        plan(graph_of(softmax, x=X), chip, held="none")
+
+
+MISTAKES = {
+    "as in @rule(ClassId.MOVE)": lambda: rule(idle),
+    "'mine' is not a valid ClassId": lambda: rule("mine", ClassId.MOVE),
+    "a name, the classes that it builds and a function": lambda: ChipRule("mine", idle, [ClassId.MOVE]),
+    "its reason as text": lambda: Refuse(None),
+    "a layout for each operand or result, not 'nz'": lambda: Fits(operands="nz"),
+    "held is a list of the names of rules": lambda: plan(graph_of(softmax, x=X), Scripted(), held=None),
+    "in its contract, unknown class 'SOFTMAX'. Did you mean 'softmax'": lambda: planned(
+        softmax, Scripted(contract=Contract(name="", classes={"SOFTMAX": {"result": "f16"}})), x=X
+    ),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_in_a_declaration_is_named(message):
+    with pytest.raises(ShimsError, match=re.escape(message)):
+        MISTAKES[message]()
