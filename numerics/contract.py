@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
 
 from numerics.dtypes import DType
 from numerics.quant import QuantFormat
+from numerics.settings import Choice, Settings, choice
 
 Function: TypeAlias = Literal["exp", "log", "sqrt", "tanh", "sigmoid", "erf"]
 
@@ -26,35 +27,38 @@ class Kept(StrEnum):
         return None if self is Kept.EXACT else DType(self)
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class Approximation(_Frozen):
+class Approximation(Settings):
     """A function's result lies within `relative * |exact| + absolute` of the exact one, before it is rounded."""
 
     relative: float = Field(default=0, ge=0)
     absolute: float = Field(default=0, ge=0)
 
 
-class Arithmetic(_Frozen):
+class Arithmetic(Settings):
     """How one class of op computes.
 
     Float operands are rounded to `operands`, every step inside the op is rounded to `accumulator`, and
     float results to `result`. A function that is not in `functions` is correctly rounded.
     """
 
-    operands: DType = DType.F32
-    accumulator: DType = DType.F32
-    result: DType = DType.F32
+    operands: Choice[DType] = choice(DType.F32)
+    accumulator: Choice[DType] = choice(DType.F32)
+    result: Choice[DType] = choice(DType.F32)
     rounding: Literal["nearest_even", "toward_zero"] = "nearest_even"
     saturate: bool = False
     """Overflow gives the largest finite value instead of infinity."""
     flush_to_zero: bool = False
     functions: Mapping[Function, Approximation] = {}
 
+    @field_validator("operands", "accumulator", "result")
+    @classmethod
+    def _is_float(cls, dtype: DType) -> DType:
+        if not dtype.is_float:
+            raise ValueError("it takes a float type; a chip asks for integer codes in activation()")
+        return dtype
 
-class AttentionNumerics(_Frozen):
+
+class AttentionNumerics(Settings):
     """How tiled attention reads its operands.
 
     `weights` is the form of the softmax weights, a tile at a time. Tiles start at multiples of `key_tile`,
@@ -75,12 +79,12 @@ class AttentionNumerics(_Frozen):
         return format
 
 
-class Contract(_Frozen):
+class Contract(Settings):
     """A chip's numerics at one setting of its knobs. Error bounds are derived from it."""
 
     name: str
-    cache: Kept = Kept.F32
-    state: Kept = Kept.F32
+    cache: Choice[Kept] = choice(Kept.F32)
+    state: Choice[Kept] = choice(Kept.F32)
     attention: AttentionNumerics | None = None
     """For the class `PREFILL_ATTENTION`; `None` when it reads plain values."""
     fused_slack: float = Field(default=1, ge=1)

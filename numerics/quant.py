@@ -3,12 +3,13 @@
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from numerics.dtypes import Array, DType
+from numerics.settings import Choice, Settings, choice
 
 
-class QuantFormat(BaseModel):
+class QuantFormat(Settings):
     """Either `cast` to a narrow float, or integer codes that share an f32 scale.
 
     `scale_by` says which values share one: the whole tensor, a channel (all that have the same index
@@ -17,9 +18,7 @@ class QuantFormat(BaseModel):
     holds the remainder at 1 / 2**(bits-1) of the step before.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    cast: DType | None = None
+    cast: Choice[DType | None] = choice(None)
     scale_by: Literal["tensor", "channel", "row", "block"] | None = None
     bits: int = Field(default=8, ge=2, le=16)
     words: int = Field(default=1, ge=1, le=3)
@@ -76,8 +75,9 @@ class QuantFormat(BaseModel):
             return np.asarray(x.max(initial=0))
         if self.scale_by == "block":
             width = x.shape[-1]
-            largest = np.maximum(np.maximum.reduceat(x, np.arange(0, width, self.block), axis=-1), 0)
-            return np.repeat(largest, self.block, axis=-1)[..., :width]
+            block = min(self.block, width)
+            largest = np.maximum(np.maximum.reduceat(x, np.arange(0, width, block), axis=-1), 0)
+            return np.repeat(largest, block, axis=-1)[..., :width]
         others = tuple(axis for axis in range(x.ndim) if axis != self.axis % x.ndim)
         return np.asarray(x.max(axis=-1 if self.scale_by == "row" else others, keepdims=True, initial=0))
 
