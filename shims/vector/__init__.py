@@ -17,7 +17,7 @@ from shims.vector.arithmetic import (
     zeros,
 )
 from shims.vector.backend import OUT_OF_RANGE
-from shims.vector.dots import dot_bytes, dot_nibbles, dot_shorts, nibble_sums
+from shims.vector.dots import dot_bytes, dot_nibbles, dot_shorts, look_up, nibble_sums
 from shims.vector.frontend import Routine, routine
 from shims.vector.functions import (
     clamp,
@@ -48,11 +48,12 @@ from shims.vector.memory import (
     store_some,
     view,
 )
-from shims.vector.values import BF16, BOOL, F16, F32, I8, I16, I32, I64, LANES, ONE, U8, Known, Number, Ptr, Vec
+from shims.vector.values import BF16, BOOL, E4M3, F16, F32, I8, I16, I32, I64, LANES, ONE, U8, Known, Number, Ptr, Vec
 
 __all__ = [
     "BF16",
     "BOOL",
+    "E4M3",
     "F16",
     "F32",
     "I8",
@@ -86,6 +87,7 @@ __all__ = [
     "load_rows",
     "load_some",
     "log",
+    "look_up",
     "maximum",
     "minimum",
     "nearest",

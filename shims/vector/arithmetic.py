@@ -125,7 +125,7 @@ def where(condition: Numba, x: Numba, y: Numba) -> tuple[Numba, Emit]:
 
 @primitive
 def convert(x: Numba, dtype: Numba) -> tuple[Numba, Emit]:
-    """convert(x, I32), as the `Cast` op does. F16 and BF16 round, and leave f32 lanes."""
+    """convert(x, I32), as the `Cast` op does. F16, BF16 and E4M3 round, and leave f32 lanes."""
     return by_row((x,), lambda b, row: converted(b, row, x.element, known(dtype)), lane_dtype(known(dtype)))
 
 

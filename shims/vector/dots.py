@@ -1,4 +1,4 @@
-"""Integer dot products, which each instruction set spells in its own way.
+"""Integer dot products and table lookups, which each instruction set spells in its own way.
 
 All take i32 lanes. A lane of `w` or `x` holds four bytes or two shorts, and a lane of the result adds their
 products to a lane of `acc`.
@@ -12,8 +12,9 @@ from numerics.dtypes import DType
 from shims.target import Isa
 from shims.vector.emit import INT, by_row, call, common, constant, in_pieces, opaque, overloaded, pick
 from shims.vector.frontend import Emit, Numba, current_target, primitive
+from shims.vector.values import known
 
-SHORT = ir.IntType(16)
+BYTE, SHORT = ir.IntType(8), ir.IntType(16)
 REGISTER_LANES: Mapping[Isa, int] = {"avx2": 8, "neon": 4, "portable": 4}
 
 
@@ -81,7 +82,7 @@ def _neon_shorts(b: Numba, acc: Numba, w: Numba, x: Numba) -> Numba:
     return acc
 
 
-def _dot(operands: tuple[Numba, ...], **spellings: Emit) -> tuple[Numba, Emit]:
+def _by_register(operands: tuple[Numba, ...], **spellings: Emit) -> tuple[Numba, Emit]:
     if common(*operands).element is not DType.I32 or common(*operands).lanes % 8:
         raise TypeError("needs a multiple of eight i32 lanes")
 
@@ -95,19 +96,19 @@ def _dot(operands: tuple[Numba, ...], **spellings: Emit) -> tuple[Numba, Emit]:
 @primitive
 def dot_bytes(acc: Numba, w: Numba, x: Numba) -> tuple[Numba, Emit]:
     """Signed bytes. No byte of `x` may be -128."""
-    return _dot((acc, w, x), avx2=_avx2_bytes, neon=_neon_bytes, portable=_portable_bytes)
+    return _by_register((acc, w, x), avx2=_avx2_bytes, neon=_neon_bytes, portable=_portable_bytes)
 
 
 @primitive
 def dot_shorts(acc: Numba, w: Numba, x: Numba) -> tuple[Numba, Emit]:
     """Signed shorts."""
-    return _dot((acc, w, x), avx2=_avx2_shorts, neon=_neon_shorts, portable=_portable_shorts)
+    return _by_register((acc, w, x), avx2=_avx2_shorts, neon=_neon_shorts, portable=_portable_shorts)
 
 
 @primitive
 def dot_nibbles(acc: Numba, w: Numba, x: Numba) -> tuple[Numba, Emit]:
     """Bytes of `w` from 0 to 15, by signed bytes. Start at zero, add at most eight, then take `nibble_sums`."""
-    return _dot((acc, w, x), avx2=_avx2_nibbles, neon=_neon_bytes, portable=_portable_bytes)
+    return _by_register((acc, w, x), avx2=_avx2_nibbles, neon=_neon_bytes, portable=_portable_bytes)
 
 
 @primitive
@@ -117,4 +118,31 @@ def nibble_sums(acc: Numba) -> tuple[Numba, Emit]:
     def widened(b: Numba, pairs: Numba) -> Numba:
         return _pmaddwd(b, _as(b, pairs, 16), constant(ir.VectorType(SHORT, 16), 1))
 
-    return _dot((acc,), avx2=widened, neon=lambda b, sums: sums, portable=lambda b, sums: sums)
+    return _by_register((acc,), avx2=widened, neon=lambda b, sums: sums, portable=lambda b, sums: sums)
+
+
+@primitive
+def look_up(codes: Numba, table: Numba) -> tuple[Numba, Emit]:
+    """look_up(codes, Known(sixteen bytes)): each byte of a lane, from 0 to 15, becomes that entry of the table."""
+    entries = list(known(table))
+    if len(entries) != 16:
+        raise TypeError("needs a table of 16 bytes")
+
+    def avx2(b: Numba, lanes: Numba) -> Numba:
+        twice = ir.VectorType(BYTE, 32)(2 * entries)
+        return _as(b, call(b, "llvm.x86.avx2.pshuf.b", twice.type, twice, _as(b, lanes, 8)), 32)
+
+    def neon(b: Numba, lanes: Numba) -> Numba:
+        once = ir.VectorType(BYTE, 16)(entries)
+        return _as(b, call(b, "llvm.aarch64.neon.tbl1.v16i8", once.type, once, _as(b, lanes, 8)), 32)
+
+    def portable(b: Numba, lanes: Numba) -> Numba:
+        """Each bit of a code halves the entries that it may mean."""
+        index = _as(b, lanes, 8)
+        left = [constant(index.type, entry) for entry in entries]
+        for bit in 1, 2, 4, 8:
+            clear = b.icmp_unsigned("==", b.and_(index, constant(index.type, bit)), index.type(None))
+            left = [b.select(clear, even, odd) for even, odd in zip(left[::2], left[1::2], strict=True)]
+        return _as(b, left[0], 32)
+
+    return _by_register((codes,), avx2=avx2, neon=neon, portable=portable)

@@ -8,7 +8,7 @@ from numba.core.registry import cpu_target
 
 from numerics.dtypes import DType
 from shims.vector.frontend import Emit, Numba, current_target
-from shims.vector.values import SCALARS, VectorType, in_memory, in_register
+from shims.vector.values import NARROW_FLOATS, SCALARS, VectorType, in_memory, in_register
 
 INT = ir.IntType(32)
 WORD = ir.IntType(64)
@@ -122,6 +122,8 @@ def loaded(b: Numba, raw: Numba, dtype: DType) -> Numba:
         return b.icmp_unsigned("!=", raw, raw.type(None))
     if dtype is DType.BF16:
         return b.bitcast(b.shl(b.zext(raw, ints), constant(ints, 16)), floats)
+    if dtype is DType.E4M3:
+        return b.fmul(loaded(b, _as_half(b, raw), DType.F16), constant(floats, 256))
     if dtype is not DType.F16:
         return raw
     if current_target().isa != "portable":
@@ -135,12 +137,21 @@ def loaded(b: Numba, raw: Numba, dtype: DType) -> Numba:
     return b.bitcast(b.or_(magnitude, b.shl(b.and_(bits, constant(ints, 0x8000)), constant(ints, 16))), floats)
 
 
+def _as_half(b: Numba, raw: Numba) -> Numba:
+    """The bits of the f16 that is 1/256 of an e4m3, subnormal or not."""
+    shorts = like(raw, ir.IntType(16))
+    moved = b.shl(b.sext(raw, shorts), constant(shorts, 7))
+    size = b.and_(moved, constant(shorts, 0x3F80))
+    nan = b.sext(b.icmp_unsigned("==", size, constant(shorts, 0x3F80)), shorts)
+    return b.or_(b.and_(moved, constant(shorts, ~0x4000)), nan)
+
+
 def stored(b: Numba, row: Numba, dtype: DType) -> Numba:
-    """Lanes as they lie in memory. Floats round to nearest, ties to even."""
+    """Lanes as they lie in memory. Floats round to nearest, ties to even. An e4m3 overflows to NaN."""
     raw = like(row, in_memory(dtype))
     if dtype is DType.BOOL:
         return b.zext(row, raw)
-    if dtype not in (DType.F16, DType.BF16):
+    if dtype not in NARROW_FLOATS:
         return row
     if dtype is DType.F16 and current_target().isa != "portable":
         return b.bitcast(b.fptrunc(row, like(row, ir.HalfType())), raw)
@@ -156,17 +167,20 @@ def stored(b: Numba, row: Numba, dtype: DType) -> Numba:
     bits, nan = b.bitcast(row, ints), b.fcmp_unordered("uno", row, row)
     if dtype is DType.BF16:
         return b.trunc(b.select(nan, n(0x7FC0), shortened(bits, 16)), raw)
+    fraction, bias, overflow, not_a_number = (10, 15, 0x7C00, 0x7E00) if dtype is DType.F16 else (3, 7, 0x7F, 0x7F)
     size = b.and_(bits, n(0x7FFFFFFF))
-    normal = overloaded(b, "umin", shortened(b.sub(size, n(112 << 23)), 13), n(0x7C00))
-    # Adding a half leaves a small number's multiples of 2**-24, rounded, in the low bits.
-    small = b.sub(b.bitcast(b.fadd(b.bitcast(size, row.type), constant(row.type, 0.5)), ints), n(0x3F000000))
-    half = b.select(nan, n(0x7E00), b.select(b.icmp_unsigned("<", size, n(113 << 23)), small, normal))
-    return b.trunc(b.or_(half, b.and_(b.lshr(bits, n(16)), n(0x8000))), raw)
+    normal = overloaded(b, "umin", shortened(b.sub(size, n(127 - bias << 23)), 23 - fraction), n(overflow))
+    # This float's last place is the narrow type's smallest number, so adding it rounds a subnormal into the low bits.
+    anchor = constant(row.type, 2.0 ** (24 - bias - fraction))
+    small = b.sub(b.bitcast(b.fadd(b.bitcast(size, row.type), anchor), ints), b.bitcast(anchor, ints))
+    rounded = b.select(nan, n(not_a_number), b.select(b.icmp_unsigned("<", size, n(128 - bias << 23)), small, normal))
+    sign = b.shl(b.lshr(bits, n(31)), n(8 * dtype.itemsize - 1))
+    return b.trunc(b.or_(rounded, sign), raw)
 
 
 def converted(b: Numba, row: Numba, source: DType, dtype: DType) -> Numba:
     """As the `Cast` op: floats truncate and saturate on their way to integers, and integers wrap."""
-    if dtype in (DType.F16, DType.BF16):
+    if dtype in NARROW_FLOATS:
         return loaded(b, stored(b, converted(b, row, source, DType.F32), dtype), dtype)
     type = like(row, in_register(dtype))
     unsigned = source in (DType.U8, DType.BOOL)

@@ -1,4 +1,4 @@
-"""Pointers, loads and stores. Offsets and strides count elements. f16 and bf16 load as f32, and round when stored."""
+"""Pointers, loads and stores. Offsets and strides count elements. Narrow floats load as f32, and round when stored."""
 
 import operator
 from collections.abc import Sequence

@@ -32,7 +32,7 @@ class Known:
 
 
 BOOL, I8, U8, I16, I32, I64 = map(Known, (DType.BOOL, DType.I8, DType.U8, DType.I16, DType.I32, DType.I64))
-BF16, F16, F32 = map(Known, (DType.BF16, DType.F16, DType.F32))
+E4M3, BF16, F16, F32 = map(Known, (DType.E4M3, DType.BF16, DType.F16, DType.F32))
 ONE = Static(1)
 
 SCALARS = {
@@ -44,11 +44,13 @@ SCALARS = {
     DType.I64: types.int64,
     DType.F32: types.float32,
 }
-"""The types that a lane may have. f16 and bf16 exist only in memory."""
+"""The types that a lane may have."""
+NARROW_FLOATS = (DType.F16, DType.BF16, DType.E4M3)
+"""These exist only in memory."""
 
 
 def lane_dtype(stored: DType) -> DType:
-    return DType.F32 if stored in (DType.F16, DType.BF16) else stored
+    return DType.F32 if stored in NARROW_FLOATS else stored
 
 
 def in_register(dtype: DType) -> Numba:

@@ -9,11 +9,13 @@ from shims.vector import (
     F32,
     I32,
     LANES,
+    Known,
     dot_bytes,
     dot_nibbles,
     dot_shorts,
     load,
     load_some,
+    look_up,
     nibble_sums,
     pointer,
     routine,
@@ -66,14 +68,16 @@ def test_functions_keep_the_error_that_the_lane_declares(name, isa):
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
 def test_narrow_floats_load_exactly_and_store_to_nearest_even(dtype, isa):
-    every = np.arange(2**16, dtype=np.uint16).view(dtype)
+    size = np.dtype(dtype).itemsize
+    every = np.arange(256**size, dtype=f"u{size}").view(dtype)
     with np.errstate(all="ignore"):
         wide = every.astype(np.float32)
         np.testing.assert_array_equal(applied(same, every, isa), wide)
         ties = (wide[:-1].astype(np.float64) + wide[1:]).astype(np.float32) / 2
-        x = np.concatenate([ties, np.nextafter(ties, np.float32(0)), floats(), [65519.99, 65520]], dtype=np.float32)
+        beside = [np.nextafter(ties, toward) for toward in (np.float32(0), 2 * ties)]
+        x = np.concatenate([wide, ties, *beside, floats(), [464, 464.0001, 65519.99, 65520]], dtype=np.float32)
         np.testing.assert_array_equal(
             applied(same, x, isa, dtype).astype(np.float32), x.astype(dtype).astype(np.float32)
         )
@@ -105,6 +109,21 @@ def test_integer_dots_are_exact_at_their_extremes(dot, finish, dtype, w_range, x
     out = np.zeros(LANES, np.int32)
     launch(dots, isa, dot=dot, finish=finish, w=w.view(np.int32), x=x.view(np.int32), out=out)
     np.testing.assert_array_equal(out, (w.astype(np.int64) * x).sum((0, 2)))
+
+
+TABLE = Known(tuple(range(127, -129, -17)))
+
+
+@routine
+def entries(codes):
+    return look_up(codes, TABLE)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_every_byte_of_a_lane_looks_up_every_entry(isa):
+    codes = (np.arange(16)[:, None] + np.arange(4 * LANES)).astype(np.int8).ravel() % 16
+    found = applied(entries, codes.view(np.int32), isa, np.int32).view(np.int8)
+    np.testing.assert_array_equal(found, np.take(TABLE.value, codes))
 
 
 def test_the_layer_works_in_an_ordinary_njit_function():
