@@ -9,13 +9,19 @@ import numpy as np
 from numerics.dtypes import Array, Bytes, DType
 from numerics.errors import ShimsError, unknown
 
+NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+"""What the codes of IQ4_NL and IQ4_XS stand for."""
+E2M1_LEVELS = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
+"""The 4-bit floats of MXFP4, doubled so that they are whole."""
+
 
 @dataclass(frozen=True)
 class Fields:
-    """Blocks taken apart, one to a row. A value is `scale * sub_scale * (code - zero) - floor * sub_floor`.
+    """Blocks taken apart, one to a row. A value is `scale * sub_scale * level - floor * sub_floor`.
 
-    `scale` and `floor` are f16, one for the block. `sub_scale` and `sub_floor` are int8, one for each
-    equal share of the block's codes.
+    A level is `code - zero`, or `levels[code]` where there is such a table. `scale` and `floor` are f16, one for
+    the block; a u8 scale e stands for 2 ** (e - 128). `sub_scale` and `sub_floor` are int8, one for each equal
+    share of the block's codes.
     """
 
     codes: Array
@@ -24,6 +30,18 @@ class Fields:
     sub_scale: Array | None = None
     floor: Array | None = None
     sub_floor: Array | None = None
+    levels: tuple[int, ...] = ()
+
+    def values(self) -> Array:
+        """As float32, `(blocks, shares, values)`."""
+        step = _POWERS[self.scale] if self.scale.dtype == np.uint8 else self.scale.astype(np.float32)
+        levels = np.array(self.levels, np.int8)[self.codes] if self.levels else self.codes.view(np.int8) - self.zero
+        with np.errstate(invalid="ignore", over="ignore"):
+            step = step * (1 if self.sub_scale is None else self.sub_scale)
+            values: Array = step[..., None] * levels.reshape(*step.shape, levels.shape[1] // step.shape[1])
+            if self.floor is not None and self.sub_floor is not None:
+                values -= (self.floor.astype(np.float32) * self.sub_floor)[..., None]
+        return values
 
 
 class WeightFormat(StrEnum):
@@ -32,9 +50,17 @@ class WeightFormat(StrEnum):
     BF16 = "bf16"
     Q8_0 = "q8_0"
     Q4_0 = "q4_0"
+    Q4_1 = "q4_1"
     Q5_0 = "q5_0"
+    Q5_1 = "q5_1"
+    Q2_K = "q2_k"
+    Q3_K = "q3_k"
     Q4_K = "q4_k"
+    Q5_K = "q5_k"
     Q6_K = "q6_k"
+    IQ4_NL = "iq4_nl"
+    IQ4_XS = "iq4_xs"
+    MXFP4 = "mxfp4"
 
     @staticmethod
     def of(name: str) -> "WeightFormat":
@@ -69,17 +95,39 @@ class WeightFormat(StrEnum):
             case WeightFormat.Q4_0:
                 return Fields(_planes(b[:, 2:], bits=4, run=16), 8, _half(b, 0))
             case WeightFormat.Q5_0:
-                fifth = np.unpackbits(_compact(b[:, 2:6]), bitorder="little").reshape(-1, 32)
-                return Fields(_planes(b[:, 6:], bits=4, run=16) | fifth * 16, 16, _half(b, 0))
-            case WeightFormat.Q4_K:
+                return Fields(_five_bits(b[:, 2:]), 16, _half(b, 0))
+            case WeightFormat.Q4_1 | WeightFormat.Q5_1:
+                codes = _planes(b[:, 4:], bits=4, run=16) if self is WeightFormat.Q4_1 else _five_bits(b[:, 4:])
+                added = np.full((len(b), 1), -1, np.int8)
+                return Fields(codes, 0, _half(b, 0), None, _half(b, 2), added)
+            case WeightFormat.Q2_K:
+                both = _planes(b[:, :16], bits=4, run=16).view(np.int8)
+                codes = _planes(b[:, 16:80], bits=2, run=32)
+                return Fields(codes, 0, _half(b, 80), both[:, :16], _half(b, 82), both[:, 16:])
+            case WeightFormat.Q3_K:
+                codes = _planes(b[:, 32:96], bits=2, run=32) | _planes(b[:, :32], bits=1, run=32) * 4
+                sub_scale = _planes(b[:, 96:104], bits=4, run=8) | _planes(b[:, 104:108], bits=2, run=4) * 16
+                return Fields(codes, 4, _half(b, 108), sub_scale.view(np.int8) - 32)
+            case WeightFormat.Q4_K | WeightFormat.Q5_K:
+                codes = _planes(b[:, -128:], bits=4, run=32)
+                if self is WeightFormat.Q5_K:
+                    codes |= _planes(b[:, 16:48], bits=1, run=32) * 16
                 # Sixteen 6-bit numbers in 12 bytes: eight sit whole in a byte, and lend its top bits to the rest.
                 scales, floors, rest = (_compact(b[:, at : at + 4]) for at in (4, 8, 12))
                 sub_scale = np.hstack([scales & 63, rest & 15 | scales >> 6 << 4]).view(np.int8)
                 sub_floor = np.hstack([floors & 63, rest >> 4 | floors >> 6 << 4]).view(np.int8)
-                return Fields(_planes(b[:, 16:], bits=4, run=32), 0, _half(b, 0), sub_scale, _half(b, 2), sub_floor)
+                return Fields(codes, 0, _half(b, 0), sub_scale, _half(b, 2), sub_floor)
             case WeightFormat.Q6_K:
                 codes = _planes(b[:, :128], bits=4, run=64) | _planes(b[:, 128:192], bits=2, run=32) * 16
                 return Fields(codes, 32, _half(b, 208), b[:, 192:208].view(np.int8))
+            case WeightFormat.IQ4_NL:
+                return Fields(_planes(b[:, 2:], bits=4, run=16), 0, _half(b, 0), levels=NONLINEAR_LEVELS)
+            case WeightFormat.IQ4_XS:
+                codes = _planes(b[:, 8:], bits=4, run=16)
+                sub_scale = _planes(b[:, 4:8], bits=4, run=1) | _planes(b[:, 2:4], bits=2, run=1) * 16
+                return Fields(codes, 0, _half(b, 0), sub_scale.view(np.int8) - 32, levels=NONLINEAR_LEVELS)
+            case WeightFormat.MXFP4:
+                return Fields(_planes(b[:, 1:], bits=4, run=16), 0, b[:, :1], levels=E2M1_LEVELS)
             case WeightFormat.F32 | WeightFormat.F16 | WeightFormat.BF16:
                 raise ShimsError(f"{self} is not a block format")
             case _:
@@ -93,14 +141,7 @@ class WeightFormat(StrEnum):
         if not self.quantized:
             return stored.view(DType(self).numpy).astype(np.float32, copy=False)
         shape = len(stored), stored.shape[1] // self.nbytes(self.block) * self.block
-        f = self.fields(stored)
-        with np.errstate(invalid="ignore"):
-            step = f.scale.astype(np.float32) * (1 if f.sub_scale is None else f.sub_scale)
-            codes = (f.codes.view(np.int8) - np.int8(f.zero)).reshape(*step.shape, self.block // step.shape[1])
-            values: Array = step[..., None] * codes
-            if f.floor is not None and f.sub_floor is not None:
-                values -= (f.floor.astype(np.float32) * f.sub_floor)[..., None]
-        return values.reshape(shape)
+        return self.fields(stored).values().reshape(shape)
 
     @overload
     def encode(self, rows: Array, /) -> Bytes: ...
@@ -138,10 +179,20 @@ _SIZES = {
     WeightFormat.BF16: (1, 2),
     WeightFormat.Q8_0: (32, 34),
     WeightFormat.Q4_0: (32, 18),
+    WeightFormat.Q4_1: (32, 20),
     WeightFormat.Q5_0: (32, 22),
+    WeightFormat.Q5_1: (32, 24),
+    WeightFormat.Q2_K: (256, 84),
+    WeightFormat.Q3_K: (256, 110),
     WeightFormat.Q4_K: (256, 144),
+    WeightFormat.Q5_K: (256, 176),
     WeightFormat.Q6_K: (256, 210),
+    WeightFormat.IQ4_NL: (32, 18),
+    WeightFormat.IQ4_XS: (256, 136),
+    WeightFormat.MXFP4: (32, 17),
 }
+
+_POWERS = (2.0 ** np.arange(-128, 128)).astype(np.float32)
 
 _BATCH = 2048
 """Blocks encoded at a time. Larger temporaries go back to the system when freed, and are faulted in anew."""
@@ -163,12 +214,18 @@ def _compact(rows: Bytes) -> Bytes:
 def _planes(packed: Bytes, bits: int, run: int) -> Array:
     """Each `run` bytes hold `8 / bits` runs of codes, the first in the lowest bits."""
     count, width = packed.shape
-    runs = _compact(packed).reshape(-1, run).view(np.uint64)
-    mask = np.uint64(0x0101010101010101 * ((1 << bits) - 1))
+    runs = _compact(packed).reshape(-1, run).view(f"u{min(run, 8)}")
+    mask = np.full(runs.itemsize, (1 << bits) - 1, np.uint8).view(runs.dtype)[0]
     planes = np.empty((len(runs), 8 // bits, run), np.uint8)
     for plane in range(8 // bits):
-        _whole(planes[:, plane])[:] = _whole(runs >> np.uint64(plane * bits) & mask)
+        _whole(planes[:, plane])[:] = _whole(runs >> plane * bits & mask)
     return planes.reshape(count, width * 8 // bits)
+
+
+def _five_bits(packed: Bytes) -> Array:
+    """The top bits of 32 codes, then their nibbles."""
+    fifth = np.unpackbits(_compact(packed[:, :4]), bitorder="little").reshape(-1, 32)
+    return np.asarray(_planes(packed[:, 4:], bits=4, run=16) | fifth * 16)
 
 
 def _divided(blocks: Array, scale: Array) -> Array:

@@ -72,7 +72,7 @@ def test_integer_and_double_tensors(tmp_path, dtype):
     np.testing.assert_array_equal(reader.read_file(tmp_path / "model.gguf")[1]["w"].values(), array, strict=True)
 
 
-@pytest.mark.parametrize("name", ["Q4_1", "Q8_1", "Q2_K", "Q5_K", "IQ2_XXS", "IQ4_NL", "IQ1_M", "TQ2_0", "MXFP4"])
+@pytest.mark.parametrize("name", ["Q8_1", "Q8_K", "IQ2_XXS", "IQ3_S", "IQ1_M", "TQ2_0"])
 def test_other_tensor_types_are_refused_by_name(open_gguf, name):
     with pytest.raises(CheckpointError, match=rf"tensor 'w' has type {name}\. Supported: F32, .*Q6_K"):
         open_gguf(PLAIN, [("w", (1, 256), gguf.GGMLQuantizationType[name], bytes(512))])

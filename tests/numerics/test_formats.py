@@ -33,7 +33,7 @@ def test_sizes_are_ggufs(format):
 @pytest.mark.parametrize("format", WeightFormat)
 def test_random_bytes_decode_as_in_gguf(format):
     stored = random_bytes(format, rows=512)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         expected = gguf.dequantize(stored, kind(format))
     assert_same_bits(format.decode(stored), expected)
 
@@ -54,8 +54,10 @@ def test_fields_mean_what_they_say(format):
     def each(factor):
         return 1 if factor is None else np.repeat(factor.astype(np.float32), format.block // factor.shape[1], axis=1)
 
-    with np.errstate(invalid="ignore"):
-        values = each(f.scale) * each(f.sub_scale) * (f.codes.astype(np.float32) - f.zero)
+    scale = 2.0 ** (f.scale - 128.0) if f.scale.dtype == np.uint8 else f.scale
+    levels = np.take(f.levels, f.codes).astype(np.float32) if f.levels else f.codes.astype(np.float32) - f.zero
+    with np.errstate(invalid="ignore", over="ignore"):
+        values = each(scale) * each(f.sub_scale) * levels
         if f.floor is not None:
             values -= each(f.floor) * each(f.sub_floor)
         assert_same_bits(values.reshape(64, -1), gguf.dequantize(stored, kind(format)))

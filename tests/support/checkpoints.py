@@ -35,7 +35,17 @@ CORPUS = (
     "def area(r):\n    return 3.14159 * r ** 2  # naïve, déjà vu\n"
 )
 
-_HALF_SCALES = {"Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "Q4_K": [0, 2], "Q6_K": [208]}
+# Where a block's f16 factors lie, and their sizes beside one another: a floor centres its codes.
+_HALF_SCALES = {
+    **{name: {0: 1} for name in ("Q8_0", "Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS")},
+    "Q4_1": {0: 1, 2: -7.5},
+    "Q5_1": {0: 1, 2: -15.5},
+    "Q2_K": {80: 1, 82: 1.5},
+    "Q3_K": {108: 1},
+    "Q4_K": {0: 1, 2: 7.5},
+    "Q5_K": {0: 1, 2: 15.5},
+    "Q6_K": {208: 1},
+}
 
 
 def tiny_llama(seed=0, model_type="llama", **overrides):
@@ -84,7 +94,7 @@ def write_gguf(folder, path, types="F32", *, metadata=None, tensors_per_part=0):
 
     `types` is the type of every matrix ("q8_0"), or a function from a matrix's Hugging Face name to its type.
     The model is transformers' and holds the file's weights as the gguf package decodes them. That package
-    cannot encode Q4_K and Q6_K, so matrices of those types get random blocks.
+    cannot encode the K and IQ types, so matrices of those types get random blocks.
     """
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
     random = np.random.default_rng(0)
@@ -93,7 +103,7 @@ def write_gguf(folder, path, types="F32", *, metadata=None, tensors_per_part=0):
         if values.ndim == 1:
             return values, gguf.GGMLQuantizationType.F32
         kind = gguf.GGMLQuantizationType[(types(name) if callable(types) else types).upper()]
-        encodable = not kind.name.endswith("_K")
+        encodable = not kind.name.endswith("_K") and not kind.name.startswith("IQ")
         rows = gguf.quantize(values, kind) if encodable else random_blocks(kind.name, *values.shape, random)
         model.get_parameter(name).data = torch.tensor(gguf.dequantize(rows, kind))
         return rows, kind
@@ -106,9 +116,12 @@ def random_blocks(format, rows, width, random):
     kind = gguf.GGMLQuantizationType[format.upper()]
     block, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (rows * width // block, size), np.uint8)
+    if kind.name == "MXFP4":
+        blocks[:, 0] = 125 - width.bit_length() // 2 + blocks[:, 0] % 3
+        return blocks.reshape(rows, -1)
     scales = {at: blocks[:, at : at + 2].view(np.float16) for at in _HALF_SCALES[kind.name]}
     for at, scale in scales.items():
-        scale[:] = random.uniform(0.5, 1, scale.shape) * (7.5 if at == 2 else 1)  # Q4_K's floor centres its codes
+        scale[:] = random.uniform(0.5, 1, scale.shape) * _HALF_SCALES[kind.name][at]
     spread = gguf.dequantize(blocks, kind).std() * width**0.5
     for scale in scales.values():
         scale /= spread

@@ -26,7 +26,7 @@ class Knobs(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     activations: Q8MatKind = Field(default=Q8MatKind.TWO_PASS_INT8, description="two int8 words, one, or f32")
-    cache_precision: Literal["f16", "f32"] = Field(default="f16", description="how keys and values are kept")
+    cache_precision: Literal["f16", "f32", "e4m3"] = Field(default="f16", description="how keys and values are kept")
     recurrent_state: Literal["f32", "bf16"] = Field(default="f32", description="how recurrent state is kept")
     fuse_quant: bool = Field(default=True, description="quantize in the epilogue of the op that made the values")
     threads: int = Field(default_factory=usable_cores, ge=1, le=1024, description="by default, the usable cores")

@@ -13,7 +13,7 @@ WIDEST_TILED_HEAD = 256
 def dtypes(op: Op) -> str | None:
     inner = op.body.nodes if isinstance(op, Chain) else ()
     for type in (*op.types, *(value.type for value in (*op.operands, *inner))):
-        if type.dtype in (DType.F64, DType.E4M3):
+        if type.dtype is DType.F64:
             return f"it has no {type.dtype} arithmetic"
         if type.quant not in (None, ONE_WORD, TWO_WORDS):
             return f"its quantized forms are {ONE_WORD} and {TWO_WORDS}, not {type.quant}"

@@ -116,8 +116,10 @@ class Draw:
         if values == "level":  # the largest codes of either sign, all along a row
             stored[:] = self.random.choice([0x00, 0x7F, 0x80, 0xFF], (rows, 1))
         fields = format.fields(stored)
-        for factor in fields.scale, fields.floor:
-            if factor is not None:  # a view of the stored bytes
+        for factor in fields.scale, fields.floor:  # views of the stored bytes
+            if factor is not None and factor.dtype == np.uint8:  # an exponent
+                factor[:] = self.random.integers(116, 126, factor.shape)
+            elif factor is not None:
                 factor[:] = self.random.normal(0, 2**-12 if fields.sub_scale is not None else 2**-6, factor.shape)
                 factor *= (values != "zeros") | (self.random.random(factor.shape) < 0.5)
         return Constant(stored_tensor((rows, width), format, stored))

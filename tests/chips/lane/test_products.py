@@ -1,3 +1,6 @@
+import itertools
+import os
+
 import gguf
 import numpy as np
 import pytest
@@ -15,10 +18,13 @@ from shims import (
     WeightFormat,
     plan,
 )
+from tests.chips.lane.conftest import AnyLane
 from tests.support.checkpoints import random_blocks
+from tests.support.kernels import ISAS
 
 WORDS = {"two_pass_int8": TWO_WORDS, "int8_act": ONE_WORD, "dequant": None}
 BLOCK_FORMATS = [format for format in WeightFormat if format.quantized]
+COMMON_FORMATS = ["q8_0", "q4_0"]
 
 
 def stored(format, n, k):
@@ -45,14 +51,22 @@ def assert_product(y, x, w):
     assert (np.abs(y - x @ w.T) <= (x.shape[1] + 4) * 2.0**-24 * (np.abs(x) @ np.abs(w).T)).all()
 
 
-@pytest.mark.parametrize("activations", WORDS)
-@pytest.mark.parametrize("format", BLOCK_FORMATS)
-def test_packed_products_and_gathers_agree_with_gguf(lane, format, activations):
+def settings():
+    """Each compiles a kernel. So only the common formats meet every setting on every instruction set; the rest meet
+    each setting on one, unless EVERY_KERNEL is set."""
+    for f, format in enumerate(BLOCK_FORMATS):
+        for (a, activations), (i, isa) in itertools.product(enumerate(WORDS), enumerate(ISAS)):
+            if format in COMMON_FORMATS or (f + a) % len(ISAS) == i or os.environ.get("EVERY_KERNEL"):
+                yield pytest.param(format, activations, *getattr(isa, "values", [isa]), marks=getattr(isa, "marks", ()))
+
+
+@pytest.mark.parametrize(("format", "activations", "isa"), list(settings()))
+def test_packed_products_and_gathers_agree_with_gguf(format, activations, isa):
     weights, values = stored(format, 45, 512)
     b = GraphBuilder()
     table = b.constant(weights)
     outputs = {"y": b.linear(b.input("x", (7, 512)), table), "rows": b.gather(table, b.input("index", (45,), "i32"))}
-    p = plan(b.build(outputs), lane(activations=activations))
+    p = plan(b.build(outputs), AnyLane(Knobs(isa=isa, activations=activations)))
     x = whole_codes(7, 512, WORDS[activations])
     results = p.run({"x": x, "index": np.arange(45)})
     assert_product(results["y"], x, values)
@@ -60,9 +74,20 @@ def test_packed_products_and_gathers_agree_with_gguf(lane, format, activations):
     assert p.memory.weights < 1.6 * weights.nbytes, "one packed copy, padded to 64 rows, serves both"
 
 
+def test_every_exponent_of_mxfp4_is_gathered_exactly():
+    blocks = random_blocks("mxfp4", 256, 32, np.random.default_rng(0))
+    blocks[:, 0] = np.arange(256)
+    b = GraphBuilder()
+    table = b.constant(Tensor((256, 32), WeightFormat.MXFP4, lambda start, stop: blocks[start:stop]))
+    p = plan(b.build({"rows": b.gather(table, b.input("index", (256,), "i32"))}), LaneShim())
+    with np.errstate(over="ignore"):
+        expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType.MXFP4)
+    np.testing.assert_array_equal(p.run({"index": np.arange(256)})["rows"], expected)
+
+
 @pytest.mark.parametrize("rows", [1, 9], ids=["gemv", "tile"])
 @pytest.mark.parametrize("activations", ["two_pass_int8", "int8_act"])
-@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("format", COMMON_FORMATS)
 def test_extreme_activations(format, activations, rows):
     weights, values = stored(format, 20, 64)
     p = product(LaneShim(Knobs(activations=activations)), weights, rows)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from numerics.dtypes import Array, Bytes, DType
-from numerics.formats import Fields, WeightFormat
+from numerics.formats import E2M1_LEVELS, NONLINEAR_LEVELS, Fields, WeightFormat
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
 from registry.types import TensorType
@@ -70,21 +72,49 @@ class Words:
         return order.reshape(-1, 4)[:, PAIRED].ravel() if self.format.words == 2 else order
 
 
-@dataclass(frozen=True)
-class Family:
-    """Codes of `bits` bits, less `zero`. A `nested` block's scale is a small integer times that of eight blocks."""
+LINEAR, NONLINEAR, E2M1 = range(3)
+TABLES = {NONLINEAR: NONLINEAR_LEVELS, E2M1: E2M1_LEVELS}
+
+
+class Codes(NamedTuple):
+    """A code of `bits` bits stands for itself less `zero`, or for an entry of one of the `TABLES`."""
 
     bits: int
-    zero: int
+    zero: int = 0
+    table: int = LINEAR
+
+
+class Scales(NamedTuple):
+    """A block of 32 codes has `nbytes` of scales."""
+
+    nbytes: int
     nested: bool = False
+    """They are small integers, to be multiplied by the f16 factors that eight blocks share."""
+    halved: bool = False
+    """Each half of the block has its own."""
+    floored: bool = False
+    """With each scale comes a floor."""
+
+
+class Family(NamedTuple):
+    codes: Codes
+    scales: Scales
 
 
 FAMILIES: Mapping[WeightFormat, Family] = {
-    WeightFormat.Q8_0: Family(8, 0),
-    WeightFormat.Q5_0: Family(5, 16),
-    WeightFormat.Q4_0: Family(4, 8),
-    WeightFormat.Q4_K: Family(4, 0, nested=True),
-    WeightFormat.Q6_K: Family(6, 32, nested=True),
+    WeightFormat.Q8_0: Family(Codes(8), Scales(2)),
+    WeightFormat.Q5_0: Family(Codes(5, zero=16), Scales(2)),
+    WeightFormat.Q4_0: Family(Codes(4, zero=8), Scales(2)),
+    WeightFormat.Q5_1: Family(Codes(5), Scales(4, floored=True)),
+    WeightFormat.Q4_1: Family(Codes(4), Scales(4, floored=True)),
+    WeightFormat.Q6_K: Family(Codes(6, zero=32), Scales(2, nested=True, halved=True)),
+    WeightFormat.Q5_K: Family(Codes(5), Scales(2, nested=True, floored=True)),
+    WeightFormat.Q4_K: Family(Codes(4), Scales(2, nested=True, floored=True)),
+    WeightFormat.Q3_K: Family(Codes(3, zero=4), Scales(2, nested=True, halved=True)),
+    WeightFormat.Q2_K: Family(Codes(2), Scales(2, nested=True, halved=True, floored=True)),
+    WeightFormat.IQ4_NL: Family(Codes(4, table=NONLINEAR), Scales(2)),
+    WeightFormat.IQ4_XS: Family(Codes(4, table=NONLINEAR), Scales(1, nested=True)),
+    WeightFormat.MXFP4: Family(Codes(4, table=E2M1), Scales(1)),
 }
 
 
@@ -96,10 +126,11 @@ class Interleaved:
     lie as [group, block], and nothing is lost. A *unit* is four bytes for each lane; a *quad* is four codes of
     a row. A block is:
 
-    - half a unit of scales: an f16 for each lane or, if nested, two planes of i8 (Q4_K: the scale and the
-      floor; Q6_K: the scales of its two halves);
-    - for 8 bits, a unit for each quad; otherwise unit u has quad 2u in its low nibbles and 2u + 1 in its high;
-    - for 5 bits, a unit with bit j of each byte for quad j; for 6 bits, two units, with two bits for each quad.
+    - its scales, in planes that have one for each lane: an exponent byte, or an f16 and perhaps an f16 to add. If
+      nested they are i8: the scale, then its floor or the second half's scale. A half that has both holds the
+      scale in its byte's low nibble and the floor in the high one;
+    - the low 8, 4 or 2 bits of its codes, then any bits that are left. A field of w bits fills w units: the bytes
+      of the first hold quad 0 in their lowest bits, quad 1 above it, and so on into the next unit.
 
     Before each eight nested blocks comes a unit with their two f16 factors, each as a plane.
     """
@@ -120,7 +151,8 @@ class Interleaved:
     @property
     def row_bytes(self) -> int:
         if family := FAMILIES.get(self.format):
-            return self.k // BLOCK * (2 + 4 * family.bits) + family.nested * (self.k // (8 * BLOCK) * 4)
+            codes, scales = family
+            return self.k // BLOCK * (scales.nbytes + 4 * codes.bits) + scales.nested * (self.k // (8 * BLOCK) * 4)
         return self.format.nbytes(self.k)
 
     @property
@@ -138,15 +170,12 @@ class Interleaved:
                 yield self._across_lanes(stored, len(stored), 1, self.dtype.itemsize).reshape(-1)
 
     def _blocks(self, fields: Fields, rows: int) -> Bytes:
-        family, blocks = FAMILIES[self.format], self.k // BLOCK
-        if fields.sub_scale is None:
-            scales = self._across_lanes(fields.scale, rows, blocks, 2)
-        else:
-            pairs = fields.sub_scale if fields.sub_floor is None else np.stack([fields.sub_scale, fields.sub_floor], -1)
-            scales = self._across_lanes(pairs, rows, blocks, 1)
+        (codes, scales), blocks = FAMILIES[self.format], self.k // BLOCK
+        planes = _scale_planes(fields, scales)
         quads = np.ascontiguousarray(fields.codes).view(np.uint32).reshape(-1, 8)
-        packed = np.concatenate([scales, self._across_lanes(_units(quads, family.bits), rows, blocks, 4)], axis=2)
-        if not family.nested:
+        parts = (planes, planes.itemsize), (_units(quads, codes.bits), 4)
+        packed = np.concatenate([self._across_lanes(part, rows, blocks, run) for part, run in parts], axis=2)
+        if not scales.nested:
             return packed
         factors = np.hstack([fields.scale, np.zeros_like(fields.scale) if fields.floor is None else fields.floor])
         eights = packed.reshape(len(packed), blocks // 8, -1)
@@ -159,13 +188,27 @@ class Interleaved:
         return turned.reshape(*turned.shape[:2], prod(turned.shape[2:])).view(np.uint8)
 
 
+def _scale_planes(fields: Fields, scales: Scales) -> Array:
+    """Each block's scales, in the order of their planes."""
+    if fields.sub_scale is None:
+        return fields.scale if fields.floor is None else np.hstack([fields.scale, fields.floor])
+    if fields.sub_floor is None:
+        return fields.sub_scale
+    if scales.halved:
+        return np.asarray(fields.sub_scale | fields.sub_floor << 4)
+    return np.stack([fields.sub_scale, fields.sub_floor], -1)
+
+
 def _units(quads: Array, bits: int) -> Array:
     """[blocks, 8] quads, a code to a byte, as [blocks, bits] units."""
     if bits == 8:
         return quads
-    nibbles = quads & 0x0F0F0F0F
-    units = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
-    if extra := bits - 4:
-        tops = ((quads ^ nibbles) >> 4).reshape(-1, extra, 8 // extra) << np.arange(0, 8, extra, dtype=np.uint32)
-        units = np.hstack([units, np.bitwise_or.reduce(tops, axis=2)])
-    return np.asarray(units)
+    low = 4 if bits >= 4 else 2
+    units = _field(quads, low)
+    return np.hstack([units, _field(quads >> low, bits - low)]) if bits > low else units
+
+
+def _field(quads: Array, width: int) -> Array:
+    """The lowest `width` bits of each code, as [blocks, width] units."""
+    kept, sharing = quads & 0x01010101 * ((1 << width) - 1), 8 // width
+    return reduce(np.bitwise_or, (kept[:, quad::sharing] << quad * width for quad in range(sharing)))

@@ -6,7 +6,7 @@ from typing import cast
 from registry import ops
 from shims.chips.lane.cpu.chains import activation_routine
 from shims.chips.lane.cpu.kernels import indexing, products, sums
-from shims.chips.lane.cpu.layouts import BLOCK, FAMILIES, Family, Interleaved, Words
+from shims.chips.lane.cpu.layouts import BLOCK, FAMILIES, Codes, Family, Interleaved, Scales, Words
 from shims.chips.lane.cpu.loops import Loops, chunks, count, strides
 from shims.chips.lane.cpu.lower_rows import optional, put
 from shims.chips.lane.forms import GemvForm, weights_of
@@ -27,9 +27,9 @@ def _weights(placed: Placed) -> Pointer:
 
 
 def _reading(packing: Interleaved) -> Arguments:
-    family = FAMILIES.get(packing.format) or Family(8 * packing.dtype.itemsize, 0)
-    form = family.bits, family.zero, int(family.nested), packing.lanes
-    return {"pitch": packing.row_bytes // packing.dtype.itemsize, "form": tuple(map(Static, form))}
+    family = FAMILIES.get(packing.format) or Family(Codes(8 * packing.dtype.itemsize), Scales(0))
+    codes, scales = (tuple(Static(int(number)) for number in part) for part in family)
+    return {"pitch": packing.row_bytes // packing.dtype.itemsize, "form": (codes, scales, Static(packing.lanes))}
 
 
 def product(

@@ -33,7 +33,7 @@ def moves() -> Iterator[Form]:
 
 
 def gathers() -> Iterator[Form]:
-    yield from (form(THOROUGH, _embedding, format) for format in WeightFormat)
+    yield from (form(depth(format.encodable), _embedding, format) for format in WeightFormat)
     yield from (form(depth(dtype is DType.F32), _gather, dtype) for dtype in DType)
     yield from (form(BRIEF, _gather, index=dtype) for dtype in DType if dtype.is_integer and dtype is not DType.I32)
     yield form(BRIEF, lambda d: ops.Gather(d.input((size := d.terms(),)), d.indices((3, d.rows), size)))

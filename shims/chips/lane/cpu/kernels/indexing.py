@@ -28,7 +28,7 @@ def plain_row(table: Ptr, row: int, pitch: int, form: Form, out: Ptr, width: int
 
 @routine
 def interleaved_row(table: Ptr, row: int, pitch: int, form: Form, out: Ptr, width: int) -> None:
-    lanes = form[3]
+    lanes = form[2]
     lane = table + (row - row % lanes) * pitch + row % lanes
     for at in range(0, width, LANES):
         store_some(out + at, gather(lane + at * lanes, lanes, width - at), width - at)
@@ -36,7 +36,7 @@ def interleaved_row(table: Ptr, row: int, pitch: int, form: Form, out: Ptr, widt
 
 @routine
 def decoded_row(table: Ptr, row: int, pitch: int, form: Form, out: Ptr, width: int) -> None:
-    lanes, decoded = form[3], stack(F32, WIDEST_BLOCK)
+    lanes, decoded = form[2], stack(F32, WIDEST_BLOCK)
     for block in range(width // BLOCK):
         decode_block(table + (row - row % lanes) * pitch, block, form, decoded)
         interleaved_row(decoded, row % lanes, 0, form, out + block * BLOCK, BLOCK)

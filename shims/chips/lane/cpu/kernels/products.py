@@ -54,7 +54,7 @@ def product(
     tile: int,
 ) -> None:
     """out = x by weights + bias + residual, for each (weights, bias, out, n) of `matrices`."""
-    first, top, lanes = chunk // bands * span, chunk % bands * BAND, form[3]
+    first, top, lanes = chunk // bands * span, chunk % bands * BAND, form[2]
     which = 0
     while first >= matrices[which][3]:
         first -= -(-matrices[which][3] // span) * span
@@ -88,7 +88,7 @@ def both_blocks(
     out: Ptr,
 ) -> None:
     """32 outputs of each of two matrices, into out[rows, 2, 32]."""
-    lanes = form[3]
+    lanes = form[2]
     for at in range(0, 2 * BLOCK, lanes):
         group = pair[at // BLOCK] + (column + at % BLOCK) * pitch
         store_rows(out + at, 2 * BLOCK, sums(group, x, stride, k, form, rows), lanes)

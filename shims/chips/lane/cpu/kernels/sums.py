@@ -4,7 +4,17 @@ There is one routine for each way of reading x. All add a block of 32 terms at a
 any `rows`, so a row's result does not depend on its neighbours.
 """
 
-from shims.chips.lane.cpu.kernels.weights import Form, block_at, decode_block, quad, read_ahead, scales
+from shims.chips.lane.cpu.kernels.weights import (
+    EACH_BYTE,
+    Form,
+    block_at,
+    block_bytes,
+    decode_block,
+    in_nibbles,
+    quad,
+    read_ahead,
+    scale_and_floor,
+)
 from shims.chips.lane.cpu.kernels.words import BLOCK, record_bytes
 from shims.vector import (
     F32,
@@ -30,6 +40,7 @@ from shims.vector import (
 
 WIDEST_BLOCK = BLOCK * 32
 LOW_BYTES = 0x00FF00FF
+EACH_SHORT = 0x00010001
 
 
 @routine
@@ -43,7 +54,7 @@ def float_block(w: Ptr, x: Ptr, stride: int, terms: int, rows: int, lanes: int) 
 @routine
 def by_floats(group: Ptr, x: Ptr, stride: int, k: int, form: Form, rows: int) -> Vec:
     """Float weights, of `bits` bits."""
-    bits, _, _, lanes = form
+    (bits, _, _), _, lanes = form
     sums = zeros(F32, rows, lanes)
     for at in range(0, k, BLOCK):
         if rows == 1:
@@ -55,11 +66,11 @@ def by_floats(group: Ptr, x: Ptr, stride: int, k: int, form: Form, rows: int) ->
 @routine
 def by_decoded(group: Ptr, x: Ptr, stride: int, k: int, form: Form, rows: int) -> Vec:
     """Block weights, decoded to f32."""
-    bits, _, _, lanes = form
+    lanes = form[2]
     sums, decoded = zeros(F32, rows, lanes), stack(F32, WIDEST_BLOCK)
     for block in range(k // BLOCK):
         if rows == 1:
-            read_ahead(block_at(group, block, form), (2 + 4 * bits) * lanes)
+            read_ahead(block_at(group, block, form), block_bytes(form))
         decode_block(group, block, form, decoded)
         sums += float_block(decoded, x + block * BLOCK, stride, BLOCK, rows, lanes)
     return sums
@@ -67,11 +78,11 @@ def by_decoded(group: Ptr, x: Ptr, stride: int, k: int, form: Form, rows: int) -
 
 @routine
 def add_quad(dots: Vec, header: Ptr, x: Ptr, stride: int, j: int, form: Form, words: int, rows: int) -> Vec:
-    bits, _, _, lanes = form
+    lanes = form[2]
     w, codes = quad(header, j, form), spread(x + words * j, stride, rows, lanes)
     if words == 1:
-        return dot_nibbles(dots, w, codes) if bits == 4 else dot_bytes(dots, w, codes)
-    if bits == 4:
+        return dot_nibbles(dots, w, codes) if in_nibbles(form) else dot_bytes(dots, w, codes)
+    if in_nibbles(form):
         even, odd = w & LOW_BYTES, w >> 8 & LOW_BYTES
     else:
         shorts = reinterpret(w, I16)
@@ -89,25 +100,41 @@ def add_half(dots: Vec, header: Ptr, x: Ptr, stride: int, j: int, form: Form, wo
 
 
 @routine
+def half_sum(x: Ptr, stride: int, words: int, rows: int, lanes: int) -> Vec:
+    """The sum of the first 16 codes of a record."""
+    sums = zeros(I32, rows, lanes)
+    for at in range(4 * words):
+        codes = spread(x + at, stride, rows, lanes)
+        sums = dot_nibbles(sums, EACH_BYTE, codes) if words == 1 else dot_shorts(sums, EACH_SHORT, codes)
+    return nibble_sums(sums) if words == 1 else sums
+
+
+@routine
 def by_words(group: Ptr, x: Ptr, stride: int, k: int, form: Form, words: int, rows: int) -> Vec:
     """Block weights by quantized x: exact integer sums in a block, then its two scales."""
-    bits, zero, nested, lanes = form
+    (_, zero, _), (_, _, halved, floored), lanes = form
     step, stride = 1 / (1 << 7 * (words - 1)), stride >> 2
     sums = zeros(F32, rows, lanes)
     for block in range(k // BLOCK):
         header, codes = block_at(group, block, form), view(x + block * record_bytes(words), I32)
         if rows == 1:
-            read_ahead(header, (2 + 4 * bits) * lanes)
+            read_ahead(header, block_bytes(form))
         halfway = add_half(zeros(I32, rows, lanes), header, codes, stride, 0, form, words, rows)
-        dots = add_half(zeros(I32, rows, lanes) if bits == 6 else halfway, header, codes, stride, 4, form, words, rows)
+        dots = add_half(zeros(I32, rows, lanes) if halved else halfway, header, codes, stride, 4, form, words, rows)
         code_sum = spread(codes + 8 * words + 1, stride, rows, lanes)
-        if bits == 4:
-            dots = (nibble_sums(dots) if words == 1 else dots) - code_sum * zero
-        first, second, floor = scales(group, block, form)
-        terms = convert(dots, F32) * (second * step)
-        if bits == 6:
-            terms = fma(convert(halfway, F32), first * step, terms)
-        elif nested:
+        if in_nibbles(form):
+            if words == 1:
+                halfway, dots = nibble_sums(halfway), nibble_sums(dots)
+            dots -= code_sum * zero
+        scale, floor = scale_and_floor(group, block, 1, form)
+        terms = convert(dots, F32) * (scale * step)
+        if halved:
+            first_scale, first_floor = scale_and_floor(group, block, 0, form)
+            terms = fma(convert(halfway, F32), first_scale * step, terms)
+            if floored:
+                first_sum = half_sum(codes, stride, words, rows, lanes)
+                terms, code_sum = fma(convert(first_sum, F32), first_floor * -step, terms), code_sum - first_sum
+        if floored:
             terms = fma(convert(code_sum, F32), floor * -step, terms)
         sums = fma(terms, spread(view(codes, F32) + 8 * words, stride, rows, lanes), sums)
     return sums

@@ -1,11 +1,33 @@
-"""Reading `layouts.Interleaved` blocks. A `form` is (bits, zero, nested, lanes), all fixed at compile time."""
+"""Reading `layouts.Interleaved` blocks. A `form` is their `Codes`, `Scales` and lanes, all fixed at compile time."""
 
 from typing import TypeAlias
 
 from shims.chips.lane.cpu.kernels.words import BLOCK
-from shims.vector import F16, F32, I8, I32, ONE, Ptr, Vec, convert, load, prefetch, routine, store, view, zeros
+from shims.chips.lane.cpu.layouts import E2M1, LINEAR, NONLINEAR, TABLES
+from shims.vector import (
+    F16,
+    F32,
+    I8,
+    I32,
+    ONE,
+    U8,
+    Known,
+    Ptr,
+    Vec,
+    convert,
+    load,
+    look_up,
+    prefetch,
+    reinterpret,
+    routine,
+    store,
+    view,
+    where,
+    zeros,
+)
 
-Form: TypeAlias = tuple[int, int, int, int]
+Form: TypeAlias = tuple[tuple[int, int, int], tuple[int, int, int, int], int]
+NONLINEAR_TABLE, E2M1_TABLE = Known(TABLES[NONLINEAR]), Known(TABLES[E2M1])
 EACH_BYTE = 0x01010101
 LINE = 64
 AHEAD = 2048
@@ -13,9 +35,15 @@ AHEAD = 2048
 
 
 @routine
+def block_bytes(form: Form) -> int:
+    (bits, _, _), (nbytes, _, _, _), lanes = form
+    return lanes * (nbytes + 4 * bits)
+
+
+@routine
 def block_at(group: Ptr, block: int, form: Form) -> Ptr:
-    bits, _, nested, lanes = form
-    return group + lanes * (block * (2 + 4 * bits) + nested * 4 * ((block >> 3) + 1))
+    (bits, _, _), (nbytes, nested, _, _), lanes = form
+    return group + lanes * (block * (nbytes + 4 * bits) + nested * 4 * ((block >> 3) + 1))
 
 
 @routine
@@ -25,43 +53,62 @@ def read_ahead(p: Ptr, nbytes: int) -> None:
 
 
 @routine
-def scales(group: Ptr, block: int, form: Form) -> tuple[Vec, Vec, Vec]:
-    """The scales of a block's two halves, and its floor: a value is scale * (code - zero) - floor."""
-    bits, _, nested, lanes = form
+def scale_and_floor(group: Ptr, block: int, half: int, form: Form) -> tuple[Vec, Vec]:
+    """Of one half of a block. A value is scale * level - floor."""
+    _, (nbytes, nested, halved, floored), lanes = form
     header, no_floor = block_at(group, block, form), zeros(F32, ONE, lanes)
+    if not nested and nbytes == 1:
+        exponent = convert(load(view(header, U8), lanes), I32)
+        return reinterpret(where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23), F32), no_floor
     if not nested:
-        scale = load(view(header, F16), lanes)
-        return scale, scale, no_floor
-    factors = view(block_at(group, block & ~7, form) + -4 * lanes, F16)
-    first, second = convert(load(view(header, I8), lanes), F32), convert(load(view(header, I8) + lanes, lanes), F32)
-    scale = load(factors, lanes) * first
-    if bits == 6:
-        return scale, load(factors, lanes) * second, no_floor
-    return scale, scale, load(factors + lanes, lanes) * second
+        return load(view(header, F16), lanes), -load(view(header, F16) + lanes, lanes) if floored else no_floor
+    factors, planes = view(block_at(group, block & ~7, form) + -4 * lanes, F16), view(header, I8)
+    scale = convert(load(planes + half * halved * lanes, lanes), I32)
+    if not floored:
+        return load(factors, lanes) * convert(scale, F32), no_floor
+    if halved:
+        scale, floor = scale & 15, scale >> 4 & 15
+    else:
+        floor = convert(load(planes + lanes, lanes), I32)
+    return load(factors, lanes) * convert(scale, F32), load(factors + lanes, lanes) * convert(floor, F32)
+
+
+@routine
+def in_nibbles(form: Form) -> bool:
+    """Whether codes are multiplied as they are, and their zero is taken off each block's sum afterwards."""
+    (bits, zero, table), (_, _, halved, _), _ = form
+    return bits <= 4 and table == LINEAR and not (halved and zero)
+
+
+@routine
+def field(units: Ptr, j: int, width: int, lanes: int) -> Vec:
+    at = j * width
+    return load(units + (at >> 3) * lanes, lanes) >> (at & 7) & ((1 << width) - 1) * EACH_BYTE
 
 
 @routine
 def quad(header: Ptr, j: int, form: Form) -> Vec:
-    """Codes 4j to 4j + 3 of each row, as the bytes of its lane. Nibbles keep their zero; wider codes are signed."""
-    bits, zero, _, lanes = form
-    units = view(header + 2 * lanes, I32)
+    """Codes 4j to 4j + 3 of each row, as the bytes of its lane. Unless `in_nibbles`, they are signed levels."""
+    (bits, zero, table), (nbytes, _, _, _), lanes = form
+    units = view(header + nbytes * lanes, I32)
     if bits == 8:
         return load(units + j * lanes, lanes)
-    codes = load(units + (j >> 1) * lanes, lanes) >> 4 * (j & 1) & 15 * EACH_BYTE
-    if bits == 4:
-        return codes
-    at = j * (bits - 4)
-    tops = load(units + (4 + (at >> 3)) * lanes, lanes) >> (at & 7) & ((1 << bits - 4) - 1) * EACH_BYTE
-    return (codes | tops << 4) + (128 - zero) * EACH_BYTE ^ 128 * EACH_BYTE
+    low = 4 if bits >= 4 else 2
+    codes = field(units, j, low, lanes)
+    if bits > low:
+        codes |= field(units + low * lanes, j, bits - low, lanes) << low
+    if table != LINEAR:
+        return look_up(codes, NONLINEAR_TABLE) if table == NONLINEAR else look_up(codes, E2M1_TABLE)
+    return codes if in_nibbles(form) or not zero else codes + (128 - zero) * EACH_BYTE ^ 128 * EACH_BYTE
 
 
 @routine
 def decode_block(group: Ptr, block: int, form: Form, out: Ptr) -> None:
     """A block's values into out[32, lanes], exactly as its format decodes."""
-    bits, zero, _, lanes = form
-    first, second, floor = scales(group, block, form)
+    (_, zero, _), _, lanes = form
+    first, second = scale_and_floor(group, block, 0, form), scale_and_floor(group, block, 1, form)
     for j in range(BLOCK // 4):
-        codes, scale = quad(block_at(group, block, form), j, form), first if j < 4 else second
+        codes, (scale, floor) = quad(block_at(group, block, form), j, form), first if j < 4 else second
         for byte in range(4):
-            code = (codes << 24 - 8 * byte >> 24) - (zero if bits == 4 else 0)
-            store(out + (4 * j + byte) * lanes, convert(code, F32) * scale - floor)
+            level = (codes << 24 - 8 * byte >> 24) - (zero if in_nibbles(form) else 0)
+            store(out + (4 * j + byte) * lanes, convert(level, F32) * scale - floor)
