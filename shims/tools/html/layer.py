@@ -30,7 +30,7 @@ class Box:
     placement: str
     """`kernel`, `emulated`, `transfer` or `refused`"""
     place: str
-    """Its chip and engine, in a plan that has several; else empty."""
+    """Its chip and engine, in a plan that has several; else empty, as it is for a refused op."""
     kernels: tuple[str, ...]
     parts: tuple[str, ...]
     """What was fused into it."""
@@ -105,7 +105,7 @@ def _box(plan: Plan, step: Step, y: int, refused: Container[str], spread: bool) 
         call=call,
         result=", ".join(map(str, step.op.types)),
         placement="refused" if call in refused else placed.kind,
-        place=placed.place if spread else "",
+        place=placed.place if spread and call not in refused else "",
         kernels=tuple(launch.name for launch in step.launches),
         parts=fused_parts(step.op),
     )
