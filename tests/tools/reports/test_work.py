@@ -12,7 +12,8 @@ def b():
 
 def test_a_product_at_the_rows_that_run(b):
     x, weight = b.input("x", (Rows(1, 8), 64)), b.constant(np.ones((10, 64)), format="q8_0")
-    assert Meter({}, 3).op(b.linear(x, weight)) == Work(3 * 64 * 4 + 10 * 2 * 34 + 3 * 10 * 4, 2 * 3 * 64 * 10)
+    nbytes, products = 3 * 64 * 4 + 10 * 2 * 34 + 3 * 10 * 4, 3 * 64 * 10
+    assert Meter({}, 3).op(b.linear(x, weight)) == Work(nbytes, 2 * products, multiply_adds=products)
     assert Meter({}, 3).op(ops.Linear(ops.Quantize(x, TWO_WORDS), weight)).words == 2
 
 
@@ -28,7 +29,8 @@ def test_attention_counts_the_slots_that_are_seen(b):
     start, last = (b.input(name, (2,), DType.I32) for name in ("start", "last"))
     op = b.attention(queries, keys, values, start, last + 1)
     fed = Meter({"start": np.array([0, 0]), "last": np.array([4, 5])}, 2)
-    assert fed.op(op) == Work(2 * (2 * 4 * 8 * 4) + 2 * (6 * 8 * 4) + 16, 2 * (5 + 6) * 4 * 16)
+    nbytes, products = 2 * (2 * 4 * 8 * 4) + 2 * (6 * 8 * 4) + 16, (5 + 6) * 4 * 16
+    assert fed.op(op) == Work(nbytes, 2 * products, multiply_adds=products)
     assert Meter(None, 2).op(op).operations == 2 * 200 * 4 * 16
 
 
