@@ -138,15 +138,29 @@ class GraphBuilder:
     def rms_norm(self, x: Value, gain: Value, eps: float = 1e-5) -> Value:
         return ops.RmsNorm(x, gain, float(eps))
 
+    def layer_norm(self, x: Value, gain: Value, bias: Value, eps: float = 1e-5) -> Value:
+        return ops.LayerNorm(x, gain, bias, float(eps))
+
     def rotate(self, x: Value, cos: Value, sin: Value) -> Value:
         return ops.Rotate(x, cos, sin)
 
     def attention(
-        self, queries: Value, keys: Value, values: Value, start: Value, stop: Value, scale: float | None = None
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        start: Value,
+        stop: Value,
+        scale: float | None = None,
+        cap: float | None = None,
     ) -> Value:
-        """Row r of queries[rows, heads, d] sees the keys from start[r] up to stop[r]. `scale` defaults to 1/sqrt(d)."""
+        """Row r of queries[rows, heads, d] sees the keys from start[r] up to stop[r]. `scale` defaults to 1/sqrt(d).
+
+        With a soft `cap`, each score becomes cap * tanh(score / cap).
+        """
         width = max(1, prod(map(most, _shape(queries)[-1:])))
-        return ops.Attention(queries, keys, values, start, stop, width**-0.5 if scale is None else float(scale))
+        scale = width**-0.5 if scale is None else float(scale)
+        return ops.Attention(queries, keys, values, start, stop, scale, None if cap is None else float(cap))
 
 
 def _shape(x: Value) -> Shape:

@@ -19,6 +19,7 @@ class ClassId(StrEnum):
     ACTIVATION = "activation"
     SOFTMAX = "softmax"
     RMS_NORM = "rms_norm"
+    LAYER_NORM = "layer_norm"
     ROTATION = "rotation"
     ATTENTION = "attention"
 

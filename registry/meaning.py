@@ -169,12 +169,14 @@ def _single(op: ops.Base | ops.Composite, operands: Sequence[Array], rows: int) 
         case ops.Softmax(_, axis):
             return softmax(x, axis)
         case ops.RmsNorm(_, _, eps):
-            return np.asarray(x / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps) * operands[1])
+            return np.asarray(_unit_rows(x, eps) * operands[1])
+        case ops.LayerNorm(_, _, _, eps):
+            return np.asarray(_unit_rows(x - x.sum(-1, keepdims=True) / x.shape[-1], eps) * operands[1] + operands[2])
         case ops.Rotate():
             (a, b), cos, sin = np.split(x, 2, axis=2), operands[1][:, None], operands[2][:, None]
             return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2)
         case ops.Attention():
-            return _attention(x, operands[1], operands[2], operands[3], operands[4], op.scale)
+            return _attention(op, *operands)
         case _:
             assert_never(op)
 
@@ -214,12 +216,20 @@ def _activate(x: Array, kind: ops.composite.Activation) -> Array:
     return np.asarray(x * gate)
 
 
+def _unit_rows(x: Array, eps: float) -> Array:
+    return np.asarray(x / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps))
+
+
+def soft_capped(x: Array, cap: float | None) -> Array:
+    return x if cap is None else np.asarray(np.tanh(x / cap) * cap)
+
+
 def softmax(x: Array, axis: int) -> Array:
     weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return np.asarray(weights / weights.sum(axis, keepdims=True))
 
 
-def _attention(queries: Array, keys: Array, values: Array, start: Array, stop: Array, scale: float) -> Array:
+def _attention(op: ops.Attention, queries: Array, keys: Array, values: Array, start: Array, stop: Array) -> Array:
     rows, heads, width = queries.shape
     slots, groups, out_width = values.shape
     out = np.zeros((rows, groups, heads // groups, out_width))
@@ -227,5 +237,5 @@ def _attention(queries: Array, keys: Array, values: Array, start: Array, stop: A
         first, last = max(start[row], 0), min(stop[row], slots)
         if first < last:
             scores = queries[row].reshape(groups, heads // groups, width) @ keys[first:last].transpose(1, 2, 0)
-            out[row] = softmax(scores * scale, 2) @ values[first:last].transpose(1, 0, 2)
+            out[row] = softmax(soft_capped(scores * op.scale, op.cap), 2) @ values[first:last].transpose(1, 0, 2)
     return out.reshape(rows, heads, out_width)

@@ -114,7 +114,7 @@ class _Analysis:
                 return self._moved(op, value, operands)
             case ops.Copy() | ops.Relayout() | ops.Gather() | ops.Scatter():
                 return self._moved(op, value, operands)
-            case ops.Activate() | ops.Softmax() | ops.RmsNorm() | ops.Rotate():
+            case ops.Activate() | ops.Softmax() | ops.RmsNorm() | ops.LayerNorm() | ops.Rotate():
                 # The parts hold their constants in the op's dtype, so their value is not quite the meaning.
                 (parts,) = _through(op, operands, self.inner, lambda ball: stored(ball, accumulator))
                 return replace(parts, value=value).widened(np.abs(parts.value - value))

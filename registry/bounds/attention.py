@@ -11,6 +11,7 @@ from numerics.contract import Approximation, Arithmetic, AttentionNumerics
 from numerics.dtypes import Array
 from numerics.rounding import Rounding
 from registry import ops
+from registry.meaning import soft_capped
 
 
 def attention(
@@ -38,8 +39,19 @@ def attention(
     for r in np.flatnonzero(first < last):
         seen = slice(int(first[r]), int(last[r]))
         scores, slip = row.scores(q[:, r], k[..., seen])
+        if op.cap is not None:
+            scores, slip = _capped(scores, slip, op.cap, accumulator, arithmetic.functions.get("tanh", Approximation()))
         radius[r] = row.mixed(scores, slip, v[:, :, seen], value_scales[..., seen], seen, out[r])
     return replace(Ball.around(value, radius.reshape(value.shape)), held=accumulator.dtype)
+
+
+def _capped(scores: Array, slip: Array, cap: float, to: Rounding, tanh: Approximation) -> tuple[Array, Array]:
+    """tanh magnifies neither the absolute nor the relative error of its argument."""
+    capped = soft_capped(scores, cap)
+    # Six roundings: the cap, its inverse and the product with it; then tanh, the cap and the product with that.
+    relative = (1 + tanh.relative) * (1 + growth(to, 6)) - 1
+    slip = slip + relative * (np.abs(capped) + slip) + (1 + relative) * (cap * (tanh.absolute + 2 * to.tiny) + to.tiny)
+    return capped, np.where(cap * to.tiny < to.unit and cap <= to.dtype.largest, slip, np.inf)
 
 
 def _leading(x: Ball, count: int) -> Ball:

@@ -10,6 +10,7 @@ from numerics.contract import Approximation, Arithmetic, AttentionNumerics
 from numerics.dtypes import Array, DType
 from numerics.quant import QuantFormat
 from numerics.rounding import Rounding
+from registry import ops
 
 
 def read_back(x: Array, format: QuantFormat, like: Rounding) -> Array:
@@ -18,11 +19,12 @@ def read_back(x: Array, format: QuantFormat, like: Rounding) -> Array:
 
 
 def attention(
-    operands: Sequence[Array], scale: float, arithmetic: Arithmetic, tiles: AttentionNumerics | None
+    op: ops.Attention, operands: Sequence[Array], arithmetic: Arithmetic, tiles: AttentionNumerics | None
 ) -> Array:
     queries, keys, values, start, stop = operands
     to = Rounding.of(arithmetic, arithmetic.accumulator)
     exp_error = arithmetic.functions.get("exp", Approximation())
+    tanh_error = arithmetic.functions.get("tanh", Approximation())
     rows, heads, width = queries.shape
     slots, groups, out_width = values.shape
     first, last = np.maximum(start, 0), np.minimum(stop, slots)
@@ -41,6 +43,10 @@ def attention(
     def exp(x: Array) -> Array:
         x = to(x).astype(np.float64)
         return to(approximate(np.exp(x), x, exp_error)).astype(np.float64)
+
+    def capped(scores: Array, cap: float) -> Array:
+        x = to(scores / cap).astype(np.float64)
+        return to(to(approximate(np.tanh(x), x, tanh_error)) * np.float64(cap)).astype(np.float64)
 
     def tiled(scores: Array, seen: slice, tiles: AttentionNumerics) -> tuple[Array, Array]:
         """The weights as they are summed, and as they are stored to be multiplied by the values."""
@@ -63,7 +69,9 @@ def attention(
     out = np.zeros((rows, groups, heads // groups, out_width))
     for row in np.flatnonzero(first < last):
         seen = slice(int(first[row]), int(last[row]))
-        scores = to(dot(queries[row], keys[:, seen].swapaxes(1, 2), to) * np.float64(scale)).astype(np.float64)
+        scores = to(dot(queries[row], keys[:, seen].swapaxes(1, 2), to) * np.float64(op.scale)).astype(np.float64)
+        if op.cap is not None:
+            scores = capped(scores, op.cap)
         if tiles is None:
             weights = stored = exp(scores - scores.max(-1, keepdims=True))
         else:

@@ -90,7 +90,7 @@ class _Unit:
         )
 
     def step(self, op: Op, operands: Sequence[Array], rows: int) -> tuple[Array, ...]:
-        if isinstance(op, ops.Fused | ops.Activate | ops.Softmax | ops.RmsNorm | ops.Rotate):
+        if isinstance(op, ops.Fused | ops.Activate | ops.Softmax | ops.RmsNorm | ops.LayerNorm | ops.Rotate):
             return through_parts(op, operands, rows, self.step)
         return (self._single(op, operands, rows),)
 
@@ -126,6 +126,6 @@ class _Unit:
             case ops.Copy() | ops.Relayout() | ops.Gather() | ops.Reduce():
                 return meaning(op, operands, rows)[0]
             case ops.Attention():
-                return attention(operands, op.scale, self.arithmetic, self.tiles)
+                return attention(op, operands, self.arithmetic, self.tiles)
             case _:
                 assert_never(op)

@@ -20,7 +20,7 @@ from registry.ops.base import (
     Transfer,
     Transpose,
 )
-from registry.ops.composite import Activate, Attention, Composite, RmsNorm, Rotate, Softmax
+from registry.ops.composite import Activate, Attention, Composite, LayerNorm, RmsNorm, Rotate, Softmax
 from registry.ops.elementwise import (
     Abs,
     Add,
@@ -87,6 +87,7 @@ __all__ = [
     "Gather",
     "Input",
     "LastRow",
+    "LayerNorm",
     "Less",
     "Linear",
     "LinearEpilogue",

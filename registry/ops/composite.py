@@ -95,6 +95,29 @@ class RmsNorm(Decomposable):
         return (self.x / Sqrt(mean_square + self.eps) * self.gain,)
 
 
+class LayerNorm(Decomposable):
+    """(x - mean(x)) / sqrt(variance(x) + eps) * gain + bias, along the last axis."""
+
+    x: Value
+    gain: Value
+    bias: Value
+    eps: float
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.LAYER_NORM
+
+    def infer(self) -> TensorType:
+        width = fixed(self, self.x, len(self.x.type.shape) - 1)
+        self.require(self.gain.type.shape == self.bias.type.shape == (width,), f"the gain and bias must be [{width}]")
+        self.require(0 <= self.eps < math.inf, f"eps is {self.eps}")
+        return self.like(self.x, self.gain, self.bias)
+
+    def parts(self) -> tuple[Value]:
+        centred = self.x - Reduce(self.x, "mean", len(self.type.shape) - 1)
+        return (RmsNorm(centred, self.gain, self.eps) + self.bias,)
+
+
 class Rotate(Decomposable):
     """Rotary positions: in each head of x[rows, heads, 2n], turn the pair (i, n + i) by cos and sin[rows, n]."""
 
@@ -126,6 +149,8 @@ class Attending(Decomposable):
     Row r sees the slots from start[r] up to, not including, stop[r]; no other is read. That spells
     causal masks of either alignment, windows, and rows of different sequences. A row that sees nothing
     gives zeros. Each run of heads / groups heads shares its keys and values.
+
+    A score is scale * (query . key). With a soft `cap`, it then becomes cap * tanh(score / cap).
     """
 
     queries: Value
@@ -134,8 +159,10 @@ class Attending(Decomposable):
     start: Value
     stop: Value
     scale: float
+    cap: float | None = None
 
     def infer(self) -> TensorType:
+        self.require(self.cap is None or 1e-30 <= self.cap <= 1e30, f"the cap is {self.cap}, not from 1e-30 to 1e30")
         q, k, v = self.queries.type, self.keys.type, self.values.type
         self.require(all(len(t.shape) == 3 and t.dtype.is_float for t in (q, k, v)), "needs floats of rank 3")
         heads, groups = fixed(self, self.queries, 1), fixed(self, self.keys, 1)
@@ -172,9 +199,11 @@ class Attention(Attending):
 
         queries = Transpose(Reshape(self.queries, (rows, groups, heads // groups, width)), (1, 2, 0, 3))
         scores = MatMul(queries, by_group(self.keys, (1, 2, 3, 0))) * self.scale
+        if self.cap is not None:
+            scores = Tanh(scores / self.cap) * self.cap
         weights = Softmax(Where(seen, *alike(scores, -math.inf)), 3)
         mixed = MatMul(weights, by_group(unless_unseen(self.values, 0), (1, 2, 0, 3)))
         return (unless_unseen(Reshape(Transpose(mixed, (2, 0, 1, 3)), (rows, heads, out)), 1),)
 
 
-Composite: TypeAlias = Activate | Softmax | RmsNorm | Rotate | Attention
+Composite: TypeAlias = Activate | Softmax | RmsNorm | LayerNorm | Rotate | Attention

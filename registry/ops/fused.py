@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from numerics.quant import QuantFormat
+from numerics.quant import ONE_WORD, QuantFormat
 from registry.classes import ClassId
 from registry.graph import TensorGraph
 from registry.node import Value
@@ -152,7 +152,7 @@ class RotateWrite(_Fused):
 
 class _Scheduled(Attending):
     def parts(self) -> tuple[Value, ...]:
-        return (Attention(self.queries, self.keys, self.values, self.start, self.stop, self.scale),)
+        return (Attention(self.queries, self.keys, self.values, self.start, self.stop, self.scale, self.cap),)
 
 
 class DecodeAttention(_Scheduled):
@@ -174,7 +174,7 @@ class PrefillAttention(_Scheduled):
 class AttentionQuant(Attending):
     """Decode attention, its heads side by side in one quantized row."""
 
-    format: QuantFormat
+    format: QuantFormat = ONE_WORD
 
     @property
     def cls(self) -> ClassId:
@@ -184,7 +184,7 @@ class AttentionQuant(Attending):
         return self.parts()[0].type
 
     def parts(self) -> tuple[Value, ...]:
-        heads = Attention(self.queries, self.keys, self.values, self.start, self.stop, self.scale)
+        heads = Attention(self.queries, self.keys, self.values, self.start, self.stop, self.scale, self.cap)
         _, count, width = heads.type.capacity
         return (Quantize(Reshape(heads, (heads.type.shape[0], count * width)), self.format),)
 

@@ -24,8 +24,8 @@ def rotate_write(op: Op, g: TensorGraph) -> Rewrite:
 def decode_attention(op: Op, g: TensorGraph) -> Rewrite:
     """attention, split over the cache"""
     match op:
-        case Attention(queries, keys, values, start, stop, scale):
-            return DecodeAttention(queries, keys, values, start, stop, scale)
+        case Attention(queries, keys, values, start, stop, scale, cap):
+            return DecodeAttention(queries, keys, values, start, stop, scale, cap)
     return None
 
 
@@ -33,6 +33,6 @@ def decode_attention(op: Op, g: TensorGraph) -> Rewrite:
 def prefill_attention(op: Op, g: TensorGraph) -> Rewrite:
     """attention, in tiles of queries and keys"""
     match op:
-        case Attention(queries, keys, values, start, stop, scale):
-            return PrefillAttention(queries, keys, values, start, stop, scale)
+        case Attention(queries, keys, values, start, stop, scale, cap):
+            return PrefillAttention(queries, keys, values, start, stop, scale, cap)
     return None

@@ -3,7 +3,20 @@
 from registry.classes import ClassId
 from registry.graph import TensorGraph
 from registry.node import Node, Pick, Value
-from registry.ops import Activate, Add, AddNorm, Chain, Elementwise, LastRow, Linear, NormQuant, Op, Quantize, RmsNorm
+from registry.ops import (
+    Activate,
+    Add,
+    AddNorm,
+    Chain,
+    Elementwise,
+    LastRow,
+    LayerNorm,
+    Linear,
+    NormQuant,
+    Op,
+    Quantize,
+    RmsNorm,
+)
 from registry.rules.rule import Rewrite, cone, rule
 
 LONGEST_CHAIN = 32
@@ -21,7 +34,7 @@ def last_row(op: Op, g: TensorGraph) -> Rewrite:
     def by_row(node: Node) -> list[Value]:
         """The operands of which the node reads only the row that it is writing."""
         match node:
-            case Linear(x, other) | RmsNorm(x, other) if len(x.type.shape) > 1 and other is not x:
+            case Linear(x) | RmsNorm(x) | LayerNorm(x) if len(x.type.shape) > 1 and x not in node.operands[1:]:
                 return [x]
             case _ if isinstance(node, Elementwise | Activate):
                 rank = len(node.type.shape)

@@ -23,7 +23,7 @@ class ReferenceShim:
                 return Native()
             case ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM:
                 return Native()
-            case ClassId.ROTATION | ClassId.ATTENTION:
+            case ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION:
                 return Native()
             case ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT:
                 return Decompose()
@@ -41,7 +41,7 @@ class ReferenceShim:
                 return Fits()
             case ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM:
                 return Fits()
-            case ClassId.ROTATION | ClassId.ATTENTION:
+            case ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION:
                 return Fits()
             case (
                 ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT
@@ -58,7 +58,7 @@ class ReferenceShim:
             case (
                 ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
                 | ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM
-                | ClassId.ROTATION | ClassId.ATTENTION
+                | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION
                 | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT
                 | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
                 | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT

@@ -202,6 +202,7 @@ def test_torch_in_f32_passes(seed):
         (ops.Activate(d(9, 70), "silu"), functional.silu),
         (ops.Activate(d(9, 70), "gelu_tanh"), lambda x: functional.gelu(x, approximate="tanh")),
         (ops.RmsNorm(d(9, 70), d(70), 1e-5), lambda x, gain: functional.rms_norm(x, (70,), gain, 1e-5)),
+        (ops.LayerNorm(d(9, 70), d(70), d(70), 1e-5), lambda x, *affine: functional.layer_norm(x, (70,), *affine)),
         (ops.MatMul(d(2, 9, 300), d(300, 7)), torch.matmul),
     ):
         verdict = judge(op, d.of(op), [theirs(*map(torch.from_numpy, d.of(op))).numpy()], 1, libm)

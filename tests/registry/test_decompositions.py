@@ -39,6 +39,12 @@ CASES = {
     "empty softmax": (lambda b, x: b.softmax(x), {"x": normal(2, 0)}),
     "norm": (lambda b, x, g: b.rms_norm(x, g, 0.25), {"x": normal(2, 3, 7), "g": normal(7)}),
     "empty norm": (lambda b, x, g: b.rms_norm(x, g), {"x": normal(2, 0), "g": normal(0)}),
+    "layer norm": (
+        lambda b, x, g, c: b.layer_norm(x, g, c, 0.25),
+        {"x": normal(2, 3, 7), "g": normal(7), "c": -normal(7)},
+    ),
+    "empty layer norm": (lambda b, x, g: b.layer_norm(x, g, g), {"x": normal(2, 0), "g": normal(0)}),
+    "soft cap": (lambda b, **given: b.attention(*given.values(), scale=2, cap=0.5), with_unwritten_rows()),
     "rotation": (lambda b, x, c, s: b.rotate(x, c, s), {"x": normal(3, 2, 4), "c": normal(3, 2), "s": -normal(3, 2)}),
     "top-left": (attend, attention([0, 0], [1, 2])),
     "bottom-right": (attend, attention([0, 0], [4, 5])),

@@ -94,6 +94,9 @@ class Operands:
     def format(self):
         return FORMATS[self.rng.integers(len(FORMATS))]
 
+    def cap(self):
+        return [None, None, 0.5, 30.0][self.rng.integers(4)]
+
     def activation(self):
         return str(self.rng.choice(["silu", "relu", "gelu", "gelu_tanh"]))
 
@@ -142,8 +145,9 @@ CASES = {
     ops.Activate: lambda d: ops.Activate(d(3, 9), d.activation()),
     ops.Softmax: lambda d: ops.Softmax(d(3, 9), 1),
     ops.RmsNorm: lambda d: ops.RmsNorm(d(3, 32), d(32), 1e-5),
+    ops.LayerNorm: lambda d: ops.LayerNorm(d(3, 32), d(32), d(32), 1e-5),
     ops.Rotate: lambda d: ops.Rotate(d(3, 2, 8), d(3, 4), d(3, 4)),
-    ops.Attention: lambda d: ops.Attention(*d.attending()),
+    ops.Attention: lambda d: ops.Attention(*d.attending(), d.cap()),
     ops.AddNorm: lambda d: ops.AddNorm(d(3, 32), d(3, 32), d(32), 1e-5),
     ops.NormQuant: lambda d: ops.NormQuant(d(3, 64), d(3, 64), d(64), 1e-5, d.format()),
     ops.LinearEpilogue: lambda d: ops.LinearEpilogue(d.quantized(3, 32), d.weight(5, 32), d(5), d(3, 5)),
@@ -155,8 +159,8 @@ CASES = {
         *(d(3, 4, 8), d(3, 2, 8), d(3, 2, 6), d(3, 4), d(3, 4)),
         *(d(7, 2, 8, dtype="f16"), d(7, 2, 6, dtype="e4m3"), d.given([2, 3, 6], "i32")),
     ),
-    ops.DecodeAttention: lambda d: ops.DecodeAttention(*d.attending()),
-    ops.PrefillAttention: lambda d: ops.PrefillAttention(*d.attending()),
-    ops.AttentionQuant: lambda d: ops.AttentionQuant(*d.attending(), d.format()),
+    ops.DecodeAttention: lambda d: ops.DecodeAttention(*d.attending(), d.cap()),
+    ops.PrefillAttention: lambda d: ops.PrefillAttention(*d.attending(), d.cap()),
+    ops.AttentionQuant: lambda d: ops.AttentionQuant(*d.attending(), d.cap(), d.format()),
     ops.Chain: _chain,
 }

@@ -49,7 +49,9 @@ class SimulatorShim:
                 return Native()
             case ClassId.QUANTIZE:
                 return Refuse("the simulator has no quantized forms")
-            case ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM | ClassId.ROTATION | ClassId.ATTENTION:
+            case ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM | ClassId.LAYER_NORM:
+                return Decompose()
+            case ClassId.ROTATION | ClassId.ATTENTION:
                 return Decompose()
             case ClassId.ADD_NORM | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT:
                 return Decompose()

@@ -55,6 +55,11 @@ def fused_cast(op: Op) -> str | None:
     return None if op.types[-1].quant == HALVES else f"a norm can store {HALVES}, but finds no scale for codes"
 
 
+def soft_cap(op: Op) -> str | None:
+    assert isinstance(op, ops.Attention | ops.PrefillAttention)
+    return None if op.cap is None else "its attention has no soft cap"
+
+
 def heads_in_vectors(op: Op, knobs: CubeKnobs) -> str | None:
     floats = sum(_head_widths(op)) + KEY_TILE
     return _holding("a head with its scores", floats * DType.F32.itemsize, knobs, "vector_bytes")

@@ -59,7 +59,7 @@ class CubeShim:
             ):  # fmt: skip
                 return Native()
             case (
-                ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.ROTATION
+                ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.LAYER_NORM | ClassId.ROTATION
                 | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT | ClassId.ELEMENTWISE_CHAIN
             ):  # fmt: skip
@@ -73,9 +73,9 @@ class CubeShim:
             case ClassId.PRODUCT:
                 fit, why = Fits(CUBE, (NZ, NZ), (NZ,)), limits.product(op, knobs)
             case ClassId.PREFILL_ATTENTION:
-                fit, why = Fits(CUBE), limits.heads_in_fractals(op, knobs)
+                fit, why = Fits(CUBE), limits.soft_cap(op) or limits.heads_in_fractals(op, knobs)
             case ClassId.ATTENTION:
-                fit, why = Fits(VECTOR), limits.heads_in_vectors(op, knobs)
+                fit, why = Fits(VECTOR), limits.soft_cap(op) or limits.heads_in_vectors(op, knobs)
             case ClassId.ELEMENTWISE:
                 fit, why = _carrying(op), None
             case ClassId.QUANTIZE:
@@ -91,7 +91,7 @@ class CubeShim:
             case ClassId.SCATTER:
                 fit, why = Fits(VECTOR), None
             case (
-                ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.ROTATION
+                ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.LAYER_NORM | ClassId.ROTATION
                 | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT | ClassId.ELEMENTWISE_CHAIN
             ):  # fmt: skip
@@ -113,7 +113,7 @@ class CubeShim:
                 | ClassId.ATTENTION | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE
                 | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE
                 | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
-                | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.LAYER_NORM | ClassId.ELEMENTWISE_CHAIN
             ):  # fmt: skip
                 return None
             case _:

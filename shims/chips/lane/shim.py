@@ -36,8 +36,8 @@ ARITHMETIC = Arithmetic(
 def attention_quant(op: Op, g: TensorGraph) -> Rewrite:
     """quantize(heads side by side(decode_attention(...))), while its splits are merged"""
     match op:
-        case Quantize(Reshape(DecodeAttention(queries, keys, values, start, stop, scale)), format):
-            fused = AttentionQuant(queries, keys, values, start, stop, scale, format)
+        case Quantize(Reshape(DecodeAttention(queries, keys, values, start, stop, scale, cap)), format):
+            fused = AttentionQuant(queries, keys, values, start, stop, scale, cap, format)
             return fused if fused.type == op.type else None
     return None
 
@@ -60,7 +60,7 @@ class LaneShim:
             case (
                 ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
                 | ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM
-                | ClassId.ROTATION | ClassId.ATTENTION
+                | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION
                 | ClassId.ADD_NORM | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ELEMENTWISE_CHAIN
             ):  # fmt: skip
@@ -78,7 +78,7 @@ class LaneShim:
             case (
                 ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
                 | ClassId.SCATTER | ClassId.ACTIVATION | ClassId.RMS_NORM | ClassId.ROTATION | ClassId.ATTENTION
-                | ClassId.ADD_NORM | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.LAYER_NORM | ClassId.ADD_NORM | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
             ):  # fmt: skip
                 why = None
             case ClassId.SOFTMAX:
@@ -108,7 +108,7 @@ class LaneShim:
             case (
                 ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.MOVE | ClassId.GATHER | ClassId.SCATTER
                 | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM | ClassId.ROTATION
-                | ClassId.ATTENTION | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.ROTATE_WRITE
+                | ClassId.LAYER_NORM | ClassId.ATTENTION | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.ROTATE_WRITE
                 | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
                 | ClassId.ELEMENTWISE_CHAIN
             ):  # fmt: skip

@@ -34,7 +34,14 @@ File: TypeAlias = str | os.PathLike[str]
 TOOL = "conform"
 TIMEOUT = 120.0
 LONGEST_TIMEOUT = 1e6
-COMPOSITE = (ClassId.ACTIVATION, ClassId.SOFTMAX, ClassId.RMS_NORM, ClassId.ROTATION, ClassId.ATTENTION)
+COMPOSITE = (
+    ClassId.ACTIVATION,
+    ClassId.SOFTMAX,
+    ClassId.RMS_NORM,
+    ClassId.LAYER_NORM,
+    ClassId.ROTATION,
+    ClassId.ATTENTION,
+)
 
 
 def conform(

@@ -64,7 +64,7 @@ class Honest(HostLink):
                 return Native()
             case ClassId.SCATTER | ClassId.QUANTIZE | ClassId.SOFTMAX | ClassId.RMS_NORM | ClassId.ATTENTION:
                 return Native()
-            case ClassId.ACTIVATION | ClassId.ROTATION | ClassId.ADD_NORM | ClassId.NORM_QUANT:
+            case ClassId.ACTIVATION | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ADD_NORM | ClassId.NORM_QUANT:
                 return Decompose()
             case ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT:
                 return Decompose()
@@ -84,6 +84,8 @@ class Honest(HostLink):
             return Refuse("it quantizes f32")
         if isinstance(op, ops.Softmax) and op.axis != len(op.type.shape) - 1:
             return Refuse("it works along the last axis")
+        if isinstance(op, ops.Attention) and op.cap is not None:
+            return Refuse("its attention has no soft cap")
         return Fits()
 
     def activation(self, consumer, operand, g):

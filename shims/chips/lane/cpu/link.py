@@ -82,6 +82,8 @@ class CpuLink(HostLink):
                 return lower_rows.softmax(op, at)
             case ops.RmsNorm() | ops.AddNorm() | ops.NormQuant():
                 return lower_rows.norm(op, at)
+            case ops.LayerNorm():
+                return lower_rows.layer_norm(op, at)
             case ops.Rotate() | ops.RotateWrite():
                 return lower_rows.rotate(op, at)
             case ops.Attention() | ops.DecodeAttention() | ops.AttentionQuant():

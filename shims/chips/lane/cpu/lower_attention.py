@@ -55,17 +55,16 @@ def _cache(op: Attending) -> Arguments:
     return {"groups": groups, "key_width": key_width, "value_width": op.values.type.shape[2]}
 
 
+def _scores(op: Attending, at: Site) -> Arguments:
+    return {"queries": at[op.queries], "scale": float(op.scale), "cap": float(op.cap or 0)}
+
+
 def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
     rows, heads, _ = op.queries.type.capacity
     sharing, splits = heads // op.keys.type.capacity[1], _splits(op)
     together = max(size for size in range(1, decode.MOST_HEADS + 1) if sharing % size == 0)
     both: Arguments = {**_spans(op, at), "heads": heads, "partial": Pointer(at.scratch, DType.F32), "splits": splits}
-    operands: Arguments = {
-        "queries": at[op.queries],
-        "keys": at[op.keys],
-        "values": at[op.values],
-        "scale": float(op.scale),
-    }
+    operands: Arguments = {**_scores(op, at), "keys": at[op.keys], "values": at[op.values]}
     attend: Arguments = {**both, **_cache(op), **operands, "together": Static(together)}
     parts = chunks(op.type.size)
     merge: Arguments = {
@@ -93,7 +92,7 @@ def tiled(op: Attending, at: Site, numerics: AttentionNumerics | None) -> list[K
     }
     both: Arguments = {**_spans(op, at), **_cache(op), **codes, "round_row": round_row}
     cache: Arguments = {**both, "chunks": parts, "keys": at[op.keys], "values": at[op.values]}
-    attend: Arguments = {**both, "bands": bands, "heads": heads, "queries": at[op.queries], "scale": float(op.scale)}
+    attend: Arguments = {**both, **_scores(op, at), "bands": bands, "heads": heads}
     attend |= {"out": at.results[0], "round_weights": round_weights}
     return [
         KernelLaunch(prefill.round_cache, cache, parts, label=f"round_cache[{name}]"),

@@ -52,6 +52,14 @@ def norm(op: ops.RmsNorm | ops.AddNorm | ops.NormQuant, at: Site) -> list[Kernel
     return [KernelLaunch(rows.rms_norm, arguments, parts)]
 
 
+def layer_norm(op: ops.LayerNorm, at: Site) -> list[KernelLaunch]:
+    x = op.type
+    parts = chunks(x.size, prod(x.capacity[:-1]))
+    sizes: Arguments = {"chunks": parts, "rows": count(x.shape[:-1]), "width": x.shape[-1]}
+    operands: Arguments = {"x": at[op.x], "gain": at[op.gain], "bias": at[op.bias], "eps": float(op.eps)}
+    return [KernelLaunch(rows.layer_norm, {**sizes, **operands, "out": at.results[0]}, parts)]
+
+
 def softmax(op: ops.Softmax, at: Site) -> list[KernelLaunch]:
     x = op.type
     parts = chunks(4 * x.size, prod(x.capacity[:-1]))

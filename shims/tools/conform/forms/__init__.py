@@ -35,6 +35,8 @@ def forms_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) -> Iter
             return rows.softmaxes()
         case ClassId.RMS_NORM:
             return rows.norms(residual=False)
+        case ClassId.LAYER_NORM:
+            return rows.layer_norms()
         case ClassId.ROTATION:
             return attention.rotations()
         case ClassId.ATTENTION | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION:

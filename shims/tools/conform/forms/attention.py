@@ -41,19 +41,24 @@ def attentions(cls: ClassId) -> Iterator[Form]:
     def build(d: Draw, spans: Spans, kept: DType, dtype: DType = DType.F32, heads: tuple[int, int] = (6, 2)) -> Node:
         return _KINDS[cls](*_operands(d, spans, kept, dtype, heads))
 
+    def capped(d: Draw, cap: float) -> Node:
+        return _KINDS[cls](*_operands(d, "window", DType.F16, DType.F32, (6, 2)), cap)
+
     yield from (form(THOROUGH, build, spans, DType.F16) for spans in get_args(Spans))
     yield from (form(depth(kept in USUAL), build, "causal", kept) for kept in FLOATS if kept is not DType.F16)
     yield form(BRIEF, build, "ragged", DType.F16, DType.F16)
     yield from (form(BRIEF, build, "ragged", DType.F16, heads=heads) for heads in ((3, 3), (8, 1)))
+    yield from (form(BRIEF, capped, cap) for cap in (0.75, 50.0))
 
 
 def quantized_attentions(formats: Sequence[QuantFormat]) -> Iterator[Form]:
-    def build(d: Draw, spans: Spans, format: QuantFormat) -> Node:
-        return ops.AttentionQuant(*_operands(d, spans, DType.F16, DType.F32, (6, 2), block(format)), format)
+    def build(d: Draw, spans: Spans, format: QuantFormat, cap: float | None = None) -> Node:
+        return ops.AttentionQuant(*_operands(d, spans, DType.F16, DType.F32, (6, 2), block(format)), cap, format)
 
     for format in formats:
         yield form(THOROUGH, build, "causal", format)
         yield form(BRIEF, build, "ragged", format)
+        yield form(BRIEF, build, "window", format, cap=0.75)
 
 
 def _head(d: Draw, multiple: int = 1) -> int:

@@ -35,6 +35,13 @@ def norms(residual: bool) -> Iterator[Form]:
     yield form(THOROUGH, _norm, residual, eps=0)
 
 
+def layer_norms() -> Iterator[Form]:
+    yield from (form(depth(dtype is DType.F32), _layer_norm, dtype) for dtype in FLOATS)
+    yield form(BRIEF, _layer_norm, before=(3,))
+    yield form(BRIEF, _layer_norm, constant=False)
+    yield form(BRIEF, _layer_norm, eps=0)
+
+
 def quantized_norms(formats: Sequence[QuantFormat]) -> Iterator[Form]:
     for format in formats:
         yield from (form(THOROUGH, _norm, residual, format=format) for residual in (False, True))
@@ -68,6 +75,15 @@ def _softmax(d: Draw, dtype: DType, shape: str, axis: int) -> Node:
 
 def _quantize(d: Draw, format: QuantFormat, dtype: DType, multiple: int, before: tuple[int, ...] = ()) -> Node:
     return ops.Quantize(d.input((*before, d.rows, d.terms(multiple)), dtype), format)
+
+
+def _layer_norm(
+    d: Draw, dtype: DType = DType.F32, before: tuple[int, ...] = (), constant: bool = True, eps: float = 1e-5
+) -> Node:
+    width = d.terms()
+    x = d.input((*before, d.rows, width), dtype)
+    gain, bias = (d.constant((width,), dtype) if constant else d.input((width,), dtype) for _ in range(2))
+    return ops.LayerNorm(x, gain, bias, eps)
 
 
 def _norm(

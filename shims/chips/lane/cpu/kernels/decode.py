@@ -20,6 +20,7 @@ from shims.vector import (
     gather,
     lane_numbers,
     largest,
+    load,
     load_rows,
     load_some,
     maximum,
@@ -29,6 +30,7 @@ from shims.vector import (
     stack,
     store,
     store_rows,
+    tanh,
     total,
     totals,
     where,
@@ -55,6 +57,14 @@ def span(start: Ptr, stop: Ptr, row: int, slots: int) -> tuple[int, int]:
 def split_length(length: int, splits: int) -> int:
     """It depends on the row's span alone, and so the result does too."""
     return max(SHORTEST_SPLIT, -(-length // splits))
+
+
+@routine
+def soft_cap(scores: Ptr, count: int, cap: float) -> None:
+    """In place, up to the end of the last vector. A cap of 0 stands for none."""
+    if cap > 0:
+        for at in range(0, count, LANES):
+            store(scores + at, tanh(load(scores + at) / cap) * cap)
 
 
 @routine
@@ -88,6 +98,7 @@ def attend_split(
     start: Ptr,
     stop: Ptr,
     scale: float,
+    cap: float,
     partial: Ptr,
     splits: int,
     together: int,
@@ -119,6 +130,7 @@ def attend_split(
             for h in range(together):
                 scores[h * KEY_TILE + j] = sums[h] * scale
         for h in range(together):
+            soft_cap(scores + h * KEY_TILE, count, cap)
             shrink[h] = weigh(scores + h * KEY_TILE, count, out + h * pitch + value_width)
         for at in range(0, value_width, LANES):
             left, value = value_width - at, values + (tile * groups + group) * value_width + at

@@ -7,7 +7,7 @@ quick as taking every product of their words.
 
 import math
 
-from shims.chips.lane.cpu.kernels.decode import KEY_TILE, LOWEST, span
+from shims.chips.lane.cpu.kernels.decode import KEY_TILE, LOWEST, soft_cap, span
 from shims.chips.lane.cpu.kernels.indexing import copy
 from shims.chips.lane.cpu.kernels.strided import share
 from shims.chips.lane.cpu.kernels.words import in_steps, magnitude_bits, word_scale
@@ -148,6 +148,7 @@ def attend_tiles(
     start: Ptr,
     stop: Ptr,
     scale: float,
+    cap: float,
     out: Ptr,
     round_row: Routine,
     round_weights: Routine,
@@ -182,6 +183,7 @@ def attend_tiles(
         begin = max(tile, lowest)
         keys, values = min(tile + KEY_TILE, highest) - begin, value_codes + (base + begin) * pitch
         score(turned, steps, key_codes + (base + begin) * (key_width + 1), key_width, keys, scores)
+        soft_cap(scores, keys * LANES, cap)
         before, most = best, zeros(F32)
         for j in range(keys):
             seen = where(sees(first, last, begin + j), load(scores + j * LANES), -math.inf)

@@ -75,6 +75,27 @@ def rms_norm(
 
 
 @routine
+def layer_norm(
+    chunk: int, chunks: int, rows: int, width: int, x: Ptr, gain: Ptr, bias: Ptr, eps: float, out: Ptr
+) -> None:
+    """The mean is taken out before squaring, so a large one costs the variance no digits."""
+    first, stop = share(chunk, chunks, rows)
+    for row in range(first, stop):
+        start, sums, squares = row * width, zeros(F32), zeros(F32)
+        for at in range(0, width, LANES):
+            sums += load_some(x + start + at, width - at)
+        mean = filled(total(sums)) / width
+        for at in range(0, width, LANES):
+            centred = where(lane_numbers() < min(width - at, LANES), load_some(x + start + at, width - at) - mean, 0)
+            squares = fma(centred, centred, squares)
+        inverse = 1 / sqrt(filled(total(squares)) / width + eps)
+        for at in range(0, width, LANES):
+            left = width - at
+            unit = (load_some(x + start + at, left) - mean) * inverse
+            store_some(out + start + at, fma(unit, load_some(gain + at, left), load_some(bias + at, left)), left)
+
+
+@routine
 def scores_at(p: Ptr, count: int) -> Vec:
     """Lanes past the end weigh nothing."""
     return where(lane_numbers() < min(count, LANES), load_some(p, count), -math.inf)
