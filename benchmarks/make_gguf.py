@@ -1,4 +1,4 @@
-"""Convert a Hugging Face Llama to a Q8_0 or Q4_0 GGUF file that llama.cpp loads.
+"""Convert a Hugging Face model to a Q8_0 or Q4_0 GGUF file that llama.cpp loads.
 
     python benchmarks/make_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct q8_0 smollm2-135m-q8_0.gguf
 
@@ -23,23 +23,33 @@ from shims.checkpoints import hub
 from shims.checkpoints.files import read_json, read_text
 
 Store: TypeAlias = Callable[[str, Array], tuple[Array, Type]]
-"""From a tensor's Hugging Face name and f32 values, its stored rows and their type."""
+"""From a tensor's Hugging Face name and f32 values, with a matrix as [out, in], its stored rows and their type."""
 
 Json: TypeAlias = Mapping[str, Any]
 
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "mistral": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "gemma2": gguf.MODEL_ARCH.GEMMA2,
+    "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "gpt2": gguf.MODEL_ARCH.GPT2,
+}
+
 
 def make_gguf(source: str | Path, format: Literal["q8_0", "q4_0"], path: Path) -> Path:
-    """Matrices take `format`, except that the output head stays Q8_0. Vectors stay F32."""
+    """Matrices take `format`, except that the output head stays Q8_0. Vectors and learned positions stay F32."""
     folder = Path(source)
     if isinstance(source, str) and not folder.exists() and hub.is_id(source):
         folder = hub.fetch(source)
-    tied = read_json(folder / "config.json").get("tie_word_embeddings")
-    head = "model.embed_tokens.weight" if tied else "lm_head.weight"
+    tied = read_json(folder / "config.json").get("tie_word_embeddings", True)
+    head = ("embed_tokens.weight", "wte.weight") if tied else ("lm_head.weight",)
 
     def store(name: str, values: Array) -> tuple[Array, Type]:
-        if values.ndim == 1:
+        if values.ndim == 1 or name.endswith("wpe.weight"):
             return values, Type.F32
-        kind = Type.F16 if values.shape[1] % 32 else Type.Q8_0 if name == head else Type[format.upper()]
+        kind = Type.F16 if values.shape[1] % 32 else Type.Q8_0 if name.endswith(head) else Type[format.upper()]
         return gguf.quantize(values, kind), kind
 
     label = gguf.LlamaFileType[f"MOSTLY_{format.upper()}"]
@@ -49,13 +59,14 @@ def make_gguf(source: str | Path, format: Literal["q8_0", "q4_0"], path: Path) -
 def convert(folder: Path, path: Path, store: Store, metadata: Json | None = None, tensors_per_part: int = 0) -> Path:
     """Write `folder` as GGUF, with its tokenizer if it has one. Gives the file, or the first of the parts."""
     config: Json = read_json(folder / "config.json")
-    if (architecture := config.get("model_type")) not in ("llama", "qwen2"):
-        raise ShimsError(f"{folder}: only llama and qwen2 models can be converted, not {architecture}")
+    if (model_type := config.get("model_type")) not in ARCHITECTURES:
+        raise ShimsError(f"{folder}: only {', '.join(ARCHITECTURES)} models can be converted, not {model_type}")
+    architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[model_type]]
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent) as scratch:
-        writer = gguf.GGUFWriter(Path(scratch, path.name), config["model_type"], split_max_tensors=tensors_per_part)
+        writer = gguf.GGUFWriter(Path(scratch, path.name), architecture, split_max_tensors=tensors_per_part)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _add_config(writer, config)
+        (_add_gpt2_config if model_type == "gpt2" else _add_config)(writer, config)
         _add_tokenizer(writer, folder, config["vocab_size"])
         for key, value in (metadata or {}).items():
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
@@ -73,6 +84,41 @@ def _head_width(config: Json) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
+def _add_gpt2_config(writer: gguf.GGUFWriter, config: Json) -> None:
+    _require(config, activation_function="gelu_new", scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["n_positions"])
+    writer.add_embedding_length(config["n_embd"])
+    writer.add_feed_forward_length(config.get("n_inner") or 4 * config["n_embd"])
+    writer.add_block_count(config["n_layer"])
+    writer.add_head_count(config["n_head"])
+    writer.add_layer_norm_eps(config["layer_norm_epsilon"])
+
+
+def _require(config: Json, **assumed: object) -> None:
+    """GGUF has no keys for these settings."""
+    for name, value in assumed.items():
+        if config.get(name, value) != value:
+            raise ShimsError(f"{name} = {config[name]!r} cannot be converted: GGUF's readers assume {value!r}")
+
+
+def _add_gemma_config(writer: gguf.GGUFWriter, config: Json) -> None:
+    second, layers = config["model_type"] == "gemma2", config["num_hidden_layers"]
+    period, is_27b = (2, layers == 46) if second else (6, layers == 62)
+    _require(
+        config,
+        query_pre_attn_scalar=config["hidden_size"] // config["num_attention_heads"] if is_27b else _head_width(config),
+        layer_types=["sliding_attention" if (n + 1) % period else "full_attention" for n in range(layers)],
+    )
+    if second:
+        writer.add_attn_logit_softcapping(config["attn_logit_softcapping"] or 0)
+    else:
+        local = config.get("rope_parameters", {}).get("sliding_attention", {})
+        _require(local, rope_type="default")
+        writer.add_rope_freq_base_swa(local.get("rope_theta") or config.get("rope_local_base_freq", 10000.0))
+    writer.add_final_logit_softcapping(config.get("final_logit_softcapping") or 0)
+
+
 def _add_config(writer: gguf.GGUFWriter, config: Json) -> None:
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -85,8 +131,15 @@ def _add_config(writer: gguf.GGUFWriter, config: Json) -> None:
     writer.add_value_length(_head_width(config))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_dimension_count(_head_width(config))
+    _require(config, use_sliding_window=False)
+    if config.get("sliding_window") and not config["model_type"].startswith("qwen"):
+        writer.add_sliding_window(config["sliding_window"])
+    if config["model_type"].startswith("gemma"):
+        _add_gemma_config(writer, config)
 
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = rope.get("full_attention", rope)
+    _require({**config, **rope}, partial_rotary_factor=1)
     theta = rope.get("rope_theta") or config.get("rope_theta", 10000.0)
     writer.add_rope_freq_base(theta)
     match scheme := rope.get("rope_type") or rope.get("type") or "default":
@@ -111,15 +164,20 @@ def _llama3_divisors(rope: Json, theta: float, width: int) -> Array:
 
 
 def _add_tensors(writer: gguf.GGUFWriter, folder: Path, config: Json, store: Store) -> None:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    half = _head_width(config) // 2
+    architecture = ARCHITECTURES[config["model_type"]]
+    names = gguf.get_tensor_name_map(architecture, config.get("num_hidden_layers") or config["n_layer"])
     for shard in sorted(folder.glob("*.safetensors")):
         for name, values in load_file(shard).items():
+            if name.endswith((".attn.bias", ".attn.masked_bias")):  # GPT-2's causal mask
+                continue
             if (theirs := names.get_name(name, try_suffixes=(".weight", ".bias"))) is None:
                 raise ShimsError(f"{shard}: GGUF has no name for {name}")
-            rows, kind = store(name, values.astype(np.float32))
-            if config["model_type"] == "llama" and (".q_proj." in name or ".k_proj." in name):
+            rows, kind = store(name, np.ascontiguousarray(values.T if ".c_" in name else values, np.float32))
+            if config["model_type"].startswith("gemma") and name.endswith("norm.weight"):
+                rows = rows + 1
+            if architecture is gguf.MODEL_ARCH.LLAMA and (".q_proj." in name or ".k_proj." in name):
                 # llama.cpp rotates neighbours, where transformers rotates row i of a head with row i + half.
+                half = _head_width(config) // 2
                 rows = rows[np.arange(len(rows)).reshape(-1, 2, half).transpose(0, 2, 1).ravel()]
             writer.add_tensor(theirs, rows, raw_dtype=kind)
 
@@ -164,7 +222,7 @@ def _pre_tokenizer_name(folder: Path, spec: Json) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Convert a Hugging Face Llama to GGUF.")
+    parser = argparse.ArgumentParser(description="Convert a Hugging Face model to GGUF.")
     parser.add_argument("source", help="a folder or a hub id")
     parser.add_argument("format", choices=["q8_0", "q4_0"])
     parser.add_argument("path", type=Path, help="the file to write")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 from pydantic import BaseModel, BeforeValidator
 
 from numerics.tensor import Tensor
+from shims.checkpoints import gpt2
 from shims.checkpoints.chat import ChatTemplate
 from shims.checkpoints.checkpoint import Checkpoint
 from shims.checkpoints.errors import CheckpointError, library_call, reading
@@ -58,6 +59,8 @@ def open_folder(name: str, path: Path) -> Checkpoint:
         raise CheckpointError(f"{folder}: no {CONFIG} beside the weights")
     tokenizer = cache(lambda: _tokenizer(folder))
     config = _with_plain_rope(read_json(folder / CONFIG))
+    if config.get("model_type") == "gpt2":
+        tensors = gpt2.regular(tensors)
     return Checkpoint(name, config, tensors, tokenizer, lambda: _end_ids(folder, tokenizer()))
 
 

@@ -10,7 +10,13 @@ from numerics.errors import unknown
 from registry.node import Value
 from shims.checkpoints import Checkpoint, CheckpointError
 from shims.models.config import Config
+from shims.models.gemma2 import Gemma2Config, gemma2
+from shims.models.gemma3 import Gemma3Config, gemma3
+from shims.models.gpt2 import Gpt2Config, gpt2
 from shims.models.llama import LlamaConfig, llama
+from shims.models.mistral import MistralConfig
+from shims.models.qwen2 import Qwen2Config
+from shims.models.qwen3 import Qwen3Config, qwen3
 from shims.models.scope import Chunk, Scope
 
 C = TypeVar("C", bound=Config)
@@ -37,6 +43,12 @@ def architecture(schema: type[C], logits: Callable[[Scope, C, Chunk], Value]) ->
 
 ARCHITECTURES: Mapping[str, Architecture] = {
     "llama": architecture(LlamaConfig, llama),
+    "mistral": architecture(MistralConfig, llama),
+    "qwen2": architecture(Qwen2Config, llama),
+    "qwen3": architecture(Qwen3Config, qwen3),
+    "gemma2": architecture(Gemma2Config, gemma2),
+    "gemma3_text": architecture(Gemma3Config, gemma3),
+    "gpt2": architecture(Gpt2Config, gpt2),
 }
 
 

@@ -2,12 +2,26 @@
 
 import re
 import reprlib
-from typing import Annotated, Self, TypeAlias
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from registry.ops.composite import Activation
+
 Size: TypeAlias = Annotated[int, Field(gt=0, lt=1 << 31, strict=True)]
 Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Epsilon: TypeAlias = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+ActivationName: TypeAlias = Literal["silu", "swish", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh"]
+
+ACTIVATIONS: Mapping[ActivationName, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 _ARITHMETIC = re.compile(
     r"(^|_)(rope|rotary|alibi|attn|attention|window|qk|qkv|act|activation|norm|layernorm|bias|residual|logits?"
@@ -15,7 +29,9 @@ _ARITHMETIC = re.compile(
 )
 """Tools leave all kinds of notes in a config. A field with one of these words in its name is no mere note."""
 
-_HARMLESS = re.compile(r"dropout|implementation|^output_|flash|memory_efficient|^max_window_layers$")
+_HARMLESS = re.compile(
+    r"dropout|pdrop|implementation|upcast|^output_|^summary_|flash|memory_efficient|^max_window_layers$"
+)
 _NEUTRAL_AT_ONE = re.compile(r"factor|multiplier|scale|scaling")
 
 

@@ -1,5 +1,7 @@
 """The layers that architectures share."""
 
+from typing import TypeAlias
+
 import numpy as np
 
 from numerics.dtypes import Array
@@ -9,6 +11,8 @@ from shims.models.scope import Chunk, Scope, scoped
 
 SLOWDOWNS = "rope_freqs.weight"
 """Where a GGUF file has Llama 3's scaling, worked out as a divisor for each frequency."""
+
+Angles: TypeAlias = tuple[Value, Value]
 
 
 def linear(s: Scope, x: Value, width: int, bias: bool = False) -> Value:
@@ -28,13 +32,19 @@ def rms_norm(s: Scope, x: Value, eps: float) -> Value:
 
 
 @scoped
+def layer_norm(s: Scope, x: Value, eps: float) -> Value:
+    width = x.type.capacity[-1]
+    return s.b.layer_norm(x, s.tensor("weight", width), s.tensor("bias", width), eps)
+
+
+@scoped
 def head(s: Scope, x: Value, vocabulary: int, tied_to: Scope | None) -> Value:
     """The logits, by the embedding's matrix if the head may be tied to it and has none of its own."""
     return linear(tied_to if tied_to and "weight" not in s else s, x, vocabulary)
 
 
 @scoped
-def rotary(s: Scope, chunk: Chunk, width: int, theta: float, scaling: Scaling) -> tuple[Value, Value]:
+def rotary(s: Scope, chunk: Chunk, width: int, theta: float, scaling: Scaling) -> Angles:
     """The cosine and sine of each row's angles."""
     slowdowns = s.weights.take(SLOWDOWNS, (width // 2,)) if SLOWDOWNS in s.weights else None
 
@@ -49,12 +59,28 @@ def rotary(s: Scope, chunk: Chunk, width: int, theta: float, scaling: Scaling) -
     return looked_up(np.cos), looked_up(np.sin)
 
 
-def cached_attention(s: Scope, chunk: Chunk, queries: Value, keys: Value, values: Value) -> Value:
-    """Store the rows' keys and values, and attend to all that is stored of each row's sequence."""
+def rotated(s: Scope, heads: Value, angles: Angles) -> Value:
+    """What the angles don't reach of each head is left as it is."""
+    width = 2 * angles[0].type.capacity[1]
+    if width == heads.type.capacity[2]:
+        return s.b.rotate(heads, *angles)
+    return s.b.concat([s.b.rotate(s.b.slice(heads, 2, stop=width), *angles), s.b.slice(heads, 2, start=width)])
+
+
+def cached_attention(
+    s: Scope,
+    chunk: Chunk,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    scale: float | None = None,
+    cap: float | None = None,
+) -> Value:
+    """Store the rows' keys and values, and attend to the slots that each row sees."""
 
     def stored(name: str, rows: Value) -> Value:
         cache = s.b.state(f"{s.name}.{name}", (chunk.context, *rows.type.capacity[1:]), role="cache")
         return s.b.update(cache, s.b.scatter(cache, chunk.slots, rows))
 
-    mixed = s.b.attention(queries, stored("keys", keys), stored("values", values), chunk.start, chunk.stop)
+    mixed = s.b.attention(queries, stored("keys", keys), stored("values", values), chunk.start, chunk.stop, scale, cap)
     return s.b.reshape(mixed, (chunk.rows, -1))

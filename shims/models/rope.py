@@ -10,6 +10,8 @@ from numerics.dtypes import Array
 from numerics.errors import unknown
 from shims.models.config import Positive, Size
 
+Theta: TypeAlias = Annotated[Positive, Field(gt=1)]
+
 
 class Unscaled(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")

@@ -8,6 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from numerics.dtypes import Array, DType
 from registry.builder import GraphBuilder
 from registry.node import Value, named
+from registry.ops import Maximum
 from registry.types import Dim
 from shims.models.weights import Weights
 
@@ -77,6 +78,13 @@ class Chunk:
         tokens, positions, slots = (b.input(name, (rows,), DType.I32) for name in ("tokens", "positions", "slots"))
         with b.scope("spans"):
             return Chunk(tokens, positions, slots, slots - positions, slots + 1, context)
+
+    def within(self, window: int | None) -> "Chunk":
+        """The same rows, each seeing only the last `window` slots, its own among them."""
+        if window is None or window >= self.context:
+            return self
+        with named("spans"):
+            return replace(self, start=Maximum(self.start, self.stop - window))
 
     @property
     def rows(self) -> Dim:

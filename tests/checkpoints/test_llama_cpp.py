@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from shims import ReferenceShim, load
 from shims.checkpoints import open_checkpoint
 from tests.checkpoints.raw_gguf import scalar
 from tests.checkpoints.vocabularies import SMOLLM, TEXTS, copy_tokenizer, sentencepiece
+from tests.models.oracle import relative_error
+from tests.support.architectures import ARCHITECTURES
 from tests.support.checkpoints import save_llama, write_gguf
 
 llama_cpp = pytest.importorskip("llama_cpp")
@@ -51,3 +54,31 @@ def test_the_files_we_test_with_mean_the_same_to_llama_cpp(tmp_path, overrides):
     theirs.eval(ids)
     expected = model(torch.tensor([ids])).logits[0].detach().numpy()
     np.testing.assert_allclose(theirs.scores[: len(ids)], expected, atol=1e-4)
+
+
+GELU_IN_F16 = 8 * 2**-11
+"""llama.cpp looks GELU up in a table of f16."""
+GEMMA_27B = {"query_pre_attn_scalar": 8}
+OTHERS = {
+    **{name: {"model_type": name, **fields} for name, fields in ARCHITECTURES.items()},
+    "gemma2 27b": {"model_type": "gemma2", **ARCHITECTURES["gemma2"], **GEMMA_27B, "num_hidden_layers": 46},
+    "gemma3 27b": {"model_type": "gemma3_text", **ARCHITECTURES["gemma3_text"], **GEMMA_27B, "num_hidden_layers": 62},
+}
+OTHERS["mistral"]["sliding_window"] = None  # llama.cpp gives Mistral no window
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_each_architecture_means_the_same_to_llama_cpp(tmp_path, name):
+    model = save_llama(tmp_path, tokenizer=True, **OTHERS[name])
+    if name.endswith("27b"):  # only the depth matters, and so many random layers would magnify any rounding
+        for layer in model.model.layers[6:]:
+            layer.post_attention_layernorm.weight.data[:] = layer.post_feedforward_layernorm.weight.data[:] = -1
+        model.save_pretrained(tmp_path)
+    path, _ = write_gguf(tmp_path, tmp_path / "model.gguf")
+    ids = list(range(10, 50))
+    theirs = llama_cpp.Llama(str(path), n_ctx=64, n_threads=1, logits_all=True, type_k=0, type_v=0, verbose=False)
+    theirs.eval(ids)
+    ours = load(path).decoder(ReferenceShim(), context=64).feed(ids, all_logits=True)
+    error = relative_error(theirs.scores[: len(ids)], ours)
+    print(f"\n{name}: relative error {error:.2g}")
+    assert error < (GELU_IN_F16 if name.startswith(("gemma", "gpt2")) else 2e-5)

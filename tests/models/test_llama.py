@@ -44,7 +44,7 @@ def shim(request):
 
 
 def assert_agrees(decoder, oracle, bound=F32_ERROR):
-    """Fed whole, then in chunks that each give their last row."""
+    """Fed whole, then in chunks that each give their last row, some of them single tokens."""
     tokens = random_tokens(oracle, 41)
     expected = logits_of(oracle, tokens)
     assert relative_error(expected, decoder.feed(tokens, all_logits=True)) < bound

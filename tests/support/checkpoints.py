@@ -35,6 +35,8 @@ CORPUS = (
     "def area(r):\n    return 3.14159 * r ** 2  # naïve, déjà vu\n"
 )
 
+_NOT_GPT2S = ("intermediate_size", "num_key_value_heads", "rms_norm_eps")
+_ORACLE = {"dtype": torch.float32, "attn_implementation": "eager"}  # the default attention leaves out soft caps
 # Where a block's f16 factors lie, and their sizes beside one another: a floor centres its codes.
 _HALF_SCALES = {
     **{name: {0: 1} for name in ("Q8_0", "Q4_0", "Q5_0", "IQ4_NL", "IQ4_XS")},
@@ -50,12 +52,15 @@ _HALF_SCALES = {
 
 def tiny_llama(seed=0, model_type="llama", **overrides):
     """An f32 transformers model in which every gain and bias is random too. `overrides` are config fields."""
-    config = transformers.AutoConfig.for_model(model_type, **TINY | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    sizes = {name: value for name, value in TINY.items() if model_type != "gpt2" or name not in _NOT_GPT2S}
+    config = transformers.AutoConfig.for_model(model_type, **sizes | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config, **_ORACLE).eval()
     random = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=random)
-        weight.data.copy_(noise / weight.shape[1] ** 0.5 if weight.ndim == 2 else noise / 4 + ("norm" in name))
+        weight.data.copy_(
+            noise / weight.shape[1] ** 0.5 if weight.ndim == 2 else noise / 4 + ("norm" in name or ".ln_" in name)
+        )
     return model
 
 
@@ -96,7 +101,7 @@ def write_gguf(folder, path, types="F32", *, metadata=None, tensors_per_part=0):
     The model is transformers' and holds the file's weights as the gguf package decodes them. That package
     cannot encode the K and IQ types, so matrices of those types get random blocks.
     """
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **_ORACLE).eval()
     random = np.random.default_rng(0)
 
     def store(name, values):
@@ -105,7 +110,8 @@ def write_gguf(folder, path, types="F32", *, metadata=None, tensors_per_part=0):
         kind = gguf.GGMLQuantizationType[(types(name) if callable(types) else types).upper()]
         encodable = not kind.name.endswith("_K") and not kind.name.startswith("IQ")
         rows = gguf.quantize(values, kind) if encodable else random_blocks(kind.name, *values.shape, random)
-        model.get_parameter(name).data = torch.tensor(gguf.dequantize(rows, kind))
+        decoded = torch.tensor(gguf.dequantize(rows, kind))
+        model.get_parameter(name).data = decoded.T if ".c_" in name else decoded
         return rows, kind
 
     return convert(folder, path, store, metadata, tensors_per_part), model

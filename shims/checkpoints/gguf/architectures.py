@@ -1,79 +1,113 @@
 """What llama.cpp's converter does to each architecture's tensors, undone."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from numerics.dtypes import Array, Bytes
+from numerics.dtypes import Array, Bytes, DType
 from numerics.formats import WeightFormat
 from numerics.tensor import Tensor
-from shims.checkpoints.gguf.config import Settings, attention_shape, decoder_config
+from shims.checkpoints.gguf import config
+from shims.checkpoints.gguf.config import Fields, Settings, attention_shape
 from shims.checkpoints.gguf.metadata import Metadata
+
+_LLAMA = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "blk.{}.attn_norm": "model.layers.{}.input_layernorm",
+    "blk.{}.attn_q": "model.layers.{}.self_attn.q_proj",
+    "blk.{}.attn_k": "model.layers.{}.self_attn.k_proj",
+    "blk.{}.attn_v": "model.layers.{}.self_attn.v_proj",
+    "blk.{}.attn_q_norm": "model.layers.{}.self_attn.q_norm",
+    "blk.{}.attn_k_norm": "model.layers.{}.self_attn.k_norm",
+    "blk.{}.attn_output": "model.layers.{}.self_attn.o_proj",
+    "blk.{}.ffn_norm": "model.layers.{}.post_attention_layernorm",
+    "blk.{}.ffn_gate": "model.layers.{}.mlp.gate_proj",
+    "blk.{}.ffn_up": "model.layers.{}.mlp.up_proj",
+    "blk.{}.ffn_down": "model.layers.{}.mlp.down_proj",
+}
+_GEMMA = _LLAMA | {
+    "blk.{}.post_attention_norm": "model.layers.{}.post_attention_layernorm",
+    "blk.{}.ffn_norm": "model.layers.{}.pre_feedforward_layernorm",
+    "blk.{}.post_ffw_norm": "model.layers.{}.post_feedforward_layernorm",
+}
+_GPT2 = {
+    "token_embd": "wte",
+    "position_embd": "wpe",
+    "output_norm": "ln_f",
+    "output": "lm_head",
+    "blk.{}.attn_norm": "h.{}.ln_1",
+    "blk.{}.attn_qkv": "h.{}.attn.c_attn",
+    "blk.{}.attn_output": "h.{}.attn.c_proj",
+    "blk.{}.ffn_norm": "h.{}.ln_2",
+    "blk.{}.ffn_up": "h.{}.mlp.c_fc",
+    "blk.{}.ffn_down": "h.{}.mlp.c_proj",
+}
 
 
 @dataclass(frozen=True)
 class Architecture:
-    model_type: str
+    config: Callable[[Settings, Mapping[str, Tensor]], Fields]
+    modules: Mapping[str, str] = field(default_factory=_LLAMA.copy)
+    """Hugging Face's name for each of GGUF's."""
     pairs_adjacent: bool = False
     """Query and key rows are reordered so that the two of each rotated pair are neighbours."""
+    whole_gains: bool = False
+    """A norm's weight is stored with the one that the model adds to it."""
 
 
 ARCHITECTURES = {
-    "llama": Architecture("llama", pairs_adjacent=True),
-    "qwen2": Architecture("qwen2"),
-    "qwen3": Architecture("qwen3"),
+    "llama": Architecture(config.llama, pairs_adjacent=True),
+    "qwen2": Architecture(config.qwen),
+    "qwen3": Architecture(config.qwen),
+    "gemma2": Architecture(config.gemma2, _GEMMA, whole_gains=True),
+    "gemma3": Architecture(config.gemma3, _GEMMA, whole_gains=True),
+    "gpt2": Architecture(config.gpt2, _GPT2),
 }
 
-_MODEL_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_LAYER_NAMES = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
 _NAME = re.compile(r"(blk\.(?P<layer>[0-9]+)\.)?(?P<module>\w+)\.(?P<kind>weight|bias)")
 _ROTATED = re.compile(r"blk\.[0-9]+\.attn_(?P<which>[qk])\.(weight|bias)")
 
 
-def translate(metadata: Metadata, stored: Mapping[str, Tensor]) -> tuple[dict[str, object], dict[str, Tensor]]:
+def translate(metadata: Metadata, stored: Mapping[str, Tensor]) -> tuple[Fields, dict[str, Tensor]]:
     """The config and the tensors. An architecture that we don't know gets only its name as `model_type`."""
     name = metadata.need("general.architecture", str)
     if (architecture := ARCHITECTURES.get(name)) is None:
         return {"model_type": name}, dict(stored)
     settings = Settings(metadata, name)
-    heads, key_heads, width, rotated = attention_shape(settings)
 
     tensors: dict[str, Tensor] = {}
     for theirs, tensor in stored.items():
         if architecture.pairs_adjacent and (match := _ROTATED.fullmatch(theirs)):
+            heads, key_heads, width, rotated = attention_shape(settings)
             count = heads if match["which"] == "q" else key_heads
             if len(tensor.shape) > 2 or tensor.shape[:1] != (count * width,):
                 raise metadata.error(f"tensor {theirs!r} of shape {tensor.shape} is not {count} heads of {width}")
             if len(tensor.shape) == 1 and isinstance(tensor.format, WeightFormat) and tensor.format.quantized:
                 raise metadata.error(f"tensor {theirs!r} is a vector stored as {tensor.format}; it must be float")
             tensor = _pairs_apart(tensor, width, rotated)
-        if tensors.setdefault(ours := _renamed(theirs), tensor) is not tensor:
+        if architecture.whole_gains and theirs.endswith("norm.weight") and isinstance(tensor.format, WeightFormat):
+            tensor = _less_one(tensor)
+        if tensors.setdefault(ours := _renamed(theirs, architecture.modules), tensor) is not tensor:
             raise metadata.error(f"two tensors stand for {ours!r}")
-    return {"model_type": architecture.model_type, **decoder_config(settings, tensors)}, tensors
+    fields = {"model_type": name} | architecture.config(settings, tensors)
+    settings.refuse_unread()
+    return fields, tensors
 
 
-def _renamed(name: str) -> str:
+def _renamed(name: str, modules: Mapping[str, str]) -> str:
     if match := _NAME.fullmatch(name):
         layer, module, kind = match.group("layer", "module", "kind")
-        if layer is None and module in _MODEL_NAMES:
-            return f"{_MODEL_NAMES[module]}.{kind}"
-        if layer is not None and module in _LAYER_NAMES:
-            return f"model.layers.{layer}.{_LAYER_NAMES[module]}.{kind}"
+        if ours := modules.get(module if layer is None else f"blk.{{}}.{module}"):
+            return f"{ours.format(layer)}.{kind}"
     return name
+
+
+def _less_one(gain: Tensor) -> Tensor:
+    return Tensor.computed(gain.shape, DType.F32, lambda: gain.values() - 1)
 
 
 def _pairs_apart(tensor: Tensor, width: int, rotated: int) -> Tensor:

@@ -4,12 +4,15 @@ import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
 from numerics.errors import unknown
 from numerics.tensor import Tensor
 from shims.checkpoints.gguf.metadata import Metadata, T, Value
+
+Fields: TypeAlias = dict[str, object]
 
 _HARMLESS: dict[str, tuple[Value, ...]] = {
     "attention.causal": (True,),
@@ -74,11 +77,64 @@ def attention_shape(s: Settings) -> tuple[int, int, int, int]:
     return heads, s.size("attention.head_count_kv", heads), width, rotated
 
 
-def decoder_config(s: Settings, tensors: Mapping[str, Tensor]) -> dict[str, object]:
+def llama(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
+    """Mistral's files are called Llama's."""
+    fields = _decoder(s, tensors)
+    return fields | {"model_type": "mistral"} if "sliding_window" in fields else fields
+
+
+def qwen(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
+    fields = _decoder(s, tensors)
+    if "sliding_window" in fields:
+        raise s.error("attention.sliding_window is not supported for Qwen: the file does not say which layers have it")
+    return fields
+
+
+def gemma2(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
+    caps = {
+        key: cap or None
+        for key in ("attn_logit_softcapping", "final_logit_softcapping")
+        if (cap := s.real(key)) is not None
+    }
+    return _gemma(s, tensors, layers_of_27b=46) | caps
+
+
+def gemma3(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
+    fields = _gemma(s, tensors, layers_of_27b=62)
+    return fields | {
+        "model_type": "gemma3_text",
+        "sliding_window_pattern": s.size("attention.sliding_window_pattern", 6) if "sliding_window" in fields else 1,
+        "rope_local_base_freq": s.real("rope.freq_base_swa") or 10000.0,
+        "final_logit_softcapping": s.real("final_logit_softcapping") or None,
+    }
+
+
+def gpt2(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
+    embedding = tensors.get("wte.weight")
+    return {
+        "vocab_size": s.size("vocab_size", embedding.rows if embedding else 0),
+        "n_embd": s.size("embedding_length"),
+        "n_inner": s.size("feed_forward_length"),
+        "n_layer": s.size("block_count"),
+        "n_positions": s.size("context_length"),
+        "n_head": s.size("attention.head_count"),
+        "layer_norm_epsilon": _epsilon(s, "attention.layer_norm_epsilon"),
+        "tie_word_embeddings": "lm_head.weight" not in tensors,
+    }
+
+
+def _gemma(s: Settings, tensors: Mapping[str, Tensor], layers_of_27b: int) -> Fields:
+    """No key holds the scale of the scores. As in llama.cpp, the one size that differs is known by its depth."""
+    heads, _, width, _ = attention_shape(s)
+    scalar = s.size("embedding_length") // heads if s.size("block_count") == layers_of_27b else width
+    return _decoder(s, tensors) | {"hidden_act": "gelu_pytorch_tanh", "query_pre_attn_scalar": scalar}
+
+
+def _decoder(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
     """The config of a Llama-like decoder, whose tensors already have their Hugging Face names."""
     heads, key_heads, width, rotated = attention_shape(s)
     embedding = tensors.get("model.embed_tokens.weight")
-    config: dict[str, object] = {
+    config: Fields = {
         "vocab_size": s.size("vocab_size", embedding.rows if embedding else 0),
         "hidden_size": s.size("embedding_length"),
         "intermediate_size": s.size("feed_forward_length"),
@@ -88,25 +144,29 @@ def decoder_config(s: Settings, tensors: Mapping[str, Tensor]) -> dict[str, obje
         "num_key_value_heads": key_heads,
         "head_dim": width,
         "hidden_act": "silu",
+        "rms_norm_eps": _epsilon(s, "attention.layer_norm_rms_epsilon"),
         "rope_theta": s.real("rope.freq_base") or 10000.0,
         "rope_scaling": _rope_scaling(s),
         "tie_word_embeddings": "lm_head.weight" not in tensors,
         "attention_bias": "model.layers.0.self_attn.q_proj.bias" in tensors,
         "mlp_bias": "model.layers.0.mlp.up_proj.bias" in tensors,
     }
-    if (eps := s.real("attention.layer_norm_rms_epsilon")) is None:
-        raise s.error("attention.layer_norm_rms_epsilon is missing")
     optional = {
         "partial_rotary_factor": rotated / width if rotated < width else None,
         "sliding_window": s.get("attention.sliding_window", int),
         "num_local_experts": s.get("expert_count", int),
         "num_experts_per_tok": s.get("expert_used_count", int),
     }
-    s.refuse_unread()
-    return config | {"rms_norm_eps": eps} | {key: value for key, value in optional.items() if value}
+    return config | {key: value for key, value in optional.items() if value}
 
 
-def _rope_scaling(s: Settings) -> dict[str, object] | None:
+def _epsilon(s: Settings, key: str) -> float:
+    if (eps := s.real(key)) is None:
+        raise s.error(f"{key} is missing")
+    return eps
+
+
+def _rope_scaling(s: Settings) -> Fields | None:
     scheme = s.get("rope.scaling.type", str) or "linear"
     factor, older_factor = s.real("rope.scaling.factor"), s.real("rope.scale_linear")
     factor = factor or older_factor or 1.0

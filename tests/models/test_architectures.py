@@ -1,0 +1,143 @@
+"""Every architecture but Llama against transformers, on tiny random weights."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from shims import Knobs, LaneShim, ReferenceShim, load
+from shims.chips.cube import CubeShim
+from shims.models import architectures
+from shims.tools.check import check
+from tests.models.oracle import logits_of, random_tokens, relative_error
+from tests.models.test_llama import CHIPS, F32_ERROR, LLAMA3, TRAINED, assert_agrees
+from tests.support.architectures import ARCHITECTURES, WINDOW
+from tests.support.checkpoints import save_llama, tiny_llama, write_gguf
+
+LATE_WINDOWS = {"use_sliding_window": True, "max_window_layers": 1, **WINDOW}
+VARIANTS = {
+    "no window": ("mistral", {"sliding_window": None, "rope_parameters": LLAMA3}),
+    "a window of one": ("mistral", {"sliding_window": 1}),
+    "late windows": ("qwen2", LATE_WINDOWS),
+    "yarn and biases": (
+        "qwen3",
+        {"attention_bias": True, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, **TRAINED}, **LATE_WINDOWS},
+    ),
+    "its own scale, no caps": (
+        "gemma2",
+        {"query_pre_attn_scalar": 5, "attn_logit_softcapping": None, "final_logit_softcapping": None},
+    ),
+    "stated layer types": (
+        "gemma3_text",
+        {"layer_types": ["full_attention", "sliding_attention"] * 3, "final_logit_softcapping": 3.0},
+    ),
+    "scaled by depth, untied": (
+        "gpt2",
+        {"scale_attn_by_inverse_layer_idx": True, "n_inner": 53, "tie_word_embeddings": False},
+    ),
+    "unscaled": ("gpt2", {"scale_attn_weights": False, "activation_function": "relu"}),
+}
+
+
+def saved(folder, name, **fields):
+    return save_llama(folder, model_type=name, **ARCHITECTURES[name] | fields)
+
+
+def restate(folder, without=(), **fields):
+    config = json.loads((folder / "config.json").read_text()) | fields
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in without}))
+
+
+def test_each_has_a_tiny_config():
+    assert {"llama", *ARCHITECTURES} == set(architectures.ARCHITECTURES)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_safetensors_folder(tmp_path, name):
+    oracle = saved(tmp_path, name)
+    decoder = load(tmp_path).decoder(CHIPS["lane"](), context=47)
+    assert_agrees(decoder, oracle)
+    decoder.reset()
+    tokens = random_tokens(oracle, 30)
+    assert relative_error(logits_of(oracle, tokens), np.stack([decoder.feed([t]) for t in tokens])) < F32_ERROR
+    assert not any(launch.emulated for plan in decoder.plans.values() for launch in plan.launches)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_gguf_file(tmp_path, name):
+    saved(tmp_path, name)
+    file, oracle = write_gguf(tmp_path, tmp_path / "model.gguf", "q8_0")
+    assert_agrees(load(file).decoder(CHIPS["lane"](), context=47), oracle)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_variant(tmp_path, variant):
+    name, fields = VARIANTS[variant]
+    oracle = saved(tmp_path, name, **fields)
+    assert_agrees(load(tmp_path).decoder(ReferenceShim(), context=47), oracle)
+
+
+@pytest.mark.parametrize("activations", ["two_pass_int8", "int8_act"])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_within_the_contract(tmp_path, name, activations):
+    saved(tmp_path, name, num_hidden_layers=2)
+    report = check(load(tmp_path, weights="q8_0"), LaneShim(Knobs(activations=activations)), tokens=20, context=47)
+    assert report.ok, report
+
+
+def test_the_cube_takes_capped_attention_apart(tmp_path):
+    saved(tmp_path, "gemma2")
+    plan = load(tmp_path).decoder(CubeShim(), context=64).plans["wide"]
+    assert any(d.outcome == "decomposed" and "no soft cap" in d.reason for d in plan.decisions)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "older"),
+    [
+        ("qwen2", LATE_WINDOWS, {}),
+        ("qwen2", {"max_window_layers": 0}, {"sliding_window": 3, "use_mrope": False}),
+        ("gemma2", {}, {"hidden_act": "gelu", "sliding_window_size": 7, "cache_implementation": "hybrid"}),
+        (
+            "gemma3_text",
+            {"sliding_window_pattern": 3},
+            {
+                "rope_parameters": None,
+                "rope_theta": 5000,
+                "rope_local_base_freq": 100,
+                "rope_scaling": {"rope_type": "linear", "factor": 8},
+                "sliding_window_pattern": 3,
+            },
+        ),
+    ],
+)
+def test_a_config_from_before_layer_types(tmp_path, name, fields, older):
+    oracle = saved(tmp_path, name, **fields)
+    restate(tmp_path, without=["layer_types"], **older)
+    assert_agrees(load(tmp_path).decoder(ReferenceShim(), context=47), oracle)
+
+
+def test_partial_rotation(tmp_path):
+    """transformers' Llama always turns whole heads. Its Phi-3 need not, and is a Llama with its matrices joined."""
+    rope = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+    llama = save_llama(tmp_path).state_dict()
+    restate(tmp_path, rope_parameters=rope)
+    oracle = tiny_llama(model_type="phi3", pad_token_id=0, rope_parameters=rope)
+    joined = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+    for name, weight in oracle.named_parameters():
+        module = name.split(".")[-2]
+        weight.data.numpy()[:] = np.concatenate([llama[name.replace(module, m)] for m in joined.get(module, [module])])
+    assert_agrees(load(tmp_path).decoder(CHIPS["lane"](), context=47), oracle)
+
+
+def test_gpt2_without_its_prefix_and_with_its_masks(tmp_path):
+    oracle = saved(tmp_path, "gpt2")
+    tensors = {name.removeprefix("transformer."): x for name, x in load_file(tmp_path / "model.safetensors").items()}
+    save_file(tensors | {"h.0.attn.bias": np.ones((1, 1, 4, 4), np.float32)}, tmp_path / "model.safetensors")
+    assert_agrees(load(tmp_path).decoder(ReferenceShim(), context=47), oracle)
+
+
+def test_gpt2_is_encoded_along_its_inputs(tmp_path):
+    saved(tmp_path, "gpt2")
+    _, oracle = write_gguf(tmp_path, tmp_path / "model.gguf", "q4_0")
+    assert_agrees(load(tmp_path, weights="q4_0").decoder(ReferenceShim(), context=47), oracle)
