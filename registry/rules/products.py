@@ -6,6 +6,9 @@ from registry.node import Constant, Node, Value
 from registry.ops import Activate, Add, GatedLinear, Linear, LinearEpilogue, MergedLinear, Mul, Op, Quantize
 from registry.rules.rule import Rewrite, rule, users_before
 
+MOST_MERGED = 6
+"""More products are merged in several groups: each count is a kernel to compile."""
+
 
 def _either_way(op: Op, kind: type[Add | Mul]) -> list[tuple[Value, Value]]:
     return [(op.a, op.b), (op.b, op.a)] if isinstance(op, kind) else []
@@ -65,11 +68,12 @@ def merge_products(op: Op, g: TensorGraph) -> Rewrite:
     x = op.operands[0]
     if any(kind(user) == mine for user in users_before(op, x, g)):
         return None
-    siblings = {user: found for user in g.users(x) if kind(user) == mine and (found := _biased(user))}
-    if len(siblings) < 2:
-        return None
-    _, weights, biases = zip(*siblings.values(), strict=True)
-    return dict(zip(siblings, MergedLinear(x, weights, biases).results, strict=True))
+    siblings = [(user, *found[1:]) for user in g.users(x) if kind(user) == mine and (found := _biased(user))]
+    merged: dict[Value, Value] = {}
+    for first in range(0, len(siblings) - 1, MOST_MERGED):
+        products, weights, biases = zip(*siblings[first : first + MOST_MERGED], strict=True)
+        merged.update(zip(products, MergedLinear(x, weights, biases).results, strict=True))
+    return merged or None
 
 
 def _biased(node: Node) -> tuple[Value, Value, Value | None] | None:

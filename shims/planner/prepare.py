@@ -1,8 +1,12 @@
 """Stage 1: check the graph, and bring it to one canonical form."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
+
+import numpy as np
 
 from numerics.contract import EXACT, Contract
+from numerics.dtypes import Array
 from numerics.tensor import Tensor
 from registry import ops
 from registry.graph import TensorGraph
@@ -11,6 +15,7 @@ from registry.node import Constant, Node, Pick, State, named
 from registry.ops import as_op
 from registry.ops.elementwise import cast
 from registry.types import Rows, TensorType
+from shims.planner.groups import components
 
 COMMUTATIVE = ops.Add | ops.Mul | ops.Maximum | ops.Minimum | ops.Equal | ops.And | ops.Or
 SMALL = 4096
@@ -68,13 +73,10 @@ def fold_constants(graph: TensorGraph) -> TensorGraph:
     for node in graph.nodes:
         if isinstance(node, Constant) or (node.operands and known.issuperset(node.operands) and _foldable(node)):
             known.add(node)
-    needed = (
-        node
-        for node in graph.nodes
-        if node in known and not isinstance(node, Constant)
-        if graph.leaves(node) or not known.issuperset(graph.users(node))
-    )
-    folded = {node: _folded(node) for node in needed}
+    computed = dict.fromkeys(node for node in graph.nodes if node in known and not isinstance(node, Constant))
+    folded: dict[Node, Node] = {}
+    for group in components(computed, ((node, x) for node in computed for x in node.operands if x in computed)):
+        folded |= _folded([node for node in group if graph.leaves(node) or not known.issuperset(graph.users(node))])
     return graph.replaced(folded) if folded else graph
 
 
@@ -86,9 +88,20 @@ def _foldable(node: Node) -> bool:
     )
 
 
-def _folded(value: Node) -> Node:
-    with named(value.name):
-        return Constant(Tensor.computed(value.type.capacity, value.type.dtype, lambda: values_of([value], {})[0]))
+def _folded(values: Sequence[Node]) -> dict[Node, Node]:
+    """They are computed together, so that what they share is computed once."""
+
+    @cache
+    def together() -> dict[Node, Array]:
+        arrays = values_of(values, {})
+        with np.errstate(over="ignore"):
+            return {x: np.asarray(array, x.type.dtype.numpy) for x, array in zip(values, arrays, strict=True)}
+
+    def constant(value: Node) -> Node:
+        with named(value.name):
+            return Constant(Tensor.computed(value.type.capacity, value.type.dtype, lambda: together()[value]))
+
+    return {value: constant(value) for value in values}
 
 
 def share(graph: TensorGraph) -> TensorGraph:

@@ -44,7 +44,7 @@ def graph_of_size(shape, size):
     return b.build({"y": shape(b, b.input("x", (2, 2)), size)})
 
 
-def calls_to_plan(graph, chip):
+def calls_to(work):
     calls = 0
 
     def count(frame, event, argument):
@@ -53,10 +53,14 @@ def calls_to_plan(graph, chip):
 
     sys.setprofile(count)
     try:
-        plan(graph, chip).explain()
+        work()
     finally:
         sys.setprofile(None)
     return calls
+
+
+def calls_to_plan(graph, chip):
+    return calls_to(lambda: plan(graph, chip).explain())
 
 
 @pytest.mark.parametrize("chip", [Scripted(), Scripted(BASE)], ids=["fusing", "base"])
@@ -64,6 +68,27 @@ def calls_to_plan(graph, chip):
 def test_work_is_linear(shape, chip):
     small, large = (calls_to_plan(graph_of_size(shape, size), chip) for size in (128, 512))
     assert large < 4.5 * small
+
+
+def test_many_products_of_one_value_merge_in_small_groups():
+    made = plan(graph_of_size(fan, 2 * 15), Scripted())
+    assert sorted(len(op.weights) for op in made.graph.ops if isinstance(op, ops.MergedLinear)) == [3, 6, 6]
+    x = np.eye(2)
+    np.testing.assert_array_equal(made.run({"x": x})["y"], evaluate(graph_of_size(fan, 2 * 15), {"x": x})["y"])
+
+
+def test_constants_that_are_made_from_each_other_are_computed_once():
+    def counting(b, x, size):
+        count = b.constant(np.zeros(2))
+        for _ in range(size):
+            count = count + 1
+            x = x + count
+        return x
+
+    small, large = (plan(graph_of_size(counting, size), Scripted(BASE)) for size in (32, 128))
+    inputs = {"x": np.zeros((2, 2))}
+    assert calls_to(lambda: large.run(inputs)) < 4.5 * calls_to(lambda: small.run(inputs))
+    assert (large.run(inputs)["y"] == sum(range(129))).all()
 
 
 def test_a_chip_without_chains_is_not_asked_about_one_at_every_op():
