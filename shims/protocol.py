@@ -166,9 +166,12 @@ class Site:
     values: tuple[Value, ...]
 
     def __getitem__(self, operand: Value) -> Placed:
-        if operand not in self.values:
+        places = [placed for value, placed in zip(self.values, self.operands, strict=True) if value is operand]
+        if not places:
             raise ShimsError(f"at[...] takes an operand of the op, not {operand!r}: see at.operands and at.results")
-        return self.operands[self.values.index(operand)]
+        if any(placed.buffer != places[0].buffer for placed in places):
+            raise ShimsError(f"{operand!r} is packed in two ways for this op: take the right one from at.operands")
+        return places[0]
 
 
 class Launch(Protocol):

@@ -8,6 +8,7 @@ import pytest
 
 from shims import (
     ClassId,
+    DType,
     GraphBuilder,
     HostDevice,
     HostLink,
@@ -15,6 +16,7 @@ from shims import (
     Knobs,
     LaneShim,
     LaunchFailed,
+    Plain,
     PlanError,
     PythonLaunch,
     Rows,
@@ -123,6 +125,19 @@ BROKEN = {
 def test_a_broken_link_is_named(message):
     with pytest.raises(ShimsError, match=re.escape(message)):
         planned_with(BROKEN[message]).run({"x": X})
+
+
+def test_a_constant_that_is_packed_in_two_ways_cannot_be_looked_up_by_value():
+    link = with_methods(
+        HostLink,
+        lowers=lambda self, cls: True,
+        packing=lambda self, op, operand: Plain(op.operands[operand].type, [DType.F32, DType.F16][operand % 2]),
+        lower=lambda self, op, at: [PythonLaunch(print, (at[op.b],))],
+    )
+    b = GraphBuilder()
+    w = b.constant(X)
+    with pytest.raises(PlanError, match="is packed in two ways for this op"):
+        plan(b.build({"y": b.where(b.input("mask", X.shape, "bool"), w, w)}), Linked(link()))
 
 
 def test_the_host_aligns_as_the_link_says():
