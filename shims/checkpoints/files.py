@@ -1,6 +1,5 @@
 """Reading files that may be damaged, or may change while we hold them."""
 
-import codecs
 import json
 import os
 import re
@@ -12,9 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from numerics.dtypes import Bytes, DType
+from numerics.errors import ShimsError
 from numerics.formats import WeightFormat
 from numerics.tensor import Tensor
 from shims.checkpoints.errors import CheckpointError, reading
+from shims.decoding import decoded
 
 MAX_TEXT_BYTES = 256 << 20
 MAX_VALUES = 1 << 48
@@ -97,10 +98,9 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise source.error(f"{source.size:,} bytes is over the limit of {MAX_TEXT_BYTES:,} for a text file")
     data = source.head(source.size)
     try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError as error:
-        raise source.error(f"not UTF-8 or UTF-16 text: {error.reason} at byte {error.start}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        return decoded(data)
+    except ShimsError as error:
+        raise source.error(str(error)) from None
 
 
 def read_json(path: str | os.PathLike[str]) -> dict[str, object]:
@@ -118,10 +118,3 @@ def parse_json(text: str | bytes, source: object) -> dict[str, object]:
     if not isinstance(value, dict):
         raise CheckpointError(f"{source}: expected a JSON object, found {type(value).__name__}")
     return value
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # With no mark, UTF-16 shows in the zero half of an ASCII first character.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8-sig")

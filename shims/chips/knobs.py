@@ -1,6 +1,5 @@
 """Settings for a chip's knobs, from a TOML or JSON file and from `name=value` words."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -12,6 +11,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from numerics.errors import ShimsError, unknown
+from shims.decoding import decoded
 
 K = TypeVar("K", bound=BaseModel)
 VERSION = 1
@@ -35,7 +35,7 @@ def read(file: Path) -> dict[str, object]:
             data = stream.read(MOST_BYTES + 1)
         if len(data) > MOST_BYTES:
             raise ShimsError(f"over the limit of {MOST_BYTES:,} bytes for a file of knobs")
-        text = _decoded(data)
+        text = decoded(data)
         is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")
         chosen = _once_each((_plain(name), value) for name, value in (_json if is_json else _toml)(text).items())
         if (version := chosen.pop("version", VERSION)) not in (VERSION, str(VERSION)):
@@ -83,16 +83,6 @@ def _reread(value: object) -> object:
         with suppress(ValueError, RecursionError):
             return json.loads(text)
     return None if value.lower() == "none" else value.strip().lower()
-
-
-def _decoded(data: bytes) -> str:
-    """UTF-8 or UTF-16. With no byte order mark, UTF-16 shows in the zero half of its first character."""
-    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0, 0, 2), "utf-8-sig")
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else unmarked)
-    except UnicodeDecodeError as error:
-        raise ShimsError(f"not UTF-8 or UTF-16 text, at byte {error.start}. Save it as UTF-8.") from None
-    return re.sub("\r\n?", "\n", text)
 
 
 def _json(text: str) -> dict[str, object]:
