@@ -28,10 +28,8 @@ def check(
     sweep: Annotated[
         str | None, Option(metavar="KNOB", help="Accuracy against speed for each value of KNOB, or of KNOB=A,B.")
     ] = None,
-    baseline: Annotated[
-        Path | None, Option(metavar="FILE", help="Fail only on what is worse than in this file. Written if missing.")
-    ] = None,
-    update_baseline: Annotated[bool, Option("--update-baseline", help="Write the baseline anew.")] = False,
+    baseline: options.Baseline = None,
+    update_baseline: options.UpdateBaseline = False,
     as_json: options.Json = False,
     html: options.Html = None,
     tokens: Annotated[int | None, Option(metavar="N", help="The length of a model's prompt: by default 128.")] = None,

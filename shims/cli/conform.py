@@ -28,10 +28,8 @@ def conform(
     max_elements: Annotated[int | None, Option(metavar="N", help="Cut every tensor down to N elements.")] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="For each case, compiling included.")] = tool.TIMEOUT,
     mypy: Annotated[bool, Option(help="Run mypy on the chip's answers.")] = True,
-    baseline: Annotated[
-        Path | None, Option(metavar="FILE", help="Fail only on what is worse than in this file. Written if missing.")
-    ] = None,
-    update_baseline: Annotated[bool, Option("--update-baseline", help="Write the baseline anew.")] = False,
+    baseline: options.Baseline = None,
+    update_baseline: options.UpdateBaseline = False,
     as_json: options.Json = False,
     seed: options.Seed = None,
     knob: options.Knob = None,

@@ -45,6 +45,11 @@ Context: TypeAlias = Annotated[
 ]
 Seed: TypeAlias = Annotated[int | None, Option("--seed", metavar="N", help="Seed for all that is random.")]
 Json: TypeAlias = Annotated[bool, Option("--json", help="Print versioned JSON instead of text.")]
+Baseline: TypeAlias = Annotated[
+    Path | None,
+    Option("--baseline", metavar="FILE", help="Fail only on what is worse than in this file. Written if missing."),
+]
+UpdateBaseline: TypeAlias = Annotated[bool, Option("--update-baseline", help="Write the baseline anew.")]
 Html: TypeAlias = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write one offline web page.")]
 
 

@@ -1,6 +1,5 @@
 """`shims why`: every gap between a model and a chip, and what to write next."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
@@ -20,10 +19,8 @@ def why(
         str | None,
         Option(metavar="RUNG", help=f"{', '.join(tool.RUNGS)}. By default kernel, or measurement with --measure."),
     ] = None,
-    baseline: Annotated[
-        Path | None, Option(metavar="FILE", help="Fail only on what is worse than in this file. Written if missing.")
-    ] = None,
-    update_baseline: Annotated[bool, Option("--update-baseline", help="Write the baseline anew.")] = False,
+    baseline: options.Baseline = None,
+    update_baseline: options.UpdateBaseline = False,
     as_json: options.Json = False,
     html: options.Html = None,
     context: Annotated[
