@@ -1,6 +1,7 @@
 """The cube's link: how each value lies, and which kernels run each op."""
 
 from collections.abc import Sequence
+from typing import assert_never
 
 from shims import ClassId, HostLink, Launch, Layout, Op, Packing, Site, TensorType, ops
 from shims.chips.cube import vector_unit
@@ -53,4 +54,6 @@ class CubeLink(HostLink):
                 return vector_unit.gather(op, at)
             case ops.Scatter():
                 return vector_unit.scatter(op, at)
-        return super().lower(op, at)
+        if isinstance(op, ops.Composite | ops.Fused):  # the others are never accepted whole
+            return super().lower(op, at)
+        assert_never(op)
