@@ -1,6 +1,7 @@
 """Checks on the numbers that callers pass."""
 
 import math
+from collections.abc import Sequence
 from numbers import Real
 
 import numpy as np
@@ -16,6 +17,13 @@ def real(name: str, value: object) -> float:
     if not isinstance(value, Real) or not math.isfinite(value):
         raise ShimsError(f"{name} must be a finite number, not {value!r}")
     return float(value)
+
+
+def token_lists(ids: object) -> Sequence[ArrayLike] | None:
+    """The prompts of a batch, or `None` if the ids are not a list of lists."""
+    if isinstance(ids, np.ndarray):
+        return list(ids) if ids.ndim == 2 and len(ids) else None
+    return ids if isinstance(ids, list | tuple) and ids and isinstance(ids[0], Sequence | np.ndarray) else None
 
 
 def token_array(ids: ArrayLike, vocabulary: int) -> Array:

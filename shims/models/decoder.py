@@ -1,11 +1,12 @@
-"""One sequence on one chip: feed it tokens, or let it generate."""
+"""A model on one chip: feed it tokens, or let it generate."""
 
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import count
 from time import perf_counter
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, Unpack, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,11 +14,11 @@ from numpy.typing import ArrayLike
 from numerics.dtypes import Array
 from numerics.errors import ShimsError
 from registry.meaning import RunError
-from registry.types import Dim, most
-from shims.checkpoints.chat import Messages
-from shims.models.arguments import token_array, whole
-from shims.models.prompts import prompt_ids
-from shims.models.sampling import Sampler
+from registry.types import Dim, Rows, most
+from shims.models.arguments import token_array, token_lists, whole
+from shims.models.generation import WIDEST_BATCH, Continuation, Generation
+from shims.models.prompts import Prompt, is_batch, is_chat, prompt_ids
+from shims.models.sampling import Sampler, Sampling
 from shims.models.statistics import Statistics
 from shims.planner.chip import as_names
 from shims.planner.plan import Plan, plan
@@ -26,6 +27,8 @@ from shims.protocol import Shim
 if TYPE_CHECKING:
     from shims.models.model import Model
 
+P = TypeVar("P", bound=Prompt)
+
 
 class Decoder:
     """A narrow plan for single tokens and a wide one for prompts, which share the weights and the cache.
@@ -33,12 +36,16 @@ class Decoder:
     Cache slots from `position` on are never read. So a feed that fails needs no undoing, and a reset no clearing.
     """
 
-    def __init__(self, model: "Model", shim: Shim, context: int, held: Iterable[str] = ()) -> None:
+    def __init__(
+        self, model: "Model", shim: Shim, context: int, held: Iterable[str] = (), slots: int | None = None
+    ) -> None:
         self.model, self.context = model, context
+        self.slots = context if slots is None else slots
+        """Of the cache. The sequences of a batch each own a range of them."""
         self.statistics = Statistics()
         """Of the latest generation, kept up to date while it runs."""
         self._shim, self._held, self._chunks = shim, as_names(held), model.chunks(context)
-        self._narrow = plan(model.graph(1, context), shim, held=self._held)
+        self._narrow = plan(model.graph(1, context, slots=slots), shim, held=self._held)
         self.plans: Mapping[str, Plan] = MappingProxyType(
             {name: self._narrow if rows == 1 else self._sharing(rows) for name, rows in self._chunks.items()}
         )
@@ -46,7 +53,7 @@ class Decoder:
         self._lock = threading.RLock()
         self._loaded = False
         self._position = 0
-        self._writer: object = None
+        self._writer: Generation | None = None
         """The generation whose tokens are in the cache."""
 
     @property
@@ -72,102 +79,167 @@ class Decoder:
         with self._lock:
             self._require_room(self._position, len(tokens))
             self._writer = None
-            return self._feed(tokens, all_logits)
+            logits = self._feed(tokens, self._position, all_logits=all_logits)
+            self._position += len(tokens)
+            return logits
 
+    @overload
     def generate(
         self,
-        prompt: str | Messages,
+        prompt: Prompt,
         max_tokens: int | None = None,
         *,
-        temperature: float = 0,
-        top_k: int | None = None,
-        top_p: float = 1,
-        seed: int | None = None,
         chat: bool | None = None,
         system: str | None = None,
-    ) -> Iterator[str]:
+        **sampling: Unpack[Sampling],
+    ) -> Iterator[str]: ...
+    @overload
+    def generate(
+        self,
+        prompt: list[P],
+        max_tokens: int | None = None,
+        *,
+        chat: bool | None = None,
+        system: str | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> list[Iterator[str]]: ...
+    def generate(
+        self,
+        prompt: Prompt | list[P],
+        max_tokens: int | None = None,
+        *,
+        chat: bool | None = None,
+        system: str | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> Iterator[str] | list[Iterator[str]]:
         """Start afresh, and give the answer as it comes, until an end token, `max_tokens` or a full context.
 
-        The prompt goes through the chat template if there is one, unless `chat` is false.
+        The prompt goes through the chat template if there is one, unless `chat` is false. A list of prompts gives a
+        list of such answers, which are decoded together as any of them is read.
         """
         if (tokenizer := self.model.tokenizer) is None:
             raise ShimsError(f"{self.model.name} has no tokenizer, so it takes only token ids: see generate_ids()")
-        if chat is None:
-            chat = tokenizer.has_chat_template or system is not None or not isinstance(prompt, str)
-        ids = prompt_ids(tokenizer, prompt, chat, system)
-        answer = self.generate_ids(ids, max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-        return tokenizer.stream(answer, after=() if chat else ids)
+        prompts = prompt if is_batch(prompt) else [cast(Prompt, prompt)]
+        chats = [is_chat(tokenizer, each, chat, system) for each in prompts]
+        ids = [prompt_ids(tokenizer, each, as_chat, system) for each, as_chat in zip(prompts, chats, strict=True)]
+        answers = [
+            tokenizer.stream(answer, after=() if as_chat else asked)
+            for answer, as_chat, asked in zip(self._answers(ids, max_tokens, None, sampling), chats, ids, strict=True)
+        ]
+        return answers if is_batch(prompt) else answers[0]
 
+    @overload
     def generate_ids(
         self,
-        token_ids: ArrayLike,
+        token_ids: Sequence[Sequence[int] | Array],
         max_tokens: int | None = None,
         *,
-        temperature: float = 0,
-        top_k: int | None = None,
-        top_p: float = 1,
-        seed: int | None = None,
         end_ids: Collection[int] | None = None,
-    ) -> Iterator[int]:
-        """As `generate`, in token ids. One of `end_ids`, by default the model's, ends it and is not given."""
-        prompt = token_array(token_ids, self.model.config.vocab_size)
-        self._require_room(0, len(prompt))
-        limit = None if max_tokens is None else whole("max_tokens", max_tokens, least=0)
-        sample = Sampler(temperature, top_k, top_p, seed)
-        return self._generate(prompt.tolist(), limit, sample, self.model.end_ids if end_ids is None else end_ids)
+        **sampling: Unpack[Sampling],
+    ) -> list[Iterator[int]]: ...
+    @overload
+    def generate_ids(
+        self,
+        token_ids: Sequence[int] | Array,
+        max_tokens: int | None = None,
+        *,
+        end_ids: Collection[int] | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> Iterator[int]: ...
+    def generate_ids(
+        self,
+        token_ids: Sequence[Sequence[int] | Array] | Sequence[int] | Array,
+        max_tokens: int | None = None,
+        *,
+        end_ids: Collection[int] | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> Iterator[int] | list[Iterator[int]]:
+        """As `generate`, in token ids. One of `end_ids`, by default the model's, ends an answer and is not given."""
+        if prompts := token_lists(token_ids):
+            return self._answers(prompts, max_tokens, end_ids, sampling)
+        return self._answers([cast(ArrayLike, token_ids)], max_tokens, end_ids, sampling)[0]
 
-    def _generate(self, tokens: list[int], limit: int | None, sample: Sampler, ends: Collection[int]) -> Iterator[int]:
-        self.statistics = counted = Statistics(prompt_tokens=len(tokens))
+    def _answers(
+        self, prompts: Sequence[ArrayLike], max_tokens: int | None, end_ids: Collection[int] | None, sampling: Sampling
+    ) -> list[Iterator[int]]:
+        tokens = [token_array(prompt, self.model.config.vocab_size).tolist() for prompt in prompts]
+        self._require_room(0, max(map(len, tokens)))
+        limit = None if max_tokens is None else whole("max_tokens", max_tokens, least=0)
+        ends = self.model.end_ids if end_ids is None else end_ids
+        generation = Generation(tokens, limit, partial(Sampler, **sampling), ends, self.context, self.slots)
+        return [self._answer(generation, sequence) for sequence in generation.sequences]
+
+    def _answer(self, generation: Generation, sequence: Continuation) -> Iterator[int]:
+        """No lock is held between its tokens."""
+        self.statistics = generation.statistics
+        for at in count(sequence.prompt_length):
+            with self._lock:
+                while at == len(sequence.tokens) and not sequence.ended_by:
+                    self._advance(generation)
+                if at == len(sequence.tokens):
+                    break
+            yield sequence.tokens[at]
+        if isinstance(sequence.ended_by, RunError):
+            raise sequence.ended_by
+
+    def _advance(self, generation: Generation) -> None:
+        """Feed one prompt, or a token of every sequence. If the cache was used meanwhile, each is fed again."""
         asked = perf_counter()
         self.load()
-        memory = self._narrow.memory
-        while counted.generated_tokens != limit and len(tokens) <= self.context:
-            began = perf_counter()
-            token = sample(self._logits_after(tokens))
-            now = perf_counter()
-            if counted.generated_tokens:
-                counted.decode_steps += 1
-                counted.decode_seconds += now - began
-                counted.decode_bytes += memory.weights_read + memory.state * len(tokens) // self.context
-            else:
-                counted.prompt_seconds, counted.first_token_seconds = now - began, now - asked
-            if token in ends:
-                counted.ended_by = "end token"
-                return
-            tokens.append(token)
-            counted.generated_tokens += 1
-            yield token
-        counted.ended_by = "max_tokens" if counted.generated_tokens == limit else "context"
+        if self._writer is not generation:
+            self._position, self._writer = 0, generation
+            generation.forget_cache()
+        rows, counted = generation.next_rows(), generation.statistics
+        if len(rows) > 1:
+            self._batch.load()
+        began, decoding, filled = perf_counter(), rows[0].answered, sum(len(each.tokens) for each in rows)
+        for sequence, logits in zip(rows, self._logits_after(rows), strict=True):
+            generation.extend(sequence, logits)
+        now = perf_counter()
+        if len(generation.sequences) == 1:
+            self._position = rows[0].cached
+        if decoding:
+            memory = self._narrow.memory
+            counted.decode_steps += len(rows)
+            counted.decode_seconds += now - began
+            counted.decode_bytes += memory.weights_read + memory.state * filled // self.slots
+        else:
+            counted.prompt_seconds += now - began
+            counted.first_token_seconds = counted.first_token_seconds or now - asked
 
-    def _logits_after(self, tokens: list[int]) -> Array:
-        """No lock is held between a generation's tokens. If the cache was used meanwhile, all are fed again."""
-        with self._lock:
-            if self._writer is not tokens:
-                self._position, self._writer = 0, tokens
-            return self._feed(np.array(tokens[self._position :], np.int32))
+    def _logits_after(self, rows: list[Continuation]) -> Iterable[Array]:
+        if len(rows) == 1:
+            (alone,) = rows
+            return [self._feed(np.array(alone.tokens[alone.cached :], np.int32), alone.cached, alone.first)]
+        columns = np.array([(each.tokens[-1], each.cached, each.first + each.cached) for each in rows], np.int32).T
+        return self._batch.run(dict(zip(("tokens", "positions", "slots"), columns, strict=True)))["logits"]
 
-    def _feed(self, tokens: Array, all_logits: bool = False) -> Array:
+    def _feed(self, tokens: Array, position: int, first_slot: int = 0, all_logits: bool = False) -> Array:
         self.load()
         widest = max(map(most, self._chunks.values()))
-        places = np.arange(self._position, self._position + len(tokens), dtype=np.int32)
+        places = np.arange(position, position + len(tokens), dtype=np.int32)
         pieces = []
         for start in range(0, len(tokens), widest):
             chunk, at = tokens[start : start + widest], places[start : start + widest]
             runner = self._narrow if len(chunk) == 1 else self._every_row if all_logits else self.plans["wide"]
-            pieces.append(runner.run({"tokens": chunk, "positions": at, "slots": at})["logits"])
+            pieces.append(runner.run({"tokens": chunk, "positions": at, "slots": at + first_slot})["logits"])
         logits: Array = np.concatenate(pieces) if all_logits else pieces[-1][0]
-        self._position += len(tokens)
         return logits
 
-    def _require_room(self, used: int, count: int) -> None:
-        if used + count > self.context:
+    def _require_room(self, used: int, added: int) -> None:
+        if used + added > self.context:
             maximum = self.model.config.max_position_embeddings
             more = f" The model allows a context of up to {maximum}." if maximum > self.context else ""
-            raise RunError(f"the context is full: {used} + {count} tokens do not fit in {self.context}.{more}")
+            raise RunError(f"the context is full: {used} + {added} tokens do not fit in {self.context}.{more}")
 
     @cached_property
     def _every_row(self) -> Plan:
         return self._sharing(self._chunks["wide"], all_logits=True)
 
+    @cached_property
+    def _batch(self) -> Plan:
+        return self._sharing(Rows(2, min(WIDEST_BATCH, self.slots)), all_logits=True)
+
     def _sharing(self, rows: Dim, all_logits: bool = False) -> Plan:
-        return plan(self.model.graph(rows, self.context, all_logits), self._shim, held=self._held, share=self._narrow)
+        graph = self.model.graph(rows, self.context, all_logits, slots=self.slots)
+        return plan(graph, self._shim, held=self._held, share=self._narrow)

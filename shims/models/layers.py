@@ -79,7 +79,7 @@ def cached_attention(
     """Store the rows' keys and values, and attend to the slots that each row sees."""
 
     def stored(name: str, rows: Value) -> Value:
-        cache = s.b.state(f"{s.name}.{name}", (chunk.context, *rows.type.capacity[1:]), role="cache")
+        cache = s.b.state(f"{s.name}.{name}", (chunk.capacity, *rows.type.capacity[1:]), role="cache")
         return s.b.update(cache, s.b.scatter(cache, chunk.slots, rows))
 
     mixed = s.b.attention(queries, stored("keys", keys), stored("values", values), chunk.start, chunk.stop, scale, cap)

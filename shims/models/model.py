@@ -39,7 +39,7 @@ class Model:
         self._checkpoint = checkpoint
         self._network = network_of(checkpoint)
         self._weights = Weights(checkpoint, format)
-        self._network.logits(*self._begin(1, 1))
+        self._network.logits(*self._begin(1, 1, 1))
         self._weights.refuse_untaken()
 
     @property
@@ -64,13 +64,19 @@ class Model:
             raise ShimsError(f"a context of {wanted} is past the maximum of {self.name}, {maximum}")
         return int(wanted)
 
-    def graph(self, rows: Dim = 1, context: int | None = None, all_logits: bool = False) -> TensorGraph:
-        """From `tokens`, `positions` and `slots`, each i32[rows], to the `logits` of the last row or of all."""
+    def graph(
+        self, rows: Dim = 1, context: int | None = None, all_logits: bool = False, *, slots: int | None = None
+    ) -> TensorGraph:
+        """From `tokens`, `positions` and `slots`, each i32[rows], to the `logits` of the last row or of all.
+
+        The cache has as many slots as the context, unless more are asked for.
+        """
         context = self.context(context)
+        slots = context if slots is None else whole("slots", slots, least=context)
         rows = rows if isinstance(rows, Rows) else whole("rows", rows, least=1)
-        if most(rows) > context:
+        if most(rows) > slots:
             raise ShimsError(f"{most(rows)} rows do not fit a context of {context}")
-        s, chunk = self._begin(rows, context)
+        s, chunk = self._begin(rows, context, slots)
         logits = self._network.logits(s, chunk)
         with s.b.scope(logits.name):
             return s.b.build({"logits": logits if all_logits else s.b.last_row(logits)})
@@ -86,15 +92,19 @@ class Model:
         context: int | None = None,
         held: Iterable[str] = (),
         *,
+        slots: int | None = None,
         fallback: Shim | None = None,
         pin: Pins | None = None,
     ) -> Decoder:
-        """Plan the model for a chip. The other arguments are those of `plan`."""
-        return Decoder(self, with_fallback(shim, fallback, pin), self.context(context), held)
+        """Plan the model for a chip. The sequences of a batch share `slots` of cache, by default one context's worth.
 
-    def _begin(self, rows: Dim, context: int) -> tuple[Scope, Chunk]:
+        The other arguments are those of `plan`.
+        """
+        return Decoder(self, with_fallback(shim, fallback, pin), self.context(context), held, slots)
+
+    def _begin(self, rows: Dim, context: int, slots: int) -> tuple[Scope, Chunk]:
         b = GraphBuilder()
-        return Scope(b, self._weights), Chunk.declare(b, rows, context)
+        return Scope(b, self._weights), Chunk.declare(b, rows, context, slots)
 
     def __repr__(self) -> str:
         return f"<Model {self.name}>"

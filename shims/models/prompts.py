@@ -1,13 +1,27 @@
 """From what a caller says to the tokens that a model is fed."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias, TypeGuard
 
 from numerics.errors import ShimsError
 from shims.checkpoints import Tokenizer
 from shims.checkpoints.chat import Messages
 
+Prompt: TypeAlias = str | Messages
 
-def prompt_ids(tokenizer: Tokenizer, prompt: str | Messages, chat: bool, system: str | None) -> list[int]:
+
+def is_batch(prompt: Prompt | Sequence[Prompt]) -> TypeGuard[Sequence[Prompt]]:
+    """A list of texts and conversations is several prompts, whereas a list of messages is one."""
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], str | list | tuple)
+
+
+def is_chat(tokenizer: Tokenizer, prompt: Prompt, chat: bool | None, system: str | None) -> bool:
+    if chat is not None:
+        return chat
+    return tokenizer.has_chat_template or system is not None or not isinstance(prompt, str)
+
+
+def prompt_ids(tokenizer: Tokenizer, prompt: Prompt, chat: bool, system: str | None) -> list[int]:
     """With `chat`, a text is the user's turn in a conversation. Without, it is the start of a text to go on with."""
     if not chat:
         if system is not None or not isinstance(prompt, str):

@@ -1,6 +1,7 @@
 """From logits to the next token."""
 
 import math
+from typing import TypedDict
 
 import numpy as np
 
@@ -10,6 +11,15 @@ from registry.meaning import RunError
 from shims.models.arguments import real, whole
 
 BLOCK = 256
+
+
+class Sampling(TypedDict, total=False):
+    """The arguments of a `Sampler`."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float
+    seed: int | None
 
 
 class Sampler:

@@ -72,12 +72,14 @@ class Chunk:
     start: Value
     stop: Value
     context: int
+    capacity: int
+    """The slots of the cache, of which one sequence takes at most `context`."""
 
     @staticmethod
-    def declare(b: GraphBuilder, rows: Dim, context: int) -> "Chunk":
+    def declare(b: GraphBuilder, rows: Dim, context: int, capacity: int) -> "Chunk":
         tokens, positions, slots = (b.input(name, (rows,), DType.I32) for name in ("tokens", "positions", "slots"))
         with b.scope("spans"):
-            return Chunk(tokens, positions, slots, slots - positions, slots + 1, context)
+            return Chunk(tokens, positions, slots, slots - positions, slots + 1, context, capacity)
 
     def within(self, window: int | None) -> "Chunk":
         """The same rows, each seeing only the last `window` slots, its own among them."""

@@ -1,12 +1,17 @@
 """How fast a generation went."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
+
+Ending: TypeAlias = Literal["end token", "max_tokens", "context"]
 
 
 @dataclass
 class Statistics:
-    """Seconds count the decoder's own work, sampling included, and not the caller's between tokens."""
+    """Seconds count the decoder's own work, sampling included, and not the caller's between tokens.
+
+    Counts are totals over the prompts of a batch.
+    """
 
     prompt_tokens: int = 0
     prompt_seconds: float = 0
@@ -14,12 +19,12 @@ class Statistics:
     """The prompt's time, and that of loading the plans if they were not yet loaded."""
     generated_tokens: int = 0
     decode_steps: int = 0
-    """Runs of the narrow plan. The first token comes from the prompt's logits, and takes none."""
+    """Generated tokens that were fed back. The first token comes from the prompt's logits, and takes no step."""
     decode_seconds: float = 0
     decode_bytes: int = 0
-    """Of the weights, and of the filled part of the cache, that those runs read."""
-    ended_by: Literal["end token", "max_tokens", "context"] | None = None
-    """`None` while the generation is unfinished."""
+    """Of the weights, and of the filled part of the cache, that those steps read."""
+    ended_by: Ending | None = None
+    """`None` while the generation is unfinished. Of a batch, what ended the last answer."""
 
     @property
     def prompt_tokens_per_second(self) -> float:

@@ -57,6 +57,11 @@ class CpuLink(HostLink):
             return []
         return [replace(launch, target=self.target) for launch in self._launches(op, at)]
 
+    def _schedule(self, form: GemvForm, quantized: bool) -> lower_products.Schedule:
+        if self.lane.on_tensor_cores(form) if quantized else form.rows > GEMV_ROWS:
+            return "tile"
+        return "batch" if self.lane.batch and form.rows > GEMV_ROWS else "gemv"
+
     def _launches(self, op: Op, at: Site) -> list[KernelLaunch]:
         if isinstance(op, ops.Elementwise | ops.Activate | ops.Chain):
             return lower_general.elementwise(op, at)
@@ -68,8 +73,7 @@ class CpuLink(HostLink):
             case ops.Linear() | ops.LinearEpilogue() | ops.MergedLinear() | ops.GatedLinear():
                 if (form := form_of(op)) is None:
                     return lower_general.matmul(op, at)
-                tiled = self.lane.on_tensor_cores(form) if op.x.type.quant else form.rows > GEMV_ROWS
-                return lower_products.product(op, at, form, tiled)
+                return lower_products.product(op, at, form, self._schedule(form, quantized=bool(op.x.type.quant)))
             case ops.MatMul():
                 return lower_general.matmul(op, at)
             case ops.Gather():

@@ -1,7 +1,7 @@
 """Launches for the ops that read packed weights."""
 
 from math import prod
-from typing import cast
+from typing import Literal, TypeAlias, cast
 
 from registry import ops
 from shims.chips.lane.cpu.chains import activation_routine
@@ -14,6 +14,9 @@ from shims.planner.arena import aligned
 from shims.protocol import Placed, Site
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.target import Static
+
+Schedule: TypeAlias = Literal["gemv", "tile", "batch"]
+"""Rows go one at a time, or else several share each load of the weights."""
 
 CHUNK_WEIGHTS = 32768
 """Weights in a chunk: a few microseconds' reading, so that threads finish a product close together."""
@@ -33,7 +36,10 @@ def _reading(packing: Interleaved) -> Arguments:
 
 
 def product(
-    op: ops.Linear | ops.LinearEpilogue | ops.MergedLinear | ops.GatedLinear, at: Site, form: GemvForm, tiled: bool
+    op: ops.Linear | ops.LinearEpilogue | ops.MergedLinear | ops.GatedLinear,
+    at: Site,
+    form: GemvForm,
+    schedule: Schedule,
 ) -> list[KernelLaunch]:
     x, weights = at.operands[0], at.operands[1 : 1 + len(weights_of(op))]
     packing = cast(Interleaved, weights[0].layout)
@@ -57,7 +63,7 @@ def product(
         "span": span,
         "bands": bands,
         "sums": scheme,
-        "tile": Static(products.TILE if tiled else 1),
+        "tile": Static(1 if schedule == "gemv" else products.TILE),
     }
     widths = [out.type.capacity[-1] for out in at.results]
     if isinstance(op, ops.GatedLinear):
@@ -72,8 +78,9 @@ def product(
             for weight, bias, out, n in zip(weights, biases, at.results, widths, strict=True)
         ]
         arguments["matrices"] = (*matrices, *matrices[:1] * (-len(matrices) % MATRICES))
-        arguments["residual"] = optional(at, getattr(op, "residual", None), op.x)
-    label = f"{'gated_' if gated else ''}{'tile' if tiled else 'gemv'}[{form.format} {scheme.__name__}]"
+        has_residual = isinstance(op, ops.LinearEpilogue) and op.residual is not None
+        arguments["residual"] = at.operands[-1] if has_residual else Pointer(None, op.x.type.dtype)
+    label = f"{'gated_' if gated else ''}{schedule}[{form.format} {scheme.__name__}]"
     return [KernelLaunch(kernel, arguments, bands * sum(-(-n // span) for n in widths), label=label)]
 
 
