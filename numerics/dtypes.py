@@ -35,7 +35,7 @@ class DType(StrEnum):
             return DType(spec)
         try:
             return _OURS[np.dtype(spec).name]
-        except (KeyError, TypeError):
+        except (KeyError, TypeError, ValueError, SyntaxError):
             raise ShimsError(unknown("dtype", str(spec), DType)) from None
 
     @property

@@ -69,6 +69,8 @@ class GraphBuilder:
         """Make `value` what `state` holds in the next run, and return it."""
         if not isinstance(state, State) or state in self._updates:
             raise GraphError(f"{state!r} is not a state, or has been updated already")
+        if not isinstance(value, Node):
+            raise GraphError(f"the next value of {state.key!r} must be a value of the graph, not {value!r:.60}")
         self._updates[state] = value
         return value
 
@@ -99,6 +101,7 @@ class GraphBuilder:
 
     def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
         """One size may be -1. It may stand for the run-time row count."""
+        shape = as_shape(shape, least=-1)
         have, known = (prod(d for d in dims if not isinstance(d, Rows) and d != -1) for dims in (_shape(x), shape))
         if list(shape).count(-1) == 1 and known:
             rest = next((dim for dim in _shape(x) if isinstance(dim, Rows) and dim not in shape), have // known)
@@ -110,6 +113,8 @@ class GraphBuilder:
 
     def slice(self, x: Value, axis: int, start: int | None = None, stop: int | None = None, step: int = 1) -> Value:
         """As Python's `start:stop:step` on one axis."""
+        if not all(isinstance(edge, int | np.integer) for edge in (axis, start or 0, stop or 0, step)):
+            raise GraphError(f"slice: axis and bounds are integers, not {axis!r} and {start!r}:{stop!r}:{step!r}")
         axis = _axis(x, axis)
         size = prod(map(most, _shape(x)[axis : axis + 1]))
         return ops.Slice(x, axis, *slice(start, stop, step or 1).indices(size)[:2], step)
@@ -136,10 +141,10 @@ class GraphBuilder:
         return ops.Softmax(x, _axis(x, axis))
 
     def rms_norm(self, x: Value, gain: Value, eps: float = 1e-5) -> Value:
-        return ops.RmsNorm(x, gain, float(eps))
+        return ops.RmsNorm(x, gain, eps)
 
     def layer_norm(self, x: Value, gain: Value, bias: Value, eps: float = 1e-5) -> Value:
-        return ops.LayerNorm(x, gain, bias, float(eps))
+        return ops.LayerNorm(x, gain, bias, eps)
 
     def rotate(self, x: Value, cos: Value, sin: Value) -> Value:
         return ops.Rotate(x, cos, sin)
@@ -159,7 +164,7 @@ class GraphBuilder:
         With a soft `cap`, each score becomes cap * tanh(score / cap).
         """
         width = max(1, prod(map(most, _shape(queries)[-1:])))
-        scale = width**-0.5 if scale is None else float(scale)
+        scale = width**-0.5 if scale is None else scale
         return ops.Attention(queries, keys, values, start, stop, scale, None if cap is None else float(cap))
 
 
@@ -170,4 +175,4 @@ def _shape(x: Value) -> Shape:
 
 def _axis(x: Value, axis: int) -> int:
     rank = len(_shape(x))
-    return axis + rank if -rank <= axis < 0 else axis
+    return axis + rank if isinstance(axis, int | np.integer) and -rank <= axis < 0 else axis

@@ -5,11 +5,12 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Self, TypeAlias, dataclass_transform, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform, get_type_hints
 
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
 from registry.classes import ClassId
+from registry.fields import items, kinds, reader
 from registry.types import GraphError, TensorType
 
 
@@ -46,12 +47,6 @@ def current_name() -> str:
     return _source.get()[0]
 
 
-def _kinds(annotation: object) -> tuple[type, ...]:
-    """What each item of a field so annotated may be."""
-    item = get_args(annotation)[0] if get_origin(annotation) is tuple else annotation
-    return tuple(kind for kind in get_args(item) or [item] if isinstance(kind, type))
-
-
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 class Node:
     """A subclass lists its operands and attributes as fields, and gives its result types in `infer`.
@@ -70,20 +65,27 @@ class Node:
     mnemonic: ClassVar[str]
     __match_args__: ClassVar[tuple[str, ...]]
     _operand_kinds: ClassVar[Mapping[str, tuple[type, ...]]]
+    _readers: ClassVar[Mapping[str, tuple[Callable[[Any], object], str]]]
     __array_ufunc__ = None  # `array * value` must come to us, not build an array of objects
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, eq=False, repr=False)(cls)
         hints = get_type_hints(cls)
-        cls._operand_kinds = {name: kinds for name in cls.__match_args__ if Node in (kinds := _kinds(hints[name]))}
+        cls._operand_kinds = {name: held for name in cls.__match_args__ if Node in (held := kinds(hints[name]))}
+        cls._readers = {name: found for name in cls.__match_args__ if (found := reader(hints[name]))}
         cls.mnemonic = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
 
     def __post_init__(self) -> None:
-        for name, kinds in self._operand_kinds.items():
-            for item in _items(getattr(self, name)):
-                if not isinstance(item, kinds):
+        for name, (read, form) in self._readers.items():
+            try:
+                vars(self)[name] = read(getattr(self, name))
+            except (TypeError, ValueError, OverflowError):
+                raise GraphError(f"{self.mnemonic}: {name} must be {form}, not {getattr(self, name)!r:.60}") from None
+        for name, allowed in self._operand_kinds.items():
+            for item in items(getattr(self, name)):
+                if not isinstance(item, allowed):
                     raise GraphError(f"{self.mnemonic}: {name} must be a value of the graph, not {type(item).__name__}")
-        operands = tuple(item for _, held in self.fields() for item in _items(held) if isinstance(item, Node))
+        operands = tuple(item for _, held in self.fields() for item in items(held) if isinstance(item, Node))
         name, place = _source.get()
         vars(self).update(name=name, place=place, operands=operands)
         types = self.infer()
@@ -267,10 +269,6 @@ def walk(
             path.append(node)
             pending.append(iter(reads(node)))
     return order
-
-
-def _items(held: object) -> tuple[object, ...]:
-    return held if isinstance(held, tuple) else (held,)
 
 
 def _operator(name: str, *operands: Value | float) -> Value:

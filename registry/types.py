@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
 from math import prod
+from numbers import Integral
 from operator import index
 from typing import TypeAlias
 
@@ -24,6 +25,8 @@ class Rows:
     most: int
 
     def __post_init__(self) -> None:
+        if not all(isinstance(count, Integral) for count in (self.least, self.most)):
+            raise GraphError(f"a range of rows takes two integers, not {self.least!r} and {self.most!r}")
         if not 1 <= self.least <= self.most:
             raise GraphError(f"a range of rows needs 1 <= least <= most, not {self.least} to {self.most}")
 
@@ -69,12 +72,12 @@ def show(shape: Shape) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def as_shape(dims: Iterable[Dim]) -> Shape:
+def as_shape(dims: Iterable[Dim], least: int = 0) -> Shape:
     try:
         shape = tuple(dim if isinstance(dim, Rows) else index(dim) for dim in dims)
     except TypeError:
         raise GraphError(f"a shape is a sequence of integers and Rows, not {dims!r}") from None
-    if any(most(dim) < 0 for dim in shape):
+    if any(most(dim) < least for dim in shape):
         raise GraphError(f"the shape {show(shape)} has a negative size")
     return shape
 

@@ -55,6 +55,14 @@ FAULTS = {
     "a multiple of the key heads": lambda b: b.attention(f(1, 3, 4), f(5, 2, 4), f(5, 2, 4), i(1), i(1)),
     "start and stop must be i32[rows]": lambda b: b.attention(f(1, 2, 4), f(5, 2, 4), f(5, 2, 4), i(1), i(2)),
     "add_norm has 2 results": lambda b: -ops.AddNorm(f(2), f(2), f(2), 0.0),
+    "softmax: axis must be an integer, not None": lambda b: b.softmax(f(2), None),
+    "reduce: axis must be an integer, not (0, 1)": lambda b: b.reduce(f(2, 2), "sum", (0, 1)),
+    "rms_norm: eps must be a number": lambda b: b.rms_norm(f(2), f(2), None),
+    "quantize: format must be a QuantFormat": lambda b: ops.Quantize(f(2), "f16"),
+    "a sequence of integers and Rows, not -1": lambda b: b.reshape(f(2, 2), -1),
+    "axis and bounds are integers": lambda b: b.slice(f(4), 0, 1.5),
+    "the next value of 's' must be a value": lambda b: b.update(b.state("s", (2,)), 0),
+    "takes two integers": lambda b: Rows(1, None),
     "has a negative size": lambda b: f(-1),
     "a shape is a sequence of integers": lambda b: f(2.5),
     "needs 1 <= least <= most": lambda b: Rows(0, 4),
@@ -92,3 +100,10 @@ def test_ops_are_frozen_and_compare_by_identity():
 def test_the_union_holds_every_op_that_a_chip_is_asked_about():
     exported = {each for name in ops.__all__ if isinstance(each := getattr(ops, name), type)}
     assert {each for each in exported if issubclass(each, Computed)} - {ops.Transfer} == set(get_args(Op))
+
+
+def test_fields_take_their_plain_form():
+    x = f(2, 3)
+    assert ops.Reshape(x, [6]).shape == (6,)
+    assert ops.Concat([x, x], np.int64(0)).pieces == (x, x)
+    assert ops.Cast(x, "f16").type == ops.Cast(x, np.float16).type == f(2, 3, dtype="f16").type
