@@ -20,6 +20,9 @@ class GemvForm:
     k: int
     format: WeightFormat
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "format", WeightFormat.of(self.format))
+
 
 def stored_format(weight: Value) -> WeightFormat | None:
     match weight:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import assert_never
 
-from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Contract, Kept
+from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Contract
 from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
@@ -48,6 +48,8 @@ class LaneShim:
     def __init__(self, knobs: Knobs | None = None, batch: bool = False, held: Iterable[str] = ()) -> None:
         if not isinstance(knobs, Knobs | None):
             raise ShimsError(f"LaneShim takes Knobs(...), not {type(knobs).__name__}")
+        if batch not in (False, True):
+            raise ShimsError(f"batch is True or False, not {batch!r}; the rules to hold go in held=")
         self.knobs = knobs or Knobs()
         self.batch = batch
         self.held = check_held(as_names(held), [*SHARED, *(own for _, own in self.rules())])
@@ -122,8 +124,8 @@ class LaneShim:
     def numerics(self) -> Contract | None:
         return Contract(
             name=self.knobs.activations.label,
-            cache=Kept(self.knobs.cache_precision),
-            state=Kept(self.knobs.recurrent_state),
+            cache=self.knobs.cache_precision,
+            state=self.knobs.recurrent_state,
             attention=self.attention(self.knobs.activations),
             default=ARITHMETIC,
         )
@@ -145,7 +147,7 @@ class LaneShim:
     @staticmethod
     def attention(activations: Q8MatKind | str) -> AttentionNumerics | None:
         """How attention reads its operands in a chunk wider than the GEMV's rows."""
-        kind = Q8MatKind(activations)
+        kind = Knobs(activations=activations, threads=1).activations
         match kind:
             case Q8MatKind.TWO_PASS_INT8:
                 two, three = (QuantFormat(scale_by="row", words=words) for words in (2, 3))

@@ -2,7 +2,7 @@ import numpy as np
 import pydantic
 import pytest
 
-from shims import ClassId, GraphBuilder, Knobs, LaneShim, PlanError, RunError, ShimsError, plan
+from shims import ClassId, GemvForm, GraphBuilder, Knobs, LaneShim, PlanError, RunError, ShimsError, plan
 from shims.target import host
 
 
@@ -17,6 +17,14 @@ def test_knobs_are_frozen_and_closed():
             Knobs(**wrong)
     with pytest.raises(pydantic.ValidationError):
         Knobs().threads = 1
+
+
+def test_its_choices_take_text():
+    assert LaneShim().on_tensor_cores(GemvForm(rows=8, n=32, k=32, format="q8_0"))
+    with pytest.raises(ShimsError, match="'two_pass_int8', 'int8_act' or 'dequant'"):
+        LaneShim.attention("int4")
+    with pytest.raises(ShimsError, match="go in held="):
+        LaneShim(Knobs(), ["add_norm"])
 
 
 def test_an_unknown_rule_lists_the_shared_ones_and_the_lanes_own():
