@@ -11,7 +11,7 @@ from pathlib import Path
 from numerics.errors import ShimsError, unknown
 
 _REFERENCE = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<attribute>\w+(\.\w+)*)")
-_NOT_THEIRS = {"numerics", "registry", "shims", "numpy", "pydantic", "importlib", "contextlib"}
+_NOT_THEIRS = {"numerics", "registry", "shims", "numpy", "pydantic", "importlib", "contextlib", "functools"}
 
 
 def is_reference(text: str) -> bool:

@@ -10,13 +10,12 @@ from importlib import resources
 import numpy as np
 
 from numerics.dtypes import Array, DType
-from numerics.errors import ShimsError
+from numerics.errors import ShimsError, whole
 from numerics.formats import WeightFormat
 from registry.graph import TensorGraph
 from registry.node import Constant, Node, named
 from registry.ops import Linear, Reshape
 from shims.importing import blamed, imported, is_reference
-from shims.models.arguments import whole
 from shims.models.model import Model, load
 from shims.models.weights import encodable, reencoded
 from shims.planner.chip import as_names

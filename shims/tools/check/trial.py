@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array
-from numerics.errors import ShimsError
+from numerics.errors import ShimsError, whole
 from registry.graph import TensorGraph
 from registry.types import most
-from shims.models.arguments import whole
 from shims.models.decoder import Decoder
 from shims.models.model import Model
 from shims.models.subject import GraphSubject, sample_tokens

@@ -7,11 +7,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import TypeAlias
 
-from numerics.errors import ShimsError, unknown
+from numerics.errors import ShimsError, unknown, whole
 from registry.classes import ClassId
 from registry.graph import TensorGraph
 from shims import progress
-from shims.models.arguments import whole
 from shims.models.model import Model
 from shims.models.subject import GraphSubject, ModelSubject, Subject
 from shims.planner.chip import Chip, as_names

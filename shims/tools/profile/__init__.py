@@ -6,10 +6,10 @@ from typing import Literal
 from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array
+from numerics.errors import whole
 from registry.graph import TensorGraph
 from registry.text import printable
 from shims import progress
-from shims.models.arguments import whole
 from shims.models.model import Model
 from shims.planner.chip import Chip
 from shims.planner.compile import Step
