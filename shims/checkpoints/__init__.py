@@ -6,11 +6,11 @@ from pathlib import Path
 from shims.checkpoints import hub
 from shims.checkpoints.checkpoint import Checkpoint
 from shims.checkpoints.errors import CheckpointError, reading
-from shims.checkpoints.folder import open_folder
+from shims.checkpoints.folder import lone_config, open_folder, read_config
 from shims.checkpoints.gguf import open_gguf
 from shims.checkpoints.tokenizer import Tokenizer
 
-__all__ = ["Checkpoint", "CheckpointError", "Tokenizer", "open_checkpoint"]
+__all__ = ["Checkpoint", "CheckpointError", "Tokenizer", "open_checkpoint", "open_config"]
 
 
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
@@ -19,14 +19,31 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     Any part of a sharded or split checkpoint stands for the whole. Only headers are read.
     """
     name = os.fspath(source)
-    if not name:
-        raise CheckpointError("no model was named. Give a folder, a GGUF file or a hub id.")
     with reading(name):
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
-        if not path.exists():
-            if not (isinstance(source, str) and hub.is_id(source)):
-                raise CheckpointError(f"{name}: no such file or folder. A hub id has the form owner/repo.")
-            path = hub.fetch(name)
+        path = _found(source)
         if path.is_dir() or path.suffix == ".safetensors":
             return open_folder(name, path)
         return open_gguf(name, path)
+
+
+def open_config(source: str | os.PathLike[str]) -> Checkpoint | None:
+    """A checkpoint with no tensors, from a JSON file, a folder with no weights or `owner/repo/config.json`."""
+    name = os.fspath(source)
+    with reading(name):
+        file = lone_config(_found(source) if name.endswith(".json") else _local(name)) if name else None
+        return None if file is None else Checkpoint(name, read_config(file), {})
+
+
+def _local(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
+
+
+def _found(source: str | os.PathLike[str]) -> Path:
+    name = os.fspath(source)
+    if not name:
+        raise CheckpointError("no model was named. Give a folder, a GGUF file or a hub id.")
+    if (path := _local(name)).exists():
+        return path
+    if not (isinstance(source, str) and hub.is_id(source)):
+        raise CheckpointError(f"{name}: no such file or folder. A hub id has the form owner/repo.")
+    return hub.fetch(name)

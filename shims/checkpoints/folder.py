@@ -58,10 +58,22 @@ def open_folder(name: str, path: Path) -> Checkpoint:
     if not (folder / CONFIG).exists():
         raise CheckpointError(f"{folder}: no {CONFIG} beside the weights")
     tokenizer = cache(lambda: _tokenizer(folder))
-    config = _with_plain_rope(read_json(folder / CONFIG))
+    config = read_config(folder / CONFIG)
     if config.get("model_type") == "gpt2":
         tensors = gpt2.regular(tensors)
     return Checkpoint(name, config, tensors, tokenizer, lambda: _end_ids(folder, tokenizer()))
+
+
+def lone_config(path: Path) -> Path | None:
+    """The JSON file that `path` is, or the config.json of a folder that has no weights."""
+    if not path.is_dir():
+        return path if path.suffix == ".json" and path.exists() else None
+    has_weights = any(file.suffix in (".safetensors", ".gguf") for file in path.iterdir())
+    return path / CONFIG if (path / CONFIG).exists() and not has_weights else None
+
+
+def read_config(path: Path) -> dict[str, object]:
+    return _with_plain_rope(read_json(path))
 
 
 def unindexed_weights(source: object, files: Collection[str]) -> list[str]:

@@ -10,7 +10,7 @@ from shims.checkpoints.files import parts
 from shims.checkpoints.folder import CONFIG, INDEX, OPTIONAL, unindexed_weights
 from shims.checkpoints.safetensors import read_index
 
-_ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<repo>\w[\w.-]*)(/(?P<file>(\w[^/]*/)*[^/]+\.gguf))?", re.ASCII)
+_ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<repo>\w[\w.-]*)(/(?P<file>(\w[^/]*/)*[^/]+\.gguf|config\.json))?", re.ASCII)
 
 
 def is_id(source: str) -> bool:
@@ -24,17 +24,17 @@ def is_id(source: str) -> bool:
 
 
 def fetch(source: str) -> Path:
-    """The folder or GGUF file that a hub id names, downloaded if need be."""
+    """The folder, GGUF file or config.json that a hub id names, downloaded if need be."""
     owner, name, *rest = source.split("/", 2)
-    repo, gguf = f"{owner}/{name}", "".join(rest)
+    repo, only = f"{owner}/{name}", "".join(rest)
     cached = _cached_snapshot(repo)
-    if cached is None or not _has_weights(cached, gguf):
-        return _download(source, repo, gguf) / gguf
-    if not gguf and not all((cached / file).exists() or _absence(cached, file).exists() for file in OPTIONAL):
+    if cached is None or not _has_weights(cached, only):
+        return _download(source, repo, only) / only
+    if not only and not all((cached / file).exists() or _absence(cached, file).exists() for file in OPTIONAL):
         # Another program may have fetched the weights alone. Out of reach of the hub, they are still of use.
         with suppress(CheckpointError):
-            return _download(source, repo, gguf)
-    return cached / gguf
+            return _download(source, repo, only)
+    return cached / only
 
 
 def _cached_snapshot(repo: str) -> Path | None:
@@ -53,9 +53,9 @@ def _absence(snapshot: Path, file: str) -> Path:
     return snapshot.parents[1] / ".no_exist" / snapshot.name / file
 
 
-def _has_weights(snapshot: Path, gguf: str) -> bool:
+def _has_weights(snapshot: Path, only: str) -> bool:
     try:
-        needed = parts(gguf) if gguf else [CONFIG, *_shards(snapshot, snapshot, [f.name for f in snapshot.iterdir()])]
+        needed = parts(only) if only else [CONFIG, *_shards(snapshot, snapshot, [f.name for f in snapshot.iterdir()])]
     except (CheckpointError, OSError):
         return False
     return all((snapshot / file).exists() for file in needed)
@@ -65,7 +65,7 @@ def _shards(source: object, snapshot: Path, files: Collection[str]) -> list[str]
     return sorted(set(read_index(snapshot / INDEX).values())) if INDEX in files else unindexed_weights(source, files)
 
 
-def _download(source: str, repo: str, gguf: str) -> Path:
+def _download(source: str, repo: str, only: str) -> Path:
     """Fetch what the cache lacks, under the library's progress bars, and give the snapshot's folder."""
     from huggingface_hub import hf_hub_download, model_info
 
@@ -79,8 +79,8 @@ def _download(source: str, repo: str, gguf: str) -> Path:
         with library_call(f"{repo}: could not download {file}"):
             return Path(hf_hub_download(repo, file)).parents[file.count("/")]
 
-    if gguf:
-        return [get(part) for part in parts(gguf)][-1]
+    if only:
+        return [get(part) for part in parts(only)][-1]
     snapshot = get(CONFIG)
     for file in *OPTIONAL, INDEX:
         if file in files:

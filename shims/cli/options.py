@@ -14,7 +14,8 @@ from shims.protocol import Shim
 DEFAULT_CHIP = "lane"
 
 Source: TypeAlias = Annotated[
-    str, Argument(metavar="MODEL", help="A hub id, a folder, a GGUF file, or module:function returning a graph.")
+    str,
+    Argument(metavar="MODEL", help="A hub id, folder, GGUF file or config.json, or module:function returning a graph."),
 ]
 Chip: TypeAlias = Annotated[str, Option("--chip", metavar="CHIP", help="A registered name, or module:attribute.")]
 Knob: TypeAlias = Annotated[
@@ -36,7 +37,11 @@ Pin: TypeAlias = Annotated[
 ]
 Weights: TypeAlias = Annotated[
     str | None,
-    Option("--weights", metavar="FORMAT", help="Store the matrices as q8_0, q4_0, f16, bf16 or f32, not as they come."),
+    Option(
+        "--weights",
+        metavar="FORMAT",
+        help="Store the matrices as q8_0, q4_0, f16, bf16 or f32. A config alone takes any format.",
+    ),
 ]
 RowCount: TypeAlias = Annotated[int | None, Option("--rows", metavar="N", help="The number of rows in one run.")]
 Context: TypeAlias = Annotated[

@@ -1,6 +1,7 @@
 """A checkpoint's tensors, in the formats in which they will run."""
 
 from collections.abc import Callable
+from typing import NoReturn
 
 from numerics.dtypes import Array, DType
 from numerics.formats import WeightFormat
@@ -12,6 +13,11 @@ from shims.checkpoints import Checkpoint, CheckpointError
 DERIVED = "rotary_emb.inv_freq"
 """Old checkpoints store this table, which follows from the config."""
 
+MOST_ASSUMED = 100_000
+"""With no file to run out of, only this ends a config that asks for a billion layers."""
+
+_STATED = {"float16": WeightFormat.F16, "bfloat16": WeightFormat.BF16}
+
 
 def encodable(name: str) -> WeightFormat:
     format = WeightFormat.of(name)
@@ -21,9 +27,11 @@ def encodable(name: str) -> WeightFormat:
 
 def reencoded(tensor: Tensor, format: WeightFormat | None) -> Tensor:
     """A matrix in `format`, if its rows hold whole blocks. Anything else stays as it is stored."""
-    if format is None or len(tensor.shape) != 2 or tensor.width % format.block:
-        return tensor
-    return tensor.encoded(format)
+    return tensor.encoded(format) if format and _takes(tensor.shape, format) else tensor
+
+
+def _takes(shape: tuple[int, ...], format: WeightFormat) -> bool:
+    return len(shape) == 2 and shape[1] % format.block == 0
 
 
 class Weights:
@@ -57,5 +65,23 @@ class Weights:
             more = f" and {len(left) - 4} more" if len(left) > 4 else ""
             raise self._error(f"the config leaves no use for {printable(', '.join(left[:4]))}{more}")
 
+    def require_values(self) -> None:
+        """Fail unless the weights can be read."""
+
     def _error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self._checkpoint.name}: {cause}")
+
+
+class AssumedWeights(Weights):
+    """For a config alone: each tensor that is asked for has a shape and a format, and no values."""
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if len(self._taken) > MOST_ASSUMED:
+            raise self._error(f"the config asks for more than {MOST_ASSUMED:,} tensors")
+        config = self._checkpoint.config
+        stated = _STATED.get(str(config.get("dtype") or config.get("torch_dtype")), WeightFormat.F32)
+        format = self._format if self._format and _takes(shape, self._format) else stated
+        return self._taken.setdefault(name, Tensor(shape, format, lambda start, stop: self.require_values()))
+
+    def require_values(self) -> NoReturn:
+        raise self._error("a config with no safetensors weights can be planned (shims plan, shims why), but not run")

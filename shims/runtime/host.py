@@ -1,5 +1,7 @@
 """The host as a device: memory in this process, and launches on its threads."""
 
+import mmap
+import sys
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from math import lcm
@@ -16,6 +18,9 @@ from shims.runtime.launches import NativeLaunch, PythonLaunch
 from shims.runtime.machine import usable_memory
 
 ALIGNMENT = 64
+
+NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+"""MAP_NORESERVE, which Python names only from 3.13."""
 
 
 class Stretch(NamedTuple):
@@ -35,6 +40,14 @@ class Stretch(NamedTuple):
         return Stretch(index, run, timed)
 
 
+def _zeros(nbytes: int) -> Bytes:
+    """Past the machine's memory, addresses alone: `why` can bind launches to them, and loading has refused by then."""
+    try:
+        return np.zeros(nbytes, np.uint8)
+    except MemoryError:
+        return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | NO_RESERVE), np.uint8)
+
+
 class HostDevice:
     """Runs `KernelLaunch`, `CLaunch` and `PythonLaunch`. Neighbouring native launches replay without the GIL."""
 
@@ -52,8 +65,8 @@ class HostDevice:
 
     def allocate(self, region: Region) -> None:
         try:
-            block = np.zeros(region.nbytes + self._alignment, np.uint8)
-        except MemoryError:
+            block = _zeros(region.nbytes + self._alignment)
+        except (OSError, OverflowError):
             raise RunError(f"out of memory: cannot allocate {region.nbytes:,} bytes for {region.name}") from None
         self._memory[region] = block[-block.ctypes.data % self._alignment :][: region.nbytes]
 

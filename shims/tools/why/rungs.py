@@ -24,6 +24,8 @@ class Stop(NamedTuple):
 
 
 UNMEASURED = Stop("measurement", "unmeasured", "it builds; its speed and its numbers were not measured")
+BUILT_TOGETHER = 16
+"""Steps. Each may have a cache of its own, and a deep model's caches add up."""
 
 
 @dataclass
@@ -80,7 +82,8 @@ def climb(alike: Alike, found: Survey) -> Stop:
     if not lowers:
         return Stop("dispatch", "emulated", f"the chip takes {op.cls.name} but has no kernel for it, so it is emulated")
     try:
-        _build(alike.steps, found)
+        for first in range(0, len(alike.steps), BUILT_TOGETHER):
+            _build(alike.steps[first : first + BUILT_TOGETHER], found)
     except ShimsError as error:
         return Stop("kernel", "failed", str(error))
     return UNMEASURED
