@@ -3,8 +3,9 @@
 from enum import StrEnum
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from numerics.settings import Choice, Settings, choice
 from shims.runtime.machine import usable_cores
 
 
@@ -20,12 +21,10 @@ class Q8MatKind(StrEnum):
         return self.name.title().replace("_", "")
 
 
-class Knobs(BaseModel):
+class Knobs(Settings):
     """The lane on this machine's CPU."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    activations: Q8MatKind = Field(default=Q8MatKind.TWO_PASS_INT8, description="two int8 words, one, or f32")
+    activations: Choice[Q8MatKind] = choice(Q8MatKind.TWO_PASS_INT8, "two int8 words, one, or f32")
     cache_precision: Literal["f16", "f32", "e4m3"] = Field(default="f16", description="how keys and values are kept")
     recurrent_state: Literal["f32", "bf16"] = Field(default="f32", description="how recurrent state is kept")
     fuse_quant: bool = Field(default=True, description="quantize in the epilogue of the op that made the values")
