@@ -145,3 +145,11 @@ def test_lowering_obeys_the_lanes_choices(group, tiles):
     group = 5
     with pytest.raises(ShimsError, match="8, 16 or 32"):
         product(Choosy(), weights, 7)
+
+
+def test_a_weight_that_is_also_the_residual_is_read_in_both_packings():
+    b, weight = GraphBuilder(), np.arange(32.0 * 32).reshape(32, 32)
+    w = b.constant(weight)
+    made = plan(b.build({"y": b.linear(b.input("x", (32, 32)), w) + w}), LaneShim())
+    assert [launch.name for launch in made.launches] == ["linear_epilogue"]
+    np.testing.assert_array_equal(made.run({"x": np.eye(32)})["y"], weight.T + weight)
