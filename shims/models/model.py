@@ -8,13 +8,13 @@ from numerics.formats import WeightFormat
 from registry.builder import GraphBuilder
 from registry.graph import TensorGraph
 from registry.types import Dim, Rows, most
-from shims.checkpoints import Checkpoint, Tokenizer, open_checkpoint
+from shims.checkpoints import Checkpoint, Tokenizer, open_checkpoint, open_config
 from shims.models.architectures import network_of
 from shims.models.arguments import whole
 from shims.models.config import Config
 from shims.models.decoder import Decoder
 from shims.models.scope import Chunk, Scope
-from shims.models.weights import Weights, encodable
+from shims.models.weights import AssumedWeights, Weights
 from shims.planner.split import Pins, with_fallback
 from shims.protocol import Shim
 
@@ -26,19 +26,25 @@ def load(source: str | os.PathLike[str], weights: str | None = None) -> "Model":
     """A model from a hub id, a safetensors folder or a GGUF file. No weight is read until a plan needs it.
 
     `weights` names a format for the matrices, such as `"q8_0"`; `None` keeps the stored ones.
+    A config.json alone gives a model that can be planned, in any format, but not run.
     """
-    format = None if weights is None else encodable(weights)
-    return Model(open_checkpoint(source), format)
+    format = None if weights is None else WeightFormat.of(weights)
+    if config := open_config(source):
+        return Model(config, AssumedWeights(config, format))
+    if format:
+        format.check_encodable(format.block)
+    checkpoint = open_checkpoint(source)
+    return Model(checkpoint, Weights(checkpoint, format))
 
 
 class Model:
     """A checkpoint whose config and tensors are known to make a whole model."""
 
-    def __init__(self, checkpoint: Checkpoint, format: WeightFormat | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
         self.name = checkpoint.name
         self._checkpoint = checkpoint
         self._network = network_of(checkpoint)
-        self._weights = Weights(checkpoint, format)
+        self._weights = weights
         self._network.logits(*self._begin(1, 1, 1))
         self._weights.refuse_untaken()
 
@@ -100,6 +106,7 @@ class Model:
 
         The other arguments are those of `plan`.
         """
+        self._weights.require_values()
         return Decoder(self, with_fallback(shim, fallback, pin), self.context(context), held, slots)
 
     def _begin(self, rows: Dim, context: int, slots: int) -> tuple[Scope, Chunk]:
