@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array
 from numerics.errors import ShimsError
-from numerics.errors import whole as whole
 from registry.meaning import RunError
 
 

@@ -3,14 +3,13 @@
 import os
 from collections.abc import Iterable
 
-from numerics.errors import ShimsError
+from numerics.errors import ShimsError, whole
 from numerics.formats import WeightFormat
 from registry.builder import GraphBuilder
 from registry.graph import TensorGraph
 from registry.types import Dim, Rows, most
 from shims.checkpoints import Checkpoint, Tokenizer, open_checkpoint, open_config
 from shims.models.architectures import network_of
-from shims.models.arguments import whole
 from shims.models.config import Config
 from shims.models.decoder import Decoder
 from shims.models.scope import Chunk, Scope

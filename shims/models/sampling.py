@@ -6,9 +6,9 @@ from typing import TypedDict
 import numpy as np
 
 from numerics.dtypes import Array
-from numerics.errors import ShimsError
+from numerics.errors import ShimsError, whole
 from registry.meaning import RunError
-from shims.models.arguments import real, whole
+from shims.models.arguments import real
 
 BLOCK = 256
 
