@@ -135,6 +135,7 @@ CASES = {
     ops.Reduce: lambda d: ops.Reduce(d(3, 33), str(d.rng.choice(["sum", "mean", "max", "min"])), d.rng.integers(2)),
     ops.Linear: lambda d: ops.Linear(d.quantized(3, 32) if d.rng.integers(2) else d(3, 32), d.weight(5, 32)),
     ops.MatMul: lambda d: ops.MatMul(d(2, 1, 3, 17), d(2, 17, 4)),
+    ops.Relayout: lambda d: ops.Relayout(d(3, 4), "tiled"),
     ops.Reshape: lambda d: ops.Reshape(d(3, 4), (2, 6)),
     ops.Transpose: lambda d: ops.Transpose(d(3, 4), (1, 0)),
     ops.Slice: lambda d: ops.Slice(d.quantized(3, 9), 1, 1, 8, 2),
