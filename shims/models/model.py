@@ -27,6 +27,8 @@ def load(source: str | os.PathLike[str], weights: str | None = None) -> "Model":
     `weights` names a format for the matrices, such as `"q8_0"`; `None` keeps the stored ones.
     A config.json alone gives a model that can be planned, in any format, but not run.
     """
+    if not isinstance(source, str | os.PathLike):
+        raise ShimsError(f"a model is named by a path or a hub id, not {source!r:.60}")
     format = None if weights is None else WeightFormat.of(weights)
     if config := open_config(source):
         return Model(config, AssumedWeights(config, format))

@@ -142,3 +142,8 @@ def test_the_default_context_is_2048_or_the_maximum(tiny, edited):
 def test_sizes_that_make_no_graph(tiny, arguments, message):
     with pytest.raises(ShimsError, match=message):
         load(tiny[0]).graph(**arguments)
+
+
+def test_a_model_is_named_by_text_or_a_path():
+    with pytest.raises(ShimsError, match="a path or a hub id, not None"):
+        load(None)
