@@ -32,12 +32,12 @@ class LaunchTable:
     def __init__(self, launches: Sequence[NativeLaunch], view: View, threads: int) -> None:
         self._launches = tuple(launches)  # and so any ctypes callback among them stays alive
         self._threads = min(threads, max(launch.chunks for launch in launches)) or 1
+        blocks = [argument_block(launch, view) for launch in launches]
         walker = Variant(replay.replay, (DType.I64, int, DType.I64, int, int, int), host())
         variants = [variant(launch) if isinstance(launch, KernelLaunch) else None for launch in launches]
         compiled = addresses([walker, *filter(None, variants)])
         self._walk = Entry(compiled[walker])
 
-        blocks = [argument_block(launch, view) for launch in launches]
         self._arguments = np.array([slot for block in blocks for slot in block], np.int64)
         starts = self._arguments.ctypes.data + 8 * np.cumsum([0, *map(len, blocks[:-1])])
         self._table = np.array(

@@ -195,3 +195,10 @@ def test_cgroup_limits_count(tmp_path, membership, files):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text + "\n")
     assert (usable_cores(tmp_path), usable_memory(tmp_path)) == (1, 4096)
+
+
+@pytest.mark.parametrize("source", [Buffer(Region("bare", 8), 0, 8), None, 1 << 62], ids=["buffer", "none", "huge"])
+def test_an_argument_that_no_kernel_takes_is_named_before_compiling(source):
+    device = HostDevice()
+    with pytest.raises(ShimsError, match="the launch step cannot take the argument"):
+        device.bind([KernelLaunch(step, {"source": source, "out": cells(device), "fails_at": -1})])
