@@ -28,7 +28,8 @@ def knobs() -> Iterator[Run]:
             yield f"isa={isa} activations={kind}", lane, 0, None if kind is Knobs().activations else ROUNDING
     yield "batch", LaneShim(batch=True), 0, [*ROUNDING, ClassId.DECODE_ATTENTION, ClassId.ATTENTION_QUANT]
     yield "fuse_quant=false", LaneShim(Knobs(fuse_quant=False)), 0, FUSED
-    yield "cache_precision=f32", LaneShim(Knobs(cache_precision="f32")), 0, CACHED
+    for kept in "f32", "e4m3":
+        yield f"cache_precision={kept}", LaneShim(Knobs(cache_precision=kept)), 0, CACHED
     yield "recurrent_state=bf16", LaneShim(Knobs(recurrent_state="bf16")), 0, CACHED
     for threads in 1, 3:
         yield f"threads={threads}", LaneShim(Knobs(threads=threads)), 0, list(ClassId)
