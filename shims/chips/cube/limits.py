@@ -33,9 +33,11 @@ def product(op: Op, knobs: CubeKnobs) -> str | None:
     for name, side in ("k", k), ("n", n):
         if side < knobs.least_side:
             return f"{name} is {side}, and the cube unit needs at least {knobs.least_side} (least_side)"
-    if product_form(op, knobs) == CODES and k * CODES.top**2 >= 2 ** (knobs.accumulator_bits - 1):
+    if product_form(op, knobs) != CODES:
+        return None
+    if k * CODES.top**2 >= 2 ** (knobs.accumulator_bits - 1):
         return f"a sum of {k} int8 products may overflow {knobs.accumulator_bits} bits (accumulator_bits)"
-    return None
+    return whole_row(op, knobs)  # the vector unit must make its codes
 
 
 def table(value: Value, knobs: CubeKnobs) -> str | None:

@@ -51,6 +51,7 @@ def negation(dtype):
         (linear(8, 1), {}, {"least_side": 1}, r"n is 1, .* at least 2 \(least_side\)"),
         (linear(133_145, 2), {"products": "int8"}, {}, r"133145 int8 products may overflow 32 bits"),
         (linear(3, 2), {"products": "int8", "accumulator_bits": 16}, {"products": "int8"}, "overflow 16 bits"),
+        (linear(257, 2), {"products": "int8", "vector_bytes": 1024}, {"vector_bytes": 1024}, "linear.*a row of 257"),
         (negation(np.int64), {}, {"int64": True}, r"no 64-bit arithmetic \(int64\)"),
         (lookup(), {"table_bytes": 1023}, {"table_bytes": 1024}, r"takes 1,024 bytes, .* 1,023 \(table_bytes\)"),
         (
