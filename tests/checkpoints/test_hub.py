@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from shims.checkpoints import CheckpointError, open_checkpoint
+from shims.checkpoints import CheckpointError, open_checkpoint, open_config
 from tests.support.checkpoints import save_llama, write_gguf
 
 
@@ -63,6 +63,13 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
         assert (checkpoint.name, len(checkpoint.tensors), checkpoint.end_ids) == ("owner/repo", 21, {2})
     needed = [*hub.folder.glob("*.json"), *hub.folder.glob("model-*")]
     assert (hub.listings, sorted(hub.downloads)) == (1, sorted(path.name for path in needed))
+
+
+def test_a_config_alone(hub):
+    for _ in range(2):
+        assert open_config("owner/repo/config.json").config["model_type"] == "llama"
+    assert (hub.listings, hub.downloads) == (1, ["config.json"])
+    assert len(open_checkpoint("owner/repo").tensors) == 21
 
 
 def test_a_split_gguf_file(hub):

@@ -113,6 +113,10 @@ def test_every_end_of_text_id_counts(open_gguf):
     assert open_gguf(keys).end_ids == {1, 2, 3}
 
 
+def test_gemmas_end_of_turn_counts_unlisted(open_gguf):
+    assert open_gguf(vocabulary("gpt2", ["a", "<eos>", "<end_of_turn>"], eos_token_id=1)).end_ids == {1, 2}
+
+
 def test_markers_are_whole_tokens_and_only_control_tokens_are_hidden(open_gguf):
     keys = vocabulary("gpt2", ["<end>", "<é tag>", "<c>"], merges=[], token_type=[1, 4, 3], eos_token_id=0)
     ours = open_gguf(keys).tokenizer

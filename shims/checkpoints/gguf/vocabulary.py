@@ -52,7 +52,10 @@ _WORDS = {
 
 
 def end_ids(metadata: Metadata) -> frozenset[int]:
-    ends = (_token_id(metadata, role) for role in ("eos", "eot", "eom"))
+    ends = [_token_id(metadata, role) for role in ("eos", "eot", "eom")]
+    tokens = metadata.array("tokenizer.ggml.tokens", str) or []
+    if "<end_of_turn>" in tokens:  # it ends Gemma's answers, and a file need not list it
+        ends.append(tokens.index("<end_of_turn>"))
     return frozenset(end for end in ends if end is not None)
 
 
