@@ -188,6 +188,9 @@ class LaunchFailed(RunError):
         super().__init__(why)
         self.index = index
 
+    def __reduce__(self) -> tuple[type["LaunchFailed"], tuple[int, str]]:
+        return type(self), (self.index, str(self))
+
 
 class Device(Protocol):
     """Memory, and something that runs launches. It is called by one thread at a time."""

@@ -8,12 +8,12 @@ from typing import cast
 from numerics.contract import EXACT
 from numerics.dtypes import Array, DType
 from registry.meaning import RunError, constant_values
-from registry.node import Constant, Node, Value
+from registry.node import Constant, Value
 from registry.text import printable
 from shims.planner.compile import Schedule, Step
 from shims.planner.feed import Feed
 from shims.planner.load import Residence
-from shims.protocol import Device, LaunchFailed, Layout, Region, Timing
+from shims.protocol import LaunchFailed, Layout, Region, Timing
 
 
 class Executor:
@@ -22,7 +22,8 @@ class Executor:
     def __init__(self, schedule: Schedule, residence: Residence) -> None:
         self.schedule, self._sides = schedule, residence.sides
         for fallback, side in enumerate(self._sides):
-            side.load(regions(schedule, bool(fallback)))
+            with side.using("loading"):
+                side.load(regions(schedule, bool(fallback)))
         self._programs: dict[tuple[Step, ...], object] = {}
         self._singles: dict[tuple[Step, ...], list[object]] = {}
         runs = groupby(schedule.steps, lambda step: (step.site is None, step.op.place.fallback))
@@ -49,10 +50,10 @@ class Executor:
             for step in steps:
                 self._through_host(step, rows)
             return
-        device = self._device(steps[0].op)
         try:
-            device.replay(self._program(steps), rows)
-            device.synchronize()
+            with self._sides[steps[0].op.place.fallback].using(f"replay from {printable(steps[0].name)}") as device:
+                device.replay(self._program(steps), rows)
+                device.synchronize()
         except LaunchFailed as failure:
             raise _named(failure, steps) from failure
 
@@ -87,7 +88,8 @@ class Executor:
         placed = self.schedule.places[value]
         layout = cast(Layout, placed.layout)
         wanted = placed.buffer.part(0, layout.extent(rows))
-        data = self._device(value).download(wanted)
+        with self._sides[value.place.fallback].using("download") as device:
+            data = device.download(wanted)
         if data is None or len(data) != wanted.nbytes:
             raise RunError(f"download() gave {data!r:.60}, not an array of {wanted.nbytes} bytes")
         return layout.unpack(data, rows)
@@ -95,10 +97,8 @@ class Executor:
     def write(self, value: Value, array: Array) -> None:
         placed = self.schedule.places[value]
         data = cast(Layout, placed.layout).pack(array)
-        self._device(value).upload(placed.buffer.part(0, data.nbytes), data)
-
-    def _device(self, node: Node) -> Device:
-        return self._sides[node.place.fallback].device
+        with self._sides[value.place.fallback].using("upload") as device:
+            device.upload(placed.buffer.part(0, data.nbytes), data)
 
     def _through_host(self, step: Step, rows: int) -> None:
         op = step.op
@@ -112,7 +112,7 @@ class Executor:
     def _launch_times(self, steps: tuple[Step, ...], rows: int) -> Sequence[float]:
         launches = [launch for step in steps for launch in step.launches]
         seconds: list[float] = []
-        device = self._device(steps[0].op)
+        device = self._sides[steps[0].op.place.fallback].device
         try:
             if isinstance(device, Timing):
                 seconds += device.replay_timed(self._program(steps), rows)
@@ -134,7 +134,8 @@ class Executor:
     def _program(self, steps: Sequence[Step]) -> object:
         key = tuple(steps)
         if key not in self._programs:
-            self._programs[key] = self._device(steps[0].op).bind([launch for step in steps for launch in step.launches])
+            with self._sides[steps[0].op.place.fallback].using("bind") as device:
+                self._programs[key] = device.bind([launch for step in steps for launch in step.launches])
         return self._programs[key]
 
 

@@ -3,12 +3,13 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property
 
 from numerics.contract import EXACT
-from numerics.errors import whole
+from numerics.errors import ShimsError, whole
 from numerics.tensor import Tensor
 from registry.emulation import Emulator
 from registry.meaning import RunError
@@ -50,6 +51,16 @@ class Residence:
         device = self.chip.having("device", self.chip.ask(self.chip.link.device), Device)
         weakref.finalize(self, _close, device, self._resident, os.getpid())
         return device
+
+    @contextmanager
+    def using(self, purpose: str) -> Iterator[Device]:
+        """The device, so that a fault in its code is reported as the chip's."""
+        try:
+            yield self.device
+        except (ShimsError, MemoryError):
+            raise
+        except Exception as error:
+            raise RunError(f"{self.chip.name}: {purpose} failed: {type(error).__name__}: {error}") from error
 
     def place_state(self, state: State, layout: Layout) -> Placed:
         buffer = Buffer(Region(state.key, layout.nbytes), 0, layout.nbytes)

@@ -200,3 +200,13 @@ def test_explaining_reads_no_weight_and_compiles_nothing(chip, monkeypatch):
     assert list(made.stages) == ["prepare", "partition", "optimize", "compile", "load", "execute"]
     assert all(str(stage) for stage in made.stages.values())
     assert made.memory.weights >= weight.nbytes
+
+
+@pytest.mark.parametrize("method", ["allocate", "upload", "bind", "replay", "download"])
+def test_a_fault_in_a_device_is_reported_as_the_chips(method):
+    def broken(*_):
+        raise KeyError("register 7")
+
+    device = type("Faulty", (HostDevice,), {method: broken})
+    with pytest.raises(RunError, match=r"scripted: .* failed: KeyError: 'register 7'"):
+        planned_with(Products(device=device)).run({"x": X})
