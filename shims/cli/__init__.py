@@ -4,23 +4,27 @@ import gc
 import io
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 
 from numerics.errors import ShimsError
 from registry.text import printable
-from shims.cli import check, chips, conform, new, plan, profile, run, why
 from shims.cli.progress import on_stderr
 
-COMMANDS = (run.run, plan.plan, why.why, check.check, conform.conform, profile.profile, chips.chips, new.new)
+COMMANDS = ("run", "plan", "why", "check", "conform", "profile", "chips", "new")
 
 FAILED, INTERRUPTED = 1, 130
 
-# With no markup mode, nothing that the user typed is ever read as markup.
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in COMMANDS:
-    app.command()(command)
+
+def application(arguments: Sequence[str]) -> typer.Typer:
+    """A subcommand that is named is the only one imported. With no markup mode, nothing typed is read as markup."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_shims)
+    for name in [word for word in arguments[:1] if word in COMMANDS] or COMMANDS:
+        app.command()(getattr(import_module(f"{__name__}.{name}"), name))
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -31,7 +35,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
 def _shims(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
@@ -48,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         try:
             with on_stderr():
-                app(arguments, prog_name="shims")
+                application(sys.argv[1:] if arguments is None else arguments)(arguments, prog_name="shims")
         finally:
             print(end="", flush=True)
     except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """`plan(graph, shim)`, and the plan that it returns."""
 
+import gc
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -80,7 +81,7 @@ def plan(
 
 
 def staged(graph: TensorGraph, chip: Chip, residence: Residence) -> "Plan":
-    with residence.lock:
+    with residence.lock, _collector_paused():
         homes = {key: side is residence.fallback for side in residence.sides for key in side.states}
         while True:  # a state is kept as its own chip says, so once more if any has gone to the fallback
             record: list[Decision] = []
@@ -93,6 +94,18 @@ def staged(graph: TensorGraph, chip: Chip, residence: Residence) -> "Plan":
         schedule = compile_graph(optimized, chip, residence, record)
     graphs = {"prepare": prepared, "partition": partitioned, "optimize": optimized}
     return Plan(chip, graphs, schedule, tuple(record), residence)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects that all stay alive, and the cycle collector would scan them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Plan:
