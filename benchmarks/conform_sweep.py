@@ -15,7 +15,11 @@ from tests.tools.conform.honest import Honest
 Run = tuple[str, Shim, int, Sequence[str] | None]
 """A label, a chip, a seed, and the parts that the setting bears on, if not all."""
 
-ROUNDING = [cls for cls in ClassId if "product" in cls or cls in (ClassId.GATED_QUANT, ClassId.PREFILL_ATTENTION)]
+ROUNDING = [
+    cls
+    for cls in ClassId
+    if "product" in cls or cls in (ClassId.GATED_QUANT, ClassId.PREFILL_ATTENTION, ClassId.EXPANDED_ATTENTION)
+]
 FUSED = [ClassId.NORM_QUANT, ClassId.GATED_QUANT, ClassId.ATTENTION_QUANT, "rules"]
 CACHED = [ClassId.SCATTER, ClassId.ROTATE_WRITE, ClassId.DECODE_ATTENTION]
 

@@ -1,12 +1,14 @@
 """Convert a Hugging Face model to a Q8_0 or Q4_0 GGUF file that llama.cpp loads.
 
-    python benchmarks/make_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct q8_0 smollm2-135m-q8_0.gguf
+    python -m benchmarks.make_gguf HuggingFaceTB/SmolLM2-135M-Instruct q8_0 smollm2-135m-q8_0.gguf
 
 The gguf and safetensors packages do the reading, naming, quantizing and writing, so the result also tests our reader.
 """
 
 import argparse
 import json
+import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +19,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file
 
+from benchmarks import gguf_delta
 from numerics.dtypes import Array
 from numerics.errors import ShimsError
 from shims.checkpoints import hub
@@ -30,16 +33,24 @@ Json: TypeAlias = Mapping[str, Any]
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "mistral": gguf.MODEL_ARCH.LLAMA,
+    "mixtral": gguf.MODEL_ARCH.LLAMA,
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "qwen3_next": gguf.MODEL_ARCH.QWEN3NEXT,
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
     "gemma2": gguf.MODEL_ARCH.GEMMA2,
     "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "deepseek_v2": gguf.MODEL_ARCH.DEEPSEEK2,
+    "deepseek_v3": gguf.MODEL_ARCH.DEEPSEEK2,
     "gpt2": gguf.MODEL_ARCH.GPT2,
 }
+EXPERT = re.compile(r"model\.layers\.(?P<layer>\d+)\.\w+\.experts\.(?P<number>\d+)\.(?P<matrix>\w+)\.weight")
+EXPERT_MATRICES = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down", "w1": "gate", "w3": "up", "w2": "down"}
 
 
 def make_gguf(source: str | Path, format: Literal["q8_0", "q4_0"], path: Path) -> Path:
-    """Matrices take `format`, except that the output head stays Q8_0. Vectors and learned positions stay F32."""
+    """Matrices take `format`, except that the output head stays Q8_0. Vectors, routers and positions stay F32."""
     folder = Path(source)
     if isinstance(source, str) and not folder.exists() and hub.is_id(source):
         folder = hub.fetch(source)
@@ -47,7 +58,7 @@ def make_gguf(source: str | Path, format: Literal["q8_0", "q4_0"], path: Path) -
     head = ("embed_tokens.weight", "wte.weight") if tied else ("lm_head.weight",)
 
     def store(name: str, values: Array) -> tuple[Array, Type]:
-        if values.ndim == 1 or name.endswith("wpe.weight"):
+        if values.ndim != 2 or name.endswith(("shared_expert_gate.weight", "wpe.weight", ".gate.weight")):
             return values, Type.F32
         kind = Type.F16 if values.shape[1] % 32 else Type.Q8_0 if name.endswith(head) else Type[format.upper()]
         return gguf.quantize(values, kind), kind
@@ -81,7 +92,8 @@ def convert(folder: Path, path: Path, store: Store, metadata: Json | None = None
 
 
 def _head_width(config: Json) -> int:
-    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+    stated = config.get("qk_rope_head_dim") or config.get("head_dim")
+    return int(stated or config["hidden_size"] // config["num_attention_heads"])
 
 
 def _add_gpt2_config(writer: gguf.GGUFWriter, config: Json) -> None:
@@ -119,6 +131,49 @@ def _add_gemma_config(writer: gguf.GGUFWriter, config: Json) -> None:
     writer.add_final_logit_softcapping(config.get("final_logit_softcapping") or 0)
 
 
+def _add_mixture_config(writer: gguf.GGUFWriter, config: Json) -> None:
+    writer.add_expert_count(config.get("num_local_experts") or config["num_experts"])
+    writer.add_expert_used_count(config["num_experts_per_tok"])
+    if config["model_type"] in ("qwen3_moe", "qwen3_next"):
+        _require(config, norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])
+        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+
+
+def _add_deepseek_config(writer: gguf.GGUFWriter, config: Json) -> None:
+    third, rank, rotated = config["model_type"] == "deepseek_v3", config["kv_lora_rank"], config["qk_rope_head_dim"]
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    _require(config, rope_interleave=True, rms_norm_eps=1e-6)
+    _require(rope, mscale=rope.get("mscale_all_dim"))
+    writer.add_head_count_kv(1)
+    writer.add_key_length(rank + rotated)
+    writer.add_value_length(rank)
+    writer.add_key_length_mla(config["qk_nope_head_dim"] + rotated)
+    writer.add_value_length_mla(config["v_head_dim"])
+    writer.add_q_lora_rank(config["q_lora_rank"] or 0)
+    writer.add_kv_lora_rank(rank)
+    if rope.get("mscale_all_dim"):
+        writer.add_rope_scaling_yarn_log_mul(rope["mscale_all_dim"] / 10)
+    writer.add_leading_dense_block_count(config["first_k_dense_replace"])
+    writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
+    writer.add_expert_count(config["n_routed_experts"])
+    writer.add_expert_used_count(config["num_experts_per_tok"])
+    writer.add_expert_shared_count(config["n_shared_experts"])
+    writer.add_expert_weights_scale(config["routed_scaling_factor"])
+    writer.add_expert_weights_norm(config["norm_topk_prob"])
+    writer.add_expert_gating_func(gguf.ExpertGatingFuncType["SIGMOID" if third else "SOFTMAX"])
+    if third or config["topk_method"] != "greedy":
+        writer.add_expert_group_count(config["n_group"])
+        writer.add_expert_group_used_count(config["topk_group"])
+
+
+def _add_latent_halves(writer: gguf.GGUFWriter, name: str, rows: Array, kind: Type, config: Json) -> None:
+    """Each head's key rows are transposed. They are left in F32, so as not to be quantized a second time."""
+    by_head = rows.reshape(config["num_attention_heads"], -1, rows.shape[1])
+    keys, values = map(np.ascontiguousarray, np.split(by_head, [config["qk_nope_head_dim"]], axis=1))
+    writer.add_tensor(name.replace("kv_b", "k_b"), np.ascontiguousarray(gguf.dequantize(keys, kind).swapaxes(1, 2)))
+    writer.add_tensor(name.replace("kv_b", "v_b"), values, raw_dtype=kind)
+
+
 def _add_config(writer: gguf.GGUFWriter, config: Json) -> None:
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -126,20 +181,30 @@ def _add_config(writer: gguf.GGUFWriter, config: Json) -> None:
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
-    writer.add_key_length(_head_width(config))
-    writer.add_value_length(_head_width(config))
+    if "kv_lora_rank" in config:
+        _add_deepseek_config(writer, config)
+    else:
+        writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
+        writer.add_key_length(_head_width(config))
+        writer.add_value_length(_head_width(config))
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_dimension_count(_head_width(config))
     _require(config, use_sliding_window=False)
     if config.get("sliding_window") and not config["model_type"].startswith("qwen"):
         writer.add_sliding_window(config["sliding_window"])
     if config["model_type"].startswith("gemma"):
         _add_gemma_config(writer, config)
+    if config["model_type"] in ("mixtral", "qwen3_moe", "qwen3_next"):
+        _add_mixture_config(writer, config)
 
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope = rope.get("full_attention", rope)
-    _require({**config, **rope}, partial_rotary_factor=1)
+    if config["model_type"] in gguf_delta.MODEL_TYPES:
+        rotated = int(_head_width(config) * {**config, **rope}.get("partial_rotary_factor", 0.25))
+        gguf_delta.add_config(writer, config, rotated)
+    else:
+        _require({**config, **rope}, partial_rotary_factor=1)
+        rotated = _head_width(config)
+    writer.add_rope_dimension_count(rotated)
     theta = rope.get("rope_theta") or config.get("rope_theta", 10000.0)
     writer.add_rope_freq_base(theta)
     match scheme := rope.get("rope_type") or rope.get("type") or "default":
@@ -166,12 +231,23 @@ def _llama3_divisors(rope: Json, theta: float, width: int) -> Array:
 def _add_tensors(writer: gguf.GGUFWriter, folder: Path, config: Json, store: Store) -> None:
     architecture = ARCHITECTURES[config["model_type"]]
     names = gguf.get_tensor_name_map(architecture, config.get("num_hidden_layers") or config["n_layer"])
+    experts: dict[str, dict[int, tuple[Array, Type]]] = defaultdict(dict)
     for shard in sorted(folder.glob("*.safetensors")):
         for name, values in load_file(shard).items():
             if name.endswith((".attn.bias", ".attn.masked_bias")):  # GPT-2's causal mask
                 continue
-            if (theirs := names.get_name(name, try_suffixes=(".weight", ".bias"))) is None:
-                raise ShimsError(f"{shard}: GGUF has no name for {name}")
+            if expert := EXPERT.fullmatch(name):
+                stack = f"blk.{expert['layer']}.ffn_{EXPERT_MATRICES[expert['matrix']]}_exps.weight"
+                experts[stack][int(expert["number"])] = store(name, np.asarray(values, np.float32))
+                continue
+            if config["model_type"] in gguf_delta.MODEL_TYPES:
+                if not name.startswith("mtp."):
+                    rows, kind = store(name, np.asarray(values, np.float32))
+                    for piece, its_rows in gguf_delta.tensors(name, rows, config):
+                        writer.add_tensor(_gguf_name(names, shard, piece), its_rows, raw_dtype=kind)
+                continue
+            name = name.replace("e_score_correction_bias", "e_score_correction.bias")
+            theirs = _gguf_name(names, shard, name)
             rows, kind = store(name, np.ascontiguousarray(values.T if ".c_" in name else values, np.float32))
             if config["model_type"].startswith("gemma") and name.endswith("norm.weight"):
                 rows = rows + 1
@@ -179,7 +255,18 @@ def _add_tensors(writer: gguf.GGUFWriter, folder: Path, config: Json, store: Sto
                 # llama.cpp rotates neighbours, where transformers rotates row i of a head with row i + half.
                 half = _head_width(config) // 2
                 rows = rows[np.arange(len(rows)).reshape(-1, 2, half).transpose(0, 2, 1).ravel()]
-            writer.add_tensor(theirs, rows, raw_dtype=kind)
+            if ".kv_b_proj." in name:
+                _add_latent_halves(writer, theirs, rows, kind, config)
+            else:
+                writer.add_tensor(theirs, rows, raw_dtype=kind)
+    for stack, stored in experts.items():
+        writer.add_tensor(stack, np.stack([stored[number][0] for number in sorted(stored)]), raw_dtype=stored[0][1])
+
+
+def _gguf_name(names: gguf.TensorNameMap, shard: Path, name: str) -> str:
+    if (theirs := names.get_name(name, try_suffixes=(".weight", ".bias"))) is None:
+        raise ShimsError(f"{shard}: GGUF has no name for {name}")
+    return theirs
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:

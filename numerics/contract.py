@@ -86,7 +86,7 @@ class Contract(Settings):
     cache: Choice[Kept] = choice(Kept.F32)
     state: Choice[Kept] = choice(Kept.F32)
     attention: AttentionNumerics | None = None
-    """For the class `PREFILL_ATTENTION`; `None` when it reads plain values."""
+    """For the classes `PREFILL_ATTENTION` and `EXPANDED_ATTENTION`; `None` when they read plain values."""
     fused_slack: float = Field(default=1, ge=1)
     """A composite or fused op lies within this many times the bound of its parts."""
     default: Arithmetic = Arithmetic()

@@ -1,6 +1,6 @@
 """A lazy handle on constant data."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from math import prod
@@ -53,6 +53,27 @@ class Tensor:
             return data.reshape(prod(shape[:-1]), prod(shape[-1:])).view(np.uint8)
 
         return Tensor(shape, stored_as(dtype), lambda start, stop: stored()[start:stop])
+
+    @staticmethod
+    def stacked(tensors: Sequence["Tensor"]) -> "Tensor":
+        """Tensors of one shape and format, along a new first axis."""
+        first, each = tensors[0], max(1, tensors[0].rows)
+
+        def read(start: int, stop: int) -> Bytes:
+            tops = range(start - start % each, stop, each)
+            pieces = [tensors[top // each].read(max(start - top, 0), min(stop - top, each)) for top in tops]
+            return np.concatenate(pieces) if pieces else first.read(0, 0)
+
+        return Tensor((len(tensors), *first.shape), first.format, read, tuple(tensors))
+
+    def at(self, index: int) -> "Tensor":
+        """One matrix of a stack."""
+        return self.between(index * self.shape[-2], (index + 1) * self.shape[-2])
+
+    def between(self, first: int, last: int) -> "Tensor":
+        """The rows from `first` up to `last`, as a matrix."""
+        shape, identity = (last - first, self.width), (self, first)
+        return Tensor(shape, self.format, lambda start, stop: self.read(first + start, first + stop), identity)
 
     @property
     def dtype(self) -> DType:

@@ -96,6 +96,14 @@ class GraphBuilder:
         product = ops.Linear(x, weight)
         return product if bias is None else product + bias
 
+    def expert_linear(self, x: Value, weights: Value, chosen: Value) -> Value:
+        """x[rows, k] or x[rows, picks, k] by those of weights[experts, n, k] that chosen[rows, picks] names."""
+        return ops.ExpertLinear(x, weights, chosen)
+
+    def top_k(self, x: Value, k: int) -> Value:
+        """The indices of the `k` largest along the last axis, largest first."""
+        return ops.TopK(x, k)
+
     def matmul(self, a: Value, b: Value) -> Value:
         return ops.MatMul(a, b)
 
@@ -166,6 +174,22 @@ class GraphBuilder:
         width = max(1, prod(map(most, _shape(queries)[-1:])))
         scale = width**-0.5 if scale is None else scale
         return ops.Attention(queries, keys, values, start, stop, scale, None if cap is None else float(cap))
+
+    def latent_attention(
+        self,
+        queries: Value,
+        latents: Value,
+        key_weight: Value,
+        value_weight: Value,
+        start: Value,
+        stop: Value,
+        scale: float,
+    ) -> Value:
+        """As `attention`, with each head's keys and values derived from latents[slots, rank + rotated].
+
+        The weights are [heads * width, rank]. The last `rotated` values of a latent row end the key of every head.
+        """
+        return ops.LatentAttention(queries, latents, key_weight, value_weight, start, stop, scale)
 
 
 def _shape(x: Value) -> Shape:

@@ -22,6 +22,11 @@ class ClassId(StrEnum):
     LAYER_NORM = "layer_norm"
     ROTATION = "rotation"
     ATTENTION = "attention"
+    LATENT_ATTENTION = "latent_attention"
+    TOP_K = "top_k"
+    EXPERT_PRODUCT = "expert_product"
+    CAUSAL_CONV = "causal_conv"
+    GATED_DELTA = "gated_delta"
 
     # Fused classes are built by rules, and mean what their parts mean.
     ADD_NORM = "add_norm"
@@ -33,5 +38,6 @@ class ClassId(StrEnum):
     ROTATE_WRITE = "rotate_write"
     DECODE_ATTENTION = "decode_attention"
     PREFILL_ATTENTION = "prefill_attention"
+    EXPANDED_ATTENTION = "expanded_attention"
     ATTENTION_QUANT = "attention_quant"
     ELEMENTWISE_CHAIN = "elementwise_chain"

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias, assert_never
 
 import numpy as np
@@ -14,6 +14,7 @@ from registry import ops
 from registry.graph import TensorGraph
 from registry.node import Computed, Constant, Node, Pick, Value, walk
 from registry.ops import Op, as_op
+from registry.recurrence import recurrence
 
 Compute: TypeAlias = Callable[[Op, Sequence[Array], int], Sequence[Array]]
 """(op, its operands' values, the row count) to its results' values"""
@@ -49,8 +50,12 @@ def meaning(op: Op, operands: Sequence[Array], rows: int = 1) -> tuple[Array, ..
         return (exact(operands[0][operands[1]], op.type.dtype),)
     if isinstance(op, ops.Linear):
         return (_linear(exact(operands[0], op.type.dtype), np.asarray(operands[1])),)
+    if isinstance(op, ops.ExpertLinear):
+        return (by_experts(_linear, exact(operands[0], op.type.dtype), *operands[1:]),)
     values = [exact(array, operand.type.dtype) for array, operand in zip(operands, op.operands, strict=True)]
     with np.errstate(all="ignore"):
+        if isinstance(op, ops.Recurrent):
+            return recurrence(op, values)
         return (exact(_single(op, values, rows), op.type.dtype),)
 
 
@@ -143,6 +148,10 @@ def _single(op: ops.Base | ops.Composite, operands: Sequence[Array], rows: int) 
             return np.asarray(getattr(x, kind)(axis, keepdims=True)).astype(x.dtype)
         case ops.Linear():
             return _linear(x, operands[1])
+        case ops.ExpertLinear():
+            return by_experts(_linear, *operands)
+        case ops.TopK(_, k):
+            return descending(x)[1][..., :k]
         case ops.MatMul():
             return np.asarray(x @ operands[1])
         case ops.Reshape():
@@ -175,6 +184,8 @@ def _single(op: ops.Base | ops.Composite, operands: Sequence[Array], rows: int) 
         case ops.Rotate():
             (a, b), cos, sin = np.split(x, 2, axis=2), operands[1][:, None], operands[2][:, None]
             return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2)
+        case ops.LatentAttention():
+            return through_parts(op, operands, rows, meaning)[0]
         case ops.Attention():
             return _attention(op, *operands)
         case _:
@@ -188,6 +199,26 @@ def _linear(x: Array, weight: Array) -> Array:
     with np.errstate(all="ignore"):
         for start in range(0, len(weight), step):
             out[..., start : start + step] = x @ np.asarray(weight[start : start + step], np.float64).T
+    return out
+
+
+def descending(x: Array) -> tuple[Array, Array]:
+    """The values with +inf for NaN, and their indices from the largest down."""
+    keys = np.where(np.isnan(x), np.inf, x)
+    return keys, np.argsort(-keys, axis=-1, kind="stable")
+
+
+def routes(chosen: Array, rank: int) -> Iterator[tuple[int, tuple[Array, ...], tuple[Array, ...]]]:
+    """Each expert that is chosen, the vectors that it reads from an x of this rank, and where its results go."""
+    for expert in np.unique(chosen).tolist():
+        places = np.nonzero(chosen == expert)
+        yield expert, places[: rank - 1], places
+
+
+def by_experts(linear: Callable[[Array, Array], Array], x: Array, weights: Array, chosen: Array) -> Array:
+    out = np.empty((*chosen.shape, weights.shape[1]))
+    for expert, read, written in routes(chosen, x.ndim):
+        out[written] = linear(x[read], weights[expert])
     return out
 
 

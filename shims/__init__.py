@@ -25,7 +25,7 @@ from registry.node import Value
 from registry.ops import Op
 from registry.rules.rule import Rewrite, rule
 from registry.types import Dim, GraphError, Rows, TensorType
-from shims.chips.lane import GemvForm, Knobs, LaneShim, Q8MatKind
+from shims.chips.lane import GemvForm, Knobs, LaneShim, Latent, Q8MatKind
 from shims.chips.reference import ReferenceShim
 from shims.models import Decoder, Model, Statistics, load
 from shims.planner.plan import Plan, plan
@@ -141,6 +141,7 @@ __all__ = [
     "KernelLaunch",
     "Knobs",
     "LaneShim",
+    "Latent",
     "Launch",
     "LaunchFailed",
     "Layout",

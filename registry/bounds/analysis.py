@@ -13,7 +13,9 @@ from numerics.rounding import Rounding
 from registry import ops
 from registry.bounds.attention import attention
 from registry.bounds.elementwise import converted, elementwise
+from registry.bounds.mixture import expert_product, top_k
 from registry.bounds.products import product
+from registry.bounds.recurrent import recurrent
 from registry.meaning import constant_values, exact, meaning
 from registry.node import Constant, Node, walk
 from registry.ops import Op, as_op
@@ -30,15 +32,15 @@ def bounds(op: Op, operands: Sequence[Array], rows: int, contract: Contract) -> 
 
 def analyse(op: Op, operands: Sequence[Array], rows: int, contract: Contract) -> tuple[Ball, ...]:
     """The meaning of each result, with its bound."""
-    tiles = contract.attention if isinstance(op, ops.PrefillAttention) else None
+    tiles = contract.attention if isinstance(op, ops.PrefillAttention | ops.ExpandedAttention) else None
     analysis = _Analysis(contract.arithmetic(op.cls), tiles, rows)
     with np.errstate(all="ignore"):
         if isinstance(op, ops.Gather):  # only the rows that are read, since the table may be a whole embedding
             taken = analysis.read(Ball(meaning(op, operands, rows)[0]), op.table.type)
             return (analysis.written(taken, op.type),)
         given = [_given(np.asarray(array), x.type) for array, x in zip(operands, op.operands, strict=True)]
-        results = _through(op, given, analysis.whole) if isinstance(op, ops.Fused) else (analysis.whole(op, given),)
-        slack = contract.fused_slack if isinstance(op, ops.Fused | ops.Composite) else 1
+        results = analysis.results(op, given)
+        slack = contract.fused_slack if isinstance(op, ops.Fused | ops.Composite | ops.Recurrent) else 1
         return results if slack == 1 else tuple(replace(ball, radius=ball.radius * slack) for ball in results)
 
 
@@ -61,6 +63,7 @@ def _through(
         elif isinstance(part := as_op(node), ops.Fused):
             balls.update(zip(part.results, _through(part, [balls[x] for x in part.operands], step), strict=True))
         elif part is not None:
+            assert not isinstance(part, ops.Recurrent), "no op has a recurrent part"
             balls[node] = step(part, [balls[x] for x in part.operands])
     return tuple(balls[part] for part in parts)
 
@@ -85,12 +88,19 @@ class _Analysis:
             return x
         return stored(x if type.quant else stored(x, self.to(self.arithmetic.result)), self.to(type.dtype))
 
+    def results(self, op: Op, operands: Sequence[Ball]) -> tuple[Ball, ...]:
+        if isinstance(op, ops.Recurrent):
+            read = [self.read(ball, x.type) for ball, x in zip(operands[1:], op.operands[1:], strict=True)]
+            out, state = recurrent(op, [operands[0], *read], self.arithmetic)
+            return self.written(out, op.types[0]), state
+        return _through(op, operands, self.whole) if isinstance(op, ops.Fused) else (self.whole(op, operands),)
+
     def whole(self, op: ops.Base | ops.Composite, operands: Sequence[Ball]) -> Ball:
         """An op from memory to memory. Each part of a fused op may be run so."""
         if isinstance(op, ops.Scatter):  # the rows that it does not write are neither read nor rounded
             target, index, rows = operands
             return self.inner(op, [target, index, self.written(self.read(rows, op.rows.type), op.type)])
-        codes = isinstance(op, ops.Linear | ops.MatMul)  # a product's own bound covers their scales
+        codes = isinstance(op, ops.Linear | ops.MatMul | ops.ExpertLinear)  # a product's own bound covers their scales
         pairs = zip(operands, op.operands, strict=True)
         read = [ball if codes and x.type.quant else self.read(ball, x.type) for ball, x in pairs]
         return self.written(self.inner(op, read), op.type)
@@ -110,6 +120,10 @@ class _Analysis:
                 return _reduced(op, value, x, accumulator)
             case ops.Linear() | ops.MatMul():
                 return product(op, value, x, operands[1], accumulator)
+            case ops.ExpertLinear():
+                return expert_product(op, value, x, operands[1], operands[2].value, accumulator)
+            case ops.TopK():
+                return top_k(value, self.written(stored(x, accumulator), replace(op.x.type, quant=None)))
             case ops.Reshape() | ops.Transpose() | ops.Slice() | ops.Concat() | ops.Broadcast() | ops.LastRow():
                 return self._moved(op, value, operands)
             case ops.Copy() | ops.Relayout() | ops.Gather() | ops.Scatter():
@@ -118,6 +132,8 @@ class _Analysis:
                 # The parts hold their constants in the op's dtype, so their value is not quite the meaning.
                 (parts,) = _through(op, operands, self.inner, lambda ball: stored(ball, accumulator))
                 return replace(parts, value=value).widened(np.abs(parts.value - value))
+            case ops.LatentAttention():
+                return _through(op, operands, self.inner)[0]
             case ops.Attention():
                 return attention(op, value, operands, self.arithmetic, self.tiles)
             case _:

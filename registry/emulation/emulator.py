@@ -12,7 +12,8 @@ from numerics.dtypes import Array, DType
 from numerics.rounding import Rounding
 from registry import ops
 from registry.emulation.attention import attention, read_back
-from registry.meaning import constant_values, exact, meaning, through_parts
+from registry.emulation.recurrent import recurrent
+from registry.meaning import by_experts, constant_values, exact, meaning, through_parts
 from registry.node import Constant, Value
 from registry.ops import Op
 from registry.types import TensorType
@@ -57,7 +58,10 @@ class _Unit:
 
     @staticmethod
     def running(op: Op, contract: Contract) -> "_Unit":
-        return _Unit(contract.arithmetic(op.cls), contract.attention if isinstance(op, ops.PrefillAttention) else None)
+        return _Unit(
+            contract.arithmetic(op.cls),
+            contract.attention if isinstance(op, ops.PrefillAttention | ops.ExpandedAttention) else None,
+        )
 
     def to(self, dtype: DType) -> Rounding:
         return Rounding.of(self.arithmetic, dtype)
@@ -92,9 +96,15 @@ class _Unit:
     def step(self, op: Op, operands: Sequence[Array], rows: int) -> tuple[Array, ...]:
         if isinstance(op, ops.Fused | ops.Activate | ops.Softmax | ops.RmsNorm | ops.LayerNorm | ops.Rotate):
             return through_parts(op, operands, rows, self.step)
+        if isinstance(op, ops.LatentAttention):
+            return through_parts(op, operands, rows, self.step)
+        if isinstance(op, ops.Recurrent):
+            return recurrent(op, operands, self.arithmetic, lambda state: self.written(state, op.types[1]))
         return (self._single(op, operands, rows),)
 
-    def _single(self, op: ops.Base | ops.Attention, operands: Sequence[Array], rows: int) -> Array:
+    def _single(
+        self, op: ops.Base | ops.Attention | ops.ExpertLinear | ops.TopK, operands: Sequence[Array], rows: int
+    ) -> Array:
         x, accumulator = operands[0], self.to(self.arithmetic.accumulator)
         if not op.type.dtype.is_float:
             return meaning(op, operands, rows)[0]
@@ -119,11 +129,13 @@ class _Unit:
                 return dot(flat, operands[1].T, accumulator).reshape(op.type.at(rows))
             case ops.MatMul():
                 return dot(x, operands[1], accumulator)
+            case ops.ExpertLinear():
+                return by_experts(lambda vectors, matrix: dot(vectors, matrix.T, accumulator), *operands)
             case ops.Scatter():
                 return meaning(op, [x, operands[1], self.written(operands[2], op.type)], rows)[0]
             case ops.Reshape() | ops.Transpose() | ops.Slice() | ops.Concat() | ops.Broadcast() | ops.LastRow():
                 return meaning(op, operands, rows)[0]
-            case ops.Copy() | ops.Relayout() | ops.Gather() | ops.Reduce():
+            case ops.Copy() | ops.Relayout() | ops.Gather() | ops.Reduce() | ops.TopK():
                 return meaning(op, operands, rows)[0]
             case ops.Attention():
                 return attention(op, operands, self.arithmetic, self.tiles)

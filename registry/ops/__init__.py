@@ -20,7 +20,7 @@ from registry.ops.base import (
     Transfer,
     Transpose,
 )
-from registry.ops.composite import Activate, Attention, Composite, LayerNorm, RmsNorm, Rotate, Softmax
+from registry.ops.composite import Activate, Attention, LayerNorm, RmsNorm, Rotate, Softmax
 from registry.ops.elementwise import (
     Abs,
     Add,
@@ -59,6 +59,9 @@ from registry.ops.fused import (
     PrefillAttention,
     RotateWrite,
 )
+from registry.ops.latent import ExpandedAttention, LatentAttention
+from registry.ops.mixture import ExpertLinear, TopK
+from registry.ops.recurrent import CausalConv, GatedDelta, Recurrent
 
 __all__ = [
     "Abs",
@@ -71,6 +74,7 @@ __all__ = [
     "Base",
     "Broadcast",
     "Cast",
+    "CausalConv",
     "Chain",
     "Composite",
     "Concat",
@@ -82,11 +86,15 @@ __all__ = [
     "Equal",
     "Erf",
     "Exp",
+    "ExpandedAttention",
+    "ExpertLinear",
     "Fused",
+    "GatedDelta",
     "GatedLinear",
     "Gather",
     "Input",
     "LastRow",
+    "LatentAttention",
     "LayerNorm",
     "Less",
     "Linear",
@@ -105,6 +113,7 @@ __all__ = [
     "Or",
     "PrefillAttention",
     "Quantize",
+    "Recurrent",
     "Reduce",
     "Relayout",
     "Reshape",
@@ -119,6 +128,7 @@ __all__ = [
     "State",
     "Sub",
     "Tanh",
+    "TopK",
     "Transfer",
     "Transpose",
     "Where",
@@ -127,7 +137,10 @@ __all__ = [
 ]
 
 Base: TypeAlias = Elementwise | Reduce | Linear | MatMul | Move | Gather | Scatter | Quantize
-Op: TypeAlias = Base | Composite | Fused
+Composite: TypeAlias = (
+    Activate | Softmax | RmsNorm | LayerNorm | Rotate | Attention | LatentAttention | TopK | ExpertLinear
+)
+Op: TypeAlias = Base | Composite | Recurrent | Fused
 
 
 def as_op(node: Node) -> Op | None:

@@ -204,6 +204,3 @@ class Attention(Attending):
         weights = Softmax(Where(seen, *alike(scores, -math.inf)), 3)
         mixed = MatMul(weights, by_group(unless_unseen(self.values, 0), (1, 2, 0, 3)))
         return (unless_unseen(Reshape(Transpose(mixed, (2, 0, 1, 3)), (rows, heads, out)), 1),)
-
-
-Composite: TypeAlias = Activate | Softmax | RmsNorm | LayerNorm | Rotate | Attention

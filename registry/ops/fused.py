@@ -10,6 +10,7 @@ from registry.node import Value
 from registry.ops.base import Linear, Reshape, Scatter
 from registry.ops.composite import Activate, Activation, Attending, Attention, Decomposable, RmsNorm, Rotate
 from registry.ops.elementwise import Quantize
+from registry.ops.latent import ExpandedAttention
 from registry.types import TensorType
 
 
@@ -212,6 +213,7 @@ Fused: TypeAlias = (
     | RotateWrite
     | DecodeAttention
     | PrefillAttention
+    | ExpandedAttention
     | AttentionQuant
     | Chain
 )

@@ -61,6 +61,11 @@ def open_folder(name: str, path: Path) -> Checkpoint:
     config = read_config(folder / CONFIG)
     if config.get("model_type") == "gpt2":
         tensors = gpt2.regular(tensors)
+    if config.get("model_type") in ("qwen3_next", "qwen3_5_text"):  # a head that drafts tokens, and changes no logit
+        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("mtp.")}
+    if config.get("model_type") == "deepseek_v3" and config.get("num_nextn_predict_layers"):
+        draft = f"model.layers.{config.get('num_hidden_layers')}."  # it only guesses ahead, for speculative decoding
+        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(draft)}
     return Checkpoint(name, config, tensors, tokenizer, lambda: _end_ids(folder, tokenizer()))
 
 

@@ -10,13 +10,19 @@ from numerics.errors import unknown
 from registry.node import Value
 from shims.checkpoints import Checkpoint, CheckpointError
 from shims.models.config import Config
+from shims.models.deepseek_v2 import DeepseekV2Config, deepseek
+from shims.models.deepseek_v3 import DeepseekV3Config
 from shims.models.gemma2 import Gemma2Config, gemma2
 from shims.models.gemma3 import Gemma3Config, gemma3
 from shims.models.gpt2 import Gpt2Config, gpt2
 from shims.models.llama import LlamaConfig, llama
 from shims.models.mistral import MistralConfig
+from shims.models.mixtral import MixtralConfig
 from shims.models.qwen2 import Qwen2Config
 from shims.models.qwen3 import Qwen3Config, qwen3
+from shims.models.qwen3_5 import Qwen35Config, qwen3_5
+from shims.models.qwen3_moe import Qwen3MoeConfig
+from shims.models.qwen3_next import Qwen3NextConfig
 from shims.models.scope import Chunk, Scope
 
 C = TypeVar("C", bound=Config)
@@ -44,10 +50,16 @@ def architecture(schema: type[C], logits: Callable[[Scope, C, Chunk], Value]) ->
 ARCHITECTURES: Mapping[str, Architecture] = {
     "llama": architecture(LlamaConfig, llama),
     "mistral": architecture(MistralConfig, llama),
+    "mixtral": architecture(MixtralConfig, llama),
     "qwen2": architecture(Qwen2Config, llama),
     "qwen3": architecture(Qwen3Config, qwen3),
+    "qwen3_moe": architecture(Qwen3MoeConfig, qwen3),
+    "qwen3_next": architecture(Qwen3NextConfig, qwen3_5),
+    "qwen3_5_text": architecture(Qwen35Config, qwen3_5),
     "gemma2": architecture(Gemma2Config, gemma2),
     "gemma3_text": architecture(Gemma3Config, gemma3),
+    "deepseek_v2": architecture(DeepseekV2Config, deepseek),
+    "deepseek_v3": architecture(DeepseekV3Config, deepseek),
     "gpt2": architecture(Gpt2Config, gpt2),
 }
 

@@ -34,6 +34,7 @@ class Decoder:
     """A narrow plan for single tokens and a wide one for prompts, which share the weights and the cache.
 
     Cache slots from `position` on are never read. So a feed that fails needs no undoing, and a reset no clearing.
+    A recurrent state starts afresh at position 0, but cannot be rewound: after a failure, its tokens are fed again.
     """
 
     def __init__(
@@ -55,6 +56,16 @@ class Decoder:
         self._position = 0
         self._writer: Generation | None = None
         """The generation whose tokens are in the cache."""
+        self._recurrent = sum(
+            state.type.size * state.type.dtype.itemsize
+            for state in self._narrow.graph.states
+            if state.role == "recurrent"
+        )
+        """The bytes of recurrent state."""
+        self._fed: list[int] = []
+        """Starts with the `position` tokens that have been fed."""
+        self._overrun = False
+        """Whether a run that failed may have carried the state past `position`."""
 
     @property
     def position(self) -> int:
@@ -79,8 +90,12 @@ class Decoder:
         with self._lock:
             self._require_room(self._position, len(tokens))
             self._writer = None
+            if self._recurrent and self._overrun and self._position:
+                self._feed(np.array(self._fed[: self._position], np.int32), 0)
+            self._overrun = True
             logits = self._feed(tokens, self._position, all_logits=all_logits)
-            self._position += len(tokens)
+            self._fed = self._fed[: self._position] + tokens.tolist()
+            self._position, self._overrun = len(self._fed), False
             return logits
 
     @overload
@@ -166,7 +181,8 @@ class Decoder:
         self._require_room(0, max(map(len, tokens)))
         limit = None if max_tokens is None else whole("max_tokens", max_tokens, least=0)
         ends = self.model.end_ids if end_ids is None else end_ids
-        generation = Generation(tokens, limit, partial(Sampler, **sampling), ends, self.context, self.slots)
+        sampler = partial(Sampler, **sampling)
+        generation = Generation(tokens, limit, sampler, ends, self.context, self.slots, bool(self._recurrent))
         return [self._answer(generation, sequence) for sequence in generation.sequences]
 
     def _answer(self, generation: Generation, sequence: Continuation) -> Iterator[int]:
@@ -186,23 +202,26 @@ class Decoder:
         """Feed one prompt, or a token of every sequence. If the cache was used meanwhile, each is fed again."""
         asked = perf_counter()
         self.load()
-        if self._writer is not generation:
+        if self._writer is not generation or (self._recurrent and self._overrun):
             self._position, self._writer = 0, generation
             generation.forget_cache()
         rows, counted = generation.next_rows(), generation.statistics
         if len(rows) > 1:
             self._batch.load()
         began, decoding, filled = perf_counter(), rows[0].answered, sum(len(each.tokens) for each in rows)
+        self._overrun = True
         for sequence, logits in zip(rows, self._logits_after(rows), strict=True):
             generation.extend(sequence, logits)
         now = perf_counter()
         if len(generation.sequences) == 1:
-            self._position = rows[0].cached
+            self._fed, self._position = rows[0].tokens, rows[0].cached
+        self._overrun = len(generation.sequences) == 1 and isinstance(rows[0].ended_by, RunError)
         if decoding:
             memory = self._narrow.memory
             counted.decode_steps += len(rows)
             counted.decode_seconds += now - began
-            counted.decode_bytes += memory.weights_read + memory.state * filled // self.slots
+            counted.decode_bytes += memory.weights_read + (memory.state - self._recurrent) * filled // self.slots
+            counted.decode_bytes += self._recurrent * len(rows) // (self.slots // self.context)
         else:
             counted.prompt_seconds += now - began
             counted.first_token_seconds = counted.first_token_seconds or now - asked

@@ -14,7 +14,7 @@ WIDEST_BATCH = 16
 
 @dataclass(eq=False)
 class Continuation:
-    """A prompt and its answer so far. While it runs, it owns `size` cache slots from `first` on."""
+    """A prompt and its answer so far. While it runs, it fills up to `size` cache slots from `first` on."""
 
     tokens: list[int]
     prompt_length: int
@@ -31,7 +31,10 @@ class Continuation:
 
 
 class Generation:
-    """Prompts start in order, each as soon as there are slots for the longest answer that it may get."""
+    """Prompts start in order, each as soon as there are slots for the longest answer that it may get.
+
+    With `whole_contexts` each takes a whole context's worth, whose number is also that of its recurrent state.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,9 @@ class Generation:
         end_ids: Collection[int],
         context: int,
         slots: int,
+        whole_contexts: bool,
     ) -> None:
+        self._least = context if whole_contexts else 0
         self._limit, self._end_ids, self._slots = limit, end_ids, slots
         room = context if limit is None else limit - 1  # an answer's last token is never fed
         self.sequences = [Continuation(ids, len(ids), min(context, len(ids) + room), sampler()) for ids in prompts]
@@ -87,9 +92,9 @@ class Generation:
             self.statistics.ended_by = cause
 
     def _free_range(self, size: int) -> int | None:
-        first = 0
+        first, size = 0, max(size, self._least)
         for taken in sorted(self._running, key=lambda each: each.first):
             if taken.first - first >= size:
                 break
-            first = taken.first + taken.size
+            first = taken.first + max(taken.size, self._least)
         return first if first + size <= self._slots else None

@@ -6,6 +6,7 @@ import numpy as np
 
 from numerics.dtypes import Array
 from registry.node import Value
+from registry.ops.composite import Activation
 from shims.models.rope import Scaling
 from shims.models.scope import Chunk, Scope, scoped
 
@@ -19,6 +20,12 @@ def linear(s: Scope, x: Value, width: int, bias: bool = False) -> Value:
     """Named after its caller's scope, since rules fuse it with its neighbours there."""
     weight = s.tensor("weight", width, x.type.capacity[-1])
     return s.b.linear(x, weight, s.tensor("bias", width) if bias else None)
+
+
+@scoped
+def gated_mlp(s: Scope, x: Value, width: int, activation: Activation, bias: bool = False) -> Value:
+    gate, up = (linear(s / name, x, width, bias) for name in ("gate_proj", "up_proj"))
+    return linear(s / "down_proj", s.b.activate(gate, activation) * up, x.type.capacity[-1], bias)
 
 
 @scoped

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from registry.node import Value
 from registry.ops.composite import Activation
 from shims.models.config import ACTIVATIONS, ActivationName, Config, Epsilon, Positive, Size
-from shims.models.layers import Angles, cached_attention, embedding, head, linear, rms_norm, rotary, rotated
+from shims.models.layers import Angles, cached_attention, embedding, gated_mlp, head, linear, rms_norm, rotary, rotated
 from shims.models.rope import Default, Scaling, Theta
 from shims.models.scope import Chunk, Scope, scoped
 
@@ -49,6 +49,10 @@ class LlamaConfig(Config):
         """Whether attention's last product has one."""
         return self.attention_bias
 
+    def feed_forward(self, s: Scope, x: Value) -> Value:
+        """The second half of the layer `s`."""
+        return mlp(s / "mlp", self, x)
+
     def window(self, layer: int) -> int | None:
         """How many tokens a layer sees, if not all."""
         return None
@@ -76,7 +80,7 @@ def llama(root: Scope, c: LlamaConfig, chunk: Chunk, head_norm: Norm | None = No
 @scoped
 def layer(s: Scope, c: LlamaConfig, chunk: Chunk, angles: Angles, x: Value, head_norm: Norm | None) -> Value:
     x = x + attention(s / "self_attn", c, chunk, angles, rms_norm(s / "input_layernorm", x, c.rms_norm_eps), head_norm)
-    return x + mlp(s / "mlp", c, rms_norm(s / "post_attention_layernorm", x, c.rms_norm_eps))
+    return x + c.feed_forward(s, rms_norm(s / "post_attention_layernorm", x, c.rms_norm_eps))
 
 
 @scoped
@@ -104,7 +108,5 @@ def attention(
     return linear(s / "o_proj", mixed, c.hidden_size, c.output_bias)
 
 
-@scoped
 def mlp(s: Scope, c: LlamaConfig, x: Value) -> Value:
-    gate, up = (linear(s / name, x, c.intermediate_size, c.mlp_bias) for name in ("gate_proj", "up_proj"))
-    return linear(s / "down_proj", s.b.activate(gate, c.activation) * up, c.hidden_size, c.mlp_bias)
+    return gated_mlp(s, x, c.intermediate_size, c.activation, c.mlp_bias)

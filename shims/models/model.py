@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 
 from numerics.errors import ShimsError, whole
 from numerics.formats import WeightFormat
@@ -31,6 +32,8 @@ def load(source: str | os.PathLike[str], weights: str | None = None) -> "Model":
         raise ShimsError(f"a model is named by a path or a hub id, not {source!r:.60}")
     format = None if weights is None else WeightFormat.of(weights)
     if config := open_config(source):
+        if format:  # it takes the place of whatever the absent weights are stored in
+            config = replace(config, config={**config.config, "quantization_config": None})
         return Model(config, AssumedWeights(config, format))
     if format:
         format.check_encodable(format.block)

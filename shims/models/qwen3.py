@@ -3,7 +3,7 @@
 from registry.node import Value
 from shims.models.config import Size
 from shims.models.layers import rms_norm
-from shims.models.llama import llama
+from shims.models.llama import LlamaConfig, llama
 from shims.models.qwen2 import Qwen2Config
 from shims.models.scope import Chunk, Scope
 
@@ -17,5 +17,5 @@ class Qwen3Config(Qwen2Config):
         return self.attention_bias
 
 
-def qwen3(root: Scope, c: Qwen3Config, chunk: Chunk) -> Value:
+def qwen3(root: Scope, c: LlamaConfig, chunk: Chunk) -> Value:
     return llama(root, c, chunk, head_norm=rms_norm)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from numerics.dtypes import Array
 from numerics.errors import unknown
-from shims.models.config import Positive, Size
+from shims.models.config import Epsilon, Positive, Size
 
 Theta: TypeAlias = Annotated[Positive, Field(gt=1)]
 
@@ -71,6 +71,8 @@ class Yarn(Unscaled):
     beta_fast: Positive = 32
     beta_slow: Positive = 1
     attention_factor: Positive | None = None
+    mscale: Epsilon | None = None
+    mscale_all_dim: Epsilon | None = None
     truncate: bool = True
     finetuned: bool = True
 
@@ -87,7 +89,12 @@ class Yarn(Unscaled):
 
     @property
     def amplitude(self) -> float:
-        return self.attention_factor or 1 + math.log(self.factor) / 10
+        if self.mscale and self.mscale_all_dim:
+            return self.attention_factor or self.growth(self.mscale) / self.growth(self.mscale_all_dim)
+        return self.attention_factor or self.growth(1)
+
+    def growth(self, rate: float) -> float:
+        return 1 + rate * math.log(self.factor) / 10
 
 
 _SCHEMES = ("default", "linear", "llama3", "yarn")

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
+import numpy as np
+
 from numerics.dtypes import Array, DType
+from numerics.tensor import Tensor
 from registry.builder import GraphBuilder
-from registry.node import Value, named
-from registry.ops import Maximum
+from registry.node import Constant, Value, named
+from registry.ops import Gather, Maximum
 from registry.types import Dim
 from shims.models.weights import Weights
 
@@ -38,9 +41,9 @@ class Scope:
     def key(self, tensor: str) -> str:
         return ".".join((*self.path, tensor))
 
-    def tensor(self, name: str, *shape: int) -> Value:
+    def tensor(self, name: str, *shape: int, reencode: bool | None = None) -> Value:
         with named(self.key(name)):
-            return self.b.constant(self.weights.take(self.key(name), shape))
+            return self.b.constant(self.weights.take(self.key(name), shape, reencode))
 
     def table(self, name: str, shape: tuple[int, ...], compute: Callable[[], Array]) -> Value:
         """A constant that is not in the checkpoint. It is computed when it is first read."""
@@ -87,6 +90,13 @@ class Chunk:
             return self
         with named("spans"):
             return replace(self, start=Maximum(self.start, self.stop - window))
+
+    @cached_property
+    def sequences(self) -> Value:
+        """The number of each row's recurrent state: one goes with each context's worth of slots."""
+        owners = Tensor.computed((self.capacity,), DType.I32, lambda: np.arange(self.capacity) // self.context)
+        with named("spans"):
+            return Gather(Constant(owners), self.start)
 
     @property
     def rows(self) -> Dim:

@@ -14,7 +14,7 @@ from numerics.errors import ShimsError, whole
 from numerics.formats import WeightFormat
 from registry.graph import TensorGraph
 from registry.node import Constant, Node, named
-from registry.ops import Linear, Reshape
+from registry.ops import ExpertLinear, Linear, Reshape
 from shims.importing import blamed, imported, is_reference
 from shims.models.model import Model, load
 from shims.models.weights import encodable, reencoded
@@ -131,7 +131,8 @@ def _built(reference: str) -> TensorGraph:
 
 def _with_weights(graph: TensorGraph, format: WeightFormat) -> TensorGraph:
     """With the weights of its products stored in `format`. Other tables, such as rotary angles, are left alone."""
-    matrices = {op.weight.tensor for op in graph.ops if isinstance(op, Linear) and isinstance(op.weight, Constant)}
+    weights = (op.operands[1] for op in graph.ops if isinstance(op, Linear | ExpertLinear))
+    matrices = {weight.tensor for weight in weights if isinstance(weight, Constant)}
 
     def stored(node: Node) -> Node:
         if not (isinstance(node, Constant) and node.tensor in matrices and node.type.dtype is DType.F32):

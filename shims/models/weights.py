@@ -1,6 +1,6 @@
 """A checkpoint's tensors, in the formats in which they will run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from numerics.dtypes import Array, DType
@@ -26,12 +26,12 @@ def encodable(name: str) -> WeightFormat:
 
 
 def reencoded(tensor: Tensor, format: WeightFormat | None) -> Tensor:
-    """A matrix in `format`, if its rows hold whole blocks. Anything else stays as it is stored."""
+    """Matrices in `format`, if their rows hold whole blocks. Anything else stays as it is stored."""
     return tensor.encoded(format) if format and _takes(tensor.shape, format) else tensor
 
 
 def _takes(shape: tuple[int, ...], format: WeightFormat) -> bool:
-    return len(shape) == 2 and shape[1] % format.block == 0
+    return len(shape) >= 2 and shape[-1] % format.block == 0
 
 
 class Weights:
@@ -45,7 +45,8 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint.tensors
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def take(self, name: str, shape: tuple[int, ...], reencode: bool | None = None) -> Tensor:
+        """By default only a plain matrix is re-encoded."""
         stored = self._checkpoint.tensors.get(name)
         if stored is None:
             raise self._error(f"the tensor {name!r} is missing")
@@ -53,7 +54,15 @@ class Weights:
             raise self._error(f"the tensor {name!r} is {show(stored.shape)}, but the config makes it {show(shape)}")
         if not isinstance(stored.format, WeightFormat):
             raise self._error(f"the tensor {name!r} is stored as {stored.format}, not as {', '.join(WeightFormat)}")
-        return self._taken.setdefault(name, reencoded(stored, self._format))
+        return self._taken.setdefault(name, reencoded(stored, self._wanted(shape, reencode)))
+
+    def stack(self, names: Iterable[str], shape: tuple[int, int]) -> Tensor:
+        matrices: list[Tensor] = []
+        for name in names:
+            matrices.append(self.take(name, shape))
+            if (own := matrices[-1].format) != (first := matrices[0].format):
+                raise self._error(f"the tensor {name!r} is stored as {own}, but the experts before it as {first}")
+        return Tensor.stacked(matrices)
 
     def table(self, name: str, shape: tuple[int, ...], compute: Callable[[], Array]) -> Tensor:
         return self._tables.setdefault((name, shape), Tensor.computed(shape, DType.F32, compute))
@@ -68,6 +77,9 @@ class Weights:
     def require_values(self) -> None:
         """Fail unless the weights can be read."""
 
+    def _wanted(self, shape: tuple[int, ...], reencode: bool | None) -> WeightFormat | None:
+        return self._format if (len(shape) == 2 if reencode is None else reencode) else None
+
     def _error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self._checkpoint.name}: {cause}")
 
@@ -75,12 +87,13 @@ class Weights:
 class AssumedWeights(Weights):
     """For a config alone: each tensor that is asked for has a shape and a format, and no values."""
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def take(self, name: str, shape: tuple[int, ...], reencode: bool | None = None) -> Tensor:
         if len(self._taken) > MOST_ASSUMED:
             raise self._error(f"the config asks for more than {MOST_ASSUMED:,} tensors")
         config = self._checkpoint.config
         stated = _STATED.get(str(config.get("dtype") or config.get("torch_dtype")), WeightFormat.F32)
-        format = self._format if self._format and _takes(shape, self._format) else stated
+        wanted = self._wanted(shape, reencode)
+        format = wanted if wanted and _takes(shape, wanted) else stated
         return self._taken.setdefault(name, Tensor(shape, format, lambda start, stop: self.require_values()))
 
     def require_values(self) -> NoReturn:

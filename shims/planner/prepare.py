@@ -18,6 +18,14 @@ from registry.types import Rows, TensorType
 from shims.planner.groups import components
 
 COMMUTATIVE = ops.Add | ops.Mul | ops.Maximum | ops.Minimum | ops.Equal | ops.And | ops.Or
+READ_AS_KEPT: Mapping[type, tuple[int, ...]] = {
+    ops.Scatter: (0,),
+    ops.Attention: (1, 2),
+    ops.LatentAttention: (1,),
+    ops.CausalConv: (0,),
+    ops.GatedDelta: (0,),
+}
+"""The operands that take a cache or a recurrent state in any float type."""
 SMALL = 4096
 """A folded constant may hold this many values even when that is more than it was made from."""
 
@@ -52,7 +60,7 @@ def keep_state(graph: TensorGraph, contract_of: Callable[[State], Contract | Non
 
     for node in graph.nodes:
         if as_op(node):
-            direct = (0,) if isinstance(node, ops.Scatter) else (1, 2) if isinstance(node, ops.Attention) else ()
+            direct = READ_AS_KEPT.get(type(node), ())
             new[node] = node.reading(
                 new[x] if number in direct or new[x].types == x.types else as_declared(x)
                 for number, x in enumerate(node.operands)

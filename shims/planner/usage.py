@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from registry.node import Constant
-from registry.ops import Gather, Relayout, Transfer
+from registry.ops import ExpertLinear, Gather, Op, Relayout, Transfer
 from shims.planner.compile import Schedule, Step
 from shims.planner.order import partitions
 from shims.planner.work import Meter
@@ -18,7 +18,7 @@ class Memory:
     state: int
     arena: int
     weights_read: int
-    """By one run at the largest row count. Of a table, only the gathered rows count."""
+    """By one run at the largest row count: of a table the gathered rows, and of experts one for each choice."""
 
 
 def memory(schedule: Schedule) -> Memory:
@@ -37,8 +37,14 @@ def weights_of(step: Step) -> Iterator[tuple[Hashable, int, int]]:
     for number, x in enumerate(op.operands):
         if isinstance(x, Constant):
             copy = step.site.operands[number].buffer if step.site else x.tensor
-            share = min(1, op.type.size / max(1, x.type.size)) if isinstance(op, Gather) and number == 0 else 1
-            yield copy, copy.nbytes, round(copy.nbytes * share)
+            yield copy, copy.nbytes, round(copy.nbytes * _share_read(op, number))
+
+
+def _share_read(op: Op, operand: int) -> float:
+    match op, operand:
+        case (Gather(stack, index), 0) | (ExpertLinear(_, stack, index), 1):
+            return min(1, index.type.size / max(1, stack.type.capacity[0]))
+    return 1
 
 
 @dataclass(frozen=True)

@@ -11,19 +11,25 @@ from numerics.dtypes import Array
 from registry import ops
 from registry.graph import TensorGraph
 from registry.meaning import values_of
-from registry.node import Constant, Input, Node, State, Value, walk
+from registry.node import Constant, Input, Node, Pick, State, Value, walk
 from registry.ops import Op, as_op
 from registry.ops.composite import Attending, Decomposable
+from registry.ops.latent import LatentAttending
 from registry.types import TensorType
 
 if TYPE_CHECKING:
     from shims.planner.compile import Step
 
+_Product = ops.Linear | ops.MatMul | ops.ExpertLinear
+
 
 @dataclass(frozen=True)
 class Work:
     nbytes: int = 0
-    """Each operand read once and each result written once. Of tables and caches, only the rows that are touched."""
+    """Each operand read once and each result written once. Of tables and caches, only the rows that are touched.
+
+    Of experts, as many as there are choices, which is the most that can be read.
+    """
     operations: int = 0
     """A multiply-add is two, and any other arithmetic on an element is one."""
     words: int = 0
@@ -50,6 +56,8 @@ class Meter:
         return self.op(step.op, {x: place.buffer.nbytes for x, place in placed if isinstance(x, Constant)})
 
     def op(self, op: Op, packed: Mapping[Value, int] | None = None) -> Work:
+        if isinstance(op, LatentAttending):
+            return self._latent(op, packed or {})
         results = op.parts() if isinstance(op, ops.Fused) else op.results
         parts = list(_unfused(op, results))
         read: dict[Value, float] = {}
@@ -59,18 +67,33 @@ class Meter:
         nbytes = sum(read.get(x, 0) * (packed or {}).get(x, self.nbytes(x)) for x in set(op.operands))
         nbytes += sum(self._share_written(result) * self.nbytes(result) for result in results)
         words = max(map(_words, parts), default=0)
-        products = sum(
-            self._operations(part) for part in parts if isinstance(part, ops.Linear | ops.MatMul | Attending)
-        )
+        products = sum(self._operations(part) for part in parts if isinstance(part, _Product | Attending))
         return Work(round(nbytes), sum(map(self._operations, parts)), words, products // 2)
+
+    def _latent(self, op: LatentAttending, packed: Mapping[Value, int]) -> Work:
+        (rows, heads, _), (plain, rotated, rank, value) = op.type.at(self._rows), op.widths
+        pairs, slots = self._seen(op)
+        if isinstance(op, ops.ExpandedAttention):
+            products = heads * (slots * rank * (plain + value) + pairs * (plain + rotated + value))
+        else:
+            products = heads * (rows * rank * (plain + value) + pairs * (2 * rank + rotated))
+        nbytes = sum(packed.get(x, self.nbytes(x)) for x in {op, *op.operands} - {op.latents})
+        nbytes += self.nbytes(op.latents) * slots / max(1, op.latents.type.capacity[0])
+        return Work(round(nbytes), 2 * products, 0, products)
 
     def _operations(self, op: Op) -> int:
         match op:
-            case ops.Linear(x) | ops.MatMul(x):
+            case ops.Linear(x) | ops.MatMul(x) | ops.ExpertLinear(x):
                 return 2 * self._size(op.type) * x.type.at(self._rows)[-1]
             case Attending(queries, _, values):
                 _, heads, width = queries.type.capacity
                 return 2 * self._seen(op)[0] * heads * (width + values.type.capacity[2])
+            case ops.TopK(x, k):
+                return k * self._size(x.type)
+            case ops.CausalConv():
+                return 2 * self._size(op.x.type) * op.taps.type.capacity[0]
+            case ops.GatedDelta():  # for each element of the state: a fading, and three multiply-adds
+                return 7 * self._size(op.values.type) * op.keys.type.capacity[2]
             case Decomposable():
                 return sum(self._operations(part) for node in walk(op.parts(), op.operands) if (part := as_op(node)))
             case ops.Reduce(x):
@@ -81,6 +104,10 @@ class Meter:
         match op, operand:
             case ops.Gather(x) | ops.Slice(x) | ops.LastRow(x), 0:
                 return min(1, self._size(op.type) / max(1, self._size(x.type)))
+            case ops.ExpertLinear(_, weights, chosen), 1:
+                return min(1, self._size(chosen.type) / max(1, weights.type.capacity[0]))
+            case ops.CausalConv() | ops.GatedDelta() as recurrent, 0:
+                return self._share_carried(recurrent)
             case ops.Scatter(), 0:
                 return 0
             case Attending(_, keys) as attention, 1 | 2:
@@ -90,11 +117,17 @@ class Meter:
     def _share_written(self, result: Value) -> float:
         if isinstance(result, ops.Scatter):
             return self._size(result.rows.type) / max(1, self._size(result.type))
+        if isinstance(result, Pick) and isinstance(result.op, ops.Recurrent) and result.index == 1:
+            return self._share_carried(result.op)
         return 1
 
-    def _seen(self, op: Attending) -> tuple[int, int]:
+    def _share_carried(self, op: ops.Recurrent) -> float:
+        """Of the state, if every row is of another sequence."""
+        return min(1, self._size(op.sequences.type) / op.state.type.capacity[0])
+
+    def _seen(self, op: Attending | LatentAttending) -> tuple[int, int]:
         """How many pairs of a row and a slot meet, and how many slots lie among them. All, if that takes a run."""
-        slots = op.keys.type.capacity[0]
+        slots = op.operands[1].type.capacity[0]
         key = op.start, op.stop, slots
         if key not in self._spans:
             above = walk([op.start, op.stop])
@@ -129,5 +162,5 @@ def _unfused(op: Op, results: tuple[Value, ...]) -> Iterator[Op]:
 
 
 def _words(op: Op) -> int:
-    quant = op.operands[0].type.quant if isinstance(op, ops.Linear | ops.MatMul) else None
+    quant = op.operands[0].type.quant if isinstance(op, _Product) else None
     return 0 if quant is None or quant.cast is not None else quant.words * -(-quant.bits // 8)

@@ -28,6 +28,15 @@ def usable_memory(root: Path = Path("/")) -> int:
     return min([physical, *(limit for file in files for limit in _numbers(file))])
 
 
+def l2_bytes(root: Path = Path("/")) -> int:
+    """A core's second-level cache; 512 KiB where the system does not say."""
+    for cache in (root / "sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        kibibytes = _text(cache / "size").strip().removesuffix("K")
+        if _numbers(cache / "level") == [2] and kibibytes.isdigit():
+            return int(kibibytes) << 10
+    return 512 << 10
+
+
 def _groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of its ancestors. Version 2 has the empty controller."""
     for line in _text(root / "proc/self/cgroup").splitlines():

@@ -61,6 +61,7 @@ GELU_IN_F16 = 8 * 2**-11
 GEMMA_27B = {"query_pre_attn_scalar": 8}
 OTHERS = {
     **{name: {"model_type": name, **fields} for name, fields in ARCHITECTURES.items()},
+    "deepseek lite": {"model_type": "deepseek_v2", **ARCHITECTURES["deepseek_v2"], "q_lora_rank": None},
     "gemma2 27b": {"model_type": "gemma2", **ARCHITECTURES["gemma2"], **GEMMA_27B, "num_hidden_layers": 46},
     "gemma3 27b": {"model_type": "gemma3_text", **ARCHITECTURES["gemma3_text"], **GEMMA_27B, "num_hidden_layers": 62},
 }

@@ -24,6 +24,22 @@ VARIANTS = {
         "qwen3",
         {"attention_bias": True, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, **TRAINED}, **LATE_WINDOWS},
     ),
+    "a windowed mixture": ("mixtral", {"num_experts_per_tok": 4, **WINDOW}),
+    "unnormalized, in one layer of four": (
+        "qwen3_moe",
+        {"norm_topk_prob": False, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "uneven delta heads, a dense layer": (
+        "qwen3_next",
+        {"linear_key_head_dim": 6, "linear_conv_kernel_dim": 2, "mlp_only_layers": [0], "norm_topk_prob": False},
+    ),
+    "three axes, attention first": (
+        "qwen3_5_text",
+        {
+            "layer_types": ["full_attention", "linear_attention"],
+            "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True},
+        },
+    ),
     "its own scale, no caps": (
         "gemma2",
         {"query_pre_attn_scalar": 5, "attn_logit_softcapping": None, "final_logit_softcapping": None},
@@ -35,6 +51,19 @@ VARIANTS = {
     "scaled by depth, untied": (
         "gpt2",
         {"scale_attn_by_inverse_layer_idx": True, "n_inner": 53, "tie_word_embeddings": False},
+    ),
+    "groups, and no query LoRA": (
+        "deepseek_v2",
+        {"q_lora_rank": None, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "mlp_bias": True},
+    ),
+    "halves rotated, unequal mscales": (
+        "deepseek_v3",
+        {
+            "rope_interleave": False,
+            "attention_bias": True,
+            "rms_norm_eps": 1e-2,
+            "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5, **TRAINED},
+        },
     ),
     "unscaled": ("gpt2", {"scale_attn_weights": False, "activation_function": "relu"}),
 }

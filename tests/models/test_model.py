@@ -47,7 +47,7 @@ def test_the_older_spelling_of_rotary_scaling(edited, key):
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"sliding_window": 16}, "sliding_window = 16"),
         ({"partial_rotary_factor": 0.4}, "head_dim is 8, of which 3 are rotated"),
-        ({"model_type": "mixtral"}, "unknown architecture 'mixtral'"),
+        ({"model_type": "mamba"}, "unknown architecture 'mamba'"),
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types has 1 entries for 2 layers"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "layer_types.0 = 'linear_attention'"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),

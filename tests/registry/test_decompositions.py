@@ -32,6 +32,12 @@ def with_unwritten_rows():
     return arrays
 
 
+def latent():
+    arrays = {"q": normal(3, 2, 5), "c": normal(6, 6), "k": normal(6, 4, seed=1), "v": normal(10, 4, seed=2)}
+    arrays["c"][[0, 5]] = np.nan
+    return arrays | {"start": np.int32([1, 3, 2]), "stop": np.int32([3, 3, 5])}
+
+
 EXTREMES = np.float32([0, 1, -1, 0.3, -4, 800, -800, np.nan])
 CASES = {
     **{kind: (lambda b, x, kind=kind: b.activate(x, kind), {"x": EXTREMES}) for kind in get_args(Activation)},
@@ -46,6 +52,12 @@ CASES = {
     "empty layer norm": (lambda b, x, g: b.layer_norm(x, g, g), {"x": normal(2, 0), "g": normal(0)}),
     "soft cap": (lambda b, **given: b.attention(*given.values(), scale=2, cap=0.5), with_unwritten_rows()),
     "rotation": (lambda b, x, c, s: b.rotate(x, c, s), {"x": normal(3, 2, 4), "c": normal(3, 2), "s": -normal(3, 2)}),
+    "latent": (lambda b, **given: b.latent_attention(*given.values(), scale=0.5), latent()),
+    "top k": (lambda b, x: b.top_k(x, 5), {"x": EXTREMES}),
+    "experts": (
+        lambda b, x, w, chosen: b.expert_linear(x, w, chosen),
+        {"x": normal(2, 5), "w": normal(3, 4, 5), "chosen": np.int32([[2, 0], [1, 2]])},
+    ),
     "top-left": (attend, attention([0, 0], [1, 2])),
     "bottom-right": (attend, attention([0, 0], [4, 5])),
     "one key head": (attend, attention([0, 2], [4, 9], groups=1)),
@@ -86,3 +98,9 @@ def test_unwritten_cache_rows_are_never_read():
     wanted = evaluate(graph_of(attend, **clean), clean)["y"]
     np.testing.assert_allclose(by_parts(attend, with_unwritten_rows()), wanted, 1e-14)
     np.testing.assert_array_equal(meant(attend, **with_unwritten_rows()), wanted)
+
+
+def test_latent_attention_absorbed_means_it_expanded():
+    function, arrays = CASES["latent"]
+    expanded = meant(lambda b, **given: ops.ExpandedAttention(*given.values(), 0.5), **arrays)
+    np.testing.assert_allclose(meant(function, **arrays), expanded, 1e-13, 1e-13, equal_nan=False)

@@ -45,6 +45,11 @@ class Kit(GraphBuilder):
         k, v = (self.scatter(self.state(name, (5, 1, 32)), self.slots, new) for name, new in (("k", k), ("v", v)))
         return self.attention(q, k, v, self.start, self.slots + 1)
 
+    def attend_latents(self):
+        queries, latents = self.reshape(self.x, (3, 2, 16)), self.scatter(self.state("c", (5, 32)), self.slots, self.r)
+        weights = self.weight(16, 24), self.weight(10, 24)
+        return self.latent_attention(queries, latents, *weights, self.start, self.slots + 1, 0.05)
+
 
 def quantized(x):
     return ops.Quantize(x, ONE_WORD)
@@ -122,6 +127,7 @@ CASES = [
         lambda b: quantized(b.reshape(b.attend(), (3, 32))),
         lambda b: quantized(b.reshape(b.attend(), (1, 96))),
     ),
+    Case("latent_expanded", "expanded_attention", lambda b: b.attend_latents(), lambda b: b.attend()),
 ]
 each_case = pytest.mark.parametrize("case", CASES, ids=[case.rule for case in CASES])
 LANES_OWN = LaneShim(Knobs()).rules()

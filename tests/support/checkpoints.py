@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from benchmarks.make_gguf import convert
+from benchmarks.make_gguf import EXPERT, EXPERT_MATRICES, convert
 
 TINY = {
     "vocab_size": 320,
@@ -58,9 +58,13 @@ def tiny_llama(seed=0, model_type="llama", **overrides):
     random = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=random)
+        matrices = weight.ndim == 2 or ".experts." in name
         weight.data.copy_(
-            noise / weight.shape[1] ** 0.5 if weight.ndim == 2 else noise / 4 + ("norm" in name or ".ln_" in name)
+            noise / weight.shape[-1] ** 0.5 if matrices else noise / 4 + ("norm" in name or ".ln_" in name)
         )
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias.copy_(torch.randn(bias.shape, generator=random) / 4)
     return model
 
 
@@ -105,16 +109,25 @@ def write_gguf(folder, path, types="F32", *, metadata=None, tensors_per_part=0):
     random = np.random.default_rng(0)
 
     def store(name, values):
-        if values.ndim == 1:
+        if values.ndim == 1 or "conv1d" in name:
             return values, gguf.GGMLQuantizationType.F32
         kind = gguf.GGMLQuantizationType[(types(name) if callable(types) else types).upper()]
         encodable = not kind.name.endswith("_K") and not kind.name.startswith("IQ")
         rows = gguf.quantize(values, kind) if encodable else random_blocks(kind.name, *values.shape, random)
         decoded = torch.tensor(gguf.dequantize(rows, kind))
-        model.get_parameter(name).data = decoded.T if ".c_" in name else decoded
+        _saved_as(model, name).data[:] = decoded.T if ".c_" in name else decoded
         return rows, kind
 
     return convert(folder, path, store, metadata, tensors_per_part), model
+
+
+def _saved_as(model, name):
+    """transformers saves each expert's matrices apart, but holds them stacked, with the gate above the up."""
+    if not (expert := EXPERT.fullmatch(name)):
+        return model.get_parameter(name.replace("block_sparse_moe", "mlp"))
+    stacks, number = model.model.layers[int(expert["layer"])].mlp.experts, int(expert["number"])
+    gate, up = stacks.gate_up_proj.data[number].chunk(2)
+    return {"gate": gate, "up": up, "down": stacks.down_proj.data[number]}[EXPERT_MATRICES[expert["matrix"]]]
 
 
 def random_blocks(format, rows, width, random):

@@ -108,6 +108,18 @@ class Operands:
         edges = self.given([1, 5, 6, 1], "i32"), self.given([2, 5, 11, 12], "i32")
         return self(4, 4, 8), keys, values, *edges, 0.35
 
+    def latent(self):
+        _, _, _, start, stop, _ = self.attending()
+        latents = self(14, 36, dtype="f16")
+        self.values[latents][[0, 12, 13]] = np.nan
+        return self(4, 2, 7), latents, self.weight(6, 32), self.weight(10, 32), start, stop, 0.05
+
+    def carried(self, *shape):
+        """Five rows: one sequence is interrupted by another that starts afresh, and a third has none."""
+        state = self(3, *shape, dtype=self.rng.choice(["f32", "bf16"]))
+        self.values[state][0] = np.nan
+        return state, self.given([2, 2, 0, 0, 2], "i32"), self.given([7, 8, 0, 1, 9], "i32")
+
     def of(self, op):
         return [constant_values(x) if isinstance(x, Constant) else self.values[x] for x in op.operands]
 
@@ -146,9 +158,19 @@ CASES = {
     ops.Activate: lambda d: ops.Activate(d(3, 9), d.activation()),
     ops.Softmax: lambda d: ops.Softmax(d(3, 9), 1),
     ops.RmsNorm: lambda d: ops.RmsNorm(d(3, 32), d(32), 1e-5),
+    ops.CausalConv: lambda d: ops.CausalConv(*d.carried(2, 9), d(5, 9), d(3, 9)),
+    ops.GatedDelta: lambda d: ops.GatedDelta(
+        *d.carried(4, 8, 3), d(5, 2, 8), d(5, 2, 8), d(5, 4, 3), d.given(-d.rng.random((5, 4))), d(5, 4)
+    ),
     ops.LayerNorm: lambda d: ops.LayerNorm(d(3, 32), d(32), d(32), 1e-5),
     ops.Rotate: lambda d: ops.Rotate(d(3, 2, 8), d(3, 4), d(3, 4)),
     ops.Attention: lambda d: ops.Attention(*d.attending(), d.cap()),
+    ops.TopK: lambda d: ops.TopK(d(3, 9), 4),
+    ops.ExpertLinear: lambda d: ops.ExpertLinear(
+        d.quantized(3, 32) if d.rng.integers(2) else d(3, 2, 32),
+        d.weight(4, 5, 32),
+        d.given([[3, 0], [0, 0], [2, 3]], "i32"),
+    ),
     ops.AddNorm: lambda d: ops.AddNorm(d(3, 32), d(3, 32), d(32), 1e-5),
     ops.NormQuant: lambda d: ops.NormQuant(d(3, 64), d(3, 64), d(64), 1e-5, d.format()),
     ops.LinearEpilogue: lambda d: ops.LinearEpilogue(d.quantized(3, 32), d.weight(5, 32), d(5), d(3, 5)),
@@ -162,6 +184,8 @@ CASES = {
     ),
     ops.DecodeAttention: lambda d: ops.DecodeAttention(*d.attending(), d.cap()),
     ops.PrefillAttention: lambda d: ops.PrefillAttention(*d.attending(), d.cap()),
+    ops.LatentAttention: lambda d: ops.LatentAttention(*d.latent()),
+    ops.ExpandedAttention: lambda d: ops.ExpandedAttention(*d.latent()),
     ops.AttentionQuant: lambda d: ops.AttentionQuant(*d.attending(), d.cap(), d.format()),
     ops.Chain: _chain,
 }

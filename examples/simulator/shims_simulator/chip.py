@@ -51,7 +51,16 @@ class SimulatorShim:
                 return Refuse("the simulator has no quantized forms")
             case ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM | ClassId.LAYER_NORM:
                 return Decompose()
-            case ClassId.ROTATION | ClassId.ATTENTION:
+            case ClassId.TOP_K | ClassId.EXPERT_PRODUCT:
+                return Decompose()
+            case (
+                ClassId.ROTATION
+                | ClassId.ATTENTION
+                | ClassId.LATENT_ATTENTION
+                | ClassId.EXPANDED_ATTENTION
+                | ClassId.CAUSAL_CONV
+                | ClassId.GATED_DELTA
+            ):
                 return Decompose()
             case ClassId.ADD_NORM | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT:
                 return Decompose()

@@ -9,7 +9,7 @@ import numpy as np
 from numerics.dtypes import Array, Bytes, DType
 from numerics.formats import WeightFormat
 from numerics.tensor import Tensor
-from shims.checkpoints.gguf import config
+from shims.checkpoints.gguf import config, deepseek, delta
 from shims.checkpoints.gguf.config import Fields, Settings, attention_shape
 from shims.checkpoints.gguf.metadata import Metadata
 
@@ -28,6 +28,11 @@ _LLAMA = {
     "blk.{}.ffn_gate": "model.layers.{}.mlp.gate_proj",
     "blk.{}.ffn_up": "model.layers.{}.mlp.up_proj",
     "blk.{}.ffn_down": "model.layers.{}.mlp.down_proj",
+    "blk.{}.ffn_gate_inp": "model.layers.{}.mlp.gate",
+    "blk.{}.ffn_gate_exps": "model.layers.{}.mlp.experts.gate_proj",
+    "blk.{}.ffn_up_exps": "model.layers.{}.mlp.experts.up_proj",
+    "blk.{}.ffn_gate_up_exps": "model.layers.{}.mlp.experts.gate_up_proj",
+    "blk.{}.ffn_down_exps": "model.layers.{}.mlp.experts.down_proj",
 }
 _GEMMA = _LLAMA | {
     "blk.{}.post_attention_norm": "model.layers.{}.post_attention_layernorm",
@@ -57,14 +62,20 @@ class Architecture:
     """Query and key rows are reordered so that the two of each rotated pair are neighbours."""
     whole_gains: bool = False
     """A norm's weight is stored with the one that the model adds to it."""
+    regular: Callable[[str, Tensor], tuple[str, Tensor]] = lambda name, tensor: (name, tensor)
+    """Whatever else must be undone, once a tensor has been renamed."""
 
 
 ARCHITECTURES = {
     "llama": Architecture(config.llama, pairs_adjacent=True),
     "qwen2": Architecture(config.qwen),
     "qwen3": Architecture(config.qwen),
+    "qwen3moe": Architecture(config.qwen3_moe),
+    "qwen3next": Architecture(delta.qwen3_next, _LLAMA | delta.MODULES, whole_gains=True, regular=delta.regular),
+    "qwen35": Architecture(delta.qwen3_5, _LLAMA | delta.MODULES, whole_gains=True, regular=delta.regular),
     "gemma2": Architecture(config.gemma2, _GEMMA, whole_gains=True),
     "gemma3": Architecture(config.gemma3, _GEMMA, whole_gains=True),
+    "deepseek2": Architecture(deepseek.config, _LLAMA | deepseek.MODULES, regular=deepseek.regular),
     "gpt2": Architecture(config.gpt2, _GPT2),
 }
 
@@ -89,9 +100,11 @@ def translate(metadata: Metadata, stored: Mapping[str, Tensor]) -> tuple[Fields,
             if len(tensor.shape) == 1 and isinstance(tensor.format, WeightFormat) and tensor.format.quantized:
                 raise metadata.error(f"tensor {theirs!r} is a vector stored as {tensor.format}; it must be float")
             tensor = _pairs_apart(tensor, width, rotated)
-        if architecture.whole_gains and theirs.endswith("norm.weight") and isinstance(tensor.format, WeightFormat):
+        offset = theirs.endswith("norm.weight") and not theirs.endswith("ssm_norm.weight")
+        if architecture.whole_gains and offset and isinstance(tensor.format, WeightFormat):
             tensor = _less_one(tensor)
-        if tensors.setdefault(ours := _renamed(theirs, architecture.modules), tensor) is not tensor:
+        ours, tensor = architecture.regular(_renamed(theirs, architecture.modules), tensor)
+        if tensors.setdefault(ours, tensor) is not tensor:
             raise metadata.error(f"two tensors stand for {ours!r}")
     fields = {"model_type": name} | architecture.config(settings, tensors)
     settings.refuse_unread()
@@ -102,7 +115,8 @@ def _renamed(name: str, modules: Mapping[str, str]) -> str:
     if match := _NAME.fullmatch(name):
         layer, module, kind = match.group("layer", "module", "kind")
         if ours := modules.get(module if layer is None else f"blk.{{}}.{module}"):
-            return f"{ours.format(layer)}.{kind}"
+            stacked = module.endswith("_exps") and kind == "weight"  # a parameter of its own, not a module's
+            return ours.format(layer) if stacked else f"{ours.format(layer)}.{kind}"
     return name
 
 

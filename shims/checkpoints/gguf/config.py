@@ -59,6 +59,9 @@ class Settings:
             single = np.float32(value)
         return float(str(single)) if float(single) == value else value
 
+    def ignore(self, key: str) -> None:
+        self._unread.pop(self._prefix + key, None)
+
     def refuse_unread(self) -> None:
         for key, value in self._unread.items():
             if value not in _HARMLESS.get(key.removeprefix(self._prefix), ()):
@@ -78,8 +81,10 @@ def attention_shape(s: Settings) -> tuple[int, int, int, int]:
 
 
 def llama(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
-    """Mistral's files are called Llama's."""
+    """Mistral's and Mixtral's files are called Llama's."""
     fields = _decoder(s, tensors)
+    if "num_local_experts" in fields:
+        return fields | {"model_type": "mixtral"}
     return fields | {"model_type": "mistral"} if "sliding_window" in fields else fields
 
 
@@ -88,6 +93,12 @@ def qwen(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
     if "sliding_window" in fields:
         raise s.error("attention.sliding_window is not supported for Qwen: the file does not say which layers have it")
     return fields
+
+
+def qwen3_moe(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
+    """No key says whether the chosen experts' weights are normalized. As in llama.cpp, they are."""
+    width = s.size("expert_feed_forward_length", s.size("feed_forward_length") // s.size("expert_used_count"))
+    return qwen(s, tensors) | {"model_type": "qwen3_moe", "moe_intermediate_size": width, "norm_topk_prob": True}
 
 
 def gemma2(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
@@ -130,19 +141,16 @@ def _gemma(s: Settings, tensors: Mapping[str, Tensor], layers_of_27b: int) -> Fi
     return _decoder(s, tensors) | {"hidden_act": "gelu_pytorch_tanh", "query_pre_attn_scalar": scalar}
 
 
-def _decoder(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
-    """The config of a Llama-like decoder, whose tensors already have their Hugging Face names."""
-    heads, key_heads, width, rotated = attention_shape(s)
+def decoder_frame(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
+    """A Llama-like decoder but for the shape of its heads. Its tensors already have their Hugging Face names."""
     embedding = tensors.get("model.embed_tokens.weight")
-    config: Fields = {
+    return {
         "vocab_size": s.size("vocab_size", embedding.rows if embedding else 0),
         "hidden_size": s.size("embedding_length"),
         "intermediate_size": s.size("feed_forward_length"),
         "num_hidden_layers": s.size("block_count"),
         "max_position_embeddings": s.size("context_length"),
-        "num_attention_heads": heads,
-        "num_key_value_heads": key_heads,
-        "head_dim": width,
+        "num_attention_heads": s.size("attention.head_count"),
         "hidden_act": "silu",
         "rms_norm_eps": _epsilon(s, "attention.layer_norm_rms_epsilon"),
         "rope_theta": s.real("rope.freq_base") or 10000.0,
@@ -151,6 +159,11 @@ def _decoder(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
         "attention_bias": "model.layers.0.self_attn.q_proj.bias" in tensors,
         "mlp_bias": "model.layers.0.mlp.up_proj.bias" in tensors,
     }
+
+
+def _decoder(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
+    _, key_heads, width, rotated = attention_shape(s)
+    config = decoder_frame(s, tensors) | {"num_key_value_heads": key_heads, "head_dim": width}
     optional = {
         "partial_rotary_factor": rotated / width if rotated < width else None,
         "sliding_window": s.get("attention.sliding_window", int),

@@ -60,9 +60,13 @@ class CubeShim:
                 return Native()
             case (
                 ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.LAYER_NORM | ClassId.ROTATION
+                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
+                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT
                 | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT | ClassId.ELEMENTWISE_CHAIN
             ):  # fmt: skip
+                return Decompose()
+            case ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return Decompose()
             case _:
                 assert_never(cls)
@@ -92,9 +96,13 @@ class CubeShim:
                 fit, why = Fits(VECTOR), None
             case (
                 ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.LAYER_NORM | ClassId.ROTATION
+                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
+                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT
                 | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT | ClassId.ELEMENTWISE_CHAIN
             ):  # fmt: skip
+                return Refuse("it runs only the parts")
+            case ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return Refuse("it runs only the parts")
             case _:
                 assert_never(cls)
@@ -114,7 +122,11 @@ class CubeShim:
                 | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE
                 | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
                 | ClassId.LAYER_NORM | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
+                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT
             ):  # fmt: skip
+                return None
+            case ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return None
             case _:
                 assert_never(cls)

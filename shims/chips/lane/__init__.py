@@ -1,7 +1,7 @@
 """The lane: the shipped chip."""
 
-from shims.chips.lane.forms import GemvForm
+from shims.chips.lane.forms import GemvForm, Latent
 from shims.chips.lane.knobs import Knobs, Q8MatKind
 from shims.chips.lane.shim import LaneShim
 
-__all__ = ["GemvForm", "Knobs", "LaneShim", "Q8MatKind"]
+__all__ = ["GemvForm", "Knobs", "LaneShim", "Latent", "Q8MatKind"]

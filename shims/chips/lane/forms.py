@@ -1,14 +1,16 @@
-"""A product as the lane sees it."""
+"""Products and latent attention as the lane sees them."""
 
 from dataclasses import dataclass
 from math import prod
 
 from numerics.formats import WeightFormat
 from registry.node import Constant, Value
-from registry.ops import GatedLinear, Linear, LinearEpilogue, MergedLinear, Op
+from registry.ops import ExpertLinear, GatedLinear, Linear, LinearEpilogue, MergedLinear, Op
+from registry.ops.latent import LatentAttending
 
 GEMV_ROWS = 4
 """The most rows that are taken one at a time."""
+KEY_TILE = 64
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,41 @@ class GemvForm:
         object.__setattr__(self, "format", WeightFormat.of(self.format))
 
 
-def stored_format(weight: Value) -> WeightFormat | None:
+@dataclass(frozen=True)
+class Latent:
+    """Latent attention. A head's key is `plain + rotated` wide, and a latent row `rank + rotated`."""
+
+    rows: int
+    slots: int
+    heads: int
+    plain: int
+    rotated: int
+    rank: int
+    value: int
+    key_format: WeightFormat
+    value_format: WeightFormat
+
+    def __post_init__(self) -> None:
+        for field in "key_format", "value_format":
+            object.__setattr__(self, field, WeightFormat.of(getattr(self, field)))
+
+    @property
+    def head_bytes(self) -> int:
+        """One head's weights, and a tile of its keys and values."""
+        weights = self.plain * self.key_format.nbytes(self.rank) + self.value * self.value_format.nbytes(self.rank)
+        return weights + 4 * KEY_TILE * (self.plain + self.rotated + self.value)
+
+
+@dataclass(frozen=True)
+class NamedLaunch:
+    """A launch before it has buffers. Lowering gives it its kernel."""
+
+    name: str
+
+
+def stored_format(weight: Value, rank: int = 2) -> WeightFormat | None:
     match weight:
-        case Constant(tensor, None) if isinstance(tensor.format, WeightFormat) and len(tensor.shape) == 2:
+        case Constant(tensor, None) if isinstance(tensor.format, WeightFormat) and len(tensor.shape) == rank:
             return tensor.format
     return None
 
@@ -34,7 +68,7 @@ def stored_format(weight: Value) -> WeightFormat | None:
 def weights_of(op: Op) -> tuple[Value, ...]:
     """The matrices by which an op multiplies its first operand, transposed."""
     match op:
-        case Linear(_, weight) | LinearEpilogue(_, weight):
+        case Linear(_, weight) | LinearEpilogue(_, weight) | ExpertLinear(_, weight):
             return (weight,)
         case MergedLinear(_, weights):
             return weights
@@ -44,10 +78,19 @@ def weights_of(op: Op) -> tuple[Value, ...]:
 
 
 def form_of(op: Op) -> GemvForm | None:
-    """The product, its weights stacked. `None` unless they are all constants in one weight format."""
+    """The product, its weights stacked, or one expert's. `None` unless they are constants in one weight format."""
     weights = weights_of(op)
-    formats = {stored_format(weight) for weight in weights}
+    formats = {stored_format(weight, 3 if isinstance(op, ExpertLinear) else 2) for weight in weights}
     if len(formats) != 1 or (format := formats.pop()) is None:
         return None
     *rows, k = op.operands[0].type.capacity
-    return GemvForm(prod(rows), sum(weight.type.capacity[0] for weight in weights), k, format)
+    rows = rows[:1] if isinstance(op, ExpertLinear) else rows
+    return GemvForm(prod(rows), sum(weight.type.capacity[-2] for weight in weights), k, format)
+
+
+def latent_of(op: Op | LatentAttending) -> Latent:
+    """Of an op that `limits.latent_heads` accepts."""
+    assert isinstance(op, LatentAttending)
+    (rows, heads, _), keys, values = op.type.capacity, stored_format(op.key_weight), stored_format(op.value_weight)
+    assert keys and values
+    return Latent(rows, op.latents.type.capacity[0], heads, *op.widths, keys, values)

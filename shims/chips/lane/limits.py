@@ -2,12 +2,14 @@
 
 from numerics.dtypes import DType
 from numerics.quant import ONE_WORD, TWO_WORDS
-from registry.ops import AttentionQuant, Chain, Op, Softmax
+from registry.ops import AttentionQuant, Chain, GatedDelta, Op, Softmax
+from registry.ops.latent import LatentAttending
 from registry.types import Rows
-from shims.chips.lane.forms import GEMV_ROWS, form_of
+from shims.chips.lane.forms import GEMV_ROWS, form_of, stored_format
 
 BLOCK = ONE_WORD.block
 WIDEST_TILED_HEAD = 256
+WIDEST_DELTA_KEY = 256
 
 
 def dtypes(op: Op) -> str | None:
@@ -39,7 +41,12 @@ def whole_blocks(op: Op) -> str | None:
 
 
 def packed_weights(op: Op) -> str | None:
-    return None if form_of(op) else "its fused products need constant weights of one format"
+    return None if form_of(op) else "its fused and expert products need constant weights of one format"
+
+
+def delta_keys(op: Op) -> str | None:
+    width = op.keys.type.capacity[2] if isinstance(op, GatedDelta) else 0
+    return f"key width {width} is more than {WIDEST_DELTA_KEY}" if width > WIDEST_DELTA_KEY else None
 
 
 def few_rows(op: Op) -> str | None:
@@ -48,7 +55,16 @@ def few_rows(op: Op) -> str | None:
 
 
 def tiled(op: Op) -> str | None:
-    rows, width = op.type.capacity[0], max(op.operands[0].type.capacity[2], op.type.capacity[2])
-    if rows <= GEMV_ROWS:
-        return f"up to {GEMV_ROWS} rows are taken one at a time"
+    return f"up to {GEMV_ROWS} rows are taken one at a time" if op.type.capacity[0] <= GEMV_ROWS else _wide_heads(op)
+
+
+def latent_heads(op: Op) -> str | None:
+    assert isinstance(op, LatentAttending)
+    if not (stored_format(op.key_weight) and stored_format(op.value_weight)):
+        return "its key and value weights must be constants in a weight format"
+    return _wide_heads(op)
+
+
+def _wide_heads(op: Op) -> str | None:
+    width = max(op.operands[0].type.capacity[2], op.type.capacity[2])
     return f"head width {width} is more than {WIDEST_TILED_HEAD}" if width > WIDEST_TILED_HEAD else None

@@ -9,14 +9,15 @@ from numerics.errors import ShimsError
 from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
 from registry.classes import ClassId
 from registry.graph import TensorGraph
-from registry.ops import AttentionQuant, DecodeAttention, Op, Quantize, Reshape
+from registry.ops import AttentionQuant, DecodeAttention, ExpandedAttention, LatentAttention, Op, Quantize, Reshape
 from registry.rules import SHARED
 from registry.rules.rule import Rewrite, rule
 from shims.chips.lane import limits
-from shims.chips.lane.forms import GEMV_ROWS, GemvForm, form_of
+from shims.chips.lane.forms import GEMV_ROWS, GemvForm, Latent, NamedLaunch, form_of, latent_of
 from shims.chips.lane.knobs import Knobs, Q8MatKind
 from shims.planner.chip import as_names, check_held
-from shims.protocol import After, ChipRule, Fits, Link, Native, Position, Refuse, Support
+from shims.protocol import After, Before, ChipRule, Fits, Launch, Link, Native, Position, Refuse, Support
+from shims.runtime.machine import l2_bytes
 from shims.target import target
 
 ROW_GROUP = 16
@@ -42,6 +43,15 @@ def attention_quant(op: Op, g: TensorGraph) -> Rewrite:
     return None
 
 
+@rule(ClassId.EXPANDED_ATTENTION)
+def latent_expanded(op: Op, g: TensorGraph) -> Rewrite:
+    """attention(queries, linear(latents, key_weight), linear(latents, value_weight))"""
+    match op:
+        case LatentAttention(queries, latents, key_weight, value_weight, start, stop, scale):
+            return ExpandedAttention(queries, latents, key_weight, value_weight, start, stop, scale)
+    return None
+
+
 class LaneShim:
     """Tuned numba kernels for every class. With `batch`, each row is its own sequence. `held` rules do not fire."""
 
@@ -63,14 +73,18 @@ class LaneShim:
                 ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
                 | ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM
                 | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION
+                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
                 | ClassId.ADD_NORM | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT
             ):  # fmt: skip
                 return Native()
-            case ClassId.PREFILL_ATTENTION:
+            case ClassId.PREFILL_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return Refuse("the rows of a batch share no keys") if self.batch else Native()
             case ClassId.NORM_QUANT | ClassId.GATED_QUANT | ClassId.ATTENTION_QUANT:
                 return Native() if self.knobs.fuse_quant else Refuse("fuse_quant is off")
+            case ClassId.LATENT_ATTENTION:
+                return Native()
             case _:
                 assert_never(cls)
 
@@ -83,6 +97,12 @@ class LaneShim:
                 | ClassId.LAYER_NORM | ClassId.ADD_NORM | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
             ):  # fmt: skip
                 why = None
+            case ClassId.TOP_K:
+                why = None
+            case ClassId.EXPERT_PRODUCT:
+                why = limits.packed_weights(op)
+            case ClassId.CAUSAL_CONV | ClassId.GATED_DELTA:
+                why = limits.delta_keys(op)
             case ClassId.SOFTMAX:
                 why = limits.last_axis(op)
             case ClassId.QUANTIZE | ClassId.NORM_QUANT:
@@ -93,6 +113,10 @@ class LaneShim:
                 why = (None if self.batch else limits.few_rows(op)) or limits.whole_blocks(op)
             case ClassId.PREFILL_ATTENTION:
                 why = limits.tiled(op)
+            case ClassId.LATENT_ATTENTION:
+                why = limits.latent_heads(op)
+            case ClassId.EXPANDED_ATTENTION:
+                why = limits.latent_heads(op) or limits.tiled(op) or self._stays_absorbed(op)
             case _:
                 assert_never(cls)
         why = limits.dtypes(op) or why
@@ -103,7 +127,7 @@ class LaneShim:
         match cls:
             case (
                 ClassId.PRODUCT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT
-                | ClassId.GATED_QUANT
+                | ClassId.GATED_QUANT | ClassId.EXPERT_PRODUCT
             ):  # fmt: skip
                 form = form_of(consumer) if operand == 0 else None
                 return _WORDS[self.knobs.activations] if form and form.format.quantized and form.k else None
@@ -111,15 +135,18 @@ class LaneShim:
                 ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.MOVE | ClassId.GATHER | ClassId.SCATTER
                 | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM | ClassId.ROTATION
                 | ClassId.LAYER_NORM | ClassId.ATTENTION | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.ROTATE_WRITE
+                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
                 | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
-                | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.TOP_K | ClassId.ELEMENTWISE_CHAIN
             ):  # fmt: skip
+                return None
+            case ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return None
             case _:
                 assert_never(cls)
 
     def rules(self) -> Sequence[tuple[Position, ChipRule]]:
-        return [(After("gated_quant"), attention_quant)]
+        return [(Before(SHARED[0]), latent_expanded), (After("gated_quant"), attention_quant)]
 
     def numerics(self) -> Contract | None:
         return Contract(
@@ -143,6 +170,23 @@ class LaneShim:
         """Whether the product takes the int8 tile kernel."""
         quantized = p.format.quantized and self.knobs.activations is not Q8MatKind.DEQUANT
         return quantized and p.rows > GEMV_ROWS and not self.batch
+
+    def latent_launches(self, l: Latent) -> tuple[Launch, Launch, Launch] | None:  # noqa: E741
+        """Latent attention expanded: every head's keys, their values, then attention in tiles.
+
+        `None` when a core's L2 cache cannot hold one head.
+        """
+        if l.head_bytes > l2_bytes():
+            return None
+        keys, values = f"expand_keys[{l.key_format}]", f"expand_values[{l.value_format}]"
+        return NamedLaunch(keys), NamedLaunch(values), NamedLaunch("attend_expanded")
+
+    def _stays_absorbed(self, op: Op) -> str | None:
+        if self.knobs.activations is Q8MatKind.DEQUANT:
+            return "activations are not quantized"
+        if self.latent_launches(form := latent_of(op)) is None:
+            return f"latent_launches() answered None: one head takes {form.head_bytes:,} bytes of a core's L2 cache"
+        return None
 
     @staticmethod
     def attention(activations: Q8MatKind | str) -> AttentionNumerics | None:

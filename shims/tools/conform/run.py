@@ -38,8 +38,13 @@ COMPOSITE = (
     ClassId.SOFTMAX,
     ClassId.RMS_NORM,
     ClassId.LAYER_NORM,
+    ClassId.TOP_K,
+    ClassId.EXPERT_PRODUCT,
     ClassId.ROTATION,
     ClassId.ATTENTION,
+    ClassId.CAUSAL_CONV,
+    ClassId.GATED_DELTA,
+    ClassId.LATENT_ATTENTION,
 )
 
 

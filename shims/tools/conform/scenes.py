@@ -14,6 +14,7 @@ from registry.ops.composite import Activation
 from registry.ops.elementwise import alike
 from registry.types import TensorType
 from shims.tools.conform.draw import BRIEF, FEW, Draw, Form, Situation, form
+from shims.tools.conform.forms.latent import latent_attention
 
 HEADS, HEAD, SLOTS = 2, 32, 40
 WIDTH = HEADS * HEAD
@@ -29,6 +30,7 @@ def scenes() -> Iterator[Form]:
     for format in WeightFormat.F32, WeightFormat.Q8_0:
         yield from (form((*PLAIN, *BRIEF), _layer, format, kind) for kind in get_args(Activation))
         yield form(BRIEF, _layer, format, "silu", last_only=True)
+    yield form(BRIEF, latent_attention, ops.LatentAttention, "causal", DType.F16, (WeightFormat.Q8_0,) * 2, HEADS)
     steps = list(_steps())
     yield from (form(PLAIN, _composed, *pair) for pair in product(steps, repeat=2))
     for kind, number in product(BINARY, SCALARS):

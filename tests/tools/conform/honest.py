@@ -66,6 +66,10 @@ class Honest(HostLink):
                 return Native()
             case ClassId.ACTIVATION | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ADD_NORM | ClassId.NORM_QUANT:
                 return Decompose()
+            case ClassId.CAUSAL_CONV | ClassId.GATED_DELTA:
+                return Decompose()
+            case ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION:
+                return Decompose()
             case ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT:
                 return Decompose()
             case ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN | ClassId.DECODE_ATTENTION:

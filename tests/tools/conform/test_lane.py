@@ -25,7 +25,7 @@ def test_at_its_default_knobs(conformance):
 
 def test_its_answers_and_its_rule():
     report = conform(LaneShim(), parts=["coverage", "rules"])
-    assert report.ok and report.rules["attention_quant"], str(report)
+    assert report.ok and report.rules["attention_quant"] and report.rules["latent_expanded"], str(report)
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -139,6 +139,8 @@ class Interleaved:
     k: int
     format: WeightFormat
     lanes: int
+    matrices: int = 1
+    """A stack of experts lies one padded matrix after another."""
 
     def __str__(self) -> str:
         return f"{self.format} in groups of {self.lanes} rows"
@@ -157,9 +159,13 @@ class Interleaved:
 
     @property
     def nbytes(self) -> int:
-        return aligned(self.n, BLOCK) * self.row_bytes
+        return self.matrices * aligned(self.n, BLOCK) * self.row_bytes
 
     def pieces(self, tensor: Tensor) -> Iterator[Bytes]:
+        for number in range(self.matrices):
+            yield from self._matrix(tensor.at(number))
+
+    def _matrix(self, tensor: Tensor) -> Iterator[Bytes]:
         for start, stop in tensor.pieces(BLOCK) if self.nbytes else ():
             stored = tensor.read(start, stop)
             if len(stored) % BLOCK:
@@ -186,6 +192,32 @@ class Interleaved:
         items = np.ascontiguousarray(data).view(f"u{run}").reshape(rows // self.lanes, self.lanes, blocks, -1)
         turned = np.ascontiguousarray(items.transpose(0, 2, 3, 1))
         return turned.reshape(*turned.shape[:2], prod(turned.shape[2:])).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class ByHead:
+    """A matrix [heads * n, k], each head's rows `Interleaved` by themselves."""
+
+    heads: int
+    n: int
+    k: int
+    format: WeightFormat
+    lanes: int
+
+    def __str__(self) -> str:
+        return f"{self.head}, by head"
+
+    @property
+    def head(self) -> Interleaved:
+        return Interleaved(self.n, self.k, self.format, self.lanes)
+
+    @property
+    def nbytes(self) -> int:
+        return self.heads * self.head.nbytes
+
+    def pieces(self, tensor: Tensor) -> Iterator[Bytes]:
+        for head in range(self.heads):
+            yield from self.head.pieces(tensor.between(head * self.n, (head + 1) * self.n))
 
 
 def _scale_planes(fields: Fields, scales: Scales) -> Array:

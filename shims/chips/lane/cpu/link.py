@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import assert_never
+from math import prod
+from typing import assert_never, cast
 
 from numerics.errors import ShimsError
 from numerics.formats import WeightFormat
@@ -10,8 +11,17 @@ from registry import ops
 from registry.classes import ClassId
 from registry.ops import Op
 from registry.ops.composite import Attending
+from registry.ops.latent import LatentAttending
 from registry.types import TensorType
-from shims.chips.lane.cpu import lower_attention, lower_general, lower_products, lower_rows
+from shims.chips.lane.cpu import (
+    lower_attention,
+    lower_general,
+    lower_latent,
+    lower_mixture,
+    lower_products,
+    lower_recurrent,
+    lower_rows,
+)
 from shims.chips.lane.cpu.layouts import Interleaved, Words
 from shims.chips.lane.forms import GEMV_ROWS, GemvForm, form_of, stored_format, weights_of
 from shims.chips.lane.shim import LaneShim
@@ -38,6 +48,8 @@ class CpuLink(HostLink):
 
     def packing(self, consumer: Op, operand: int) -> Packing:
         """A table is packed as a product would pack it, so that a tied embedding is held once."""
+        if isinstance(consumer, LatentAttending) and operand in lower_latent.WEIGHTS:
+            return lower_latent.packing(consumer, operand)
         value = consumer.operands[operand]
         form = form_of(consumer) if 1 <= operand <= len(weights_of(consumer)) else None
         format = stored_format(value) if isinstance(consumer, ops.Gather) and operand == 0 else None
@@ -47,9 +59,14 @@ class CpuLink(HostLink):
             return self.layout(value.type)
         if (lanes := self.lane.per_warp(form)) not in (8, 16, 32):
             raise ShimsError(f"per_warp() answered {lanes}; a CPU packs 8, 16 or 32 rows together")
-        return Interleaved(value.type.capacity[0], form.k, form.format, lanes)
+        *stack, n, k = value.type.capacity
+        return Interleaved(n, k, form.format, lanes, prod(stack))
 
     def scratch(self, op: Op) -> int:
+        if isinstance(op, LatentAttending):
+            return lower_latent.scratch(op, self.lane.batch)
+        if isinstance(op, ops.ExpertLinear):
+            return lower_mixture.scratch(op)
         return lower_attention.scratch(op) if isinstance(op, Attending) else 0
 
     def lower(self, op: Op, at: Site) -> Sequence[Launch]:
@@ -74,6 +91,11 @@ class CpuLink(HostLink):
                 if (form := form_of(op)) is None:
                     return lower_general.matmul(op, at)
                 return lower_products.product(op, at, form, self._schedule(form, quantized=bool(op.x.type.quant)))
+            case ops.ExpertLinear():
+                form = cast(GemvForm, form_of(op))
+                return lower_mixture.product(op, at, self._schedule(form, quantized=bool(op.x.type.quant)))
+            case ops.TopK():
+                return lower_mixture.top_k(op, at)
             case ops.MatMul():
                 return lower_general.matmul(op, at)
             case ops.Gather():
@@ -88,11 +110,19 @@ class CpuLink(HostLink):
                 return lower_rows.norm(op, at)
             case ops.LayerNorm():
                 return lower_rows.layer_norm(op, at)
+            case ops.CausalConv():
+                return lower_recurrent.causal_conv(op, at)
+            case ops.GatedDelta():
+                return lower_recurrent.gated_delta(op, at)
             case ops.Rotate() | ops.RotateWrite():
                 return lower_rows.rotate(op, at)
             case ops.Attention() | ops.DecodeAttention() | ops.AttentionQuant():
                 return lower_attention.by_row(op, at)
             case ops.PrefillAttention():
                 return lower_attention.tiled(op, at, self.lane.attention(self.lane.knobs.activations))
+            case ops.LatentAttention():
+                return lower_latent.absorbed(op, at, self.lane.batch)
+            case ops.ExpandedAttention():
+                return lower_latent.expanded(op, at, self.lane)
             case _:
                 assert_never(op)

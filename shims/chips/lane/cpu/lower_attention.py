@@ -13,7 +13,7 @@ from shims.chips.lane.shim import LaneShim
 from shims.protocol import Site
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.target import Static
-from shims.vector import LANES
+from shims.vector import LANES, Routine
 
 ROUNDINGS = {
     LaneShim.attention(Q8MatKind.TWO_PASS_INT8): ("two words", prefill.two_word_row, prefill.three_word_weights),
@@ -22,6 +22,17 @@ ROUNDINGS = {
 }
 SPARE_ROWS = 4
 """A tile reads up to this many rows past the last key, and ignores them."""
+
+
+def rounding(numerics: AttentionNumerics | None) -> tuple[str, Routine, Routine]:
+    """Its name, and the routines that round a row and the weights."""
+    if numerics not in ROUNDINGS:
+        raise ShimsError(f"no kernel reads attention's operands as {numerics}")
+    return ROUNDINGS[numerics]
+
+
+def heads_together(sharing: int) -> Static:
+    return Static(max(size for size in range(1, decode.MOST_HEADS + 1) if sharing % size == 0))
 
 
 def _splits(op: Attending) -> int:
@@ -61,11 +72,11 @@ def _scores(op: Attending, at: Site) -> Arguments:
 
 def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
     rows, heads, _ = op.queries.type.capacity
-    sharing, splits = heads // op.keys.type.capacity[1], _splits(op)
-    together = max(size for size in range(1, decode.MOST_HEADS + 1) if sharing % size == 0)
+    together, splits = heads_together(heads // op.keys.type.capacity[1]), _splits(op)
     both: Arguments = {**_spans(op, at), "heads": heads, "partial": Pointer(at.scratch, DType.F32), "splits": splits}
     operands: Arguments = {**_scores(op, at), "keys": at[op.keys], "values": at[op.values]}
-    attend: Arguments = {**both, **_cache(op), **operands, "together": Static(together)}
+    attend: Arguments = {**both, **_cache(op), **operands, "together": together}
+    attend["value_pitch"] = op.values.type.shape[2]
     parts = chunks(op.type.size)
     merge: Arguments = {
         **both,
@@ -75,15 +86,13 @@ def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
         "put": put(op.type.quant),
     }
     return [
-        KernelLaunch(decode.attend_split, attend, rows * heads // together * splits),
+        KernelLaunch(decode.attend_split, attend, rows * heads // together.value * splits),
         KernelLaunch(decode.merge_splits, merge, parts),
     ]
 
 
 def tiled(op: Attending, at: Site, numerics: AttentionNumerics | None) -> list[KernelLaunch]:
-    if numerics not in ROUNDINGS:
-        raise ShimsError(f"no kernel reads attention's operands as {numerics}")
-    name, round_row, round_weights = ROUNDINGS[numerics]
+    name, round_row, round_weights = rounding(numerics)
     rows, heads, _ = op.queries.type.capacity
     bands, parts = -(-rows // LANES), chunks(op.keys.type.size, 16)
     codes: Arguments = {

@@ -14,6 +14,7 @@ from shims.planner.arena import aligned
 from shims.protocol import Placed, Site
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.target import Static
+from shims.vector import Routine
 
 Schedule: TypeAlias = Literal["gemv", "tile", "batch"]
 """Rows go one at a time, or else several share each load of the weights."""
@@ -25,14 +26,22 @@ MATRICES = 3
 """The list of a product's matrices is padded to a multiple of this, so that merging does not multiply kernels."""
 
 
-def _weights(placed: Placed) -> Pointer:
+def packed(placed: Placed) -> Pointer:
     return Pointer(placed.buffer, cast(Interleaved, placed.layout).dtype)
 
 
-def _reading(packing: Interleaved) -> Arguments:
+def reading(packing: Interleaved) -> Arguments:
     family = FAMILIES.get(packing.format) or Family(Codes(8 * packing.dtype.itemsize), Scales(0))
     codes, scales = (tuple(Static(int(number)) for number in part) for part in family)
     return {"pitch": packing.row_bytes // packing.dtype.itemsize, "form": (codes, scales, Static(packing.lanes))}
+
+
+def summing(x: Placed, packing: Interleaved) -> tuple[Routine, int]:
+    """Which of the `sums` reads this x, and the length of its rows."""
+    if isinstance(x.layout, Words):
+        scheme = (sums.by_one_word, sums.by_two_words)[x.layout.format.words - 1]
+        return scheme, packing.k // BLOCK * x.layout.record.itemsize
+    return sums.by_decoded if packing.format.quantized else sums.by_floats, packing.k
 
 
 def product(
@@ -43,11 +52,7 @@ def product(
 ) -> list[KernelLaunch]:
     x, weights = at.operands[0], at.operands[1 : 1 + len(weights_of(op))]
     packing = cast(Interleaved, weights[0].layout)
-    if isinstance(x.layout, Words):
-        scheme = (sums.by_one_word, sums.by_two_words)[x.layout.format.words - 1]
-        stride = form.k // BLOCK * x.layout.record.itemsize
-    else:
-        scheme, stride = sums.by_decoded if form.format.quantized else sums.by_floats, form.k
+    scheme, stride = summing(x, packing)
     gated = isinstance(op, ops.GatedLinear)
     span = max(CHUNK_WEIGHTS // max(1, form.k * (1 + gated)), form.n // MOST_PARTS, 1)
     span, bands = (
@@ -55,7 +60,7 @@ def product(
         -(-form.rows // products.BAND),
     )
     arguments: Arguments = {
-        **_reading(packing),
+        **reading(packing),
         "x": x,
         "stride": stride,
         "rows": count(x.type.shape[:-1]),
@@ -68,13 +73,13 @@ def product(
     widths = [out.type.capacity[-1] for out in at.results]
     if isinstance(op, ops.GatedLinear):
         kernel = products.gated_product
-        arguments |= {"gate_and_up": tuple(map(_weights, weights)), "out": at.results[0], "n": widths[0]}
+        arguments |= {"gate_and_up": tuple(map(packed, weights)), "out": at.results[0], "n": widths[0]}
         arguments |= {"activate": activation_routine(op.activation), "put": put(op.format)}
     else:
         kernel = products.product
         biases = op.biases if isinstance(op, ops.MergedLinear) else (getattr(op, "bias", None),)
         matrices = [
-            (_weights(weight), optional(at, bias, op.x), out, n)
+            (packed(weight), optional(at, bias, op.x), out, n)
             for weight, bias, out, n in zip(weights, biases, at.results, widths, strict=True)
         ]
         arguments["matrices"] = (*matrices, *matrices[:1] * (-len(matrices) % MATRICES))
@@ -99,7 +104,7 @@ def gather(op: ops.Gather, at: Site) -> list[KernelLaunch]:
     }
     if isinstance(table.layout, Interleaved):
         read = indexing.decoded_row if table.layout.format.quantized else indexing.interleaved_row
-        arguments |= {**_reading(table.layout), "table": _weights(table), "read": read}
+        arguments |= {**reading(table.layout), "table": packed(table), "read": read}
     else:
         arguments |= {"pitch": prod(row), "form": (), "table": table, "read": indexing.plain_row}
     return [KernelLaunch(indexing.gather_rows, arguments, parts)]

@@ -8,8 +8,9 @@ from typing import assert_never
 
 from numerics.quant import QuantFormat
 from registry.classes import ClassId
+from registry.ops import ExpandedAttention, LatentAttention
 from shims.tools.conform.draw import Form
-from shims.tools.conform.forms import attention, elementwise, movement, products, rows
+from shims.tools.conform.forms import attention, elementwise, latent, mixture, movement, products, recurrent, rows
 
 
 def forms_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) -> Iterable[Form]:
@@ -41,6 +42,14 @@ def forms_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) -> Iter
             return attention.rotations()
         case ClassId.ATTENTION | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION:
             return attention.attentions(cls)
+        case ClassId.TOP_K:
+            return mixture.choices()
+        case ClassId.EXPERT_PRODUCT:
+            return mixture.products()
+        case ClassId.CAUSAL_CONV:
+            return recurrent.convolutions()
+        case ClassId.GATED_DELTA:
+            return recurrent.deltas()
         case ClassId.ADD_NORM:
             return rows.norms(residual=True)
         case ClassId.NORM_QUANT:
@@ -59,5 +68,9 @@ def forms_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) -> Iter
             return attention.quantized_attentions(formats())
         case ClassId.ELEMENTWISE_CHAIN:
             return elementwise.chains()
+        case ClassId.LATENT_ATTENTION:
+            return latent.attentions(LatentAttention)
+        case ClassId.EXPANDED_ATTENTION:
+            return latent.attentions(ExpandedAttention)
         case _:
             assert_never(cls)

@@ -86,7 +86,7 @@ def _rotate_write(d: Draw, kept: DType, stray: Stray | None = None) -> Node:
 def _operands(d: Draw, spans: Spans, kept: DType, dtype: DType, heads: tuple[int, int], multiple: int = 1) -> Operands:
     """The slots that no row sees hold NaN."""
     slots, width, out = d.terms(), _head(d), _head(d, multiple)
-    start, stop = _spans(d, spans, slots)
+    start, stop = draw_spans(d, spans, slots)
     slot = np.arange(slots)[:, None]
     keys, values = (d.input((slots, heads[1], each), kept) for each in (width, out))
     for cache in keys, values:
@@ -96,7 +96,7 @@ def _operands(d: Draw, spans: Spans, kept: DType, dtype: DType, heads: tuple[int
     return queries, keys, values, d.holding(edge, start), d.holding(edge, stop), max(width, 1) ** -0.5
 
 
-def _spans(d: Draw, spans: Spans, slots: int) -> tuple[Array, Array]:
+def draw_spans(d: Draw, spans: Spans, slots: int) -> tuple[Array, Array]:
     stop = np.maximum(slots - slots // 8 - np.arange(d.count)[::-1], 0)
     match spans:
         case "causal":  # aligned bottom-right, in a cache that is not full

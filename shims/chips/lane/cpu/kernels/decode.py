@@ -9,6 +9,7 @@ import numpy as np
 from shims.chips.lane.cpu.kernels.rows import scores_at
 from shims.chips.lane.cpu.kernels.strided import share
 from shims.chips.lane.cpu.kernels.words import BLOCK
+from shims.chips.lane.forms import KEY_TILE
 from shims.vector import (
     F32,
     LANES,
@@ -37,7 +38,6 @@ from shims.vector import (
     zeros,
 )
 
-KEY_TILE = 64
 MOST_HEADS = 4
 SCORES = MOST_HEADS * KEY_TILE
 MOST_SPLITS = 8
@@ -92,6 +92,7 @@ def attend_split(
     slots: int,
     key_width: int,
     value_width: int,
+    value_pitch: int,
     queries: Ptr,
     keys: Ptr,
     values: Ptr,
@@ -103,7 +104,10 @@ def attend_split(
     splits: int,
     together: int,
 ) -> None:
-    """A chunk is one split of one row, for `together` heads that share their keys and values."""
+    """A chunk is one split of one row, for `together` heads that share their keys and values.
+
+    Values lie `value_pitch` apart, since those of latent attention are the front of its keys.
+    """
     split, head, row = chunk % splits, chunk // splits * together % heads, chunk // splits * together // heads
     if row >= rows:
         return
@@ -121,7 +125,7 @@ def attend_split(
         count = min(KEY_TILE, last - tile)
         for j in range(count):
             key, dots = keys + ((tile + j) * groups + group) * key_width, zeros(F32, together)
-            prefetch_row(values + ((tile + j) * groups + group) * value_width, value_width)
+            prefetch_row(values + ((tile + j) * groups + group) * value_pitch, value_width)
             prefetch_row(key + 8 * groups * key_width, key_width)
             for at in range(0, key_width, LANES):
                 left = key_width - at
@@ -133,11 +137,11 @@ def attend_split(
             soft_cap(scores + h * KEY_TILE, count, cap)
             shrink[h] = weigh(scores + h * KEY_TILE, count, out + h * pitch + value_width)
         for at in range(0, value_width, LANES):
-            left, value = value_width - at, values + (tile * groups + group) * value_width + at
+            left, value = value_width - at, values + (tile * groups + group) * value_pitch + at
             mixed = load_rows(out + at, pitch, left if tile > first else 0, together) * spread(shrink, 1, together)
             for j in range(count):
                 weights = spread(scores + j, KEY_TILE, together)
-                mixed = fma(weights, load_some(value + j * groups * value_width, left), mixed)
+                mixed = fma(weights, load_some(value + j * groups * value_pitch, left), mixed)
             store_rows(out + at, pitch, mixed, left)
 
 

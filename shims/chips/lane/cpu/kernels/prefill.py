@@ -7,10 +7,11 @@ quick as taking every product of their words.
 
 import math
 
-from shims.chips.lane.cpu.kernels.decode import KEY_TILE, LOWEST, soft_cap, span
+from shims.chips.lane.cpu.kernels.decode import LOWEST, soft_cap, span
 from shims.chips.lane.cpu.kernels.indexing import copy
 from shims.chips.lane.cpu.kernels.strided import share
 from shims.chips.lane.cpu.kernels.words import in_steps, magnitude_bits, word_scale
+from shims.chips.lane.forms import KEY_TILE
 from shims.chips.lane.limits import WIDEST_TILED_HEAD
 from shims.target import Static
 from shims.vector import (
@@ -88,6 +89,16 @@ def three_word_weights(weights: Vec, most: Vec) -> Vec:
 
 
 @routine
+def seen_by_any(start: Ptr, stop: Ptr, rows: int, slots: int) -> tuple[int, int]:
+    lowest, highest = slots, 0
+    for row in range(rows):
+        first, last = span(start, stop, row, slots)
+        if first < last:
+            lowest, highest = min(lowest, first), max(highest, last)
+    return lowest, highest
+
+
+@routine
 def round_cache(
     chunk: int,
     chunks: int,
@@ -104,11 +115,7 @@ def round_cache(
     value_codes: Ptr,
     round_row: Routine,
 ) -> None:
-    lowest, highest = slots, 0
-    for row in range(rows):
-        first, last = span(start, stop, row, slots)
-        if first < last:
-            lowest, highest = min(lowest, first), max(highest, last)
+    lowest, highest = seen_by_any(start, stop, rows, slots)
     begin, end = share(chunk, chunks, max(highest - lowest, 0))
     for slot in range(lowest + begin, lowest + end):
         for group in range(groups):

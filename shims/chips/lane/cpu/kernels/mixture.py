@@ -1,0 +1,122 @@
+"""Choosing experts, and multiplying by them. A *pair* is one choice of one row; pairs are numbered row by row."""
+
+import math
+
+from shims.chips.lane.cpu.kernels.indexing import all_below, copy
+from shims.chips.lane.cpu.kernels.products import TILE
+from shims.chips.lane.cpu.kernels.strided import share
+from shims.chips.lane.cpu.kernels.weights import Form
+from shims.chips.lane.cpu.kernels.words import BLOCK
+from shims.vector import (
+    F32,
+    I32,
+    LANES,
+    ONE,
+    OUT_OF_RANGE,
+    Ptr,
+    Routine,
+    lane_numbers,
+    largest,
+    load_some,
+    routine,
+    stack,
+    store_rows,
+    where,
+    zeros,
+)
+
+RUN = 3
+"""The integers that describe one expert's pairs: the expert, and where they start and stop among the sorted."""
+TILE_SUMS = TILE * BLOCK
+
+
+@routine
+def top_k(chunk: int, chunks: int, rows: int, width: int, x: Ptr, k: int, out: Ptr) -> None:
+    """Each pass finds the best of those that rank after the last one found. Each lane keeps its own best."""
+    first, stop = share(chunk, chunks, rows)
+    for row in range(first, stop):
+        last_key, last_index = zeros(F32) + math.inf, zeros(I32) - 1
+        for place in range(k):
+            best, found = zeros(F32) - math.inf, zeros(I32) + width
+            for at in range(0, width, LANES):
+                key, index = load_some(x + row * width + at, width - at), lane_numbers() + at
+                key = where(key == key, key, math.inf)
+                left = (index < width) & ((key < last_key) | ((key == last_key) & (index > last_index)))
+                better = left & ((key > best) | (found == width))
+                best, found = where(better, key, best), where(better, index, found)
+            last_key = zeros(F32) + largest(best)
+            last_index = zeros(I32) - largest(-where(best == last_key, found, width))
+            out[row * k + place] = largest(last_index)
+
+
+@routine
+def sort_by_expert(
+    chunk: int,
+    chosen: Ptr,
+    pairs: int,
+    experts: int,
+    x: Ptr,
+    stride: int,
+    sharing: int,
+    places: Ptr,
+    runs: Ptr,
+    most_runs: int,
+    order: Ptr,
+    sorted_x: Ptr,
+) -> int:
+    """A counting sort of the pairs into `order`, and of their vectors. `sharing` pairs read each vector of x."""
+    if not all_below(chosen, pairs, experts):
+        return OUT_OF_RANGE
+    for expert in range(experts):
+        places[expert] = 0
+    for pair in range(pairs):
+        places[chosen[pair] + 0] += 1
+    start, used = 0, 0
+    for expert in range(experts):
+        stop = start + places[expert]
+        if stop > start:
+            runs[used], runs[used + 1], runs[used + 2] = expert, start, stop
+            used += RUN
+        places[expert], start = start, stop
+    for unused in range(used, most_runs * RUN):
+        runs[unused] = 0
+    for pair in range(pairs):
+        place = places[chosen[pair] + 0]
+        places[chosen[pair] + 0], order[place] = place + 1, pair
+        copy(x + pair // sharing * stride, sorted_x + place * stride, stride)
+    return 0
+
+
+@routine
+def expert_product(
+    chunk: int,
+    runs: Ptr,
+    order: Ptr,
+    x: Ptr,
+    stride: int,
+    k: int,
+    weights: Ptr,
+    height: int,
+    pitch: int,
+    out: Ptr,
+    n: int,
+    span: int,
+    spans: int,
+    sums: Routine,
+    form: Form,
+    tile: int,
+) -> None:
+    """A chunk is `span` outputs of one run of the sorted x. An expert has `height` packed rows."""
+    run, first, lanes = runs + chunk // spans * RUN, chunk % spans * span, form[2]
+    results = stack(F32, TILE_SUMS)
+    for column in range(first, min(first + span, n), lanes):
+        group, row = weights + (run[0] * height + column) * pitch, run[1] + 0
+        while row < run[2]:
+            taken = tile if row + tile <= run[2] else 1
+            if tile > 1 and taken > 1:
+                store_rows(results, BLOCK, sums(group, x + row * stride, stride, k, form, tile), lanes)
+            else:
+                store_rows(results, BLOCK, sums(group, x + row * stride, stride, k, form, ONE), lanes)
+            for r in range(taken):
+                copy(results + r * BLOCK, out + order[row + r] * n + column, min(lanes, n - column))
+            row += taken

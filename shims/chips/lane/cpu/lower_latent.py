@@ -1,0 +1,106 @@
+"""Launches and scratch for latent attention, absorbed and expanded."""
+
+from typing import cast
+
+from numerics.dtypes import DType
+from numerics.errors import ShimsError
+from registry import ops
+from registry.ops.latent import LatentAttending
+from shims.chips.lane.cpu.kernels import decode, latent, prefill
+from shims.chips.lane.cpu.layouts import ByHead
+from shims.chips.lane.cpu.loops import chunks
+from shims.chips.lane.cpu.lower_attention import SPARE_ROWS, heads_together, rounding
+from shims.chips.lane.cpu.lower_products import reading
+from shims.chips.lane.cpu.lower_rows import put
+from shims.chips.lane.forms import GEMV_ROWS, latent_of
+from shims.chips.lane.shim import LaneShim
+from shims.protocol import Placed, Site
+from shims.runtime.launches import Arguments, KernelLaunch, Pointer
+from shims.vector import LANES
+
+WEIGHTS = (2, 3)
+"""Which operands they are."""
+
+
+def packing(op: LatentAttending, operand: int) -> ByHead:
+    form, (plain, _, rank, value) = latent_of(op), op.widths
+    width, format = (plain, form.key_format) if operand == WEIGHTS[0] else (value, form.value_format)
+    return ByHead(form.heads, width, rank, format, LANES)
+
+
+def _splits(op: LatentAttending, batch: bool) -> int:
+    """A wide chunk has work enough for every thread. A batch's rows are split as they would be alone."""
+    return decode.MOST_SPLITS if batch or op.type.capacity[0] <= GEMV_ROWS else 1
+
+
+def _floats(op: LatentAttending, batch: bool) -> tuple[int, ...]:
+    """Of scratch: the keys and the values; or the absorbed queries, the partial results and the merged ones."""
+    (rows, heads, _), (plain, rotated, rank, value) = op.type.capacity, op.widths
+    if isinstance(op, ops.ExpandedAttention):
+        expanded = op.latents.type.capacity[0] * heads + SPARE_ROWS
+        return expanded * (plain + rotated + 1), expanded * (value + 1)
+    return rows * heads * (rank + rotated), rows * heads * _splits(op, batch) * (rank + 2), rows * heads * rank
+
+
+def scratch(op: LatentAttending, batch: bool) -> int:
+    return 4 * sum(_floats(op, batch))
+
+
+def _areas(op: LatentAttending, at: Site, batch: bool) -> list[Pointer]:
+    floats = _floats(op, batch)
+    return [Pointer(at.scratch, DType.F32, sum(floats[:number])) for number in range(len(floats))]
+
+
+def _weights(placed: Placed) -> Arguments:
+    head = cast(ByHead, placed.layout).head
+    unpack = latent.unpack_codes if head.format.quantized else latent.unpack_floats
+    weights = Pointer(placed.buffer, head.dtype)
+    return {**reading(head), "weights": weights, "width": head.n, "rank": head.k, "unpack": unpack}
+
+
+def _rows(op: LatentAttending) -> Arguments:
+    return {"rows": op.type.shape[0], "heads": op.type.shape[1]}
+
+
+def _spans(op: LatentAttending, at: Site) -> Arguments:
+    return {**_rows(op), "slots": op.latents.type.shape[0], "start": at[op.start], "stop": at[op.stop]}
+
+
+def absorbed(op: ops.LatentAttention, at: Site, batch: bool) -> list[KernelLaunch]:
+    (rows, heads, _), (_, rotated, rank, _) = op.type.capacity, op.widths
+    queries, partial, mixed = _areas(op, at, batch)
+    key_weights, value_weights = (_rows(op) | _weights(at.operands[number]) for number in WEIGHTS)
+    splits, together, parts = _splits(op, batch), heads_together(heads), chunks(rows * heads * rank)
+    both: Arguments = {**_spans(op, at), "partial": partial, "splits": splits}
+    attend: Arguments = {**both, "queries": queries, "keys": at[op.latents], "values": at[op.latents], "groups": 1}
+    attend |= {"key_width": rank + rotated, "value_width": rank, "value_pitch": rank + rotated}
+    attend |= {"scale": float(op.scale), "cap": 0.0, "together": together}
+    absorb: Arguments = {**key_weights, "rotated": rotated, "queries": at[op.queries], "out": queries}
+    merge: Arguments = {**both, "chunks": parts, "width": rank, "out": mixed, "put": put(None)}
+    return [
+        KernelLaunch(latent.absorb_keys, absorb, heads),
+        KernelLaunch(decode.attend_split, attend, rows * heads // together.value * splits),
+        KernelLaunch(decode.merge_splits, merge, parts),
+        KernelLaunch(latent.absorb_values, {**value_weights, "mixed": mixed, "out": at.results[0]}, heads),
+    ]
+
+
+def expanded(op: ops.ExpandedAttention, at: Site, lane: LaneShim) -> list[KernelLaunch]:
+    if (launches := lane.latent_launches(latent_of(op))) is None:
+        raise ShimsError("latent_launches() answered None")
+    (rows, heads, _), (plain, rotated, rank, value) = op.type.capacity, op.widths
+    _, round_row, round_weights = rounding(lane.attention(lane.knobs.activations))
+    key_codes, value_codes = _areas(op, at, batch=False)
+    bands, parts = -(-rows // LANES), chunks(op.latents.type.size * heads)
+    both: Arguments = {**_spans(op, at), "round_row": round_row}
+    cache: Arguments = {**both, "chunks": parts, "latents": at[op.latents], "stride": rank + rotated}
+    keys, values = (cache | _weights(at.operands[number]) for number in WEIGHTS)
+    attend: Arguments = {**both, "queries": at[op.queries], "key_codes": key_codes, "value_codes": value_codes}
+    attend |= {"bands": bands, "groups": heads, "key_width": plain + rotated, "value_width": value}
+    attend |= {"scale": float(op.scale), "cap": 0.0, "out": at.results[0], "round_weights": round_weights}
+    first, second, third = (launch.name for launch in launches)
+    return [
+        KernelLaunch(latent.expand, {**keys, "appended": rotated, "codes": key_codes}, parts, label=first),
+        KernelLaunch(latent.expand, {**values, "appended": 0, "codes": value_codes}, parts, label=second),
+        KernelLaunch(prefill.attend_tiles, attend, heads * bands, label=third),
+    ]

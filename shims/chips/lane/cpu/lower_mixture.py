@@ -1,0 +1,88 @@
+"""Launches and scratch for a mixture of experts."""
+
+from math import prod
+from typing import cast
+
+from numerics.dtypes import DType
+from registry import ops
+from shims.chips.lane.cpu.kernels import mixture, products
+from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words
+from shims.chips.lane.cpu.loops import chunks, count
+from shims.chips.lane.cpu.lower_products import CHUNK_WEIGHTS, MOST_PARTS, Schedule, packed, reading, summing
+from shims.planner.arena import aligned
+from shims.protocol import Site
+from shims.runtime.launches import Arguments, KernelLaunch, Pointer
+from shims.target import Static
+
+WORD = DType.I32.itemsize
+
+
+def top_k(op: ops.TopK, at: Site) -> list[KernelLaunch]:
+    *rows, width = op.x.type.capacity
+    parts = chunks(op.x.type.size * op.k, prod(rows))
+    arguments: Arguments = {"chunks": parts, "rows": count(op.x.type.shape[:-1]), "width": width, "k": op.k}
+    return [KernelLaunch(mixture.top_k, {**arguments, "x": at[op.x], "out": at.results[0]}, parts)]
+
+
+def _most_runs(op: ops.ExpertLinear) -> int:
+    return min(op.chosen.type.size, op.weights.type.capacity[0])
+
+
+def _vector_words(op: ops.ExpertLinear) -> int:
+    x, k = op.x.type, op.x.type.capacity[-1]
+    return k // BLOCK * Words(x, x.quant).record.itemsize // WORD if x.quant else k
+
+
+def _starts(op: ops.ExpertLinear) -> tuple[int, int, int]:
+    """In words of scratch, after a counter for each expert: the runs, the order, and the sorted vectors."""
+    runs = op.weights.type.capacity[0]
+    order = runs + _most_runs(op) * mixture.RUN
+    return runs, order, aligned(order + op.chosen.type.size, BLOCK)
+
+
+def scratch(op: ops.ExpertLinear) -> int:
+    return WORD * (_starts(op)[-1] + op.chosen.type.size * _vector_words(op))
+
+
+def product(op: ops.ExpertLinear, at: Site, schedule: Schedule) -> list[KernelLaunch]:
+    """The pairs of a row and its choice are sorted by expert, so that each chosen matrix is read once."""
+    x, weights, chosen = at.operands
+    (experts, n, k), packing = op.weights.type.capacity, cast(Interleaved, weights.layout)
+    runs, order, vectors = (Pointer(at.scratch, DType.I32, start) for start in _starts(op))
+    sort: Arguments = {
+        "chosen": chosen,
+        "pairs": count(op.chosen.type.shape),
+        "experts": experts,
+        "x": Pointer(x.buffer, DType.I32),
+        "stride": _vector_words(op),
+        "sharing": op.chosen.type.capacity[1] if len(op.x.type.shape) == 2 else 1,
+        "places": Pointer(at.scratch, DType.I32),
+        "runs": runs,
+        "most_runs": _most_runs(op),
+        "order": order,
+        "sorted_x": vectors,
+    }
+    (scheme, stride), element = summing(x, packing), Pointer.to(x).dtype
+    span = aligned(max(CHUNK_WEIGHTS // max(1, k), n * _most_runs(op) // MOST_PARTS, 1), packing.lanes)
+    spans = -(-n // span)
+    multiply: Arguments = {
+        **reading(packing),
+        "runs": runs,
+        "order": order,
+        "x": Pointer(at.scratch, element, vectors.offset * WORD // element.itemsize),
+        "stride": stride,
+        "k": k,
+        "weights": packed(weights),
+        "height": aligned(n, BLOCK),
+        "out": at.results[0],
+        "n": n,
+        "span": span,
+        "spans": spans,
+        "sums": scheme,
+        "tile": Static(1 if schedule == "gemv" else products.TILE),
+    }
+    label = f"expert_{schedule}[{packing.format} {scheme.__name__}]"
+    return [
+        KernelLaunch(mixture.sort_by_expert, sort),
+        KernelLaunch(mixture.expert_product, multiply, _most_runs(op) * spans, label=label),
+    ]

@@ -1,0 +1,42 @@
+"""Choosing experts, and products by them."""
+
+from collections.abc import Iterator
+
+from numerics.dtypes import DType
+from numerics.formats import WeightFormat
+from numerics.tensor import Tensor
+from registry import ops
+from registry.node import Constant, Node
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
+
+EXPERTS = 5
+
+
+def choices() -> Iterator[Form]:
+    yield from (form(depth(dtype is DType.F32), _top_k, dtype) for dtype in FLOATS)
+    yield form(BRIEF, _top_k, DType.F32, before=(3,))
+
+
+def products() -> Iterator[Form]:
+    """A format of `None` makes the weights a run-time input."""
+    yield form(THOROUGH, _product, WeightFormat.Q8_0)
+    yield from (form(BRIEF, _product, format) for format in (WeightFormat.F32, WeightFormat.Q4_K, None))
+    yield form(BRIEF, _product, WeightFormat.Q8_0, shared=False)
+    yield from (form(BRIEF[:1], _product, WeightFormat.Q8_0, stray=stray) for stray in (-1, EXPERTS))
+
+
+def _top_k(d: Draw, dtype: DType, before: tuple[int, ...] = ()) -> Node:
+    width = min(d.width() or 1, 259)
+    return ops.TopK(d.input((*before, d.rows, width), dtype), min(width, d.among((1, 2, 8))))
+
+
+def _product(d: Draw, format: WeightFormat | None, shared: bool = True, stray: int | None = None) -> Node:
+    """`shared` says that all of a row's choices read the same vector."""
+    n, k, picks = min(d.width(), 131), d.terms(format.block if format else 1), d.among((1, 2, 3))
+    x = d.input((d.rows, k) if shared else (d.rows, picks, k))
+    if format is None:
+        weights = d.input((EXPERTS, n, k), values="normal")
+    else:
+        matrices = (d.weight(n, k, format) for _ in range(EXPERTS))
+        weights = Constant(Tensor.stacked([each.tensor for each in matrices if isinstance(each, Constant)]))
+    return ops.ExpertLinear(x, weights, d.indices((d.rows, picks), EXPERTS, stray=stray))
