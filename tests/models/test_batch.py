@@ -6,6 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 from shims import LaneShim, Plan, ReferenceShim, RunError, ShimsError, load
 from shims.models.sampling import Sampler
+from tests.models.test_architectures import saved
 
 RANDOM = np.random.default_rng(0)
 PROMPTS = [RANDOM.integers(3, 320, length).tolist() for length in (1, 70, 2, 5, 33, 1, 17, 96, 9, *[3] * 10)]
@@ -63,6 +64,20 @@ def test_a_sequence_is_bit_identical_in_any_company(model, histories, slots):
         answers = decoder.generate_ids([PROMPTS[n] for n in chosen], 20, **SAMPLING)
         assert read(answers[::-1])[::-1] == [alone[n] for n in chosen]
         assert list(histories.values()) == [logits[n] for n in chosen]
+
+
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3", "qwen3_next"])
+def test_so_it_is_with_experts_latent_rows_and_recurrent_state(tmp_path, histories, runs, name):
+    saved(tmp_path, name, max_position_embeddings=40)
+    model, prompts = load(tmp_path, weights="q8_0"), [PROMPTS[n] for n in (0, 2, 3, 4, 6, 8, 9)]
+    decoder = model.decoder(LaneShim(batch=True))
+    alone = [list(decoder.generate_ids(prompt)) for prompt in prompts]
+    logits = list(histories.values())
+    for each in decoder, model.decoder(LaneShim(batch=True), slots=6 * 40):
+        histories.clear()
+        assert read(each.generate_ids(prompts)) == alone
+        assert list(histories.values()) == logits
+    assert [1, 2, 5, 33, 17, 9] in runs, "six were decoded together"
 
 
 @pytest.mark.parametrize("shim", [ReferenceShim, LaneShim])
