@@ -21,7 +21,9 @@ def assert_same_ids(path):
         assert ours.encode(text) == theirs.tokenize(text.encode(), special=True)
 
 
-@pytest.mark.parametrize("pre", ["default", "gpt-2", "smollm", "llama-bpe", "qwen2"])
+@pytest.mark.parametrize(
+    "pre", ["default", "gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken", "deepseek-llm", "deepseek-v3"]
+)
 def test_byte_level_ids(tmp_path, pre):
     save_llama(tmp_path, vocab_size=50304, hidden_size=16, num_hidden_layers=1)
     copy_tokenizer("openai-community/gpt2" if pre != "smollm" else SMOLLM, tmp_path)

@@ -82,6 +82,10 @@ def test_sentencepiece_grows_a_run_of_equal_scores_from_the_left(open_gguf):
         ("qwen2", "e\u0301", ["Ã©"]),
         ("llama-bpe", "aaa", ["aaa"]),
         ("qwen2", "aaa", ["a", "a", "a"]),
+        ("qwen35", ".a'S 11", [".a", "'S", "Ġ", "1", "1"]),
+        ("tekken", "aaaS 11", ["aaa", "S", "Ġ", "1", "1"]),
+        ("deepseek-llm", ".a'S.\n", [".", "a", "'", "S", ".", "Ċ"]),
+        ("deepseek-v3", ".a 11111.\n", [".a", "Ġ", "111", "11", ".Ċ"]),
     ],
 )
 def test_each_family_cuts_words_in_its_own_way(open_gguf, pre, text, words):
