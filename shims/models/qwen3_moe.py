@@ -1,6 +1,6 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts for the MLP of all its layers, or of some."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import model_validator
 
@@ -21,6 +21,9 @@ class Qwen3MoeConfig(MistralConfig):
     norm_topk_prob: bool = False
     decoder_sparse_step: Size = 1
     mlp_only_layers: tuple[int, ...] | None = None
+    use_qk_norm: Literal[True] = True
+    shared_expert_intermediate_size: Literal[0] | None = None
+    """Qwen3-Coder's config states these two, which say what the architecture does anyway."""
 
     @property
     def routing(self) -> Routing:

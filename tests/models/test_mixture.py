@@ -78,6 +78,14 @@ def test_a_config_is_refused_by_name(tmp_path, fields, named):
         load(tmp_path)
 
 
+def test_a_config_may_state_what_qwen3_does_anyway(tmp_path):
+    saved(tmp_path, "qwen3_moe", use_qk_norm=True, qkv_bias=False, shared_expert_intermediate_size=0)
+    load(tmp_path)
+    restate(tmp_path, use_qk_norm=False)
+    with pytest.raises(ShimsError, match="use_qk_norm"):
+        load(tmp_path)
+
+
 def test_experts_in_different_formats_are_refused(tmp_path):
     saved(tmp_path, "mixtral")
     tensors, odd = load_file(tmp_path / "model.safetensors"), "model.layers.1.block_sparse_moe.experts.2.w3.weight"
