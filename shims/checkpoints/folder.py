@@ -61,8 +61,10 @@ def open_folder(name: str, path: Path) -> Checkpoint:
     config = read_config(folder / CONFIG)
     if config.get("model_type") == "gpt2":
         tensors = gpt2.regular(tensors)
-    if config.get("model_type") in ("qwen3_next", "qwen3_5_text"):  # a head that drafts tokens, and changes no logit
-        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith("mtp.")}
+    if config.get("model_type") in ("qwen3_next", "qwen3_5_text"):
+        unused = "mtp.", "model.visual."  # a head that drafts tokens, and the tower that reads images
+        text = (key for key in tensors if not key.startswith(unused))
+        tensors = {key.replace("model.language_model.", "model.", 1): tensors[key] for key in text}
     if config.get("model_type") == "deepseek_v3" and config.get("num_nextn_predict_layers"):
         draft = f"model.layers.{config.get('num_hidden_layers')}."  # it only guesses ahead, for speculative decoding
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(draft)}
@@ -78,7 +80,12 @@ def lone_config(path: Path) -> Path | None:
 
 
 def read_config(path: Path) -> dict[str, object]:
-    return _with_plain_rope(read_json(path))
+    """Of a Qwen3.5 that also reads images, the text model's."""
+    config = read_json(path)
+    if config.get("model_type") == "qwen3_5" and isinstance(text := config.get("text_config"), dict):
+        outer = {key: config[key] for key in ("tie_word_embeddings", "quantization_config") if key in config}
+        config = {**text, **outer, "model_type": "qwen3_5_text"}
+    return _with_plain_rope(config)
 
 
 def unindexed_weights(source: object, files: Collection[str]) -> list[str]:
@@ -137,7 +144,7 @@ def _end_ids(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
     ends = {tokenizer.eos_id if tokenizer else None}
     for path in folder / CONFIG, folder / "generation_config.json":
         with reading(path):
-            stated = _Ends.model_validate(_optional_json(path)).eos_token_id
+            stated = _Ends.model_validate(read_config(path) if path.exists() else {}).eos_token_id
         ends.update(stated if isinstance(stated, list) else [stated])
     return frozenset(end for end in ends if end is not None)
 

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import load_file, save_file
 
 from shims import Knobs, LaneShim, ReferenceShim, load
@@ -157,6 +158,20 @@ def test_partial_rotation(tmp_path):
         module = name.split(".")[-2]
         weight.data.numpy()[:] = np.concatenate([llama[name.replace(module, m)] for m in joined.get(module, [module])])
     assert_agrees(load(tmp_path).decoder(CHIPS["lane"](), context=47), oracle)
+
+
+def test_the_text_model_of_a_qwen3_5_that_reads_images(tmp_path):
+    text = tiny_llama(model_type="qwen3_5_text", **ARCHITECTURES["qwen3_5_text"])
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 8}
+    config = transformers.Qwen3_5Config(text_config=text.config.to_dict(), vision_config=vision)
+    whole = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path)
+    model, tokens = load(tmp_path), random_tokens(text, 20)
+    logits = model.decoder(ReferenceShim(), context=47).feed(tokens, all_logits=True)
+    assert relative_error(logits_of(whole, tokens), logits) < F32_ERROR
+    assert model.end_ids == {text.config.eos_token_id} - {None}
 
 
 def test_gpt2_without_its_prefix_and_with_its_masks(tmp_path):
