@@ -83,7 +83,7 @@ def read_config(path: Path) -> dict[str, object]:
     """Of a Qwen3.5 that also reads images, the text model's."""
     config = read_json(path)
     if config.get("model_type") == "qwen3_5" and isinstance(text := config.get("text_config"), dict):
-        outer = {key: config[key] for key in ("tie_word_embeddings", "quantization_config") if key in config}
+        outer = {key: value for key, value in config.items() if key in ("tie_word_embeddings", "quantization_config")}
         config = {**text, **outer, "model_type": "qwen3_5_text"}
     return _with_plain_rope(config)
 
