@@ -10,7 +10,7 @@ from numerics.dtypes import DType
 from numerics.quant import QuantFormat
 from numerics.settings import Choice, Settings, choice
 
-Function: TypeAlias = Literal["exp", "log", "sqrt", "tanh", "sigmoid", "erf"]
+Function: TypeAlias = Literal["exp", "log", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos"]
 
 
 class Kept(StrEnum):
@@ -49,6 +49,8 @@ class Arithmetic(Settings):
     """Overflow gives the largest finite value instead of infinity."""
     flush_to_zero: bool = False
     functions: Mapping[Function, Approximation] = {}
+    integer_bits: int = Field(default=32, ge=16, le=64)
+    """The width of an integer product's sums. The planner decomposes one that could overflow them."""
 
     @field_validator("operands", "accumulator", "result")
     @classmethod

@@ -18,6 +18,7 @@ from registry.node import Constant, Input, Node, State, Value, current_name, nam
 from registry.ops.base import Reduction
 from registry.ops.composite import Activation
 from registry.ops.elementwise import alike, cast
+from registry.ops.windows import Pooling
 from registry.types import Dim, GraphError, Rows, Shape, TensorType, as_shape, most
 
 
@@ -153,6 +154,13 @@ class GraphBuilder:
 
     def layer_norm(self, x: Value, gain: Value, bias: Value, eps: float = 1e-5) -> Value:
         return ops.LayerNorm(x, gain, bias, eps)
+
+    def conv(self, x: Value, weight: Value, window: ops.Window | None = None) -> Value:
+        """x[n, *spatial, channels] by weight[out, *window, channels / groups]. The window gives strides and pads."""
+        return ops.Conv(x, weight, window or ops.Window(tuple(map(most, _shape(weight)[1:-1]))))
+
+    def pool(self, x: Value, kind: Pooling, window: ops.Window) -> Value:
+        return ops.Pool(x, kind, window)
 
     def rotate(self, x: Value, cos: Value, sin: Value) -> Value:
         return ops.Rotate(x, cos, sin)

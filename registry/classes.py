@@ -27,6 +27,10 @@ class ClassId(StrEnum):
     EXPERT_PRODUCT = "expert_product"
     CAUSAL_CONV = "causal_conv"
     GATED_DELTA = "gated_delta"
+    CONVOLUTION = "convolution"
+    POOLING = "pooling"
+    MASKED_ATTENTION = "masked_attention"
+    INTEGER_PRODUCT = "integer_product"
 
     # Fused classes are built by rules, and mean what their parts mean.
     ADD_NORM = "add_norm"
@@ -41,3 +45,7 @@ class ClassId(StrEnum):
     EXPANDED_ATTENTION = "expanded_attention"
     ATTENTION_QUANT = "attention_quant"
     ELEMENTWISE_CHAIN = "elementwise_chain"
+    PRODUCT_CHAIN = "product_chain"
+
+    # Custom ops share one class, and `fits` tells them apart.
+    CUSTOM = "custom"

@@ -103,13 +103,17 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))))
 
 
+def _divide(a: Array, b: Array) -> Array:
+    return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+
+
 _erf: Callable[[Array], Array] = np.vectorize(math.erf, otypes=[np.float64])
 
 _ELEMENTWISE: Mapping[type[Computed], Callable[..., Array]] = {
     ops.Add: np.add,
     ops.Sub: np.subtract,
     ops.Mul: np.multiply,
-    ops.Div: np.divide,
+    ops.Div: _divide,
     ops.Maximum: np.maximum,
     ops.Minimum: np.minimum,
     ops.Neg: np.negative,
@@ -120,11 +124,15 @@ _ELEMENTWISE: Mapping[type[Computed], Callable[..., Array]] = {
     ops.Tanh: np.tanh,
     ops.Sigmoid: _sigmoid,
     ops.Erf: _erf,
+    ops.Sin: np.sin,
+    ops.Cos: np.cos,
+    ops.Floor: np.floor,
+    ops.Round: np.rint,
     ops.Less: np.less,
     ops.Equal: np.equal,
-    ops.And: np.logical_and,
-    ops.Or: np.logical_or,
-    ops.Not: np.logical_not,
+    ops.And: np.bitwise_and,
+    ops.Or: np.bitwise_or,
+    ops.Not: np.invert,
     ops.Where: np.where,
 }
 
@@ -137,6 +145,8 @@ def _single(op: ops.Base | ops.Composite, operands: Sequence[Array], rows: int) 
         case ops.Add() | ops.Sub() | ops.Mul() | ops.Div() | ops.Maximum() | ops.Minimum() | ops.Neg() | ops.Abs():
             return _ELEMENTWISE[type(op)](*operands)
         case ops.Exp() | ops.Log() | ops.Sqrt() | ops.Tanh() | ops.Sigmoid() | ops.Erf():
+            return _ELEMENTWISE[type(op)](x)
+        case ops.Sin() | ops.Cos() | ops.Floor() | ops.Round():
             return _ELEMENTWISE[type(op)](x)
         case ops.Less() | ops.Equal() | ops.And() | ops.Or() | ops.Not() | ops.Where():
             return _ELEMENTWISE[type(op)](*operands)
@@ -184,7 +194,9 @@ def _single(op: ops.Base | ops.Composite, operands: Sequence[Array], rows: int) 
         case ops.Rotate():
             (a, b), cos, sin = np.split(x, 2, axis=2), operands[1][:, None], operands[2][:, None]
             return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2)
-        case ops.LatentAttention():
+        case ops.IntLinear():  # float64 holds every sum exactly
+            return _linear(x.astype(np.float64), operands[1]).astype(np.int64).astype(np.int32)
+        case ops.LatentAttention() | ops.Conv() | ops.Pool() | ops.MaskedAttention():
             return through_parts(op, operands, rows, meaning)[0]
         case ops.Attention():
             return _attention(op, *operands)

@@ -11,7 +11,7 @@ from numerics.contract import Arithmetic, AttentionNumerics, Contract
 from numerics.dtypes import Array, DType
 from numerics.rounding import Rounding
 from registry import ops
-from registry.bounds.attention import attention
+from registry.bounds.attention import attention, masked_attention
 from registry.bounds.elementwise import converted, elementwise
 from registry.bounds.mixture import expert_product, top_k
 from registry.bounds.products import product
@@ -132,8 +132,12 @@ class _Analysis:
                 # The parts hold their constants in the op's dtype, so their value is not quite the meaning.
                 (parts,) = _through(op, operands, self.inner, lambda ball: stored(ball, accumulator))
                 return replace(parts, value=value).widened(np.abs(parts.value - value))
-            case ops.LatentAttention():
+            case ops.LatentAttention() | ops.Conv() | ops.Pool():
                 return _through(op, operands, self.inner)[0]
+            case ops.IntLinear():
+                return Ball(value).freed(np.asarray(any(x.reach.any() for x in operands)))
+            case ops.MaskedAttention():
+                return masked_attention(op, value, operands, self.arithmetic)
             case ops.Attention():
                 return attention(op, value, operands, self.arithmetic, self.tiles)
             case _:

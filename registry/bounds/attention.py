@@ -13,6 +13,9 @@ from numerics.rounding import Rounding
 from registry import ops
 from registry.meaning import soft_capped
 
+FAR = 1000
+"""A score this far below the largest has no weight in any float type, however it is rounded."""
+
 
 def attention(
     op: ops.Attention, value: Array, operands: Sequence[Ball], arithmetic: Arithmetic, tiles: AttentionNumerics | None
@@ -43,6 +46,36 @@ def attention(
             scores, slip = _capped(scores, slip, op.cap, accumulator, arithmetic.functions.get("tanh", Approximation()))
         radius[r] = row.mixed(scores, slip, v[:, :, seen], value_scales[..., seen], seen, out[r])
     return replace(Ball.around(value, radius.reshape(value.shape)), held=accumulator.dtype)
+
+
+def masked_attention(op: ops.MaskedAttention, value: Array, operands: Sequence[Ball], arithmetic: Arithmetic) -> Ball:
+    """`value` is the op's meaning. The rows of all heads that share their keys are bounded together."""
+    (batch, rows, heads, width), (_, slots, groups, out_width) = operands[0].value.shape, operands[2].value.shape
+    if not (slots and value.size):
+        return Ball(value)
+    to, shape = Rounding.of(arithmetic, arithmetic.accumulator), (batch, groups, heads // groups * rows)
+    row = _Row(op.scale, to, arithmetic.functions.get("exp", Approximation()), None)
+
+    def by_group(x: Array) -> Array:
+        return np.broadcast_to(x, (batch, heads, rows, slots)).reshape(*shape, slots)
+
+    q, k, v = (_spread(x).transpose(0, 1, 3, 2, 4) for x in operands[:3])
+    scores, slip = row.scores(q.reshape(3, *shape, width), k.swapaxes(3, 4))
+    mask = Ball(np.zeros(())) if op.mask is None else operands[3]
+    added = by_group(np.where(op.causal & ~np.tri(rows, slots, dtype=bool), -np.inf, mask.value))
+    hidden, wild = added == -np.inf, ~np.isfinite(scores) | ~np.isfinite(v[0]).all(-1)[:, :, None]
+    slip = np.where(hidden & np.isfinite(slip), 0, slip + by_group(mask.reach) + growth(to, 3) * np.abs(added))
+    scores = scores + added
+    far = (scores - slip).max(-1, keepdims=True) - FAR
+    scores, slip = np.where(scores + slip < far, far, scores), np.where(scores + slip < far, 0, slip)
+    out = np.abs(value).transpose(0, 2, 1, 3).reshape(*shape, out_width)
+    radius = np.where(hidden.all(-1, keepdims=True), 0, row.mixed(scores, slip, v, np.ones(()), slice(0, slots), out))
+    open_ended = (hidden & wild).any(-1, keepdims=True) | ((far == -np.inf) & ~hidden.all(-1, keepdims=True))
+
+    def by_row(x: Array) -> Array:
+        return np.broadcast_to(x, out.shape).reshape(batch, heads, rows, out_width).transpose(0, 2, 1, 3)
+
+    return replace(Ball.around(value, by_row(radius)).freed(by_row(open_ended)), held=to.dtype)
 
 
 def _capped(scores: Array, slip: Array, cap: float, to: Rounding, tanh: Approximation) -> tuple[Array, Array]:

@@ -42,6 +42,11 @@ def elementwise(op: ops.Elementwise, value: Array, operands: Sequence[Ball], ari
         case ops.Exp() | ops.Log() | ops.Sqrt() | ops.Tanh() | ops.Sigmoid() | ops.Erf():
             error = arithmetic.functions.get(cast(Function, op.mnemonic), Approximation())
             ball = rounded(approximated(monotone(value, function, a), error), accumulator)
+        case ops.Sin() | ops.Cos():  # neither is ever steeper than 1
+            error = arithmetic.functions.get(cast(Function, op.mnemonic), Approximation())
+            ball = rounded(approximated(Ball.around(value, np.minimum(a.reach, 2)), error), accumulator)
+        case ops.Floor() | ops.Round():
+            ball = stored(monotone(value, function, a), accumulator)
         case ops.Less() | ops.Equal():
             doubt = a.reach + b.reach
             return Ball(value).freed(np.isinf(doubt) | ((doubt > 0) & (np.abs(a.value - b.value) <= doubt)))

@@ -96,14 +96,17 @@ class _Unit:
     def step(self, op: Op, operands: Sequence[Array], rows: int) -> tuple[Array, ...]:
         if isinstance(op, ops.Fused | ops.Activate | ops.Softmax | ops.RmsNorm | ops.LayerNorm | ops.Rotate):
             return through_parts(op, operands, rows, self.step)
-        if isinstance(op, ops.LatentAttention):
+        if isinstance(op, ops.LatentAttention | ops.Conv | ops.Pool | ops.MaskedAttention):
             return through_parts(op, operands, rows, self.step)
         if isinstance(op, ops.Recurrent):
             return recurrent(op, operands, self.arithmetic, lambda state: self.written(state, op.types[1]))
         return (self._single(op, operands, rows),)
 
     def _single(
-        self, op: ops.Base | ops.Attention | ops.ExpertLinear | ops.TopK, operands: Sequence[Array], rows: int
+        self,
+        op: ops.Base | ops.Attention | ops.ExpertLinear | ops.TopK | ops.IntLinear,
+        operands: Sequence[Array],
+        rows: int,
     ) -> Array:
         x, accumulator = operands[0], self.to(self.arithmetic.accumulator)
         if not op.type.dtype.is_float:
@@ -111,12 +114,12 @@ class _Unit:
         match op:
             case ops.Cast(_, dtype):
                 return self.to(dtype)(exact(x, dtype))
-            case ops.Exp() | ops.Log() | ops.Sqrt() | ops.Tanh() | ops.Sigmoid() | ops.Erf():
+            case ops.Exp() | ops.Log() | ops.Sqrt() | ops.Tanh() | ops.Sigmoid() | ops.Erf() | ops.Sin() | ops.Cos():
                 error = self.arithmetic.functions.get(cast(Function, op.mnemonic), Approximation())
                 return accumulator(approximate(meaning(op, operands)[0], x, error))
             case ops.Add() | ops.Sub() | ops.Mul() | ops.Div() | ops.Maximum() | ops.Minimum() | ops.Neg() | ops.Abs():
                 return accumulator(meaning(op, operands)[0])
-            case ops.Less() | ops.Equal() | ops.And() | ops.Or() | ops.Not() | ops.Where():
+            case ops.Less() | ops.Equal() | ops.And() | ops.Or() | ops.Not() | ops.Where() | ops.Floor() | ops.Round():
                 return accumulator(meaning(op, operands)[0])
             case ops.Quantize(_, format):
                 return read_back(x, format, accumulator)
@@ -135,7 +138,7 @@ class _Unit:
                 return meaning(op, [x, operands[1], self.written(operands[2], op.type)], rows)[0]
             case ops.Reshape() | ops.Transpose() | ops.Slice() | ops.Concat() | ops.Broadcast() | ops.LastRow():
                 return meaning(op, operands, rows)[0]
-            case ops.Copy() | ops.Relayout() | ops.Gather() | ops.Reduce() | ops.TopK():
+            case ops.Copy() | ops.Relayout() | ops.Gather() | ops.Reduce() | ops.TopK() | ops.IntLinear():
                 return meaning(op, operands, rows)[0]
             case ops.Attention():
                 return attention(op, operands, self.arithmetic, self.tiles)

@@ -26,11 +26,13 @@ from registry.ops.elementwise import (
     Add,
     And,
     Cast,
+    Cos,
     Div,
     Elementwise,
     Equal,
     Erf,
     Exp,
+    Floor,
     Less,
     Log,
     Maximum,
@@ -40,7 +42,9 @@ from registry.ops.elementwise import (
     Not,
     Or,
     Quantize,
+    Round,
     Sigmoid,
+    Sin,
     Sqrt,
     Sub,
     Tanh,
@@ -50,6 +54,7 @@ from registry.ops.fused import (
     AddNorm,
     AttentionQuant,
     Chain,
+    ChainedProduct,
     DecodeAttention,
     Fused,
     GatedLinear,
@@ -59,9 +64,12 @@ from registry.ops.fused import (
     PrefillAttention,
     RotateWrite,
 )
+from registry.ops.integer import IntLinear
 from registry.ops.latent import ExpandedAttention, LatentAttention
+from registry.ops.masked import MaskedAttention
 from registry.ops.mixture import ExpertLinear, TopK
 from registry.ops.recurrent import CausalConv, GatedDelta, Recurrent
+from registry.ops.windows import Conv, Pool, Window
 
 __all__ = [
     "Abs",
@@ -76,10 +84,13 @@ __all__ = [
     "Cast",
     "CausalConv",
     "Chain",
+    "ChainedProduct",
     "Composite",
     "Concat",
     "Constant",
+    "Conv",
     "Copy",
+    "Cos",
     "DecodeAttention",
     "Div",
     "Elementwise",
@@ -88,11 +99,13 @@ __all__ = [
     "Exp",
     "ExpandedAttention",
     "ExpertLinear",
+    "Floor",
     "Fused",
     "GatedDelta",
     "GatedLinear",
     "Gather",
     "Input",
+    "IntLinear",
     "LastRow",
     "LatentAttention",
     "LayerNorm",
@@ -100,6 +113,7 @@ __all__ = [
     "Linear",
     "LinearEpilogue",
     "Log",
+    "MaskedAttention",
     "MatMul",
     "Maximum",
     "MergedLinear",
@@ -111,6 +125,7 @@ __all__ = [
     "Not",
     "Op",
     "Or",
+    "Pool",
     "PrefillAttention",
     "Quantize",
     "Recurrent",
@@ -120,8 +135,10 @@ __all__ = [
     "RmsNorm",
     "Rotate",
     "RotateWrite",
+    "Round",
     "Scatter",
     "Sigmoid",
+    "Sin",
     "Slice",
     "Softmax",
     "Sqrt",
@@ -132,6 +149,7 @@ __all__ = [
     "Transfer",
     "Transpose",
     "Where",
+    "Window",
     "as_op",
     "is_view",
 ]
@@ -139,7 +157,8 @@ __all__ = [
 Base: TypeAlias = Elementwise | Reduce | Linear | MatMul | Move | Gather | Scatter | Quantize
 Composite: TypeAlias = (
     Activate | Softmax | RmsNorm | LayerNorm | Rotate | Attention | LatentAttention | TopK | ExpertLinear
-)
+    | Conv | Pool | MaskedAttention | IntLinear
+)  # fmt: skip
 Op: TypeAlias = Base | Composite | Recurrent | Fused
 
 

@@ -70,9 +70,7 @@ class Mul(_Arithmetic): ...
 
 
 class Div(_Arithmetic):
-    def infer(self) -> TensorType:
-        self.require(self.a.type.dtype.is_float, "needs floats")
-        return super().infer()
+    """Integers are divided toward zero, and give 0 when divided by zero."""
 
 
 class Maximum(_Arithmetic):
@@ -99,9 +97,12 @@ class Equal(_Comparison): ...
 
 
 class _Logic(_Elementwise):
+    """Of bools, or of each bit of integers."""
+
     def infer(self) -> TensorType:
-        self.require(self.shared(*self.operands) is DType.BOOL, "needs bools")
-        return self.giving(DType.BOOL)
+        dtype = self.shared(*self.operands)
+        self.require(not dtype.is_float, "needs bools or integers")
+        return self.giving(dtype)
 
 
 class And(_Logic):
@@ -158,6 +159,19 @@ class Sigmoid(_Function): ...
 class Erf(_Function): ...
 
 
+class Sin(_Function): ...
+
+
+class Cos(_Function): ...
+
+
+class Floor(_Function): ...
+
+
+class Round(_Function):
+    """To the nearest whole number, ties to even."""
+
+
 class Where(_Elementwise):
     condition: Value
     a: Value
@@ -197,6 +211,6 @@ class Quantize(Computed):
         return TensorType(self.x.type.shape, self.x.type.dtype, self.format)
 
 
-Function: TypeAlias = Exp | Log | Sqrt | Tanh | Sigmoid | Erf
+Function: TypeAlias = Exp | Log | Sqrt | Tanh | Sigmoid | Erf | Sin | Cos | Floor | Round
 Arithmetic: TypeAlias = Add | Sub | Mul | Div | Maximum | Minimum | Neg | Abs
 Elementwise: TypeAlias = Arithmetic | Function | Less | Equal | And | Or | Not | Where | Cast

@@ -10,7 +10,9 @@ from registry.node import Value
 from registry.ops.base import Linear, Reshape, Scatter
 from registry.ops.composite import Activate, Activation, Attending, Attention, Decomposable, RmsNorm, Rotate
 from registry.ops.elementwise import Quantize
+from registry.ops.integer import IntLinear
 from registry.ops.latent import ExpandedAttention
+from registry.ops.windows import Conv, Window
 from registry.types import TensorType
 
 
@@ -204,6 +206,35 @@ class Chain(_Fused):
         return self.body.applied(self.inputs)
 
 
+class ChainedProduct(_Fused):
+    """A product, or with a window a convolution, then elementwise ops. `body` takes the product, then the extras."""
+
+    x: Value
+    weight: Value
+    window: Window | None
+    extras: tuple[Value, ...]
+    body: TensorGraph
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.PRODUCT_CHAIN
+
+    @staticmethod
+    def product_of(x: Value, weight: Value, window: Window | None) -> Linear | IntLinear | Conv:
+        if window is not None:
+            return Conv(x, weight, window)
+        return Linear(x, weight) if x.type.dtype.is_float else IntLinear(x, weight)
+
+    def product(self) -> Linear | IntLinear | Conv:
+        return self.product_of(self.x, self.weight, self.window)
+
+    def parts(self) -> tuple[Value, ...]:
+        product = self.product()
+        results = self.body.applied((product, *self.extras))
+        self.require([y.type.shape for y in results] == [product.type.shape], "needs one result of the product's shape")
+        return results
+
+
 Fused: TypeAlias = (
     AddNorm
     | NormQuant
@@ -216,4 +247,5 @@ Fused: TypeAlias = (
     | ExpandedAttention
     | AttentionQuant
     | Chain
+    | ChainedProduct
 )

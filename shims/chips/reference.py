@@ -19,23 +19,21 @@ class ReferenceShim:
 
     def supports(self, cls: ClassId) -> Support:
         match cls:
-            case ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER:
+            case (
+                ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
+                | ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM
+                | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION | ClassId.LATENT_ATTENTION
+                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
+                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
+                | ClassId.CUSTOM
+            ):  # fmt: skip
                 return Native()
-            case ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM:
-                return Native()
-            case ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION | ClassId.TOP_K | ClassId.EXPERT_PRODUCT:
-                return Native()
-            case ClassId.CAUSAL_CONV | ClassId.GATED_DELTA:
-                return Native()
-            case ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT:
-                return Decompose()
-            case ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN:
-                return Decompose()
-            case ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT:
-                return Decompose()
-            case ClassId.LATENT_ATTENTION:
-                return Native()
-            case ClassId.EXPANDED_ATTENTION:
+            case (
+                ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT
+                | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
+                | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN
+            ):  # fmt: skip
                 return Decompose()
             case _:
                 assert_never(cls)
@@ -43,23 +41,21 @@ class ReferenceShim:
     def fits(self, op: Op, g: TensorGraph) -> Fits | Refuse:
         cls = op.cls
         match cls:
-            case ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER:
-                return Fits()
-            case ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM:
-                return Fits()
-            case ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION | ClassId.TOP_K | ClassId.EXPERT_PRODUCT:
-                return Fits()
-            case ClassId.CAUSAL_CONV | ClassId.GATED_DELTA:
+            case (
+                ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
+                | ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM
+                | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION | ClassId.LATENT_ATTENTION
+                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
+                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
+                | ClassId.CUSTOM
+            ):  # fmt: skip
                 return Fits()
             case (
                 ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT
                 | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
                 | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
+                | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN
             ):  # fmt: skip
-                return Refuse("the reference fuses nothing")
-            case ClassId.LATENT_ATTENTION:
-                return Fits()
-            case ClassId.EXPANDED_ATTENTION:
                 return Refuse("the reference fuses nothing")
             case _:
                 assert_never(cls)
@@ -70,14 +66,15 @@ class ReferenceShim:
             case (
                 ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
                 | ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM
-                | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION | ClassId.TOP_K | ClassId.EXPERT_PRODUCT
-                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
+                | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION | ClassId.LATENT_ATTENTION
+                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
+                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
+                | ClassId.CUSTOM
                 | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT
                 | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
                 | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
+                | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN
             ):  # fmt: skip
-                return None
-            case ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return None
             case _:
                 assert_never(cls)

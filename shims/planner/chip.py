@@ -12,7 +12,7 @@ from numerics.quant import QuantFormat
 from registry.classes import ClassId
 from registry.graph import TensorGraph
 from registry.node import Node
-from registry.ops import Op, Transfer
+from registry.ops import ChainedProduct, IntLinear, Op, Transfer
 from registry.rules import SHARED
 from registry.rules.rule import Rule
 from registry.text import call_text
@@ -135,6 +135,8 @@ class Chip:
                 return Objection(why, final=True)
             case Decompose():
                 return Objection(f"the chip decomposes {op.cls.name}")
+            case Native() if why := self._overflow(op):
+                return Objection(why)
             case Native():
                 fit = self._checked("fits", self._if_answered(self.shim.fits, op, g), Fits, Refuse, type(None))
                 if isinstance(fit, Fits):
@@ -143,6 +145,13 @@ class Chip:
                 if fit is not None:
                     return Objection(fit.why)
         return Objection(f"the chip has no answer for {op.cls.name}")
+
+    def _overflow(self, op: Op) -> str | None:
+        product = op.product() if isinstance(op, ChainedProduct) else op
+        if not isinstance(product, IntLinear) or self.contract is None:
+            return None
+        bits, terms = self.contract.arithmetic(op.cls).integer_bits, product.weight.type.shape[1]
+        return f"a sum of {terms} products may overflow its contract's {bits} bits" if product.overflows(bits) else None
 
     def fit(self, op: Op, g: TensorGraph) -> Fits:
         """Its engine and layouts. An op that the chip will not run has neither."""

@@ -20,7 +20,8 @@ from registry.types import TensorType
 if TYPE_CHECKING:
     from shims.planner.compile import Step
 
-_Product = ops.Linear | ops.MatMul | ops.ExpertLinear
+_Product = ops.Linear | ops.MatMul | ops.ExpertLinear | ops.IntLinear | ops.Conv
+_Multiplying = _Product | Attending | ops.MaskedAttention
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Meter:
         nbytes = sum(read.get(x, 0) * (packed or {}).get(x, self.nbytes(x)) for x in set(op.operands))
         nbytes += sum(self._share_written(result) * self.nbytes(result) for result in results)
         words = max(map(_words, parts), default=0)
-        products = sum(self._operations(part) for part in parts if isinstance(part, _Product | Attending))
+        products = sum(self._operations(part) for part in parts if isinstance(part, _Multiplying))
         return Work(round(nbytes), sum(map(self._operations, parts)), words, products // 2)
 
     def _latent(self, op: LatentAttending, packed: Mapping[Value, int]) -> Work:
@@ -83,8 +84,14 @@ class Meter:
 
     def _operations(self, op: Op) -> int:
         match op:
-            case ops.Linear(x) | ops.MatMul(x) | ops.ExpertLinear(x):
+            case ops.Linear(x) | ops.MatMul(x) | ops.ExpertLinear(x) | ops.IntLinear(x):
                 return 2 * self._size(op.type) * x.type.at(self._rows)[-1]
+            case ops.Conv(_, weight):
+                return 2 * self._size(op.type) * prod(weight.type.capacity[1:])
+            case ops.MaskedAttention(queries, keys, causal=causal):
+                (batch, rows, heads, width), slots = queries.type.at(self._rows), keys.type.capacity[1]
+                pairs = int(np.minimum(np.arange(rows) + 1, slots).sum()) if causal else rows * slots
+                return 2 * batch * heads * pairs * (width + op.type.capacity[3])
             case Attending(queries, _, values):
                 _, heads, width = queries.type.capacity
                 return 2 * self._seen(op)[0] * heads * (width + values.type.capacity[2])
@@ -162,5 +169,7 @@ def _unfused(op: Op, results: tuple[Value, ...]) -> Iterator[Op]:
 
 
 def _words(op: Op) -> int:
+    if isinstance(op, ops.IntLinear):
+        return 1
     quant = op.operands[0].type.quant if isinstance(op, _Product) else None
     return 0 if quant is None or quant.cast is not None else quant.words * -(-quant.bits // 8)

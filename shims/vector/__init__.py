@@ -18,6 +18,7 @@ from shims.vector.arithmetic import (
 )
 from shims.vector.backend import OUT_OF_RANGE
 from shims.vector.dots import dot_bytes, dot_nibbles, dot_shorts, look_up, nibble_sums
+from shims.vector.exact import cos, floor, quotient, rint, sin
 from shims.vector.frontend import Routine, routine
 from shims.vector.functions import (
     clamp,
@@ -72,12 +73,14 @@ __all__ = [
     "absolute",
     "clamp",
     "convert",
+    "cos",
     "dot_bytes",
     "dot_nibbles",
     "dot_shorts",
     "erf",
     "exp",
     "filled",
+    "floor",
     "fma",
     "gather",
     "is_null",
@@ -95,10 +98,13 @@ __all__ = [
     "nibble_sums",
     "pointer",
     "prefetch",
+    "quotient",
     "reinterpret",
+    "rint",
     "routine",
     "shuffle",
     "sigmoid",
+    "sin",
     "spread",
     "sqrt",
     "stack",

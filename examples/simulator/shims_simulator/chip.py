@@ -30,7 +30,7 @@ LIBM = Approximation(relative=2**-48)
 """A few last places of a double."""
 CONTRACT = Contract(
     name="Float32",
-    default=Arithmetic(functions={"exp": LIBM, "log": LIBM, "sqrt": LIBM, "tanh": LIBM, "sigmoid": LIBM, "erf": LIBM}),
+    default=Arithmetic(functions=dict.fromkeys(("exp", "log", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos"), LIBM)),
 )
 
 
@@ -70,6 +70,10 @@ class SimulatorShim:
                 return Decompose()
             case ClassId.NORM_QUANT | ClassId.GATED_QUANT | ClassId.ATTENTION_QUANT:
                 return Refuse("the simulator has no quantized forms")
+            case ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT:
+                return Decompose()
+            case ClassId.PRODUCT_CHAIN | ClassId.CUSTOM:
+                return Decompose()
             case _:
                 assert_never(cls)
 

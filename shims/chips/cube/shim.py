@@ -37,6 +37,8 @@ from shims.chips.cube.tiles import KEY_TILE
 CUBE, VECTOR = "cube", "vector"
 CLOCK = 1e9
 TWENTY_BITS = Approximation(relative=2.0**-20)
+FUNCTIONS = dict.fromkeys(("exp", "log", "tanh", "sigmoid", "erf"), TWENTY_BITS)
+FUNCTIONS |= dict.fromkeys(("sin", "cos"), Approximation(absolute=2.0**-30))
 
 
 class CubeShim:
@@ -64,9 +66,9 @@ class CubeShim:
                 | ClassId.TOP_K | ClassId.EXPERT_PRODUCT
                 | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
+                | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
             ):  # fmt: skip
-                return Decompose()
-            case ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return Decompose()
             case _:
                 assert_never(cls)
@@ -100,9 +102,9 @@ class CubeShim:
                 | ClassId.TOP_K | ClassId.EXPERT_PRODUCT
                 | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
+                | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
             ):  # fmt: skip
-                return Refuse("it runs only the parts")
-            case ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return Refuse("it runs only the parts")
             case _:
                 assert_never(cls)
@@ -124,9 +126,9 @@ class CubeShim:
                 | ClassId.LAYER_NORM | ClassId.ELEMENTWISE_CHAIN
                 | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
                 | ClassId.TOP_K | ClassId.EXPERT_PRODUCT
+                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
+                | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
             ):  # fmt: skip
-                return None
-            case ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return None
             case _:
                 assert_never(cls)
@@ -139,7 +141,7 @@ class CubeShim:
             name=self.knobs.products.title(),
             cache=Kept.F16,
             attention=AttentionNumerics(queries=HALVES, keys_values=HALVES, weights=HALVES, key_tile=KEY_TILE),
-            default=Arithmetic(functions=dict.fromkeys(("exp", "log", "tanh", "sigmoid", "erf"), TWENTY_BITS)),
+            default=Arithmetic(functions=FUNCTIONS),
         )
 
     def rates(self) -> Rates:

@@ -12,15 +12,12 @@ from registry.graph import TensorGraph
 from registry.ops import AttentionQuant, DecodeAttention, ExpandedAttention, LatentAttention, Op, Quantize, Reshape
 from registry.rules import SHARED
 from registry.rules.rule import Rewrite, rule
-from shims.chips.lane import limits
-from shims.chips.lane.forms import GEMV_ROWS, GemvForm, Latent, NamedLaunch, form_of, latent_of
+from shims.chips.lane.cpu.answers import CpuAnswers
+from shims.chips.lane.forms import GEMV_ROWS, GemvForm, Latent, form_of, latent_of
 from shims.chips.lane.knobs import Knobs, Q8MatKind
 from shims.planner.chip import as_names, check_held
 from shims.protocol import After, Before, ChipRule, Fits, Launch, Link, Native, Position, Refuse, Support
-from shims.runtime.machine import l2_bytes
-from shims.target import target
 
-ROW_GROUP = 16
 ULP = 2.0**-23
 ARITHMETIC = Arithmetic(
     functions={
@@ -29,6 +26,8 @@ ARITHMETIC = Arithmetic(
         "sigmoid": Approximation(relative=3 * ULP),
         "tanh": Approximation(relative=4 * ULP),
         "erf": Approximation(relative=5 * ULP),
+        "sin": Approximation(relative=2.0**-34, absolute=2.0**-46),
+        "cos": Approximation(relative=2.0**-34, absolute=2.0**-46),
     }
 )
 
@@ -62,10 +61,11 @@ class LaneShim:
             raise ShimsError(f"batch is True or False, not {batch!r}; the rules to hold go in held=")
         self.knobs = knobs or Knobs()
         self.batch = batch
+        self._answers = CpuAnswers(self.knobs, batch)
         self.held = check_held(as_names(held), [*SHARED, *(own for _, own in self.rules())])
 
     def name(self) -> str:
-        return f"cpu-lane:{target(self.knobs.isa).name}:{self.knobs.activations.label}"
+        return f"{self._answers.name()}:{self.knobs.activations.label}"
 
     def supports(self, cls: ClassId) -> Support:
         match cls:
@@ -76,50 +76,20 @@ class LaneShim:
                 | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
                 | ClassId.ADD_NORM | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ELEMENTWISE_CHAIN
-                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT
+                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.LATENT_ATTENTION | ClassId.PRODUCT_CHAIN
+                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
+                | ClassId.CUSTOM
             ):  # fmt: skip
                 return Native()
             case ClassId.PREFILL_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return Refuse("the rows of a batch share no keys") if self.batch else Native()
             case ClassId.NORM_QUANT | ClassId.GATED_QUANT | ClassId.ATTENTION_QUANT:
                 return Native() if self.knobs.fuse_quant else Refuse("fuse_quant is off")
-            case ClassId.LATENT_ATTENTION:
-                return Native()
             case _:
                 assert_never(cls)
 
     def fits(self, op: Op, g: TensorGraph) -> Fits | Refuse:
-        cls = op.cls
-        match cls:
-            case (
-                ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
-                | ClassId.SCATTER | ClassId.ACTIVATION | ClassId.RMS_NORM | ClassId.ROTATION | ClassId.ATTENTION
-                | ClassId.LAYER_NORM | ClassId.ADD_NORM | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
-            ):  # fmt: skip
-                why = None
-            case ClassId.TOP_K:
-                why = None
-            case ClassId.EXPERT_PRODUCT:
-                why = limits.packed_weights(op)
-            case ClassId.CAUSAL_CONV | ClassId.GATED_DELTA:
-                why = limits.delta_keys(op)
-            case ClassId.SOFTMAX:
-                why = limits.last_axis(op)
-            case ClassId.QUANTIZE | ClassId.NORM_QUANT:
-                why = limits.whole_blocks(op)
-            case ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT:
-                why = limits.packed_weights(op) or limits.whole_blocks(op)
-            case ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT:
-                why = (None if self.batch else limits.few_rows(op)) or limits.whole_blocks(op)
-            case ClassId.PREFILL_ATTENTION:
-                why = limits.tiled(op)
-            case ClassId.LATENT_ATTENTION:
-                why = limits.latent_heads(op)
-            case ClassId.EXPANDED_ATTENTION:
-                why = limits.latent_heads(op) or limits.tiled(op) or self._stays_absorbed(op)
-            case _:
-                assert_never(cls)
-        why = limits.dtypes(op) or why
+        why = self._answers.limit(op) or (self._stays_absorbed(op) if isinstance(op, ExpandedAttention) else None)
         return Refuse(why) if why else Fits()
 
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
@@ -137,10 +107,10 @@ class LaneShim:
                 | ClassId.LAYER_NORM | ClassId.ATTENTION | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.ROTATE_WRITE
                 | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
                 | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
-                | ClassId.TOP_K | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.TOP_K | ClassId.ELEMENTWISE_CHAIN | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION
+                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
+                | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
             ):  # fmt: skip
-                return None
-            case ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return None
             case _:
                 assert_never(cls)
@@ -158,13 +128,11 @@ class LaneShim:
         )
 
     def link(self) -> Link:
-        from shims.chips.lane.cpu.link import CpuLink  # this loads numba
-
-        return CpuLink(self)
+        return self._answers.link(self)
 
     def per_warp(self, p: GemvForm) -> int:
         """Output rows that one group of lanes takes: on a CPU, the rows that are packed together. 8, 16 or 32."""
-        return ROW_GROUP
+        return self._answers.per_warp(p)
 
     def on_tensor_cores(self, p: GemvForm) -> bool:
         """Whether the product takes the int8 tile kernel."""
@@ -176,10 +144,7 @@ class LaneShim:
 
         `None` when a core's L2 cache cannot hold one head.
         """
-        if l.head_bytes > l2_bytes():
-            return None
-        keys, values = f"expand_keys[{l.key_format}]", f"expand_values[{l.value_format}]"
-        return NamedLaunch(keys), NamedLaunch(values), NamedLaunch("attend_expanded")
+        return self._answers.latent_launches(l)
 
     def _stays_absorbed(self, op: Op) -> str | None:
         if self.knobs.activations is Q8MatKind.DEQUANT:

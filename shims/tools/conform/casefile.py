@@ -6,6 +6,7 @@ input, `constant.N` the stored bytes of a constant, and `expected.KEY` the meani
 
 import json
 from collections.abc import Mapping
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,8 @@ def _encoded(held: object, numbers: Mapping[Node, int], arrays: dict[str, Array]
             return each(*held)
         case Rows(least, most):
             return {"rows": [least, most]}
+        case ops.Window():
+            return {"window": astuple(held)}
         case DType():
             return {"dtype": held}
         case QuantFormat():
@@ -110,6 +113,8 @@ def _decoded(data: object, nodes: list[Node], arrays: Mapping[str, Array]) -> An
             return tuple(_decoded(item, nodes, arrays) for item in data)
         case {"rows": [int(least), int(most)]}:
             return Rows(least, most)
+        case {"window": list(fields)}:
+            return ops.Window(*fields)
         case {"dtype": str(name)}:
             return DType(name)
         case {"quant": fields}:

@@ -76,6 +76,10 @@ class Honest(HostLink):
                 return Decompose()
             case ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT:
                 return Refuse("it has no tiles")
+            case ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT:
+                return Decompose()
+            case ClassId.PRODUCT_CHAIN | ClassId.CUSTOM:
+                return Decompose()
             case _:
                 assert_never(cls)
 

@@ -71,6 +71,10 @@ static float on_reals(int64_t opcode, float a, float b) {
     case TANH: return (float)tanh(a);
     case SIGMOID: return (float)(1 / (1 + exp(-a)));
     case ERF: return (float)erf(a);
+    case SIN: return (float)sin(a);
+    case COS: return (float)cos(a);
+    case FLOOR: return floorf(a);
+    case ROUND: return rintf(a);
     default: return NAN;
     }
 }
@@ -80,15 +84,16 @@ static int64_t on_integers(int64_t opcode, int64_t a, int64_t b) {
     case ADD: case SUM: return (int64_t)((uint64_t)a + (uint64_t)b);
     case SUB: return (int64_t)((uint64_t)a - (uint64_t)b);
     case MUL: return (int64_t)((uint64_t)a * (uint64_t)b);
+    case DIV: return b == 0 || b == -1 ? on_integers(MUL, a, b) : a / b;
     case MAXIMUM: case MAX: return a > b ? a : b;
     case MINIMUM: case MIN: return a < b ? a : b;
     case NEG: return on_integers(SUB, 0, a);
     case ABS: return a < 0 ? on_integers(SUB, 0, a) : a;
     case LESS: return a < b;
     case EQUAL: return a == b;
-    case AND: return a && b;
-    case OR: return a || b;
-    case NOT: return !a;
+    case AND: return a & b;
+    case OR: return a | b;
+    case NOT: return ~a;
     default: return 0;
     }
 }
@@ -96,6 +101,8 @@ static int64_t on_integers(int64_t opcode, int64_t a, int64_t b) {
 static void map(int64_t opcode, Cursor out, Cursor a, Cursor b) {
     if (a.type == F32)
         set_real(out, on_reals(opcode, real(a), real(b)));
+    else if (a.type == BOOL && opcode == NOT)
+        set_integer(out, !integer(a));
     else
         set_integer(out, on_integers(opcode, integer(a), integer(b)));
 }

@@ -34,7 +34,7 @@ enum { BOOL, I8, U8, I16, I32, I64, F32, TYPES };
 enum {
     /* out = f(a, b, c) */
     CAST, ADD, SUB, MUL, DIV, MAXIMUM, MINIMUM, NEG, ABS, LESS, EQUAL, AND, OR, NOT, WHERE,
-    EXP, LOG, SQRT, TANH, SIGMOID, ERF,
+    EXP, LOG, SQRT, TANH, SIGMOID, ERF, SIN, COS, FLOOR, ROUND,
     /* out = f(a[0..depth), b[0..depth)) */
     SUM, MEAN, MAX, MIN, DOT,
     /* out = a[b], and out[b] = a, where b must lie in [0, depth) */

@@ -7,6 +7,7 @@ from shims.vector import Known, Routine, Vec, routine
 
 same = routine(lambda x: x)
 add = routine(lambda a, b: a + b)
+quotient = routine(lambda a, b: vector.quotient(a, b))
 
 _BY_KIND: dict[type, Routine] = {
     ops.Add: add,
@@ -28,11 +29,17 @@ _BY_KIND: dict[type, Routine] = {
     ops.Tanh: vector.tanh,
     ops.Sigmoid: vector.sigmoid,
     ops.Erf: vector.erf,
+    ops.Sin: routine(lambda x: vector.sin(x)),
+    ops.Cos: routine(lambda x: vector.cos(x)),
+    ops.Floor: vector.floor,
+    ops.Round: vector.rint,
     ops.Where: routine(lambda condition, a, b: vector.where(condition, a, b)),
 }
 
 
 def instruction(op: ops.Elementwise) -> Routine:
+    if isinstance(op, ops.Div) and op.type.dtype.is_integer:
+        return quotient
     return cast_to(op.dtype) if isinstance(op, ops.Cast) else _BY_KIND[type(op)]
 
 

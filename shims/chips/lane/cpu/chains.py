@@ -58,10 +58,16 @@ def _statements(inputs: Sequence[Value], output: Value) -> tuple[list[str], str]
 
 def _spelling(op: ops.Elementwise) -> str:
     match op:
+        case ops.Div() if op.type.dtype.is_integer:
+            return "quotient({}, {})"
         case ops.Add() | ops.Sub() | ops.Mul() | ops.Div() | ops.Less() | ops.Equal() | ops.And() | ops.Or():
             return f"{{}} {_SYMBOLS[op.mnemonic]} {{}}"
         case ops.Exp() | ops.Log() | ops.Sqrt() | ops.Tanh() | ops.Sigmoid() | ops.Erf():
             return f"{op.mnemonic}({{}})"
+        case ops.Sin() | ops.Cos() | ops.Floor():
+            return f"{op.mnemonic}({{}})"
+        case ops.Round():
+            return "rint({})"
         case ops.Maximum() | ops.Minimum():
             return f"{op.mnemonic}({{}}, {{}})"
         case ops.Neg():

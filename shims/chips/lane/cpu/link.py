@@ -124,5 +124,7 @@ class CpuLink(HostLink):
                 return lower_latent.absorbed(op, at, self.lane.batch)
             case ops.ExpandedAttention():
                 return lower_latent.expanded(op, at, self.lane)
+            case ops.Conv() | ops.Pool() | ops.MaskedAttention() | ops.IntLinear() | ops.ChainedProduct():
+                raise ShimsError(f"the lane has no kernel for {op.mnemonic}")
             case _:
                 assert_never(op)

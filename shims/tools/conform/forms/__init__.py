@@ -10,7 +10,17 @@ from numerics.quant import QuantFormat
 from registry.classes import ClassId
 from registry.ops import ExpandedAttention, LatentAttention
 from shims.tools.conform.draw import Form
-from shims.tools.conform.forms import attention, elementwise, latent, mixture, movement, products, recurrent, rows
+from shims.tools.conform.forms import (
+    attention,
+    elementwise,
+    latent,
+    mixture,
+    movement,
+    products,
+    recurrent,
+    rows,
+    windows,
+)
 
 
 def forms_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) -> Iterable[Form]:
@@ -72,5 +82,17 @@ def forms_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) -> Iter
             return latent.attentions(LatentAttention)
         case ClassId.EXPANDED_ATTENTION:
             return latent.attentions(ExpandedAttention)
+        case ClassId.CONVOLUTION:
+            return windows.convolutions()
+        case ClassId.POOLING:
+            return windows.pools()
+        case ClassId.MASKED_ATTENTION:
+            return attention.masked_attentions()
+        case ClassId.INTEGER_PRODUCT:
+            return products.of_integers()
+        case ClassId.PRODUCT_CHAIN:
+            return products.chained()
+        case ClassId.CUSTOM:
+            return ()
         case _:
             assert_never(cls)

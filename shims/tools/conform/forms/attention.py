@@ -10,7 +10,7 @@ from numerics.quant import QuantFormat
 from registry import ops
 from registry.classes import ClassId
 from registry.node import Node, Value
-from registry.types import TensorType
+from registry.types import Dim, TensorType
 from shims.planner.arena import aligned
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
 from shims.tools.conform.forms.movement import STRAYS, Stray, row_indices
@@ -49,6 +49,33 @@ def attentions(cls: ClassId) -> Iterator[Form]:
     yield form(BRIEF, build, "ragged", DType.F16, DType.F16)
     yield from (form(BRIEF, build, "ragged", DType.F16, heads=heads) for heads in ((3, 3), (8, 1)))
     yield from (form(BRIEF, capped, cap) for cap in (0.75, 50.0))
+
+
+def masked_attentions() -> Iterator[Form]:
+    """A mask's shape has a character an axis: the batch, the heads, the rows, the slots, or 1."""
+
+    def build(d: Draw, mask: str | None, dtype: DType = DType.F32, groups: int = 4, **kind: bool) -> Node:
+        batch, rows = (d.rows, 5) if d.situation.varying else (2, d.count)
+        slots, width, out = d.terms(), min(d.width(), WIDEST_HEAD), min(d.width(), WIDEST_HEAD)
+        shapes = (batch, rows, 4, width), (batch, slots, groups, width), (batch, slots, groups, out)
+        queries, keys, values = (d.input(shape, dtype) for shape in shapes)
+        sizes: dict[str, Dim] = {"b": batch, "h": 4, "r": rows, "s": slots, "1": 1}
+        added = None if mask is None else _mask(d, TensorType(tuple(sizes[axis] for axis in mask), dtype))
+        return ops.MaskedAttention(queries, keys, values, added, max(width, 1) ** -0.5, **kind)
+
+    yield from (form(THOROUGH, build, mask) for mask in (None, "b1rs"))
+    yield from (form(BRIEF, build, mask) for mask in ("b11s", "1hrs", "11r1"))
+    yield from (form(BRIEF, build, mask, groups=2, causal=True) for mask in (None, "b11s"))
+    yield form(BRIEF, build, "b1rs", safe=False)
+    yield from (form(BRIEF, build, "b1rs", dtype) for dtype in FLOATS[1:4])
+
+
+def _mask(d: Draw, type: TensorType) -> Value:
+    """Biases, with slots hidden in both usual ways, and some rows that see nothing."""
+    shape = type.at(d.count)
+    chance = d.random.random(shape)
+    mask = np.where(chance < 0.15, -type.dtype.largest, np.where(chance < 0.3, -np.inf, d.random.normal(size=shape)))
+    return d.holding(type, np.where(d.random.random((*shape[:-1], 1)) < 0.15, -np.inf, mask))
 
 
 def quantized_attentions(formats: Sequence[QuantFormat]) -> Iterator[Form]:

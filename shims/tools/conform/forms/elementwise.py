@@ -60,8 +60,8 @@ def chains() -> Iterator[Form]:
 
 def _dtypes(kind: type[Node]) -> Sequence[DType]:
     if kind in (ops.And, ops.Or, ops.Not):
-        return [DType.BOOL]
-    if kind is ops.Div or issubclass(kind, ops.elementwise.Function):
+        return [DType.BOOL, DType.U8, DType.I32, DType.I64]
+    if issubclass(kind, ops.elementwise.Function):
         return FLOATS
     numbers = [*FLOATS, *(dtype for dtype in DType if dtype.is_integer)]
     return numbers if issubclass(kind, ops.elementwise.Arithmetic) else [*numbers, DType.BOOL]

@@ -1,16 +1,24 @@
 """Products, plain and fused. A weight's format is `None` when it is a run-time input."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
 from typing import get_args
 
-from numerics.dtypes import DType
+import numpy as np
+
+from numerics.dtypes import Array, DType
 from numerics.formats import WeightFormat
 from numerics.quant import QuantFormat
+from numerics.tensor import Tensor
 from registry import ops
-from registry.node import Node, Value
+from registry.graph import TensorGraph
+from registry.node import Constant, Node, Value
 from registry.ops.composite import Activation
+from registry.types import TensorType
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
 from shims.tools.conform.forms.rows import block
+from shims.tools.conform.forms.windows import PADDED, convolution
 
 FORMATS = (*WeightFormat, None)
 USUAL = (WeightFormat.F32, WeightFormat.Q8_0)
@@ -54,6 +62,56 @@ def gated_and_quantized(formats: Sequence[QuantFormat]) -> Iterator[Form]:
     for written in formats:
         yield form(THOROUGH, _gated, WeightFormat.Q8_0, "silu", written)
         yield from (form(BRIEF, _gated, format, "silu", written) for format in (WeightFormat.Q4_K, WeightFormat.F16))
+
+
+def of_integers() -> Iterator[Form]:
+    for x, weight in product((DType.U8, DType.I8), repeat=2):
+        yield from (form(depth(x is DType.U8 and stored), _integers, x, weight, stored) for stored in (True, False))
+    yield form(BRIEF, _integers, DType.U8, DType.I8, True, within=64)
+
+
+def chained() -> Iterator[Form]:
+    def gelu(y: Value, bias: Value, other: Value) -> Value:
+        return ops.Activate(y + bias, "gelu")
+
+    def relu_of_sum(y: Value, bias: Value, other: Value) -> Value:
+        return ops.Activate(y + bias + other, "relu")
+
+    def scaled(y: Value, scales: Value, other: Value) -> Value:
+        return ops.Cast(y, DType.F32) * scales + other
+
+    yield form(THOROUGH, _chained, gelu, lambda d: _linear(d, WeightFormat.F32))
+    yield from (form(BRIEF, _chained, relu_of_sum, partial(_linear, format=format)) for format in (*USUAL, None))
+    yield form(THOROUGH, _chained, relu_of_sum, lambda d: convolution(d, PADDED))
+    yield form(THOROUGH, _chained, scaled, lambda d: _integers(d, DType.U8, DType.I8, True))
+
+
+def _integers(d: Draw, x: DType, weight: DType, stored: bool, within: int = 256) -> Node:
+    """Codes over the whole range, or all at one end of it, where pairs of products overflow 16 bits."""
+
+    def codes(shape: tuple[int, ...], dtype: DType, within: int = 256) -> Array:
+        low, high = max(np.iinfo(dtype.numpy).min, -within), min(np.iinfo(dtype.numpy).max, within)
+        if d.situation.values == "level":
+            return np.broadcast_to(d.random.choice([low, high], (shape[0], 1)), shape).astype(dtype.numpy)
+        return d.random.integers(low, high + 1, shape).astype(dtype.numpy)
+
+    terms = d.terms()
+    rows, matrix = (
+        d.holding(TensorType((d.rows, terms), x), codes((d.count, terms), x)),
+        codes((d.width(), terms), weight, within),
+    )
+    return ops.IntLinear(
+        rows, Constant(Tensor.of(matrix)) if stored else d.holding(TensorType(matrix.shape, weight), matrix)
+    )
+
+
+def _chained(d: Draw, body: Callable[[Value, Value, Value], Value], build: Callable[[Draw], Node]) -> Node:
+    y = build(d)
+    extras = d.constant(y.type.capacity[-1:]), d.input(y.type.shape)
+    window = y.window if isinstance(y, ops.Conv) else None
+    return ops.ChainedProduct(
+        y.operands[0], y.operands[1], window, extras, TensorGraph.between((y, *extras), [body(y, *extras)])
+    )
 
 
 def _x(d: Draw, format: WeightFormat | None, before: tuple[int, ...] = ()) -> tuple[Value, int]:

@@ -1,0 +1,153 @@
+"""Ops that slide a window over x[n, *spatial, channels]. Channels come last, so that a patch is a few runs."""
+
+from dataclasses import dataclass
+from math import inf, prod
+from operator import index
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+
+from numerics.dtypes import DType
+from registry.classes import ClassId
+from registry.node import Computed, Value
+from registry.ops.base import Broadcast, Concat, Linear, MatMul, Reduce, Reshape, Slice, Transpose, fixed
+from registry.ops.composite import Decomposable
+from registry.ops.elementwise import scalar
+from registry.types import GraphError, TensorType
+
+Pooling: TypeAlias = Literal["max", "sum"]
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field has an entry for every spatial axis. Left empty, strides and dilations are 1 and pads are 0."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...] = ()
+    dilations: tuple[int, ...] = ()
+    pads: tuple[tuple[int, int], ...] = ()
+    """Before and after."""
+
+    def __post_init__(self) -> None:
+        try:
+            rank = len(self.size)
+            steps = {name: tuple(map(index, getattr(self, name))) or (1,) * rank for name in _STEPS}
+            pads = tuple((index(before), index(after)) for before, after in self.pads) or ((0, 0),) * rank
+        except (TypeError, ValueError):
+            raise GraphError(f"a window takes sequences of integers, and pairs for its pads, not {self!r}") from None
+        vars(self).update(steps, pads=pads)
+        if not rank or any(len(field) != rank for field in (*steps.values(), pads)):
+            raise GraphError(f"a window needs an entry for each spatial axis in every field, not {self!r}")
+        if min(map(min, steps.values())) < 1 or min(map(min, pads)) < 0:
+            raise GraphError(f"a window's sizes and steps are positive and its pads not negative, unlike {self!r}")
+
+    def __str__(self) -> str:
+        steps = {"stride": self.strides, "dilation": self.dilations}
+        words = [f"{name} {'x'.join(map(str, each))}" for name, each in steps.items() if max(each) > 1]
+        pads = [f"pads {' '.join(f'{before}+{after}' for before, after in self.pads)}"] * any(map(any, self.pads))
+        return f"({', '.join(['x'.join(map(str, self.size)), *words, *pads])})"
+
+    @property
+    def taps(self) -> int:
+        return prod(self.size)
+
+    def places(self, spatial: tuple[int, ...]) -> tuple[int, ...]:
+        """How many times it fits along each axis."""
+        axes = zip(spatial, self.size, self.strides, self.dilations, self.pads, strict=True)
+        return tuple((n + sum(pads) - (size - 1) * gap - 1) // stride + 1 for n, size, stride, gap, pads in axes)
+
+
+_STEPS = ("size", "strides", "dilations")
+
+
+def _places(op: Computed, x: Value, window: Window) -> tuple[int, ...]:
+    op.require(isinstance(window, Window), "needs a Window")
+    rank = len(window.size)
+    op.require(len(x.type.shape) == rank + 2, f"needs x[n, {rank} spatial axes, channels]")
+    places = window.places(tuple(fixed(op, x, axis) for axis in range(1, rank + 2))[:-1])
+    op.require(min(places) >= 1, f"the window {window} is larger than x and its padding")
+    return places
+
+
+def _patches(x: Value, window: Window, filler: float) -> Value:
+    """[n, *places, taps * channels]: what lies under the window at each place."""
+    places, last = window.places(x.type.capacity[1:-1]), len(x.type.shape) - 1
+    for at in reversed(range(len(places))):
+        axis, shape, stride, gap = at + 1, x.type.shape, window.strides[at], window.dilations[at]
+        before, after = (
+            [Broadcast(scalar(filler, x.type.dtype), (*shape[:axis], pad, *shape[axis + 1 :]))] if pad else []
+            for pad in window.pads[at]
+        )
+        x = Concat((*before, x, *after), axis) if before or after else x
+        reach = (places[at] - 1) * stride + 1
+        taps = tuple(Slice(x, axis, tap * gap, tap * gap + reach, stride) for tap in range(window.size[at]))
+        x = Concat(taps, last) if len(taps) > 1 else taps[0]
+    return x
+
+
+class Conv(Decomposable):
+    """x[n, *spatial, channels] by weight[out, *window, channels / groups], over zero padding."""
+
+    x: Value
+    weight: Value
+    window: Window
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.CONVOLUTION
+
+    @property
+    def groups(self) -> int:
+        return max(1, self.x.type.capacity[-1] // max(1, self.weight.type.capacity[-1]))
+
+    def infer(self) -> TensorType:
+        places, weight = _places(self, self.x, self.window), self.weight.type.shape
+        self.require(weight[1:-1] == self.window.size, "needs weight[out, *window, channels / groups]")
+        out, each = fixed(self, self.weight, 0), fixed(self, self.weight, len(weight) - 1)
+        self.require(each * self.groups == self.x.type.shape[-1], "the weight's channels must divide those of x")
+        self.require(out % self.groups == 0, f"the outputs must be a multiple of the {self.groups} groups")
+        return TensorType((self.x.type.shape[0], *places, out), self.like(self.x, self.weight).dtype)
+
+    def parts(self) -> tuple[Value]:
+        n, (_, *places, out), each = self.type.shape[0], self.type.capacity, self.weight.type.capacity[-1]
+        count, taps, groups, patches = prod(places), self.window.taps, self.groups, _patches(self.x, self.window, 0)
+        if groups == 1:
+            product = Linear(Reshape(patches, (n, count, taps * each)), Reshape(self.weight, (out, taps * each)))
+            return (Reshape(product, self.type.shape),)
+        by_group = Transpose(Reshape(patches, (n, count, taps, groups, each)), (0, 3, 1, 2, 4))
+        weights = Transpose(Reshape(self.weight, (groups, out // groups, taps * each)), (0, 2, 1))
+        products = MatMul(Reshape(by_group, (n, groups, count, taps * each)), weights)
+        return (Reshape(Transpose(products, (0, 2, 1, 3)), self.type.shape),)
+
+
+class Pool(Decomposable):
+    """The largest or the sum of each channel under the window. Padding counts for nothing."""
+
+    x: Value
+    kind: Pooling
+    window: Window
+
+    @property
+    def cls(self) -> ClassId:
+        return ClassId.POOLING
+
+    def infer(self) -> TensorType:
+        places, (n, *_, channels) = _places(self, self.x, self.window), self.x.type.shape
+        self.require(self.kind in get_args(Pooling), f"the kinds are {', '.join(get_args(Pooling))}")
+        self.require(self.x.type.dtype is not DType.BOOL, "needs numbers")
+        return TensorType((n, *places, channels), self.x.type.dtype)
+
+    @property
+    def nothing(self) -> float:
+        """What a window that holds only padding gives."""
+        dtype = self.type.dtype
+        if self.kind == "sum":
+            return 0
+        if dtype.is_float:
+            return -dtype.largest if dtype is DType.E4M3 else -inf
+        return int(np.iinfo(dtype.numpy).min)
+
+    def parts(self) -> tuple[Value]:
+        n, (_, *places, channels) = self.type.shape[0], self.type.capacity
+        patches = Reshape(_patches(self.x, self.window, self.nothing), (n, prod(places), self.window.taps, channels))
+        return (Reshape(Reduce(patches, self.kind, 2), self.type.shape),)

@@ -1,0 +1,54 @@
+"""Convolutions and pools. The rows are the batch if their count varies, and else the first spatial axis."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from numerics.dtypes import DType
+from registry import ops
+from registry.node import Node, Value
+from registry.ops import Window
+from registry.ops.windows import Pooling
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
+
+PADDED = Window((3, 3), pads=((1, 1), (1, 1)))
+OTHERS = (
+    Window((1, 1), strides=(2, 2)),
+    Window((3, 2), strides=(2, 1), dilations=(1, 3), pads=((2, 0), (1, 2))),
+    Window((3,), strides=(2,), pads=((1, 1),)),
+    Window((2, 1, 2), pads=((0, 1), (0, 0), (1, 0))),
+)
+
+
+def convolutions() -> Iterator[Form]:
+    yield form(THOROUGH, convolution, PADDED)
+    yield from (form(BRIEF, convolution, window) for window in OTHERS)
+    yield form(BRIEF, convolution, PADDED, stored=False)
+    yield form(BRIEF, convolution, PADDED, groups=3)
+    yield form(BRIEF, _depthwise)
+    yield from (form(BRIEF, convolution, PADDED, dtype) for dtype in FLOATS[1:4])
+
+
+def pools() -> Iterator[Form]:
+    def build(d: Draw, kind: Pooling, window: Window, dtype: DType = DType.F32) -> Node:
+        return ops.Pool(_image(d, window, d.width(), dtype), kind, window)
+
+    for kind in get_args(Pooling):
+        yield from (form(depth(window is PADDED), build, kind, window) for window in (PADDED, *OTHERS))
+        yield from (form(BRIEF, build, kind, PADDED, dtype) for dtype in (DType.F16, DType.U8))
+
+
+def convolution(d: Draw, window: Window, dtype: DType = DType.F32, groups: int = 1, stored: bool = True) -> Node:
+    each = -(-d.terms() // (window.taps if d.situation.name == "large sizes" else 2))
+    shape = d.width(groups), *window.size, each
+    weight = d.constant(shape, dtype) if stored else d.input(shape, dtype, "normal")
+    return ops.Conv(_image(d, window, each * groups, dtype), weight, window)
+
+
+def _depthwise(d: Draw) -> Node:
+    channels = d.width()
+    return ops.Conv(_image(d, PADDED, channels, DType.F32), d.constant((channels, *PADDED.size, 1)), PADDED)
+
+
+def _image(d: Draw, window: Window, channels: int, dtype: DType) -> Value:
+    batch, height = (d.rows, 3) if d.situation.varying or not d.count else (2, d.count)
+    return d.input((batch, height, *(d.among((2, 5, 7)) for _ in window.size[1:]), channels), dtype)
