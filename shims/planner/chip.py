@@ -135,8 +135,8 @@ class Chip:
                 return Objection(why, final=True)
             case Decompose():
                 return Objection(f"the chip decomposes {op.cls.name}")
-            case Native() if why := self._overflow(op):
-                return Objection(why)
+            case Native() if overflow := self._overflow(op):
+                return Objection(overflow)
             case Native():
                 fit = self._checked("fits", self._if_answered(self.shim.fits, op, g), Fits, Refuse, type(None))
                 if isinstance(fit, Fits):

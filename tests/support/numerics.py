@@ -35,7 +35,7 @@ FORMATS = [
     F16,
     QuantFormat(cast="e4m3"),
 ]
-FUNCTIONS = ("exp", "log", "sqrt", "tanh", "sigmoid", "erf")
+FUNCTIONS = ("exp", "log", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos")
 
 
 def contract(attention=None, **arithmetic):
@@ -133,7 +133,21 @@ def _chain(d):
     return ops.Chain((x, y), TensorGraph.between([x, y], [out]))
 
 
+def _chained(d):
+    y, bias = ops.Conv(d(2, 5, 4, 3), d(4, 3, 2, 3), WINDOW), d(4)
+    body = TensorGraph.between([y, bias], [ops.Activate(y + bias, d.activation())])
+    return ops.ChainedProduct(y.x, y.weight, WINDOW, (bias,), body)
+
+
+def _masked(d):
+    mask = d.rng.choice([0, 0, -1.5, -np.inf], (2, 1, 3, 5))
+    mask[0, 0, 1] = -np.inf
+    return ops.MaskedAttention(d(2, 3, 4, 8), d(2, 5, 2, 8), d(2, 5, 2, 6), d.given(mask), 0.3, bool(d.rng.integers(2)))
+
+
+WINDOW = ops.Window((3, 2), strides=(2, 1), dilations=(1, 2), pads=((1, 1), (0, 1)))
 _UNARY = ops.Neg, ops.Abs, ops.Exp, ops.Log, ops.Sqrt, ops.Tanh, ops.Sigmoid, ops.Erf, ops.Copy, ops.LastRow
+_UNARY += ops.Sin, ops.Cos, ops.Floor, ops.Round
 _BINARY = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Maximum, ops.Minimum, ops.Less, ops.Equal
 CASES = {
     **{kind: lambda d, kind=kind: kind(d(3, 9)) for kind in _UNARY},
@@ -188,4 +202,9 @@ CASES = {
     ops.ExpandedAttention: lambda d: ops.ExpandedAttention(*d.latent()),
     ops.AttentionQuant: lambda d: ops.AttentionQuant(*d.attending(), d.cap(), d.format()),
     ops.Chain: _chain,
+    ops.Conv: lambda d: ops.Conv(d(2, 5, 4, 6), d(4, 3, 2, 6 // int(d.rng.integers(1, 3))), WINDOW),
+    ops.Pool: lambda d: ops.Pool(d(2, 5, 4, 3), ("max", "sum")[d.rng.integers(2)], WINDOW),
+    ops.MaskedAttention: _masked,
+    ops.IntLinear: lambda d: ops.IntLinear(d.given([[255, 0, 7]] * 2, "u8"), d.given([[-128, 5, 127]] * 4, "i8")),
+    ops.ChainedProduct: _chained,
 }

@@ -37,8 +37,10 @@ from shims.chips.cube.tiles import KEY_TILE
 CUBE, VECTOR = "cube", "vector"
 CLOCK = 1e9
 TWENTY_BITS = Approximation(relative=2.0**-20)
-FUNCTIONS = dict.fromkeys(("exp", "log", "tanh", "sigmoid", "erf"), TWENTY_BITS)
-FUNCTIONS |= dict.fromkeys(("sin", "cos"), Approximation(absolute=2.0**-30))
+WAVE = Approximation(absolute=2.0**-30)
+ARITHMETIC = Arithmetic(
+    functions={"sin": WAVE, "cos": WAVE, **dict.fromkeys(("exp", "log", "tanh", "sigmoid", "erf"), TWENTY_BITS)}
+)
 
 
 class CubeShim:
@@ -141,7 +143,7 @@ class CubeShim:
             name=self.knobs.products.title(),
             cache=Kept.F16,
             attention=AttentionNumerics(queries=HALVES, keys_values=HALVES, weights=HALVES, key_tile=KEY_TILE),
-            default=Arithmetic(functions=FUNCTIONS),
+            default=ARITHMETIC,
         )
 
     def rates(self) -> Rates:

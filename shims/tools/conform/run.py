@@ -45,6 +45,10 @@ COMPOSITE = (
     ClassId.CAUSAL_CONV,
     ClassId.GATED_DELTA,
     ClassId.LATENT_ATTENTION,
+    ClassId.CONVOLUTION,
+    ClassId.POOLING,
+    ClassId.MASKED_ATTENTION,
+    ClassId.INTEGER_PRODUCT,
 )
 
 

@@ -54,7 +54,7 @@ def attentions(cls: ClassId) -> Iterator[Form]:
 def masked_attentions() -> Iterator[Form]:
     """A mask's shape has a character an axis: the batch, the heads, the rows, the slots, or 1."""
 
-    def build(d: Draw, mask: str | None, dtype: DType = DType.F32, groups: int = 4, **kind: bool) -> Node:
+    def build(d: Draw, /, mask: str | None, dtype: DType = DType.F32, groups: int = 4, **kind: bool) -> Node:
         batch, rows = (d.rows, 5) if d.situation.varying else (2, d.count)
         slots, width, out = d.terms(), min(d.width(), WIDEST_HEAD), min(d.width(), WIDEST_HEAD)
         shapes = (batch, rows, 4, width), (batch, slots, groups, width), (batch, slots, groups, out)
