@@ -1,10 +1,35 @@
 """What a kernel is compiled for: a CPU, and integers that are fixed. Naming these loads no compiler."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-Isa: TypeAlias = Literal["avx2", "neon", "portable"]
+Isa: TypeAlias = Literal["avx512", "avx_vnni", "avx2", "i8mm", "neon", "portable"]
+
+X86, ARM = ("x86_64",), ("aarch64", "arm64")
+
+
+class Extension(NamedTuple):
+    """What an instruction set asks of a CPU, in LLVM's words, and what it gives a kernel."""
+
+    machines: tuple[str, ...]
+    """How the triples of its machines begin."""
+    least_cpu: str
+    features: str
+    registers: int
+    register_lanes: int
+
+
+EXTENSIONS: Mapping[Isa, Extension] = {
+    "avx512": Extension(X86, "x86-64-v4", "avx2 fma f16c avx512f avx512bw avx512dq avx512vl avx512vnni", 32, 16),
+    "avx_vnni": Extension(X86, "x86-64-v3", "avx2 fma f16c avxvnni", 16, 8),
+    "avx2": Extension(X86, "x86-64-v3", "avx2 fma f16c", 16, 8),
+    "i8mm": Extension(ARM, "generic", "dotprod i8mm", 32, 4),
+    "neon": Extension(ARM, "generic", "dotprod", 32, 4),
+    "portable": Extension(("",), "generic", "", 16, 4),
+}
+"""The best comes first."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +52,36 @@ class Target:
 
     @property
     def name(self) -> str:
-        return self.isa if self.isa == "portable" or self.cpu == "generic" else self.cpu
+        return self.isa if self.isa == "portable" or self.cpu == EXTENSIONS[self.isa].least_cpu else self.cpu
 
     @property
     def runs_here(self) -> bool:
-        return self in (host(), target("portable"))
+        return self.isa in _usable(host().triple, host().features) and self == target(self.isa)
+
+    @property
+    def registers(self) -> int:
+        """How many vector registers a tile has to fit in."""
+        return EXTENSIONS[self.isa].registers
+
+    @property
+    def register_lanes(self) -> int:
+        """The 32-bit lanes of one register."""
+        return EXTENSIONS[self.isa].register_lanes
+
+    @property
+    def unsigned_dots(self) -> bool:
+        """Whether `dot_unsigned` is one instruction."""
+        return self.isa in ("avx512", "avx_vnni", "i8mm")
+
+
+@cache
+def _usable(triple: str, features: str) -> tuple[Isa, ...]:
+    present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    return tuple(
+        isa
+        for isa, needs in EXTENSIONS.items()
+        if triple.startswith(needs.machines) and present.issuperset(needs.features.split())
+    )
 
 
 @cache
@@ -41,23 +91,17 @@ def host() -> Target:
 
     triple = llvm.get_process_triple()
     try:
-        features = llvm.get_host_cpu_features()
+        features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:
         return Target("portable", triple, "generic", "")
-    isa: Isa = "portable"
-    if triple.startswith("x86_64") and all(features.get(name) for name in ("avx2", "fma", "f16c")):
-        isa = "avx2"
-    elif triple.startswith(("aarch64", "arm64")) and features.get("dotprod"):
-        isa = "neon"
-    return Target(isa, triple, llvm.get_host_cpu_name(), features.flatten())
+    return Target(_usable(triple, features)[0], triple, llvm.get_host_cpu_name(), features)
 
 
 def target(isa: Isa | Literal["auto"]) -> Target:
-    """This machine if it has that instruction set, else the least CPU that has. `portable` assumes no extension."""
-    if isa == "portable":
-        return Target(isa, host().triple, "generic", "")
-    if isa == "auto" or isa == host().isa:
+    """This machine if that is its best instruction set, else the least CPU that has it. `portable` assumes none."""
+    if isa == "auto" or isa == host().isa != "portable":
         return host()
-    if isa == "avx2":
-        return Target(isa, "x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")
-    return Target(isa, "aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod")
+    needs, triple = EXTENSIONS[isa], host().triple
+    if not triple.startswith(needs.machines):
+        triple = f"{needs.machines[0]}-unknown-linux-gnu"
+    return Target(isa, triple, needs.least_cpu, ",".join(f"+{feature}" for feature in needs.features.split()))

@@ -17,7 +17,17 @@ from shims.vector.arithmetic import (
     zeros,
 )
 from shims.vector.backend import OUT_OF_RANGE
-from shims.vector.dots import dot_bytes, dot_nibbles, dot_shorts, look_up, nibble_sums
+from shims.vector.dots import (
+    dot_bytes,
+    dot_nibbles,
+    dot_octets,
+    dot_shorts,
+    dot_small,
+    dot_unsigned,
+    look_up,
+    nibble_sums,
+    octet_sums,
+)
 from shims.vector.exact import cos, floor, quotient, rint, sin
 from shims.vector.frontend import Routine, routine
 from shims.vector.functions import (
@@ -49,6 +59,7 @@ from shims.vector.memory import (
     store_some,
     view,
 )
+from shims.vector.tiles import totals_by_lane, transposed
 from shims.vector.values import BF16, BOOL, E4M3, F16, F32, I8, I16, I32, I64, LANES, ONE, U8, Known, Number, Ptr, Vec
 
 __all__ = [
@@ -76,7 +87,10 @@ __all__ = [
     "cos",
     "dot_bytes",
     "dot_nibbles",
+    "dot_octets",
     "dot_shorts",
+    "dot_small",
+    "dot_unsigned",
     "erf",
     "exp",
     "filled",
@@ -96,6 +110,7 @@ __all__ = [
     "nearest",
     "nearest_ints",
     "nibble_sums",
+    "octet_sums",
     "pointer",
     "prefetch",
     "quotient",
@@ -114,6 +129,8 @@ __all__ = [
     "tanh",
     "total",
     "totals",
+    "totals_by_lane",
+    "transposed",
     "view",
     "where",
     "zeros",

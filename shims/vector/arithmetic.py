@@ -2,14 +2,15 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from llvmlite import ir
 from numba.core import cgutils, imputils, types, typing
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
 from numerics.dtypes import DType
-from shims.vector.emit import INT, by_row, common, converted, overloaded, pick, rows_of
-from shims.vector.frontend import Emit, Numba, primitive
+from shims.vector.emit import INT, by_row, call, common, constant, converted, in_pieces, like, overloaded, pick, rows_of
+from shims.vector.frontend import Emit, Numba, current_target, primitive
 from shims.vector.values import LANES, SCALARS, VectorType, known, lane_dtype
 
 # The builder's method for floats, and for integers.
@@ -92,6 +93,29 @@ def fma(x: Numba, y: Numba, z: Numba) -> tuple[Numba, Emit]:
     if not common(x, y, z).element.is_float:
         raise TypeError("needs floats")
     return by_row((x, y, z), lambda b, *rows: overloaded(b, "fmuladd", *rows))
+
+
+@primitive
+def scaled(x: Numba, power: Numba) -> tuple[Numba, Emit]:
+    """x * 2**power, rounded once, for x near 1 and whole f32 powers within 250."""
+    if common(x, power).element is not DType.F32:
+        raise TypeError("needs floats")
+
+    def at_once(b: Numba, row: Numba, n: Numba) -> Numba:
+        return call(b, "llvm.x86.avx512.mask.scalef.ps.512", row.type, row, n, row, ir.IntType(16)(-1), INT(4))
+
+    def each(b: Numba, row: Numba, n: Numba) -> Numba:
+        if current_target().isa == "avx512" and row.type.count % 16 == 0:
+            return in_pieces(b, 16, partial(at_once, b), row, n)
+        # Two factors, since no one f32 holds such a power. The sum leaves it, and both their biases, in its low bits.
+        ints = like(row, INT)
+        both = b.bitcast(b.fadd(n, constant(n.type, 2.0**23 + 254)), ints)
+        half = b.lshr(both, constant(ints, 1))
+        for exponent in half, b.sub(both, half):
+            row = b.fmul(row, b.bitcast(b.shl(exponent, constant(ints, 23)), row.type))
+        return row
+
+    return by_row((x, power), each)
 
 
 @primitive

@@ -4,145 +4,135 @@ All take i32 lanes. A lane of `w` or `x` holds four bytes or two shorts, and a l
 products to a lane of `acc`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from functools import partial
+from math import gcd
 
 from llvmlite import ir
 
 from numerics.dtypes import DType
-from shims.target import Isa
-from shims.vector.emit import INT, by_row, call, common, constant, in_pieces, opaque, overloaded, pick
+from shims.vector.emit import INT, WORD, broadcast, by_row, common, in_pieces, pick, rows_of, scalar_as
 from shims.vector.frontend import Emit, Numba, current_target, primitive
-from shims.vector.values import known
-
-BYTE, SHORT = ir.IntType(8), ir.IntType(16)
-REGISTER_LANES: Mapping[Isa, int] = {"avx2": 8, "neon": 4, "portable": 4}
+from shims.vector.instructions import INSTRUCTIONS, I8mm, Portable
+from shims.vector.values import PointerType, VectorType, known
 
 
-def _as(b: Numba, value: Numba, bits: int) -> Numba:
-    count = value.type.count * value.type.element.width // bits
-    return b.bitcast(value, ir.VectorType(ir.IntType(bits), count))
-
-
-def _portable(b: Numba, acc: Numba, w: Numba, x: Numba, bits: int) -> Numba:
-    def field(value: Numba, shift: int) -> Numba:
-        return b.ashr(b.shl(value, constant(value.type, 32 - bits - shift)), constant(value.type, 32 - bits))
-
-    for shift in range(0, 32, bits):
-        acc = b.add(acc, b.mul(field(w, shift), field(x, shift)))
-    return acc
-
-
-def _portable_bytes(b: Numba, acc: Numba, w: Numba, x: Numba) -> Numba:
-    return _portable(b, acc, w, x, 8)
-
-
-def _portable_shorts(b: Numba, acc: Numba, w: Numba, x: Numba) -> Numba:
-    return _portable(b, acc, w, x, 16)
-
-
-def _avx2_shorts(b: Numba, acc: Numba, w: Numba, x: Numba) -> Numba:
-    return _in_order(b, b.add(acc, _pmaddwd(b, _as(b, w, 16), _as(b, x, 16))))
-
-
-def _avx2_bytes(b: Numba, acc: Numba, w: Numba, x: Numba) -> Numba:
-    """The instruction multiplies unsigned by signed, so w gives its sign to x."""
-    w, x = _as(b, w, 8), _as(b, x, 8)
-    pairs = _pmaddubsw(b, overloaded(b, "abs", w, ir.IntType(1)(0)), call(b, "llvm.x86.avx2.psign.b", x.type, x, w))
-    return _in_order(b, b.add(acc, _pmaddwd(b, pairs, constant(pairs.type, 1))))
-
-
-def _avx2_nibbles(b: Numba, acc: Numba, w: Numba, x: Numba) -> Numba:
-    """A lane of the sum is two shorts."""
-    return _in_order(b, _as(b, b.add(_as(b, acc, 16), _pmaddubsw(b, _as(b, w, 8), _as(b, x, 8))), 32))
-
-
-def _pmaddwd(b: Numba, w: Numba, x: Numba) -> Numba:
-    return call(b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(INT, 8), w, x)
-
-
-def _pmaddubsw(b: Numba, w: Numba, x: Numba) -> Numba:
-    return call(b, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(SHORT, 16), w, x)
-
-
-def _in_order(b: Numba, sums: Numba) -> Numba:
-    """LLVM would otherwise rearrange a tile's terms until they no longer fit in registers."""
-    return opaque(b, sums, in_order=True)
-
-
-def _neon_bytes(b: Numba, acc: Numba, w: Numba, x: Numba) -> Numba:
-    return call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", acc.type, acc, _as(b, w, 8), _as(b, x, 8))
-
-
-def _neon_shorts(b: Numba, acc: Numba, w: Numba, x: Numba) -> Numba:
-    """The first shorts of all lanes, then the second ones: two widening multiply-adds."""
-    for half in range(0, 8, 2), range(1, 8, 2):
-        acc = b.add(
-            acc, call(b, "llvm.aarch64.neon.smull.v4i32", acc.type, *(pick(b, half, _as(b, v, 16)) for v in (w, x)))
-        )
-    return acc
-
-
-def _by_register(operands: tuple[Numba, ...], **spellings: Emit) -> tuple[Numba, Emit]:
-    if common(*operands).element is not DType.I32 or common(*operands).lanes % 8:
+def _shape(*operands: Numba) -> VectorType:
+    shape = common(*operands)
+    if shape.element is not DType.I32 or shape.lanes % 8:
         raise TypeError("needs a multiple of eight i32 lanes")
+    return shape
 
-    def each(b: Numba, *rows: Numba) -> Numba:
-        isa = current_target().isa
-        return in_pieces(b, REGISTER_LANES[isa], lambda *pieces: spellings[isa](b, *pieces), *rows)
 
-    return by_row(operands, each)
+def _instructions() -> Portable:
+    return INSTRUCTIONS[current_target().isa]
+
+
+def _by_register(b: Numba, each: Emit, *rows: Numba) -> Numba:
+    return in_pieces(b, gcd(rows[0].type.count, current_target().register_lanes), partial(each, b), *rows)
+
+
+def _spelled(name: str, *operands: Numba, **fixed: object) -> tuple[Numba, Emit]:
+    _shape(*operands)
+    return by_row(operands, lambda b, *rows: _by_register(b, partial(getattr(_instructions(), name), **fixed), *rows))
 
 
 @primitive
 def dot_bytes(acc: Numba, w: Numba, x: Numba) -> tuple[Numba, Emit]:
     """Signed bytes. No byte of `x` may be -128."""
-    return _by_register((acc, w, x), avx2=_avx2_bytes, neon=_neon_bytes, portable=_portable_bytes)
+    return _spelled("dot_bytes", acc, w, x)
+
+
+@primitive
+def dot_unsigned(acc: Numba, w: Numba, x: Numba) -> tuple[Numba, Emit]:
+    """Any unsigned bytes of `w`, by any signed bytes of `x`."""
+    return _spelled("dot_unsigned", acc, w, x)
+
+
+@primitive
+def dot_small(acc: Numba, w: Numba, x: Numba) -> tuple[Numba, Emit]:
+    """`dot_unsigned` where any two products add up to an i16: `x` lies within 64, or `w` is at most 128."""
+    return _spelled("dot_small", acc, w, x)
 
 
 @primitive
 def dot_shorts(acc: Numba, w: Numba, x: Numba) -> tuple[Numba, Emit]:
     """Signed shorts."""
-    return _by_register((acc, w, x), avx2=_avx2_shorts, neon=_neon_shorts, portable=_portable_shorts)
+    return _spelled("dot_shorts", acc, w, x)
 
 
 @primitive
 def dot_nibbles(acc: Numba, w: Numba, x: Numba) -> tuple[Numba, Emit]:
     """Bytes of `w` from 0 to 15, by signed bytes. Start at zero, add at most eight, then take `nibble_sums`."""
-    return _by_register((acc, w, x), avx2=_avx2_nibbles, neon=_neon_bytes, portable=_portable_bytes)
+    return _spelled("dot_nibbles", acc, w, x)
 
 
 @primitive
 def nibble_sums(acc: Numba) -> tuple[Numba, Emit]:
     """What `dot_nibbles` has added up, as plain i32."""
+    return _spelled("nibble_sums", acc)
 
-    def widened(b: Numba, pairs: Numba) -> Numba:
-        return _pmaddwd(b, _as(b, pairs, 16), constant(ir.VectorType(SHORT, 16), 1))
 
-    return _by_register((acc,), avx2=widened, neon=lambda b, sums: sums, portable=lambda b, sums: sums)
+@primitive
+def dot_octets(acc: Numba, first: Numba, second: Numba, x: Numba, stride: Numba, bits: Numba) -> tuple[Numba, Emit]:
+    """dot_octets(acc, first, second, x, stride, bits): each lane's eight codes by the bytes at x[row * stride].
+
+    The codes are the bytes of `first`, then of `second`: signed if `bits` is 8, else from 0 to below 2**bits. `x`
+    points to i32, and none of its bytes is -128. Start at zero, add at most four, then take `octet_sums`.
+    """
+    shape, codes, width = _shape(acc, first, second), _shape(first, second), known(bits)
+    if x != PointerType(DType.I32) or codes.rows != 1:
+        raise TypeError("needs one row of codes, and a pointer to i32")
+
+    def spelled(b: Numba, sums: Numba, *factors: Numba) -> Numba:
+        return _instructions().dot_octets(b, sums, factors[:2], factors[2:], width)
+
+    def emit(b: Numba, sums: Numba, low: Numba, high: Numba, p: Numba, step: Numba, _: Numba) -> Numba:
+        rows, w = rows_of(b, sums, acc, shape), rows_of(b, low, first, codes) + rows_of(b, high, second, codes)
+        starts = [b.gep(p, [b.mul(scalar_as(b, step, stride, DType.I64), WORD(r))]) for r in range(shape.rows)]
+        if isinstance(i8mm := _instructions(), I8mm) and shape.rows % 2 == 0:
+            pairs = (_two_rows(b, i8mm, rows[r : r + 2], w, starts[r : r + 2]) for r in range(0, shape.rows, 2))
+            return shape.joined(b, [row for pair in pairs for row in pair])
+        for r, start in enumerate(starts):
+            values = (broadcast(b, b.gep(start, [WORD(n)]), DType.I32, shape.lanes) for n in (0, 1))
+            rows[r] = _by_register(b, spelled, rows[r], *w, *values)
+        return shape.joined(b, rows)
+
+    return shape, emit
+
+
+def _two_rows(b: Numba, i8mm: I8mm, sums: Sequence[Numba], w: Sequence[Numba], starts: Sequence[Numba]) -> list[Numba]:
+    """Of each four lanes, `sums[0]` holds the first two for both rows, and `sums[1]` the last two."""
+    octet = ir.VectorType(INT, 2).as_pointer()
+    x = pick(b, range(4), *(b.load(b.bitcast(start, octet), align=1) for start in starts))
+
+    def columns(b: Numba, acc: Numba, first: Numba, second: Numba, at: int) -> Numba:
+        return i8mm.two_by_two(b, acc, x, pick(b, (at, at + 4, at + 1, at + 5), first, second))
+
+    return [_by_register(b, partial(columns, at=2 * half), sums[half], *w) for half in (0, 1)]
+
+
+@primitive
+def octet_sums(acc: Numba, x_sums: Numba, bits: Numba) -> tuple[Numba, Emit]:
+    """octet_sums(acc, x_sums, bits): what `dot_octets` has added up, as plain i32, given the sums of the x it read."""
+    shape, by_itself = _spelled("octet_sums", acc, x_sums, bits=known(bits))
+
+    def half(b: Numba, front: Numba, back: Numba, at: int) -> Numba:
+        return pick(b, (at, at + 1, at + 4, at + 5), front, back)
+
+    def emit(b: Numba, sums: Numba, *others: Numba) -> Numba:
+        if not isinstance(_instructions(), I8mm) or shape.rows % 2:
+            return by_itself(b, sums, *others)
+        rows = rows_of(b, sums, acc, shape)
+        pairs = [(rows[r & ~1], rows[r | 1], 2 * (r & 1)) for r in range(shape.rows)]
+        return shape.joined(b, [_by_register(b, partial(half, at=at), front, back) for front, back, at in pairs])
+
+    return shape, emit
 
 
 @primitive
 def look_up(codes: Numba, table: Numba) -> tuple[Numba, Emit]:
     """look_up(codes, Known(sixteen bytes)): each byte of a lane, from 0 to 15, becomes that entry of the table."""
-    entries = list(known(table))
-    if len(entries) != 16:
+    if len(known(table)) != 16:
         raise TypeError("needs a table of 16 bytes")
-
-    def avx2(b: Numba, lanes: Numba) -> Numba:
-        twice = ir.VectorType(BYTE, 32)(2 * entries)
-        return _as(b, call(b, "llvm.x86.avx2.pshuf.b", twice.type, twice, _as(b, lanes, 8)), 32)
-
-    def neon(b: Numba, lanes: Numba) -> Numba:
-        once = ir.VectorType(BYTE, 16)(entries)
-        return _as(b, call(b, "llvm.aarch64.neon.tbl1.v16i8", once.type, once, _as(b, lanes, 8)), 32)
-
-    def portable(b: Numba, lanes: Numba) -> Numba:
-        """Each bit of a code halves the entries that it may mean."""
-        index = _as(b, lanes, 8)
-        left = [constant(index.type, entry) for entry in entries]
-        for bit in 1, 2, 4, 8:
-            clear = b.icmp_unsigned("==", b.and_(index, constant(index.type, bit)), index.type(None))
-            left = [b.select(clear, even, odd) for even, odd in zip(left[::2], left[1::2], strict=True)]
-        return _as(b, left[0], 32)
-
-    return _by_register((codes,), avx2=avx2, neon=neon, portable=portable)
+    return _spelled("look_up", codes, entries=list(known(table)))

@@ -90,14 +90,25 @@ def in_pieces(b: Numba, lanes: int, each: Callable[..., Numba], *rows: Numba) ->
     starts = range(0, rows[0].type.count, lanes)
     pieces = [each(*(pick(b, range(start, start + lanes), row) for row in rows)) for start in starts]
     while len(pieces) > 1:
-        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        pairs = zip(pieces[::2], [*pieces[1::2], pieces[-1]], strict=False)
         pieces = [pick(b, range(2 * x.type.count), x, y) for x, y in pairs]
-    return pieces[0]
+    return pick(b, range(rows[0].type.count), pieces[0])
 
 
 def opaque(b: Numba, value: Numba, in_order: bool = False) -> Numba:
     """An x86 vector register whose contents LLVM cannot see through. Those `in_order` are computed as written."""
-    return b.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], side_effect=in_order)
+    return b.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0", [value], side_effect=in_order)
+
+
+def broadcast(b: Numba, at: Numba, dtype: DType, lanes: int) -> Numba:
+    """The element at that address, in every lane."""
+    target = current_target()
+    if dtype is not DType.I32 or target.register_lanes < 8:
+        return loaded(b, splat(b, b.load(at, align=1), lanes), dtype)
+    # On Zen the integer broadcast takes a slot in a vector pipe, and the float one does not.
+    width = target.register_lanes if lanes >= target.register_lanes else 8
+    floats = opaque(b, splat(b, b.load(b.bitcast(at, ir.FloatType().as_pointer()), align=1), width))
+    return pick(b, [lane % width for lane in range(lanes)], b.bitcast(floats, like(floats, INT)))
 
 
 def either(b: Numba, condition: Numba, usual: Callable[[], Numba], other: Callable[[], Numba]) -> Numba:

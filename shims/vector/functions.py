@@ -2,7 +2,7 @@
 
 import math
 
-from shims.vector.arithmetic import absolute, convert, fma, reinterpret, totals, where, zeros
+from shims.vector.arithmetic import absolute, convert, fma, reinterpret, scaled, totals, where, zeros
 from shims.vector.frontend import routine
 from shims.vector.values import F32, I32, Number, Vec
 
@@ -73,13 +73,10 @@ def polynomial(x: Vec, coefficients: tuple[float, ...]) -> Vec:
 
 @routine
 def exp(x: Vec) -> Vec:
-    """2**n * exp(r), with |r| at most ln(2) / 2. Two powers of two let it overflow and underflow gradually."""
+    """2**n * exp(r), with |r| at most ln(2) / 2. It overflows and underflows gradually."""
     x = clamp(x, -104.0, 89.0)
-    shifted = fma(x, LOG2_E, ROUNDER)
-    n, power = shifted - ROUNDER, reinterpret(shifted, I32) - ROUNDER_BITS
-    y = polynomial(fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x)), EXP_SERIES)
-    half = power >> 1
-    return y * reinterpret((half + 127) << 23, F32) * reinterpret((power - half + 127) << 23, F32)
+    n = fma(x, LOG2_E, ROUNDER) - ROUNDER
+    return scaled(polynomial(fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x)), EXP_SERIES), n)
 
 
 @routine

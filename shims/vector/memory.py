@@ -8,8 +8,8 @@ from numba.core import cgutils, imputils, types, typing
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
 from numerics.dtypes import DType
-from shims.vector.emit import INT, WORD, call, either, loaded, opaque, pick, rows_of, scalar_as, splat, stored, suffix
-from shims.vector.frontend import Emit, Numba, current_target, primitive
+from shims.vector.emit import INT, WORD, broadcast, call, either, loaded, rows_of, scalar_as, splat, stored, suffix
+from shims.vector.frontend import Emit, Numba, primitive
 from shims.vector.values import LANES, SCALARS, PointerType, VectorType, in_memory, known, lane_dtype
 
 
@@ -60,14 +60,6 @@ def _store(b: Numba, dtype: DType, rows: Sequence[Numba], starts: Sequence[Numba
         either(b, b.icmp_signed(">=", count, WORD(raw.count)), whole, some)
 
 
-def _spread(b: Numba, at: Numba, dtype: DType, lanes: int) -> Numba:
-    if dtype is not DType.I32 or current_target().isa != "avx2":
-        return loaded(b, splat(b, b.load(at, align=1), lanes), dtype)
-    # On Zen the integer broadcast takes a slot in a vector pipe, and the float one does not.
-    floats = opaque(b, splat(b, b.load(b.bitcast(at, ir.FloatType().as_pointer()), align=1), 8))
-    return pick(b, [lane % 8 for lane in range(lanes)], b.bitcast(floats, ir.VectorType(INT, 8)))
-
-
 def _shape(p: Numba, lanes: Numba, rows: Numba = None) -> VectorType:
     if not isinstance(p, PointerType):
         raise TypeError("needs a pointer")
@@ -111,7 +103,7 @@ def spread(p: Numba, stride: Numba = None, rows: Numba = None, lanes: Numba = No
 
     def emit(b: Numba, start: Numba, step: Numba = None, *_: Numba) -> Numba:
         starts = [start] if step is None else _starts(b, start, _word(b, step, stride), shape.rows)
-        return shape.joined(b, [_spread(b, at, p.element, shape.lanes) for at in starts])
+        return shape.joined(b, [broadcast(b, at, p.element, shape.lanes) for at in starts])
 
     return shape, emit
 

@@ -11,13 +11,22 @@ import pytest
 
 from shims import Buffer, DType, HostDevice, KernelLaunch, LaunchFailed, Pointer, Region
 from shims.runtime.table import argument_block, variant
-from shims.target import host, target
+from shims.target import ARM, EXTENSIONS, host, target
 from shims.vector.backend import object_code
 
 BASE = 1 << 40
 QEMU = shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-ld")
 emulates_neon = pytest.mark.skipif(not QEMU, reason="needs qemu-aarch64 and aarch64-linux-gnu-ld")
-ISAS = ["auto", "portable", *([] if host().isa == "neon" else [pytest.param("neon", marks=emulates_neon)])]
+
+
+def runnable(*isas):
+    """Those that run here or under QEMU, as parameters. This machine's best is `auto`."""
+    here = [isa for isa in isas if target(isa).runs_here and target(isa) is not host()]
+    emulated = [isa for isa in isas if not target(isa).runs_here and EXTENSIONS[isa].machines == ARM]
+    return ["auto", *here, *(pytest.param(isa, marks=emulates_neon) for isa in emulated)]
+
+
+ISAS, EVERY_ISA = runnable("portable", "neon"), runnable(*EXTENSIONS)
 
 # Maps its standard input at BASE, calls each chunk of each launch in turn, and exits with the first bad status.
 START = """

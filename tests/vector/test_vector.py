@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from shims import LaneShim, ShimsError, vector
+from shims.target import Static
 from shims.vector import (
     F32,
     I32,
@@ -12,19 +13,28 @@ from shims.vector import (
     Known,
     dot_bytes,
     dot_nibbles,
+    dot_octets,
     dot_shorts,
+    dot_small,
+    dot_unsigned,
     load,
+    load_rows,
     load_some,
     look_up,
     nibble_sums,
+    octet_sums,
     pointer,
     routine,
+    spread,
     store,
+    store_rows,
     store_some,
     total,
+    totals_by_lane,
+    transposed,
     zeros,
 )
-from tests.support.kernels import ISAS, launch
+from tests.support.kernels import EVERY_ISA, ISAS, launch
 
 
 @routine
@@ -91,24 +101,66 @@ def dots(chunk, dot, finish, w, x, out):
     store(out, finish(sums))
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", EVERY_ISA)
 @pytest.mark.parametrize(
-    ("dot", "finish", "dtype", "w_range", "x_most"),
+    ("dot", "finish", "dtype", "w_range", "x_range"),
     [
-        (dot_bytes, same, np.int8, (-128, 127), 127),
-        (dot_nibbles, nibble_sums, np.int8, (0, 15), 127),
-        (dot_shorts, same, np.int16, (-128, 127), 127 * 128),
+        (dot_bytes, same, np.int8, (-128, 127), (-127, 127)),
+        (dot_unsigned, same, np.int8, (0, 255), (-128, 127)),
+        (dot_small, same, np.int8, (0, 255), (-64, 64)),
+        (dot_small, same, np.int8, (0, 128), (-128, 127)),
+        (dot_nibbles, nibble_sums, np.int8, (0, 15), (-127, 127)),
+        (dot_shorts, same, np.int16, (-128, 127), (-127 * 128, 127 * 128)),
     ],
-    ids=["bytes", "nibbles", "shorts"],
+    ids=["bytes", "unsigned", "small x", "small w", "nibbles", "shorts"],
 )
-def test_integer_dots_are_exact_at_their_extremes(dot, finish, dtype, w_range, x_most, isa):
+def test_integer_dots_are_exact_at_their_extremes(dot, finish, dtype, w_range, x_range, isa):
     rng = np.random.default_rng(0)
     shape = 8, LANES, 4 // np.dtype(dtype).itemsize
-    w, x = rng.integers(*w_range, shape, dtype, endpoint=True), rng.integers(-x_most, x_most, shape, dtype)
-    w[:, :4], x[:, :4] = np.repeat(w_range, 2)[:, None], np.tile([-x_most, x_most], 2)[:, None]
+    w, x = (rng.integers(*limits, shape, endpoint=True) for limits in (w_range, x_range))
+    w[:, :4], x[:, :4] = np.repeat(w_range, 2)[:, None], np.tile(x_range, 2)[:, None]
     out = np.zeros(LANES, np.int32)
-    launch(dots, isa, dot=dot, finish=finish, w=w.view(np.int32), x=x.view(np.int32), out=out)
-    np.testing.assert_array_equal(out, (w.astype(np.int64) * x).sum((0, 2)))
+    launch(dots, isa, dot=dot, finish=finish, w=in_lanes(w, dtype), x=in_lanes(x, dtype), out=out)
+    np.testing.assert_array_equal(out, (w * x).sum((0, 2)))
+
+
+def in_lanes(values, dtype=np.int8):
+    return values.astype(dtype).view(np.int32)
+
+
+@routine
+def octets(chunk, w, x, x_sums, out, bits, rows, lanes):
+    sums = zeros(I32, rows, lanes)
+    for j in range(0, 8, 2):
+        sums = dot_octets(sums, load(w + j * lanes, lanes), load(w + (j + 1) * lanes, lanes), x + j, 8, bits)
+    store_rows(out, lanes, octet_sums(sums, spread(x_sums, 1, rows, lanes), bits), lanes)
+
+
+@pytest.mark.parametrize("isa", EVERY_ISA)
+@pytest.mark.parametrize(("bits", "rows", "lanes"), [(4, 2, 48), (6, 3, 8), (8, 4, 16)])
+def test_octets_are_exact_at_their_extremes(bits, rows, lanes, isa):
+    rng, limits = np.random.default_rng(0), (-128, 127) if bits == 8 else (0, 2**bits - 1)
+    w, x = rng.integers(*limits, (8, lanes, 4), endpoint=True), rng.integers(-127, 128, (rows, 8, 4))
+    w[:, 0], w[:, 1], x[0] = *limits, -127
+    out, sizes = np.zeros((rows, lanes), np.int32), {"bits": Static(bits), "rows": Static(rows), "lanes": Static(lanes)}
+    launch(octets, isa, w=in_lanes(w), x=in_lanes(x), x_sums=x.sum((1, 2), np.int32), out=out, **sizes)
+    np.testing.assert_array_equal(out, np.einsum("jlb,rjb->rl", w, x))
+
+
+@routine
+def turn(chunk, x, turned, sums, size):
+    tile = load_rows(x, size, size, size, size)
+    store_rows(turned, size, transposed(tile), size)
+    store(sums, totals_by_lane(tile))
+
+
+@pytest.mark.parametrize("size", [4, LANES])
+def test_rows_become_lanes(size):
+    x = np.random.default_rng(0).integers(-999, 999, (size, size)).astype(np.float32)
+    turned, sums = np.zeros_like(x), np.zeros_like(x[0])
+    launch(turn, x=x, turned=turned, sums=sums, size=Static(size))
+    np.testing.assert_array_equal(turned, x.T)
+    np.testing.assert_array_equal(sums, x.sum(1))
 
 
 TABLE = Known(tuple(range(127, -129, -17)))
@@ -119,7 +171,7 @@ def entries(codes):
     return look_up(codes, TABLE)
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", EVERY_ISA)
 def test_every_byte_of_a_lane_looks_up_every_entry(isa):
     codes = (np.arange(16)[:, None] + np.arange(4 * LANES)).astype(np.int8).ravel() % 16
     found = applied(entries, codes.view(np.int32), isa, np.int32).view(np.int8)

@@ -5,11 +5,11 @@ import pytest
 
 from shims import Knobs, LaneShim, ReferenceShim, Rows, ShimsError, load, plan
 from shims.runtime.table import variant
-from shims.target import host
+from shims.target import target
 from shims.vector.backend import assembly
 from tests.support.checkpoints import save_llama
 
-FOREIGN = "avx2" if host().isa == "neon" else "neon"
+FOREIGN = "avx2" if target("neon").runs_here else "neon"
 MULTIPLIES = {
     "avx2": {"two_pass_int8": "vpmaddwd", "int8_act": "vpmaddubsw"},
     "neon": {"two_pass_int8": "smlal", "int8_act": "sdot"},
