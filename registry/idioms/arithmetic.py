@@ -1,0 +1,177 @@
+"""Rounding, division, powers and shifts."""
+
+import math
+
+import numpy as np
+
+from numerics.dtypes import DType
+from registry.idioms.constants import constant, full, known
+from registry.idioms.logic import (
+    Operand,
+    clamp,
+    equal,
+    greater,
+    greater_equal,
+    isfinite,
+    isinf,
+    less,
+    minimum,
+    not_equal,
+    signbit,
+    where,
+    xor,
+)
+from registry.idioms.shapes import dims, expand
+from registry.node import Value
+from registry.ops import Abs, And, Exp, Floor, Gather, Log, Not, Or, Round, Sqrt
+from registry.ops.elementwise import alike, cast
+from registry.types import GraphError
+
+MOST_MULTIPLIED = 64
+"""A float to a constant whole power up to this is a run of products."""
+
+
+def widened(x: Value) -> Value:
+    """Floats narrower than f32 as f32, for an idiom of several steps that should round once."""
+    return cast(x, DType.F32) if x.type.dtype.is_float and x.type.dtype.itemsize < 4 else x
+
+
+def sign(x: Value) -> Value:
+    """NaN for NaN."""
+    return where(greater(x, 0), 1, x if x.type.dtype in (DType.U8, DType.BOOL) else where(less(x, 0), -1, x))
+
+
+def floor(x: Value) -> Value:
+    return Floor(x) if x.type.dtype.is_float else x
+
+
+def ceil(x: Value) -> Value:
+    return -Floor(-x) if x.type.dtype.is_float else x
+
+
+def trunc(x: Value) -> Value:
+    return where(less(x, 0), ceil(x), floor(x)) if x.type.dtype.is_float else x
+
+
+def rint(x: Value) -> Value:
+    """Ties go to the even neighbour."""
+    return Round(x) if x.type.dtype.is_float else x
+
+
+def reciprocal(x: Value) -> Value:
+    return 1 / x
+
+
+def rsqrt(x: Value) -> Value:
+    return 1 / Sqrt(x)
+
+
+def trunc_divide(a: Operand, b: Operand) -> Value:
+    a, b = alike(a, b)
+    return trunc(a / b)
+
+
+def fmod(a: Operand, b: Operand) -> Value:
+    """The remainder with the sign of `a`. Floats go through f64: for f32, that is exact up to a quotient of 2**29."""
+    a, b = alike(a, b)
+    if not a.type.dtype.is_float:
+        return where(equal(b, 0), 0, a - a / b * b)
+    top, bottom = Abs(cast(a, DType.F64)), Abs(cast(b, DType.F64))
+    rest = cast(clamp(top - Floor(top / bottom) * bottom, 0, bottom), a.type.dtype)
+    return where(less(top, bottom), a, where(signbit(a), -rest, rest))
+
+
+def _wrong_side(rest: Value, b: Value) -> Value:
+    return And(not_equal(rest, 0), xor(less(rest, 0), less(b, 0)))
+
+
+def mod(a: Operand, b: Operand) -> Value:
+    """The remainder with the sign of `b`."""
+    a, b = alike(a, b)
+    rest = fmod(a, b)
+    return where(_wrong_side(rest, b), rest + b, rest)
+
+
+def floor_divide(a: Operand, b: Operand) -> Value:
+    a, b = alike(a, b)
+    dtype, rest = a.type.dtype, fmod(a, b)
+    over = cast(_wrong_side(rest, b), dtype)
+    if not dtype.is_float:
+        return a / b - over
+    return where(equal(b, 0), a / b, cast(Round((widened(a) - widened(rest)) / widened(b)), dtype) - over)
+
+
+def power(x: Value, exponent: Operand) -> Value:
+    """In the dtype of `x`, whatever that of the exponent."""
+    dtype = x.type.dtype
+    if not isinstance(exponent, Value):
+        exponent = constant(exponent, DType.I64 if isinstance(exponent, int) else DType.F64)
+    values = known(exponent, most=1)
+    if values is not None and values.size == 1 and (found := _constant_power(widened(x), values.item())):
+        return expand(cast(found, dtype), dims(exponent))
+    if not dtype.is_float and not exponent.type.dtype.is_float:
+        return _integer_power(x, cast(exponent, DType.I64))
+    result = _float_power(cast(x, DType.F64), cast(exponent, DType.F64))
+    if not dtype.is_float:  # so that 7.999... is not cut down to 7
+        result = where(less(Abs(Round(result) - result), Abs(result) * 1e-13), Round(result), result)
+    return cast(result, dtype)
+
+
+def _constant_power(x: Value, exponent: float) -> Value | None:
+    floats = x.type.dtype.is_float
+    if exponent == 0:
+        return full(dims(x), 1, x.type.dtype)
+    if floats and exponent in (0.5, -0.5):
+        return Sqrt(x) if exponent > 0 else rsqrt(x)
+    if floats and exponent in (-1, -2):
+        return 1 / (x if exponent == -1 else x * x)
+    if not 0 < exponent <= (MOST_MULTIPLIED if floats else 2**63) or exponent != int(exponent):
+        return None
+    result = x
+    for bit in f"{int(exponent):b}"[1:]:
+        result = result * result * x if bit == "1" else result * result
+    return result
+
+
+def _integer_power(x: Value, exponent: Value) -> Value:
+    """Any result that fits its type has an exponent below 64, or a base of -1, 0 or 1, for which parity decides."""
+    size = Abs(exponent)
+    bits = minimum(size, And(*alike(size, 1)) + 64)
+    result, square = full((), 1, x.type.dtype), x
+    for bit in range(7):
+        result = where(equal(And(*alike(bits, 1 << bit)), 0), result, result * square)
+        square = square * square
+    return where(And(less(exponent, 0), not_equal(Abs(x), 1)), 0, result)
+
+
+def _float_power(x: Value, exponent: Value) -> Value:
+    one = Or(Or(equal(exponent, 0), equal(x, 1)), And(equal(x, -1), isinf(exponent)))
+    size = Exp(where(one, 0, exponent * Log(Abs(x))))
+    whole = equal(Floor(exponent), exponent)
+    odd = And(whole, not_equal(Floor(exponent * 0.5) * 2, exponent))
+    undefined = And(And(less(x, 0), isfinite(x)), Not(whole))
+    return where(undefined, math.nan, where(And(signbit(x), odd), -size, size))
+
+
+def shift_left(a: Operand, b: Operand) -> Value:
+    """A count that is negative, or the type's width or more, shifts everything out."""
+    a, b = alike(a, b)
+    bits = 8 * a.type.dtype.itemsize
+    return where(_within(b, bits), a * _two_to(b, bits), 0)
+
+
+def shift_right(a: Operand, b: Operand) -> Value:
+    """The sign is shifted in."""
+    a, b = alike(a, b)
+    bits = 8 * a.type.dtype.itemsize - (a.type.dtype is not DType.U8)
+    return where(_within(b, bits), floor_divide(a, _two_to(b, bits)), -cast(less(a, 0), a.type.dtype))
+
+
+def _within(count: Value, bits: int) -> Value:
+    return And(greater_equal(count, 0), less(count, bits))
+
+
+def _two_to(count: Value, bits: int) -> Value:
+    if not count.type.dtype.is_integer:
+        raise GraphError(f"a shift takes integers, not {count.type}")
+    return Gather(constant(1 << np.arange(bits, dtype=np.uint64), count.type.dtype), clamp(count, 0, bits - 1))

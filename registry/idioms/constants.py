@@ -1,0 +1,73 @@
+"""Making constants, and reading the small ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from numerics.dtypes import Array, DType
+from numerics.tensor import Tensor, stored_as
+from registry.meaning import values_of
+from registry.node import Constant, Node, Value
+from registry.ops import Broadcast
+from registry.ops.elementwise import scalar
+from registry.types import GraphError, Rows, as_shape
+
+FEW = 4096
+"""A constant of more values than this is taken for a weight, and is not read before the plan is loaded."""
+MOST_STEPS = 256
+"""`known` gives up on an expression of more nodes than this."""
+
+
+def constant(data: ArrayLike, dtype: DType | None = None) -> Value:
+    """A constant of just this dtype, or of the array's own."""
+    with np.errstate(over="ignore"):
+        array = np.asarray(data) if dtype is None else np.asarray(data).astype(dtype.numpy)
+    return Constant(replace(Tensor.of(array), format=stored_as(DType.of(array.dtype))))
+
+
+def known(x: Value, most: int = FEW) -> Array | None:
+    """The values of `x`, if they follow from constants in a few steps of at most `most` values each."""
+    seen: set[Node] = {x}
+    pending = [x]
+    while pending:
+        node = pending.pop()
+        if not (node.operands or isinstance(node, Constant)) or len(seen) > MOST_STEPS:
+            return None
+        if any(type.size > most or any(isinstance(dim, Rows) for dim in type.shape) for type in node.types):
+            return None
+        fresh = [operand for operand in dict.fromkeys(node.operands) if operand not in seen]
+        seen.update(fresh)
+        pending += fresh
+    return values_of([x], {})[0]
+
+
+def full(shape: Sequence[int], value: float, dtype: DType) -> Value:
+    return Broadcast(scalar(value, dtype), as_shape(shape)) if len(shape) else scalar(value, dtype)
+
+
+def arange(start: float, stop: float, step: float, dtype: DType) -> Value:
+    if step == 0 or not np.isfinite([start, stop, step]).all():
+        raise GraphError(f"arange cannot count from {start} to {stop} by {step}")
+    count = max(0, int(-((start - stop) // step)) if dtype.is_integer else int(np.ceil((stop - start) / step)))
+    return Constant(Tensor.computed((count,), dtype, lambda: start + step * np.arange(count)))
+
+
+def eye(rows: int, columns: int, k: int, dtype: DType) -> Value:
+    return Constant(Tensor.computed((rows, columns), dtype, lambda: np.eye(rows, columns, k)))
+
+
+def iota(count: int, axis: int = 0, rank: int = 1) -> Value:
+    """0, 1, ... up to `count`, along one axis of `rank`."""
+    return constant(np.arange(count).reshape([count if other == axis else 1 for other in range(rank)]), DType.I64)
+
+
+def extreme(dtype: DType, sign: int) -> float:
+    """The lowest value of the type for a negative `sign`, and otherwise the highest."""
+    if dtype.is_float:
+        return sign * np.inf
+    if dtype is DType.BOOL:
+        return int(sign > 0)
+    limits = np.iinfo(dtype.numpy)
+    return int(limits.max if sign > 0 else limits.min)

@@ -1,0 +1,192 @@
+"""Reading and writing at indices. A negative index counts from the end; one outside the axis fails the run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from math import prod
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from numerics.dtypes import DType
+from numerics.errors import unknown
+from registry.idioms.arithmetic import widened
+from registry.idioms.constants import constant, extreme, iota, known
+from registry.idioms.logic import equal, greater_equal, isnan, less, maximum, minimum, where
+from registry.idioms.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum
+from registry.idioms.shapes import (
+    axis_of,
+    broadcast_to,
+    concat,
+    dims,
+    moveaxis,
+    rank_of,
+    reshape,
+    select,
+    sliced,
+    transpose,
+    unsqueeze,
+)
+from registry.node import Constant, Value
+from registry.ops import Add, And, Gather, Mul, Scatter, TopK
+from registry.ops.elementwise import cast
+from registry.types import GraphError
+
+Combine: TypeAlias = Literal["sum", "prod", "max", "min"]
+MOST_COMBINED = 1 << 27
+"""A scatter that combines compares each update with each place that may be written, up to this many times."""
+
+_COMBINE: Mapping[str, tuple[Callable[[Value, Value], Value], Callable[[Value, int], Value]]] = {
+    "sum": (Add, reduce_sum),
+    "prod": (Mul, reduce_prod),
+    "max": (maximum, reduce_max),
+    "min": (minimum, reduce_min),
+}
+
+
+def _wrapped(index: Value, size: int) -> Value:
+    """An index that is out of range stays as it is, for the error to name."""
+    if not index.type.dtype.is_integer:
+        raise GraphError(f"an index must hold integers, not {index.type}")
+    if (values := known(index)) is not None and (values >= 0).all():
+        return index
+    index = cast(index, DType.I64)
+    return where(And(less(index, 0), greater_equal(index, -size)), index + size, index)
+
+
+class _Addressed(NamedTuple):
+    """A tensor as a table with one row for each place on its indexed axes."""
+
+    order: list[int]
+    table: Value
+    rows: Value
+    picked: list[int]
+    """The order of axes that takes table[rows] to what NumPy gives."""
+
+
+def _addressed(x: Value, indices: Sequence[Value | None], wrap: bool = True) -> _Addressed:
+    shape = dims(x)
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if not given or len(indices) > len(shape):
+        raise GraphError(f"{x.type} takes from 1 to {len(shape)} indices, not {len(given) and len(indices)}")
+    axes, rest = list(given), [axis for axis in range(len(shape)) if axis not in given]
+    sizes = [shape[axis] for axis in axes]
+    places = [_wrapped(index, shape[axis]) if wrap else index for axis, index in given.items()]
+    if len(places) > 1:  # looking each offset up checks each index against its own axis
+        places = [Gather(iota(sizes[n]) * prod(sizes[n + 1 :]), place) for n, place in enumerate(places)]
+    rows = reduce(Add, places)
+    table = reshape(transpose(x, axes + rest), [prod(sizes), *(shape[axis] for axis in rest)])
+    new, before = rank_of(rows), axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    picked = [*range(new, new + before), *range(new), *range(new + before, new + len(rest))]
+    return _Addressed(axes + rest, table, rows, picked)
+
+
+def index(x: Value, indices: Sequence[Value | None], wrap: bool = True) -> Value:
+    """NumPy's x[i, :, j], with `None` for a colon. Without `wrap`, a negative index is out of range."""
+    _, table, rows, picked = _addressed(x, indices, wrap)
+    return transpose(Gather(table, rows), picked)
+
+
+def take(x: Value, index: Value, axis: int = 0, wrap: bool = True) -> Value:
+    axis, values = axis_of(x, axis), known(index, most=1)
+    shape = dims(x)
+    if values is not None and values.size == 1 and index.type.dtype.is_integer and not isinstance(x, Constant):
+        place = values.item()
+        if -shape[axis] * wrap <= place < shape[axis]:
+            return reshape(select(x, axis, place), shape[:axis] + dims(index) + shape[axis + 1 :])
+    _, table, rows, picked = _addressed(x, [None] * axis + [index], wrap)
+    return transpose(Gather(table, rows), picked)
+
+
+def _along(x: Value, places: Value, axis: int) -> list[Value]:
+    axis, rank = axis_of(x, axis), rank_of(x)
+    if rank_of(places) != rank or any(n != axis and dims(places)[n] > dims(x)[n] for n in range(rank)):
+        raise GraphError(f"the index {places.type} needs the rank of {x.type}, and no larger axis but axis {axis}")
+    return [places if other == axis else iota(size, other, rank) for other, size in enumerate(dims(places))]
+
+
+def take_along_axis(x: Value, places: Value, axis: int) -> Value:
+    """The result has the shape of `places`, which may be smaller than `x` on the other axes."""
+    return index(x, _along(x, places, axis))
+
+
+def _coordinates(places: Value) -> list[Value]:
+    return [select(places, -1, n) for n in range(dims(places)[axis_of(places, -1)])]
+
+
+def gather_nd(x: Value, places: Value, batch_dims: int = 0) -> Value:
+    """The last axis of `places` holds coordinates. Its first `batch_dims` axes run along those of `x`."""
+    batch = [iota(size, axis, rank_of(places) - 1) for axis, size in enumerate(dims(x)[:batch_dims])]
+    return index(x, batch + _coordinates(places))
+
+
+def index_put(x: Value, indices: Sequence[Value | None], updates: Value, combine: Combine | None = None) -> Value:
+    """`x` with x[indices] = updates. Of several updates to one place the last wins, unless they `combine` with it."""
+    order, table, rows, picked = _addressed(x, indices)
+    shape = dims(rows) + dims(table)[1:]
+    updates = transpose(broadcast_to(updates, [shape[axis] for axis in picked]), np.argsort(picked).tolist())
+    rows, updates = reshape(rows, [rows.type.size]), reshape(updates, [rows.type.size, *dims(table)[1:]])
+    written = Scatter(table, rows, updates if combine is None else _combined(table, rows, updates, combine))
+    return transpose(reshape(written, [dims(x)[axis] for axis in order]), np.argsort(order).tolist())
+
+
+def _combined(table: Value, rows: Value, updates: Value, combine: Combine) -> Value:
+    """For each update, what its place holds in the end."""
+    if combine not in _COMBINE:
+        raise GraphError(unknown("way to combine", combine, _COMBINE))
+    places, count, dtype = dims(table)[0], dims(rows)[0], table.type.dtype
+    if min(places, count) * updates.type.size > MOST_COMBINED:
+        raise GraphError(
+            f"combining {updates.type} into {table.type} takes over {MOST_COMBINED} comparisons: scatter fewer at a time"
+        )
+    pair, total = _COMBINE[combine]
+    neutral = {"sum": 0, "prod": 1, "max": extreme(dtype, -1), "min": extreme(dtype, 1)}[combine]
+    targets = iota(places) if places < count else rows
+    same = equal(unsqueeze(cast(targets, DType.I64), 1), cast(rows, DType.I64))
+    totals = total(where(reshape(same, dims(same) + (1,) * (rank_of(table) - 1)), updates, neutral), 1)
+    return pair(Gather(table, rows), Gather(totals, rows) if places < count else totals)
+
+
+def scatter_nd(x: Value, places: Value, updates: Value, combine: Combine | None = None) -> Value:
+    return index_put(x, _coordinates(places), updates, combine)
+
+
+def scatter_along_axis(x: Value, places: Value, updates: Value, axis: int, combine: Combine | None = None) -> Value:
+    """Updates beyond the shape of `places` are left out."""
+    for other, size in enumerate(dims(places)[: rank_of(updates)]):
+        updates = sliced(updates, other, 0, size)
+    return index_put(x, _along(x, places, axis), updates, combine)
+
+
+def put_slice(x: Value, updates: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
+    """`x` with `updates` in place of `start:stop:step` on one axis."""
+    axis = axis_of(x, axis)
+    updates = broadcast_to(updates, dims(sliced(x, axis, start, stop, step)))
+    taken = range(dims(x)[axis])[start:stop:step]
+    if step != 1:
+        return index_put(x, [None] * axis + [constant(taken, DType.I64)], updates)
+    return concat([sliced(x, axis, 0, taken.start), updates, sliced(x, axis, taken.start + len(taken))], axis)
+
+
+def one_hot(index: Value, depth: int, axis: int = -1) -> Value:
+    """Bools along a new axis. An index out of range gives none that is true."""
+    places = unsqueeze(cast(_wrapped(index, depth), DType.I64), axis)
+    return equal(places, iota(depth, axis_of(places, axis), rank_of(places)))
+
+
+def top_k(x: Value, k: int, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
+    """The values and their indices, in order. Of equals the first comes first; NaN counts as +inf."""
+    rows = moveaxis(x, axis, -1)
+    if k == 0:
+        order = broadcast_to(iota(0), (*dims(rows)[:-1], 0))
+    elif x.type.dtype is DType.I64:  # no float holds it, so by its low half and then by its high one
+        high = rows / (1 << 32)
+        by_low = _ranked(rows - high * (1 << 32), dims(rows)[-1], largest)
+        order = take_along_axis(by_low, _ranked(take_along_axis(high, by_low, -1), k, largest), -1)
+    else:
+        order = _ranked(rows, k, largest)
+    return moveaxis(take_along_axis(rows, order, -1), -1, axis), moveaxis(order, -1, axis)
+
+
+def _ranked(x: Value, k: int, largest: bool) -> Value:
+    keys = widened(x) if x.type.dtype.is_float else cast(x, DType.F32 if x.type.dtype.itemsize < 4 else DType.F64)
+    return cast(TopK(keys if largest else where(isnan(keys), -np.inf, -keys), k), DType.I64)

@@ -1,0 +1,134 @@
+"""Affine quantization, and exact products of 8-bit integers with zero points."""
+
+from math import prod
+
+import numpy as np
+
+from numerics.dtypes import DType
+from registry.idioms.arithmetic import widened
+from registry.idioms.constants import full, known
+from registry.idioms.logic import clamp, equal, maximum, minimum, where
+from registry.idioms.reductions import reduce_max, reduce_min, reduce_sum
+from registry.idioms.resampling import Pads, pad
+from registry.idioms.shapes import (
+    along,
+    axis_of,
+    common_shape,
+    concat,
+    dims,
+    expand,
+    flatten,
+    moveaxis,
+    rank_of,
+    repeat,
+    reshape,
+    select,
+    sliced,
+    squeeze,
+    stack,
+    transpose,
+    unsqueeze,
+)
+from registry.idioms.windows import Steps, check_groups, window_on
+from registry.node import Value
+from registry.ops import IntLinear, Round
+from registry.ops.elementwise import cast
+from registry.ops.windows import Window, _patches
+from registry.types import GraphError
+
+
+def _spread(factor: Value, x: Value, axis: int, block: int) -> Value:
+    """A scale or a zero point for the tensor, for each place along `axis`, or for each `block` along it."""
+    if factor.type.size == 1:
+        return reshape(factor, ())
+    axis = axis_of(x, axis)
+    spread = sliced(repeat(factor, block, axis), axis, 0, dims(x)[axis]) if block else along(factor, axis, rank_of(x))
+    if common_shape(dims(spread), dims(x)) != dims(x):
+        raise GraphError(f"the scales or zero points {factor.type} do not fit axis {axis} of {x.type}")
+    return spread
+
+
+def quantize(x: Value, scale: Value, zero: Value | None, dtype: DType, axis: int = 1, block: int = 0) -> Value:
+    """x / scale + zero, rounded to even and saturated."""
+    steps = widened(cast(x, scale.type.dtype) / _spread(scale, x, axis, block))
+    if dtype.is_integer:
+        steps = Round(cast(steps, DType.F64) if dtype.itemsize > 2 else steps)
+    if zero is not None:
+        steps += cast(_spread(zero, x, axis, block), steps.type.dtype)
+    return cast(clamp(steps, -dtype.largest, dtype.largest) if dtype.is_float else steps, dtype)
+
+
+def dequantize(codes: Value, scale: Value, zero: Value | None, axis: int = 1, block: int = 0) -> Value:
+    """(codes - zero) * scale, in the dtype of the scale."""
+    factor = widened(_spread(scale, codes, axis, block))
+    steps = cast(codes, factor.type.dtype)
+    if zero is not None:
+        steps -= cast(_spread(zero, codes, axis, block), factor.type.dtype)
+    return cast(steps * factor, scale.type.dtype)
+
+
+def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
+    """u8 codes, with the scale and the zero point that span the values and 0. All zeros take the scale 1."""
+    low, high = minimum(reduce_min(x), 0), maximum(reduce_max(x), 0)
+    scale = where(equal(low, high), 1, (high - low) / 255)
+    zero = cast(Round(-low / scale), DType.U8)
+    return quantize(x, scale, zero, DType.U8), scale, zero
+
+
+def _offset(zero: Value | None) -> Value | None:
+    """The zero point as i32, unless it is known to be 0."""
+    if zero is None or ((values := known(zero)) is not None and not values.any()):
+        return None
+    return cast(reshape(zero, ()) if zero.type.size == 1 else zero, DType.I32)
+
+
+def int_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    """(a - a_zero) @ (b - b_zero) in i32. A vector of zero points is for the rows of `a`, or the columns of `b`."""
+    if rank_of(b) == 1:
+        return squeeze(int_matmul(a, unsqueeze(b, 1), a_zero, b_zero), -1)
+    if rank_of(a) == 1:
+        return squeeze(int_matmul(unsqueeze(a, 0), b, a_zero, b_zero), -2)
+    product, a_zero, b_zero = _codes_product(a, b), _offset(a_zero), _offset(b_zero)
+    if a_zero is not None:
+        a_zero = unsqueeze(a_zero, 1) if rank_of(a_zero) == 1 else a_zero
+        columns = reduce_sum(cast(b, DType.I32), -2, keepdims=rank_of(b) > 2)
+        product -= a_zero * (columns if b_zero is None else columns - b_zero * dims(a)[-1])
+    return product if b_zero is None else product - reduce_sum(cast(a, DType.I32), -1, keepdims=True) * b_zero
+
+
+def _codes_product(a: Value, b: Value) -> Value:
+    if rank_of(b) <= 2:
+        return IntLinear(a, transpose(b))
+    batch = common_shape(dims(a)[:-2], dims(b)[:-2])
+    shape = (*batch, *dims(a)[-2:-1], dims(b)[-1])
+    if not prod(shape):
+        return full(shape, 0, DType.I32)
+    a, b = (flatten(expand(x, (*batch, 1, 1)), 0, -3) for x in (a, b))
+    return reshape(stack([_codes_product(select(a, 0, n), select(b, 0, n)) for n in range(prod(batch))], 0), shape)
+
+
+def int_conv(
+    x: Value,
+    weight: Value,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    *,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads | None = None,
+    groups: int = 1,
+) -> Value:
+    """As `conv`, in i32. `weight_zero` may have a value for each output channel. The padding stands for 0."""
+    check_groups(x, weight, groups)
+    window, (out, each, *_) = window_on(x, dims(weight)[2:], strides, dilations, pads), dims(weight)
+    if out % groups or min(window.places(dims(x)[2:])) < 1:
+        raise GraphError(f"cannot convolve {x.type} by {weight.type} in {groups} groups over the window {window}")
+    padded = pad(moveaxis(x, 1, -1), [(0, 0), *window.pads, (0, 0)], value=x_zero or 0)
+    bare, rows = Window(window.size, window.strides, window.dilations), flatten(moveaxis(weight, 1, -1), 1)
+    results = []
+    for group in range(groups):
+        first, last = np.multiply([group, group + 1], out // groups).tolist()
+        zero = sliced(weight_zero, 0, first, last) if weight_zero and weight_zero.type.size > 1 else weight_zero
+        under = _patches(sliced(padded, -1, group * each, (group + 1) * each), bare, 0)
+        results.append(int_matmul(under, transpose(sliced(rows, 0, first, last)), x_zero, zero))
+    return moveaxis(concat(results, -1), -1, 1)

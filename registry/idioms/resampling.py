@@ -1,0 +1,116 @@
+"""Padding and resizing."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+
+from numerics.dtypes import Array, DType
+from numerics.errors import unknown
+from registry.idioms.arithmetic import rint, widened
+from registry.idioms.constants import constant
+from registry.idioms.indexing import take
+from registry.idioms.logic import Operand
+from registry.idioms.reductions import reduce_sum
+from registry.idioms.shapes import axis_of, broadcast_to, concat, dims, moveaxis, rank_of, repeat, reshape, sliced
+from registry.node import Value
+from registry.ops.elementwise import alike, cast
+from registry.types import GraphError
+
+Pads: TypeAlias = Sequence[tuple[int, int]]
+"""(before, after) for each axis."""
+PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
+ResizeMode: TypeAlias = Literal["nearest", "linear", "cubic"]
+
+
+def pad(x: Value, pads: Pads, mode: PadMode = "constant", value: Operand = 0) -> Value:
+    """A negative amount crops."""
+    if mode not in get_args(PadMode):
+        raise GraphError(unknown("padding mode", mode, get_args(PadMode)))
+    if len(pads) != rank_of(x) or any(size + sum(pair) < 0 for size, pair in zip(dims(x), pads, strict=True)):
+        raise GraphError(
+            f"cannot pad {x.type} by {list(pads)}: give a pair for each axis, and crop no more than it has"
+        )
+    for axis, (before, after) in enumerate(pads):
+        if mode == "constant":
+            fill = reshape(alike(x, value)[1], ())
+            sides = [broadcast_to(fill, (*dims(x)[:axis], max(n, 0), *dims(x)[axis + 1 :])) for n in (before, after)]
+            x = _cropped(concat([sides[0], x, sides[1]], axis), axis, before, after)
+        else:
+            x = _extended(_cropped(x, axis, before, after), axis, max(before, 0), max(after, 0), mode)
+    return x
+
+
+def _cropped(x: Value, axis: int, before: int, after: int) -> Value:
+    return sliced(x, axis, max(-before, 0), max(0, dims(x)[axis] + min(after, 0)))
+
+
+def _extended(x: Value, axis: int, before: int, after: int, mode: PadMode) -> Value:
+    size = dims(x)[axis]
+    if (before or after) and not size:
+        raise GraphError(f"axis {axis} of {x.type} is empty, so only constant padding can extend it")
+    if not (before or after):
+        return x
+    sources = np.pad(np.arange(size), (before, after), mode)
+    first, last = (_taken(x, side, axis) for side in (sources[:before], sources[before + size :]))
+    return concat([first, x, last], axis)
+
+
+def _taken(x: Value, sources: Array, axis: int) -> Value:
+    """A slice or a repetition where the indices allow one, since neither needs a gather."""
+    size, count = dims(x)[axis], len(sources)
+    if not count:
+        return sliced(x, axis, 0, 0)
+    first, step = int(sources[0]), int(sources[1] - sources[0]) if count > 1 else 1
+    if np.array_equal(sources, first + step * np.arange(count)):
+        run = sliced(sliced(x, axis, first, None, step or 1), axis, 0, count if step else 1)
+        return run if step else repeat(run, count, axis)
+    if np.array_equal(sources, np.arange(size).repeat(count // size)):
+        return repeat(x, count // size, axis)
+    return take(x, constant(sources, DType.I64), axis, wrap=False)
+
+
+def resize(
+    x: Value,
+    axis: int,
+    coordinates: Array,
+    mode: ResizeMode = "nearest",
+    *,
+    cubic_a: float = -0.75,
+    exclude_outside: bool = False,
+    stretch: float = 1.0,
+) -> Value:
+    """One axis, sampled at these coordinates of the source. For "nearest" they are rounded down.
+
+    Beyond its ends the axis repeats its edge, unless `exclude_outside` leaves those places out of the weights.
+    A `stretch` above 1 widens the filter, against aliasing.
+    """
+    if mode not in get_args(ResizeMode):
+        raise GraphError(unknown("resizing mode", mode, get_args(ResizeMode)))
+    axis, at = axis_of(x, axis), np.asarray(coordinates, np.float64)
+    size = dims(x)[axis]
+    if (at.size and not size) or not np.isfinite(at).all():
+        raise GraphError(f"cannot resize axis {axis} of {x.type}: it is empty, or a coordinate is not finite")
+    if mode == "nearest" or (stretch <= 1 and np.array_equal(at, np.floor(at))):
+        return _taken(x, np.floor(at).clip(0, size - 1).astype(np.int64), axis)
+    stretch = max(stretch, 1)
+    reach = math.ceil(stretch * (1 if mode == "linear" else 2))
+    taps = np.floor(at) + np.arange(1 - reach, reach + 1)[:, None]
+    weights = _filter(np.abs(taps - at) / stretch, mode, cubic_a)
+    if exclude_outside:
+        weights = np.where((taps >= 0) & (taps < size), weights, 0)
+    totals = weights.sum(0)
+    weights = weights / np.where(totals == 0, 1, totals)
+    source = moveaxis(widened(x) if x.type.dtype.is_float else cast(x, DType.F64), axis, 0)
+    neighbours = take(source, constant(taps.clip(0, size - 1), DType.I64), wrap=False)
+    factors = constant(weights.reshape(weights.shape + (1,) * (rank_of(x) - 1)), source.type.dtype)
+    mixed = moveaxis(reduce_sum(neighbours * factors, 0), 0, axis)
+    return cast(mixed if x.type.dtype.is_float else rint(mixed), x.type.dtype)
+
+
+def _filter(distance: Array, mode: ResizeMode, a: float) -> Array:
+    if mode == "linear":
+        return np.asarray(np.maximum(1 - distance, 0))
+    near, far = np.polyval([a + 2, -a - 3, 0, 1], distance), a * np.polyval([1, -5, 8, -4], distance)
+    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))

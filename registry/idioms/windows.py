@@ -1,0 +1,241 @@
+"""Convolutions and pools of x[n, channels, *spatial]. The ops take channels last; `prepare` cancels the transposes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from math import prod
+from typing import TypeAlias
+
+import numpy as np
+
+from numerics.dtypes import Array, DType
+from registry.idioms.constants import constant
+from registry.idioms.indexing import take, take_along_axis
+from registry.idioms.logic import where
+from registry.idioms.reductions import argmax, reduce_max, reduce_mean, reduce_sum
+from registry.idioms.resampling import Pads, pad
+from registry.idioms.shapes import (
+    along,
+    broadcast_to,
+    dims,
+    flatten,
+    flip,
+    moveaxis,
+    rank_of,
+    reshape,
+    sliced,
+    transpose,
+    unsqueeze,
+)
+from registry.node import Value
+from registry.ops import Conv, Pool
+from registry.ops.windows import Pooling, Window
+from registry.types import GraphError
+
+Steps: TypeAlias = Sequence[int] | None
+"""One for each spatial axis, or `None` for ones."""
+
+
+def window_on(x: Value, size: Sequence[int], strides: Steps, dilations: Steps, pads: Pads | None) -> Window:
+    if rank_of(x) != len(size) + 2:
+        raise GraphError(f"a window of size {list(size)} needs x[n, channels, {len(size)} more axes], not {x.type}")
+    return Window(tuple(size), tuple(strides or ()), tuple(dilations or ()), tuple(pads or ()))
+
+
+def same_pads(
+    spatial: Sequence[int], size: Sequence[int], strides: Steps = None, dilations: Steps = None, lower: bool = False
+) -> list[tuple[int, int]]:
+    """The padding that gives ceil(length / stride) places. An odd one goes after, or before if `lower`."""
+    window = Window(tuple(size), tuple(strides or ()), tuple(dilations or ()))
+    axes = zip(spatial, window.size, window.strides, window.dilations, strict=True)
+    totals = [max(0, (taps - 1) * gap - (length - 1) % stride) for length, taps, stride, gap in axes]
+    return [((total + lower) // 2, total - (total + lower) // 2) for total in totals]
+
+
+def check_groups(x: Value, weight: Value, groups: int) -> None:
+    if rank_of(x) < 3 or rank_of(x) != rank_of(weight) or dims(x)[1] != dims(weight)[1] * groups:
+        raise GraphError(f"cannot convolve {x.type} by {weight.type} in {groups} groups: the ranks or channels differ")
+
+
+def conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads | None = None,
+    groups: int = 1,
+) -> Value:
+    """By weight[out, channels / groups, *size]."""
+    check_groups(x, weight, groups)
+    window = window_on(x, dims(weight)[2:], strides, dilations, pads)
+    y = Conv(moveaxis(x, 1, -1), moveaxis(weight, 1, -1), window)
+    return moveaxis(y if bias is None else y + bias, -1, 1)
+
+
+def conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads | None = None,
+    output_padding: Sequence[int] | None = None,
+    groups: int = 1,
+) -> Value:
+    """By weight[channels, out / groups, *size]. `pads` crop the result.
+
+    Along an axis whose stride divides the window, each phase of the stride is a channel of a plain convolution.
+    Along any other, zeros go between the inputs.
+    """
+    window = window_on(x, dims(weight)[2:], strides, dilations, None)
+    (n, channels, *_), (rows, out, *_), rank = dims(x), dims(weight), len(window.size)
+    if channels != rows or groups < 1 or channels % groups:
+        raise GraphError(f"cannot convolve {x.type} by the transpose of {weight.type} in {groups} groups")
+    axes = list(zip(window.size, window.strides, window.dilations, strict=True))
+    phases = [stride if size % stride == 0 and gap == 1 else 1 for size, stride, gap in axes]
+    taps = [size // phase for size, phase in zip(window.size, phases, strict=True)]
+    for axis, (stride, phase) in enumerate(zip(window.strides, phases, strict=True), 2):
+        x = _spread(x, axis, stride // phase)
+    split = reshape(weight, [groups, channels // groups, out, *np.transpose([taps, phases]).flat])
+    by_phase = transpose(split, [0, 2, *range(4, 2 * rank + 3, 2), 1, *range(3, 2 * rank + 3, 2)])
+    kernel = flip(reshape(by_phase, [groups * out * prod(phases), channels // groups, *taps]), range(2, rank + 2))
+    whole = [((count - 1) * gap,) * 2 for count, gap in zip(taps, window.dilations, strict=True)]
+    y = conv(x, kernel, dilations=dilations, pads=[(a, b) for a, b in whole], groups=groups)
+    places = dims(y)[2:]
+    woven = [0, 1, *(axis for at in range(2, rank + 2) for axis in (at + rank, at))]
+    y = transpose(reshape(y, [n, groups * out, *phases, *places]), woven)
+    y = reshape(y, [n, groups * out, *np.multiply(places, phases)])
+    ends = zip(pads or [(0, 0)] * rank, output_padding or [0] * rank, strict=True)
+    y = pad(y, [(0, 0), (0, 0), *((-before, more - after) for (before, after), more in ends)])
+    return y if bias is None else y + along(bias, 1, rank + 2)
+
+
+def _spread(x: Value, axis: int, stride: int) -> Value:
+    if stride == 1:
+        return x
+    spaced = pad(unsqueeze(x, axis + 1), [(0, (stride - 1) * (other == axis + 1)) for other in range(rank_of(x) + 1)])
+    return sliced(flatten(spaced, axis, axis + 1), axis, 0, 1 - stride)
+
+
+def _rounded(window: Window, x: Value, ceil_mode: bool) -> Window:
+    """With `ceil_mode`, one more place where some of an axis is left over, unless it would begin past the end."""
+    pads = []
+    for at, (length, places) in enumerate(zip(dims(x)[2:], window.places(dims(x)[2:]), strict=True)):
+        (before, after), stride = window.pads[at], window.strides[at]
+        start = places * stride - before
+        short = start + (window.size[at] - 1) * window.dilations[at] + 1 - length - after
+        pads.append((before, after + short if ceil_mode and short < stride and start < length else after))
+    return replace(window, pads=tuple(pads))
+
+
+def _under(window: Window, x: Value) -> list[Array]:
+    """For each spatial axis, the coordinates [place, tap] under the window."""
+    axes = zip(window.places(dims(x)[2:]), window.size, window.strides, window.dilations, window.pads, strict=True)
+    return [np.arange(n)[:, None] * stride + np.arange(size) * gap - pads[0] for n, size, stride, gap, pads in axes]
+
+
+def _pool(x: Value, kind: Pooling, window: Window) -> Value:
+    return moveaxis(Pool(moveaxis(x, 1, -1), kind, window), -1, 1)
+
+
+def max_pool(
+    x: Value,
+    size: Sequence[int],
+    *,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads | None = None,
+    ceil_mode: bool = False,
+) -> Value:
+    return _pool(x, "max", _rounded(window_on(x, size, strides, dilations, pads), x, ceil_mode))
+
+
+def sum_pool(
+    x: Value,
+    size: Sequence[int],
+    *,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads | None = None,
+    ceil_mode: bool = False,
+) -> Value:
+    return _pool(x, "sum", _rounded(window_on(x, size, strides, dilations, pads), x, ceil_mode))
+
+
+def avg_pool(
+    x: Value,
+    size: Sequence[int],
+    *,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads | None = None,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+) -> Value:
+    """What `ceil_mode` adds beyond the padding never counts."""
+    given = window_on(x, size, strides, dilations, pads)
+    window = _rounded(given, x, ceil_mode)
+    total = _pool(x, "sum", window)
+    counts = [
+        ((at >= -before * count_include_pad) & (at < length + after * count_include_pad)).sum(1)
+        for at, length, (before, after) in zip(_under(window, x), dims(x)[2:], given.pads, strict=True)
+    ]
+    with np.errstate(divide="ignore"):
+        shares = 1 / reduce(np.multiply.outer, counts)
+    return total * constant(shares if np.ptp(shares) else shares.flat[0], x.type.dtype)
+
+
+def max_pool_indices(
+    x: Value,
+    size: Sequence[int],
+    *,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads | None = None,
+    ceil_mode: bool = False,
+) -> Value:
+    """Where each maximum lies in its flattened spatial axes. The first of equals."""
+    window = _rounded(window_on(x, size, strides, dilations, pads), x, ceil_mode)
+    shape = dims(_pool(x, "max", window))
+    table = np.zeros((1, 1), np.int64)
+    for at, length in zip(_under(window, x), dims(x)[2:], strict=True):
+        inside = (at >= 0) & (at < length)
+        first = np.take_along_axis(at, inside.argmax(1)[:, None], 1).clip(0, length - 1)
+        table = table[:, None, :, None] * length + np.where(inside, at, first)[:, None]
+        table = table.reshape(prod(table.shape[:2]), -1)
+    places = constant(table, DType.I64)
+    best = argmax(take(flatten(x, 2), places, 2, wrap=False), -1, keepdims=True)
+    return reshape(take_along_axis(broadcast_to(places, (*shape[:2], *table.shape)), best, -1), shape)
+
+
+def adaptive_avg_pool(x: Value, size: Sequence[int]) -> Value:
+    """The last axes become these sizes."""
+    for axis, count in reversed(list(enumerate(size, rank_of(x) - len(size)))):
+        if count == 1:
+            x = reduce_mean(x, axis, keepdims=True)
+        elif count != dims(x)[axis]:
+            values, inside = _bins(x, axis, count)
+            counted = where(constant(inside), values, 0)
+            x = reduce_sum(counted, axis + 1) / constant(inside.sum(1), x.type.dtype)
+    return x
+
+
+def adaptive_max_pool(x: Value, size: Sequence[int]) -> Value:
+    for axis, count in reversed(list(enumerate(size, rank_of(x) - len(size)))):
+        if count == 1:
+            x = reduce_max(x, axis, keepdims=True)
+        elif count != dims(x)[axis]:
+            x = reduce_max(_bins(x, axis, count)[0], axis + 1)
+    return x
+
+
+def _bins(x: Value, axis: int, count: int) -> tuple[Value, Array]:
+    """The axis as [count, longest bin], with a shorter bin repeating its last value; and which values are its own."""
+    length, bins = dims(x)[axis], np.arange(count)[:, None]
+    start, stop = bins * length // count, -(-(bins + 1) * length // count)
+    at = start + np.arange((stop - start).max(initial=1))
+    values = take(x, constant(np.minimum(at, stop - 1), DType.I64), axis, wrap=False)
+    return values, (at < stop).reshape(at.shape + (1,) * (rank_of(x) - axis - 1))
