@@ -64,13 +64,17 @@ def masked_attention(op: ops.MaskedAttention, value: Array, operands: Sequence[B
     mask = Ball(np.zeros(())) if op.mask is None else operands[3]
     added = by_group(np.where(op.causal & ~np.tri(rows, slots, dtype=bool), -np.inf, mask.value))
     hidden, wild = added == -np.inf, ~np.isfinite(scores) | ~np.isfinite(v[0]).all(-1)[:, :, None]
-    slip = np.where(hidden & np.isfinite(slip), 0, slip + by_group(mask.reach) + growth(to, 3) * np.abs(added))
+    slip = slip + by_group(mask.reach)
+    shut = hidden.all(-1, keepdims=True) & np.isfinite(slip).all(-1, keepdims=True)
+    slip = np.where(hidden & np.isfinite(slip), 0, slip + growth(to, 3) * np.abs(added))
     scores = scores + added
     far = (scores - slip).max(-1, keepdims=True) - FAR
     scores, slip = np.where(scores + slip < far, far, scores), np.where(scores + slip < far, 0, slip)
     out = np.abs(value).transpose(0, 2, 1, 3).reshape(*shape, out_width)
-    radius = np.where(hidden.all(-1, keepdims=True), 0, row.mixed(scores, slip, v, np.ones(()), slice(0, slots), out))
-    open_ended = (hidden & wild).any(-1, keepdims=True) | ((far == -np.inf) & ~hidden.all(-1, keepdims=True))
+    radius = np.where(shut, 0, row.mixed(scores, slip, v, np.ones(()), slice(0, slots), out))
+    open_ended = (hidden & wild).any(-1, keepdims=True) | (
+        ~np.isfinite(far) & ~shut & ~np.isnan(scores).any(-1, keepdims=True)
+    )
 
     def by_row(x: Array) -> Array:
         return np.broadcast_to(x, out.shape).reshape(batch, heads, rows, out_width).transpose(0, 2, 1, 3)

@@ -58,6 +58,13 @@ CASES = {
         lambda b, x, w, chosen: b.expert_linear(x, w, chosen),
         {"x": normal(2, 5), "w": normal(3, 4, 5), "chosen": np.int32([[2, 0], [1, 2]])},
     ),
+    "convolution": (lambda b, x, w: b.conv(x, w), {"x": normal(2, 5, 4), "w": normal(6, 3, 2)}),
+    "pool": (lambda b, x: b.pool(x, "max", ops.Window((2,), pads=((1, 0),))), {"x": normal(2, 5, 4)}),
+    "masked": (
+        lambda b, q, k, mask: ops.MaskedAttention(q, k, k, mask, 0.5),
+        {"q": normal(2, 3, 4, 5), "k": normal(2, 6, 2, 5), "mask": normal(2, 1, 1, 6)},
+    ),
+    "integers": (lambda b, x, w: ops.IntLinear(x, w), {"x": np.uint8([[255, 3]]), "w": np.int8([[-128, 9], [1, 2]])}),
     "top-left": (attend, attention([0, 0], [1, 2])),
     "bottom-right": (attend, attention([0, 0], [4, 5])),
     "one key head": (attend, attention([0, 2], [4, 9], groups=1)),

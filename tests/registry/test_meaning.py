@@ -27,6 +27,10 @@ TORCH = {
     ops.Tanh: torch.tanh,
     ops.Sigmoid: torch.sigmoid,
     ops.Erf: torch.erf,
+    ops.Sin: torch.sin,
+    ops.Cos: torch.cos,
+    ops.Floor: torch.floor,
+    ops.Round: torch.round,
 }
 
 

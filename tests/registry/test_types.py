@@ -24,7 +24,7 @@ FAULTS = {
     "add(f32[2], f32[3]): the shapes do not broadcast": lambda b: f(2) + f(3),
     "add(f32[rows], f32[4]): the shapes do not broadcast": lambda b: f(ROWS) + f(4),
     "mul(f32[2], i32[2]): the dtypes differ": lambda b: f(2) * i(2),
-    "div(i32[2], i32[]): needs floats": lambda b: i(2) / 2,
+    "exp(i32[2]): needs floats": lambda b: ops.Exp(i(2)),
     "0.5 is not a value of i32": lambda b: i(2) * 0.5,
     "not ndarray: see constant()": lambda b: np.ones(2) * f(2),
     "linear: weight must be a value of the graph, not ndarray": lambda b: b.linear(f(2), np.ones((2, 2))),
