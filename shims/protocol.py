@@ -1,6 +1,6 @@
 """What a chip implements: `Shim` for its answers, and optionally `Link` and `Device` for its kernels."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from numbers import Real
@@ -225,6 +225,21 @@ class Timing(Protocol):
 
     def replay_timed(self, program: object, rows: int) -> Sequence[float]:
         """Replay a program to its end, and give the seconds that each of its launches took."""
+
+
+Relocatable: TypeAlias = Callable[[Sequence[int]], None]
+"""Replays a program to its end, at one row, with its movable regions at these addresses."""
+
+
+@runtime_checkable
+class Relocating(Protocol):
+    """A device whose programs can be pointed at other memory. Any other is bound anew when operands move."""
+
+    def address(self, region: Region) -> int:
+        """Where an allocated region begins. It is positive, and no two regions overlap."""
+
+    def bind_relocatable(self, launches: Sequence[Launch], movable: Sequence[Region]) -> Relocatable | None:
+        """As `bind`, but the `movable` regions need no memory yet. `None` if these launches cannot be moved."""
 
 
 class Link(Protocol):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from math import inf
 
 from registry.graph import TensorGraph
-from registry.node import Constant, Node, Place, State, Value, named
+from registry.node import Constant, Input, Node, Place, State, Value, named
 from registry.ops import Copy, Op, is_view
 from shims.planner.order import scheduled
 from shims.planner.record import Decision
@@ -26,9 +26,12 @@ def owners(graph: TensorGraph) -> dict[Value, Value]:
 
 
 def make_safe(
-    graph: TensorGraph, record: list[Decision], copier: Callable[[Value], Copy] = Copy
+    graph: TensorGraph, record: list[Decision], copier: Callable[[Value], Copy] = Copy, apart: bool = False
 ) -> tuple[TensorGraph, dict[Node, State]]:
-    """The graph with the copies that it needs, and those of them that write a state once all else has run."""
+    """The graph with the copies that it needs, and those of them that write a state once all else has run.
+
+    With `apart`, no input is overwritten, and each output has memory of its own.
+    """
 
     def copy(value: Value, name: str, place: Place, reason: str) -> Copy:
         with named(name, Place(place.fallback)):
@@ -36,7 +39,7 @@ def make_safe(
         record.append(Decision.about(saved, "compile", "inserted", saved.cls.name, reason))
         return saved
 
-    while unsafe := _unsafe_overwrites(graph):  # the copies may change the order, and so what is safe
+    while unsafe := _unsafe_overwrites(graph, apart):  # the copies may change the order, and so what is safe
         new: dict[Node, Node] = {}
         for op in dict.fromkeys(op for op, _ in unsafe):
             reason = f"{op.mnemonic} would overwrite a value that must last"
@@ -58,13 +61,19 @@ def make_safe(
         for state, value in graph.updates.items()
         if state in late
     }
-    if commits:
-        outputs = {name: rescued(value, name) for name, value in graph.outputs.items()}
+    outputs = {name: rescued(value, name) for name, value in graph.outputs.items()}
+    taken: set[Value] = set()
+    for name, value in outputs.items() if apart else ():
+        first = owner.get(value, value)
+        if first in taken or isinstance(first, Input | State | Constant):
+            outputs[name] = copy(value, name, value.place, "an output needs memory of its own")
+        taken.add(first)
+    if commits or outputs != graph.outputs:
         graph = TensorGraph(graph.inputs, outputs, {**graph.updates, **commits}, graph.ops)
     return graph, {commit: state for state, commit in commits.items()}
 
 
-def _unsafe_overwrites(graph: TensorGraph) -> dict[tuple[Op, int], None]:
+def _unsafe_overwrites(graph: TensorGraph, keep_inputs: bool) -> dict[tuple[Op, int], None]:
     """Operands that are constant, are read later, or are a state's memory without leading to its next value."""
     viewed: dict[Value, Value] = {}
     last_read: dict[Value, float] = {}
@@ -72,7 +81,8 @@ def _unsafe_overwrites(graph: TensorGraph) -> dict[tuple[Op, int], None]:
         if is_view(op):
             viewed[op] = viewed.get(op.operands[0], op.operands[0])
         last_read.update((viewed.get(x, x), time) for x in op.operands)
-    last_read.update((viewed.get(x, x), inf) for x in (*graph.outputs.values(), *graph.updates.values()))
+    lasting = (*graph.outputs.values(), *graph.updates.values(), *(graph.inputs if keep_inputs else ()))
+    last_read.update((viewed.get(x, x), inf) for x in lasting)
 
     unsafe: dict[tuple[Op, int], None] = {}
     writes: dict[Value, tuple[Op, int, Value]] = {}

@@ -53,7 +53,11 @@ class Schedule:
     """The chip's, and the fallback's."""
 
 
-def compile_graph(graph: TensorGraph, chip: Chip, residence: Residence, record: list[Decision]) -> Schedule:
+def compile_graph(
+    graph: TensorGraph, chip: Chip, residence: Residence, record: list[Decision], apart: bool = False
+) -> Schedule:
+    """With `apart`, each input and output has a region of its own, for which other memory can stand in."""
+
     def copier(value: Value) -> Copy:
         """With a fallback nothing is refused for want of a copy: it can go through the host."""
         copy = Copy(value)
@@ -61,10 +65,10 @@ def compile_graph(graph: TensorGraph, chip: Chip, residence: Residence, record: 
             return Transfer(value).laid([value.type.layout])
         return copy.placed(replace(copy.place, engine=chip.of(copy).fit(copy, graph).engine))
 
-    graph, commits = make_safe(graph, record, copier)
+    graph, commits = make_safe(graph, record, copier, apart)
     order = sorted((op for op in graph.ops if not is_view(op)), key=lambda op: op in commits)
     sides = [
-        _Lowering(graph, order, commits, side, home, fallback=side is chip.fallback)
+        _Lowering(graph, order, commits, side, home, fallback=side is chip.fallback, apart=apart)
         for side, home in zip(chip.sides, residence.sides, strict=True)
     ]
     steps = tuple(
@@ -86,8 +90,9 @@ class _Lowering:
         chip: Chip,
         residence: Residence,
         fallback: bool,
+        apart: bool,
     ) -> None:
-        self.chip, self._residence, self._fallback = chip, residence, fallback
+        self.chip, self._residence, self._fallback, self._apart = chip, residence, fallback, apart
         mine = [op for op in graph.ops if op.place.fallback == fallback and not isinstance(op, Transfer)]
         self.refused = {op: Refusal(op, chip.name, no.why) for op in mine if (no := chip.objection(op, graph))}
         link, launched = chip.link, [op for op in mine if not is_view(op) and op not in self.refused]
@@ -133,11 +138,13 @@ class _Lowering:
             type: self.chip.having("layout", self.chip.ask(self.chip.link.layout, type), Layout)
             for type in {value.type for value in values}
         }
+        ends = (*graph.inputs, *graph.outputs.values()) if self._apart else ()
+        apart = {owner.get(x, x): layouts[x.type].nbytes for x in ends if x in values}
         lives: dict[Value, Lifetime] = {}
 
         def touch(touched: Sequence[Value], time: int) -> None:
             for value in (owner.get(value, value) for value in touched if value in values):
-                if not isinstance(value, State):
+                if not isinstance(value, State) and value not in apart:
                     lives.setdefault(value, Lifetime(layouts[value.type].nbytes, time, time)).last = time
 
         touch(graph.inputs, -1)
@@ -151,6 +158,7 @@ class _Lowering:
         arena = Region("arena", size)
         buffers = [Buffer(arena, offset, block.nbytes) for offset, block in zip(offsets, blocks, strict=True)]
         homes = dict(zip(lives, buffers, strict=False))
+        homes.update((x, Buffer(Region("an input or output", nbytes), 0, nbytes)) for x, nbytes in apart.items())
         homes.update((x, self._residence.place_state(x, layouts[x.type]).buffer) for x in graph.states if x in values)
         places = {value: Placed(value.type, homes[owner.get(value, value)], layouts[value.type]) for value in values}
         return places, dict(zip(pads, buffers[len(lives) :], strict=True)), arena
