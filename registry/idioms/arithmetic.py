@@ -112,9 +112,11 @@ def power(x: Value, exponent: Operand) -> Value:
     if not dtype.is_float and not exponent.type.dtype.is_float:
         return _integer_power(x, cast(exponent, DType.I64))
     result = _float_power(cast(x, DType.F64), cast(exponent, DType.F64))
-    if not dtype.is_float:  # so that 7.999... is not cut down to 7
-        result = where(less(Abs(Round(result) - result), Abs(result) * 1e-13), Round(result), result)
-    return cast(result, dtype)
+    if dtype.is_float:
+        return cast(result, dtype)
+    near = less(Abs(Round(result) - result), Abs(result) * 1e-14)  # so that 9 ** 0.5 is not cut down to 2
+    inexact = cast(where(near, Round(result), result), dtype)
+    return where(equal(Floor(exponent), exponent), _integer_power(x, cast(exponent, DType.I64)), inexact)
 
 
 def _constant_power(x: Value, exponent: float) -> Value | None:

@@ -136,7 +136,7 @@ def _combined(table: Value, rows: Value, updates: Value, combine: Combine) -> Va
     places, count, dtype = dims(table)[0], dims(rows)[0], table.type.dtype
     if min(places, count) * updates.type.size > MOST_COMBINED:
         raise GraphError(
-            f"combining {updates.type} into {table.type} takes over {MOST_COMBINED} comparisons: scatter fewer at a time"
+            f"combining {updates.type} into {table.type} takes over {MOST_COMBINED} comparisons: split the updates"
         )
     pair, total = _COMBINE[combine]
     neutral = {"sum": 0, "prod": 1, "max": extreme(dtype, -1), "min": extreme(dtype, 1)}[combine]
