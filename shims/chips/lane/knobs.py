@@ -7,6 +7,7 @@ from pydantic import Field
 
 from numerics.settings import Choice, Settings, choice
 from shims.runtime.machine import usable_cores
+from shims.target import Isa
 
 
 class Q8MatKind(StrEnum):
@@ -29,4 +30,5 @@ class Knobs(Settings):
     recurrent_state: Literal["f32", "bf16"] = Field(default="f32", description="how recurrent state is kept")
     fuse_quant: bool = Field(default=True, description="quantize in the epilogue of the op that made the values")
     threads: int = Field(default_factory=usable_cores, ge=1, le=1024, description="by default, the usable cores")
-    isa: Literal["auto", "avx2", "neon", "portable"] = Field(default="auto", description="the instruction set")
+    isa: Literal["auto", Isa] = Field(default="auto", description="the instruction set")
+    held: tuple[str, ...] = Field(default=(), description="rules that must not fire")
