@@ -14,6 +14,8 @@ from registry import ops
 from registry.graph import TensorGraph
 from registry.node import Computed, Constant, Node, Pick, Value, walk
 from registry.ops import Op, as_op
+from registry.ops.composite import Decomposable
+from registry.ops.custom import CustomParts
 from registry.recurrence import recurrence
 
 Compute: TypeAlias = Callable[[Op, Sequence[Array], int], Sequence[Array]]
@@ -44,8 +46,10 @@ def meaning(op: Op, operands: Sequence[Array], rows: int = 1) -> tuple[Array, ..
     """The results of one op. `rows` is the run-time row count."""
     for value, size in op.indices().items():
         check_indices(op.name or op.mnemonic, np.asarray(operands[op.operands.index(value)]), size)
-    if isinstance(op, ops.Fused):
+    if isinstance(op, ops.Fused | CustomParts):
         return through_parts(op, operands, rows, meaning)
+    if isinstance(op, ops.Custom):
+        return op.meant(operands, rows)
     if isinstance(op, ops.Gather):  # before the table is widened, since it may be a whole embedding
         return (exact(operands[0][operands[1]], op.type.dtype),)
     if isinstance(op, ops.Linear):
@@ -59,9 +63,7 @@ def meaning(op: Op, operands: Sequence[Array], rows: int = 1) -> tuple[Array, ..
         return (exact(_single(op, values, rows), op.type.dtype),)
 
 
-def through_parts(
-    op: ops.Composite | ops.Fused, operands: Sequence[Array], rows: int, compute: Compute
-) -> tuple[Array, ...]:
+def through_parts(op: Decomposable, operands: Sequence[Array], rows: int, compute: Compute) -> tuple[Array, ...]:
     """The results of an op, with `compute` running each of its parts."""
     return values_of(op.parts(), dict(zip(op.operands, operands, strict=True)), rows, compute)
 

@@ -9,9 +9,11 @@ import numpy as np
 from numerics.bounds import Ball, quantized, rounded, stored, summed
 from numerics.contract import Arithmetic, AttentionNumerics, Contract
 from numerics.dtypes import Array, DType
+from numerics.errors import ShimsError
 from numerics.rounding import Rounding
 from registry import ops
 from registry.bounds.attention import attention, masked_attention
+from registry.bounds.custom import declared
 from registry.bounds.elementwise import converted, elementwise
 from registry.bounds.mixture import expert_product, top_k
 from registry.bounds.products import product
@@ -19,6 +21,7 @@ from registry.bounds.recurrent import recurrent
 from registry.meaning import constant_values, exact, meaning
 from registry.node import Constant, Node, walk
 from registry.ops import Op, as_op
+from registry.ops.custom import CustomParts
 from registry.types import TensorType
 
 
@@ -50,7 +53,7 @@ def _given(array: Array, type: TensorType) -> Ball:
 
 
 def _through(
-    op: ops.Composite | ops.Fused,
+    op: ops.Composite | ops.Fused | CustomParts,
     operands: Sequence[Ball],
     step: Callable[[ops.Base | ops.Composite, Sequence[Ball]], Ball],
     constant: Callable[[Ball], Ball] = lambda ball: ball,
@@ -60,10 +63,12 @@ def _through(
     for node in walk(parts, stop=balls):
         if isinstance(node, Constant):
             balls[node] = constant(_given(constant_values(node), node.type))
-        elif isinstance(part := as_op(node), ops.Fused):
-            balls.update(zip(part.results, _through(part, [balls[x] for x in part.operands], step), strict=True))
+        elif isinstance(part := as_op(node), ops.Fused | CustomParts):
+            inner = _through(part, [balls[x] for x in part.operands], step, constant)
+            balls.update(zip(part.results, inner, strict=True))
+        elif isinstance(part, ops.Recurrent | ops.Custom):
+            raise ShimsError(f"{op.mnemonic} has no bound: errors cannot be carried through its part {part.mnemonic}")
         elif part is not None:
-            assert not isinstance(part, ops.Recurrent), "no op has a recurrent part"
             balls[node] = step(part, [balls[x] for x in part.operands])
     return tuple(balls[part] for part in parts)
 
@@ -93,6 +98,11 @@ class _Analysis:
             read = [self.read(ball, x.type) for ball, x in zip(operands[1:], op.operands[1:], strict=True)]
             out, state = recurrent(op, [operands[0], *read], self.arithmetic)
             return self.written(out, op.types[0]), state
+        if isinstance(op, CustomParts):  # its kernel may hold a scalar more exactly than its parts do
+            return _through(op, operands, self.whole, lambda x: rounded(x, self.to(x.held)) if x.held else x)
+        if isinstance(op, ops.Custom):
+            balls = declared(op, [x.value for x in operands], self.arithmetic, self.rows)
+            return tuple(map(self.written, balls, op.types))
         return _through(op, operands, self.whole) if isinstance(op, ops.Fused) else (self.whole(op, operands),)
 
     def whole(self, op: ops.Base | ops.Composite, operands: Sequence[Ball]) -> Ball:

@@ -16,6 +16,7 @@ from registry.emulation.recurrent import recurrent
 from registry.meaning import by_experts, constant_values, exact, meaning, through_parts
 from registry.node import Constant, Value
 from registry.ops import Op
+from registry.ops.custom import CustomParts
 from registry.types import TensorType
 
 
@@ -96,8 +97,11 @@ class _Unit:
     def step(self, op: Op, operands: Sequence[Array], rows: int) -> tuple[Array, ...]:
         if isinstance(op, ops.Fused | ops.Activate | ops.Softmax | ops.RmsNorm | ops.LayerNorm | ops.Rotate):
             return through_parts(op, operands, rows, self.step)
-        if isinstance(op, ops.LatentAttention | ops.Conv | ops.Pool | ops.MaskedAttention):
+        if isinstance(op, ops.LatentAttention | ops.Conv | ops.Pool | ops.MaskedAttention | CustomParts):
             return through_parts(op, operands, rows, self.step)
+        if isinstance(op, ops.Custom):
+            accumulator = self.to(self.arithmetic.accumulator)
+            return tuple(accumulator(y) if y.dtype == np.float64 else y for y in op.meant(operands, rows))
         if isinstance(op, ops.Recurrent):
             return recurrent(op, operands, self.arithmetic, lambda state: self.written(state, op.types[1]))
         return (self._single(op, operands, rows),)

@@ -21,6 +21,7 @@ from registry.ops.base import (
     Transpose,
 )
 from registry.ops.composite import Activate, Attention, LayerNorm, RmsNorm, Rotate, Softmax
+from registry.ops.custom import Custom
 from registry.ops.elementwise import (
     Abs,
     Add,
@@ -91,6 +92,7 @@ __all__ = [
     "Conv",
     "Copy",
     "Cos",
+    "Custom",
     "DecodeAttention",
     "Div",
     "Elementwise",
@@ -159,7 +161,7 @@ Composite: TypeAlias = (
     Activate | Softmax | RmsNorm | LayerNorm | Rotate | Attention | LatentAttention | TopK | ExpertLinear
     | Conv | Pool | MaskedAttention | IntLinear
 )  # fmt: skip
-Op: TypeAlias = Base | Composite | Recurrent | Fused
+Op: TypeAlias = Base | Composite | Recurrent | Fused | Custom
 
 
 def as_op(node: Node) -> Op | None:

@@ -10,7 +10,13 @@ from registry.builder import GraphBuilder
 from registry.graph import TensorGraph
 from registry.meaning import constant_values
 from registry.node import Constant
+from shims.custom import CustomOp
 
+_MULADD = "(Tensor a, Tensor b, float c) -> Tensor"
+BY_PARTS = CustomOp(f"support::by_parts{_MULADD}", parts=lambda a, b, c: a * b + c)
+BY_MEANING = CustomOp(f"support::by_meaning{_MULADD}", meaning=lambda a, b, c: a * b + c)
+BY_PARTS.remove()
+BY_MEANING.remove()
 F16 = QuantFormat(cast="f16")
 ROW_WORDS = QuantFormat(scale_by="row", words=2)
 TILES = {
@@ -207,4 +213,5 @@ CASES = {
     ops.MaskedAttention: _masked,
     ops.IntLinear: lambda d: ops.IntLinear(d.given([[255, 0, 7]] * 2, "u8"), d.given([[-128, 5, 127]] * 4, "i8")),
     ops.ChainedProduct: _chained,
+    ops.Custom: lambda d: (BY_PARTS, BY_MEANING)[d.rng.integers(2)](d(3, 5), d(3, 5), 0.1),
 }

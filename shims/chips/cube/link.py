@@ -54,6 +54,8 @@ class CubeLink(HostLink):
                 return vector_unit.gather(op, at)
             case ops.Scatter():
                 return vector_unit.scatter(op, at)
+            case ops.Custom():
+                return op.launches(at, "cube")
         if isinstance(op, ops.Composite | ops.Recurrent | ops.Fused):  # the others are never accepted whole
             return super().lower(op, at)
         assert_never(op)

@@ -59,7 +59,7 @@ class CubeShim:
             case (
                 ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
                 | ClassId.SCATTER | ClassId.QUANTIZE | ClassId.RMS_NORM | ClassId.ATTENTION
-                | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PREFILL_ATTENTION
+                | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PREFILL_ATTENTION | ClassId.CUSTOM
             ):  # fmt: skip
                 return Native()
             case (
@@ -69,7 +69,7 @@ class CubeShim:
                 | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT | ClassId.ELEMENTWISE_CHAIN
                 | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
-                | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
+                | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN
             ):  # fmt: skip
                 return Decompose()
             case _:
@@ -98,6 +98,9 @@ class CubeShim:
                 fit, why = Fits(VECTOR), limits.table(op.operands[0], knobs)
             case ClassId.SCATTER:
                 fit, why = Fits(VECTOR), None
+            case ClassId.CUSTOM:
+                assert isinstance(op, ops.Custom)
+                fit, why = Fits(VECTOR), op.refusal("cube")
             case (
                 ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.LAYER_NORM | ClassId.ROTATION
                 | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
@@ -105,7 +108,7 @@ class CubeShim:
                 | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT | ClassId.ELEMENTWISE_CHAIN
                 | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
-                | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
+                | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN
             ):  # fmt: skip
                 return Refuse("it runs only the parts")
             case _:

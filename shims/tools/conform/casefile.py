@@ -22,6 +22,7 @@ from registry.graph import TensorGraph
 from registry.node import Input, Node, Pick
 from registry.types import Rows, TensorType, as_shape
 from shims.arrays import read_arrays, write_arrays
+from shims.custom import find_op
 from shims.planner.feed import InputChecker, converted
 from shims.tools.conform.case import PARTS, Case
 
@@ -103,8 +104,7 @@ def _decoded(data: object, nodes: list[Node], arrays: Mapping[str, Array]) -> An
         case {"nodes": list(listed), "outputs": dict(outputs)}:
             built: list[Node] = []
             for mnemonic, *encoded in listed:
-                fields = _decoded(encoded, built, arrays)
-                built.append(fields[0].results[fields[1]] if mnemonic == Pick.mnemonic else _NODES[mnemonic](*fields))
+                built.append(_node(mnemonic, _decoded(encoded, built, arrays)))
             inputs = [node for node in built if isinstance(node, Input)]
             return TensorGraph(inputs, {key: built[number] for key, number in outputs.items()})
         case {"node": int(number)}:
@@ -126,6 +126,14 @@ def _decoded(data: object, nodes: list[Node], arrays: Mapping[str, Array]) -> An
             format = WeightFormat.of(format) if isinstance(format, str) else _decoded(format, nodes, arrays)
             return stored_tensor(tuple(shape), format, arrays[key])
     return data
+
+
+def _node(mnemonic: str, fields: Any) -> Node:
+    if "::" in mnemonic:
+        op = find_op(mnemonic)
+        return op.build(op.schema.bind(fields, {}))
+    node: Node = fields[0].results[fields[1]] if mnemonic == Pick.mnemonic else _NODES[mnemonic](*fields)
+    return node
 
 
 def stored_tensor(shape: tuple[int, ...], format: WeightFormat | DType, stored: Array) -> Tensor:

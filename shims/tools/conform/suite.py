@@ -1,6 +1,6 @@
 """The generated cases of each part. They depend on the seed, and on the quantized forms that the chip asks for."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import product
@@ -16,11 +16,14 @@ from registry.classes import ClassId
 from registry.graph import TensorGraph
 from registry.node import Input
 from registry.ops import Op
+from shims.custom import CustomOp
+from shims.custom.catalog import every_op
 from shims.planner.chip import Chip
 from shims.protocol import ANY_LAYOUT, Native
 from shims.tools.conform.case import Case, Part
 from shims.tools.conform.draw import FEW, MANY, THOROUGH, Draw, Form, Situation
 from shims.tools.conform.forms import forms_of
+from shims.tools.conform.forms.custom import customs
 from shims.tools.conform.scenes import scenes
 
 T = TypeVar("T")
@@ -30,12 +33,16 @@ PROBES = [Situation("probe", rows, (32,), (32,)) for rows in (FEW, MANY)]
 
 
 class Suite:
-    def __init__(self, chip: Chip, seed: int, most: int | None) -> None:
-        """With `most`, each part has only that many cases, chosen by the seed."""
-        self._seed, self._most = seed, most
+    def __init__(self, chip: Chip, seed: int, most: int | None, ops: Sequence[CustomOp] = ()) -> None:
+        """With `most`, each part has only that many cases, chosen by the seed. `ops` narrows the custom class."""
+        self._seed, self._most, self._ops = seed, most, ops
         self._formats = cache(lambda: tuple(dict.fromkeys([*_formats_asked(chip), *COMMON_FORMATS])))
 
     def cases(self, part: Part) -> list[Case]:
+        if part is ClassId.CUSTOM:  # op by op, so that defining one leaves the cases of the others as they were
+            return [
+                case for op in self._ops or every_op() for case in _drawn(part, customs([op]), self._seed, self._most)
+            ]
         if isinstance(part, ClassId):
             return list(_drawn(part, forms_of(part, self._formats), self._seed, self._most))
         singles = [Form(each.build, each.situations[:1]) for cls in ClassId for each in forms_of(cls, self._formats)]

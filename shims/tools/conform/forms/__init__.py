@@ -12,6 +12,7 @@ from registry.ops import ExpandedAttention, LatentAttention
 from shims.tools.conform.draw import Form
 from shims.tools.conform.forms import (
     attention,
+    custom,
     elementwise,
     latent,
     mixture,
@@ -93,6 +94,6 @@ def forms_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) -> Iter
         case ClassId.PRODUCT_CHAIN:
             return products.chained()
         case ClassId.CUSTOM:
-            return ()
+            return custom.customs([custom.PROBE])
         case _:
             assert_never(cls)
