@@ -25,7 +25,7 @@ class Tensor:
 
     The data is seen as `rows` rows of `width` values, the last axis. `read(start, stop)` gives those
     rows as they are stored, `(stop - start, row_bytes)`, and may be called from several threads.
-    Two handles are equal when they are known to hold the same data.
+    Two handles are equal when they are known to hold the same data, which their `identity` tells.
     """
 
     shape: tuple[int, ...]
@@ -81,6 +81,11 @@ class Tensor:
         return DType.F32 if isinstance(self.format, WeightFormat) else self.format
 
     @property
+    def origin(self) -> str | None:
+        """Text that stands for this data in any process; `None` if its identity lasts only in this one."""
+        return _spelled((self.shape, self.format, self.identity))
+
+    @property
     def rows(self) -> int:
         return prod(self.shape[:-1])
 
@@ -123,3 +128,15 @@ class Tensor:
             return self
         format.check_encodable(self.width)
         return Tensor(self.shape, format, lambda start, stop: format.encode(self.decoded(start, stop)), (self, format))
+
+
+def _spelled(identity: object) -> str | None:
+    match identity:
+        case Tensor():
+            return identity.origin
+        case tuple():
+            parts = [_spelled(part) for part in identity]
+            return None if None in parts else str(parts)
+        case str() | int() | bytes():
+            return repr(identity)
+    return None

@@ -73,6 +73,8 @@ if TYPE_CHECKING:
     from shims.tools.new import Scaffold, new
     from shims.tools.next import what_next
     from shims.tools.profile import ProfileReport, profile
+    from shims.tools.tune import TuneReport, tune
+    from shims.tools.warm import warm
     from shims.tools.why import WhyReport, why
 else:
 
@@ -98,6 +100,9 @@ _TOOLS = {
     "what_next": "next",
     "ProfileReport": "profile",
     "profile": "profile",
+    "TuneReport": "tune",
+    "tune": "tune",
+    "warm": "warm",
     "WhyReport": "why",
     "why": "why",
 }
@@ -178,6 +183,7 @@ __all__ = [
     "Tensor",
     "TensorGraph",
     "TensorType",
+    "TuneReport",
     "Value",
     "WeightFormat",
     "WhyReport",
@@ -191,7 +197,9 @@ __all__ = [
     "plan",
     "profile",
     "rule",
+    "tune",
     "usable_cores",
+    "warm",
     "what_next",
     "why",
     "write_html",

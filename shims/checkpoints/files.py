@@ -39,7 +39,7 @@ class Source:
         if not stat.S_ISREG(status.st_mode):
             raise self.error("not a regular file")
         self.size = status.st_size
-        self._written = status.st_mtime_ns
+        self._real_path, self._written = os.path.realpath(path), status.st_mtime_ns
         if self.head(len(_LFS_POINTER)) == _LFS_POINTER:
             raise self.error("this is a Git LFS pointer, not the file it stands for. Run `git lfs pull`.")
 
@@ -75,7 +75,7 @@ class Source:
         def read(start: int, stop: int) -> Bytes:
             return self.read(offset + start * row_bytes, (stop - start) * row_bytes).reshape(stop - start, row_bytes)
 
-        tensor = Tensor(shape, format, read)
+        tensor = Tensor(shape, format, read, (self._real_path, self.size, self._written, offset))
         row_bytes = tensor.row_bytes
         if isinstance(format, WeightFormat) and tensor.width % format.block:
             raise self.error(f"tensor {name!r} has rows of {tensor.width}, but {format} blocks hold {format.block}")

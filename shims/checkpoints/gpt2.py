@@ -37,4 +37,4 @@ def _transposed(matrix: Tensor) -> Tensor:
             whole.cache_clear()
         return rows.view(np.uint8)
 
-    return Tensor(matrix.shape[::-1], matrix.format, read)
+    return Tensor(matrix.shape[::-1], matrix.format, read, (matrix, "transposed"))

@@ -13,7 +13,7 @@ from numerics.errors import ShimsError
 from registry.text import printable
 from shims.cli.progress import on_stderr
 
-COMMANDS = ("run", "plan", "why", "check", "conform", "profile", "chips", "new")
+COMMANDS = ("run", "plan", "why", "check", "conform", "profile", "tune", "warm", "cache", "chips", "new")
 
 FAILED, INTERRUPTED = 1, 130
 

@@ -3,10 +3,10 @@
 import hashlib
 import os
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -14,9 +14,8 @@ import llvmlite.binding as llvm
 from numerics.errors import ShimsError
 from registry.meaning import RunError
 from shims import progress
-from shims.report import replacing
+from shims.runtime import store
 from shims.runtime.fingerprint import fingerprint
-from shims.runtime.machine import cache_folder
 from shims.target import Target, host
 from shims.vector.backend import Kind, machine, object_code
 from shims.vector.frontend import Numba, Routine
@@ -34,6 +33,7 @@ class Variant(NamedTuple):
 
 
 _addresses: dict[str, int] = {}
+_record: ContextVar[set[str] | None] = ContextVar("record", default=None)
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -45,16 +45,35 @@ def addresses(variants: Iterable[Variant]) -> dict[Variant, int]:
         if not target.runs_here:
             raise RunError(f"this machine ({host().name}) cannot run {target.isa} code; such a plan can only be read")
     with _lock:
-        missing = {
-            key: variant for variant, key in keys.items() if key not in _addresses and not _load(key, _read(key))
-        }
+        missing = {key: variant for variant, key in keys.items() if not _found(key)}
         with progress.task("compiling kernels", len(missing)) as advance:
             for key, variant in missing.items():
                 code = object_code(*variant, symbol=f"kernel_{key}")
                 _write(key, code)
                 _load(key, code)
                 advance(1)
+        if missing:
+            store.trim()
     return {variant: _addresses[key] for variant, key in keys.items()}
+
+
+@contextmanager
+def recording() -> Iterator[set[str]]:
+    """The keys of the kernels that are asked for inside. Each is put on disk, even if this process has it already."""
+    keys: set[str] = set()
+    token = _record.set(keys)
+    try:
+        yield keys
+    finally:
+        _record.reset(token)
+
+
+def _found(key: str) -> bool:
+    if (record := _record.get()) is not None:
+        record.add(key)
+    elif key in _addresses:
+        return True
+    return _load(key, _read(key))
 
 
 @cache
@@ -63,15 +82,11 @@ def _engine() -> Numba:
 
 
 def _load(key: str, code: bytes | None) -> bool:
-    if code is not None:
+    if code is not None and key not in _addresses:
         _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()
         _addresses[key] = _engine().get_function_address(f"kernel_{key}")
     return code is not None
-
-
-def _path(key: str) -> Path:
-    return cache_folder() / "kernels" / key
 
 
 def _header(key: str, code: bytes) -> bytes:
@@ -81,7 +96,8 @@ def _header(key: str, code: bytes) -> bytes:
 def _read(key: str) -> bytes | None:
     """An entry that is missing, damaged or in another format is just not there."""
     try:
-        entry = _path(key).read_bytes()
+        with store.reading("kernels", key) as file:
+            entry = file.read()
     except OSError:
         return None
     code = entry[len(_header(key, b"")) :]
@@ -90,7 +106,5 @@ def _read(key: str) -> bytes | None:
 
 def _write(key: str, code: bytes) -> None:
     """If the folder cannot be written, the next process compiles again."""
-    with suppress(OSError, ShimsError):
-        _path(key).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(_path(key)) as file:
-            file.write(_header(key, code) + code)
+    with suppress(OSError, ShimsError), store.writing("kernels", key) as file:
+        file.write(_header(key, code) + code)

@@ -14,6 +14,7 @@ import numpy as np
 from numba.core.typing.templates import builtin_registry
 
 import shims.vector
+from shims.runtime.store import KEY_LENGTH
 from shims.target import Target
 from shims.vector.backend import Kind
 from shims.vector.frontend import Routine
@@ -24,7 +25,7 @@ def fingerprint(kernel: Routine, kinds: tuple[Kind, ...], target: Target) -> str
     digest = hashlib.sha256(_toolchain())
     for word in _words((kernel, kinds, target), {}):
         digest.update(f"{len(word)}:{word}".encode())
-    return digest.hexdigest()[:40]
+    return digest.hexdigest()[:KEY_LENGTH]
 
 
 @cache

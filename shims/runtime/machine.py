@@ -2,14 +2,27 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
 
+from numerics.errors import ShimsError
+
+CACHE_LIMIT = "10GB"
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("SHIMS_CACHE") or platformdirs.user_cache_dir("chip-shims"))
+
+
+def cache_limit() -> int:
+    """The most bytes that the cache folder keeps."""
+    text = os.environ.get("SHIMS_CACHE_LIMIT") or CACHE_LIMIT
+    if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d{1,15})?) *(?:([kmgt])(i)?)?b?", text.strip().lower())):
+        raise ShimsError(f"SHIMS_CACHE_LIMIT is {text!r:.60}, not a size such as 500MB or 40GB")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
 
 
 def usable_cores(root: Path = Path("/")) -> int:

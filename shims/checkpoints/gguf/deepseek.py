@@ -81,4 +81,4 @@ def _each_transposed(stack: Tensor) -> Tensor:
         rows = np.ascontiguousarray(turned, np.float32).reshape(-1, rank)
         return rows[start - first * width : stop - first * width].view(np.uint8)
 
-    return Tensor((heads * width, rank), WeightFormat.F32, read)
+    return Tensor((heads * width, rank), WeightFormat.F32, read, (stack, "each transposed"))

@@ -1,0 +1,26 @@
+"""`shims cache`: show or clear what is kept."""
+
+from typing import Annotated
+
+from typer import Argument
+
+from numerics.errors import ShimsError, unknown
+from shims.cli import options
+from shims.runtime import store
+from shims.tools.cache import CacheReport
+
+
+def cache(
+    action: Annotated[str, Argument(metavar="[show|clear]", help="By default, show.")] = "show",
+    shelf: Annotated[str | None, Argument(metavar="[kernels|weights]", help="What to clear; by default both.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show the compiled kernels and packed weights that are kept, or clear them."""
+    if action not in ("show", "clear"):
+        raise ShimsError(unknown("action", action, ["show", "clear"]))
+    if shelf not in (None, *store.SHELVES):
+        raise ShimsError(unknown("part of the cache", shelf, store.SHELVES))
+    if action == "clear":
+        store.remove(entry for each in store.SHELVES if shelf in (None, each) for entry in store.entries(each))
+    report = CacheReport.whole()
+    print(report.to_json() if as_json else report)

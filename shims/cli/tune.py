@@ -1,0 +1,46 @@
+"""`shims tune`: the fastest knobs within an accuracy."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from numerics.errors import ShimsError
+from shims.chips.knobs import settings
+from shims.cli import options
+from shims.models.subject import ModelSubject, resolve
+from shims.tools import tune as tool
+
+
+def tune(
+    source: options.Source,
+    max_kl: Annotated[float, Option(metavar="X", help="The greatest mean KL divergence from the float64 run.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The knobs, for --knobs.")] = Path(
+        "tuned.toml"
+    ),
+    prompt: Annotated[int | None, Option(metavar="N", help="Tokens in the timed prompt: by default 256.")] = None,
+    answer: Annotated[int, Option(metavar="N", help="Tokens in its answer.")] = tool.ANSWER,
+    rounds: Annotated[int, Option(metavar="N", help="Times that each setting races the best so far.")] = tool.ROUNDS,
+    as_json: options.Json = False,
+    context: options.Context = None,
+    chip: options.Chip = options.DEFAULT_CHIP,
+    knob: options.Knob = None,
+    knobs: options.KnobFile = None,
+    weights: options.Weights = None,
+) -> None:
+    """Time knob settings, tile sizes and held rules on this machine, and write the fastest within an accuracy.
+
+    Knobs that are given stay as they are.
+    """
+    if output.is_dir() or not output.parent.is_dir():
+        raise ShimsError(f"cannot write {output}: it is a folder, or its folder does not exist")
+    fixed, subject = settings(knobs, knob or ()), resolve(source, weights, None, context)
+    if not isinstance(subject, ModelSubject):
+        raise ShimsError(f"{source} is a graph, which has no KL divergence. Compare knobs with: shims check --sweep")
+    report = tool.tune(
+        subject.model, chip, max_kl=max_kl, fixed=fixed, prompt=prompt, answer=answer, context=context, rounds=rounds
+    )
+    print(report.to_json() if as_json else report)
+    report.write(output)
+    if not as_json:
+        print(f"Use it with: --knobs {output}")

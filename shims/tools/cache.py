@@ -1,0 +1,41 @@
+"""What the cache holds."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from shims.planner.explain import size
+from shims.report import Record, Report
+from shims.runtime import store
+from shims.runtime.machine import cache_folder, cache_limit
+from shims.tools.tables import counted
+
+
+class Holding(Record):
+    count: int
+    nbytes: int
+
+    @staticmethod
+    def of(entries: Sequence[store.Entry]) -> "Holding":
+        return Holding(count=len(entries), nbytes=sum(entry.nbytes for entry in entries))
+
+
+class CacheReport(Report):
+    folder: str = Field(default_factory=lambda: str(cache_folder().absolute()))
+    limit: int = Field(default_factory=cache_limit)
+    kernels: Holding
+    weights: Holding
+
+    @staticmethod
+    def whole() -> "CacheReport":
+        return CacheReport(kernels=Holding.of(store.entries("kernels")), weights=Holding.of(store.entries("weights")))
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [
+                f"folder   {self.folder}",
+                f"kernels  {size(self.kernels.nbytes)} in {counted(self.kernels.count, 'file')}",
+                f"weights  {size(self.weights.nbytes)} in {counted(self.weights.count, 'file')}",
+                f"limit    {size(self.limit)}",
+            ]
+        )

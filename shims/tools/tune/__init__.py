@@ -1,0 +1,146 @@
+"""The fastest setting of a chip's knobs, on this machine, that keeps a model within some accuracy."""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from numbers import Real
+from statistics import median
+from typing import cast
+
+from pydantic import BaseModel, JsonValue
+
+from numerics.errors import ShimsError, whole
+from shims import progress
+from shims.chips import catalog
+from shims.chips.knobs import validated
+from shims.models.model import Model
+from shims.tools.check.trial import ModelTrial
+from shims.tools.tune.race import Runner, race
+from shims.tools.tune.report import Attempt, TuneReport
+from shims.tools.tune.space import choices
+
+__all__ = ["TuneReport", "tune"]
+
+PROMPT, ANSWER, ROUNDS = 256, 128, 5
+
+
+def tune(
+    model: Model,
+    chip: str = "lane",
+    *,
+    max_kl: float,
+    fixed: Mapping[str, object] | None = None,
+    prompt: int | None = None,
+    answer: int = ANSWER,
+    context: int | None = None,
+    rounds: int = ROUNDS,
+) -> TuneReport:
+    """Change one knob, or hold one rule, at a time, and keep each change that is faster and within `max_kl`.
+
+    What is timed is a request of `prompt` tokens with an `answer` of so many. The `fixed` knobs stay as they are given.
+    """
+    if not isinstance(model, Model):
+        raise ShimsError(f"tune() takes a language model, whose KL divergence can be measured, not {model!r:.60}")
+    if not (isinstance(max_kl, Real) and 0 < float(max_kl) < math.inf):
+        raise ShimsError(f"the greatest KL divergence is a positive number, such as 1e-3, not {max_kl!r}")
+    kind, context = catalog.find(chip), model.context(context)
+    if kind.knobs is None:
+        raise ShimsError(f"{chip} has no knobs to tune")
+    trial = ModelTrial(model, max(2, min(PROMPT, context // 2)) if prompt is None else prompt, context, seed=0)
+    start = validated(kind.knobs, fixed or {})
+    search = _Search(kind, trial, start, max_kl, whole("answer", answer, least=0), whole("rounds", rounds, least=3))
+    search.run()
+    return TuneReport(
+        model=model.name,
+        chip=search.best.run.plans["narrow"].chip,
+        max_kl=max_kl,
+        prompt=trial.prompt,
+        answer=answer,
+        attempts=tuple(search.attempts),
+        best=search.outcome(),
+    )
+
+
+class _Search:
+    """Until the accuracy is met, a change is kept for being more accurate. From then on, for being faster."""
+
+    def __init__(
+        self, kind: catalog.ChipKind, trial: ModelTrial, start: BaseModel, max_kl: float, answer: int, rounds: int
+    ) -> None:
+        self.kind, self.trial, self.start = kind, trial, start
+        self.max_kl, self.answer, self.rounds = max_kl, answer, rounds
+        self.given: dict[str, JsonValue] = start.model_dump(mode="json", exclude_unset=True)
+        self.knobs, self.best = self.given, self._runner(self.given)
+        self.best.lap()
+        self.attempts = [self._attempt(self.knobs, "none", self.best, 1, "the start")]
+
+    def run(self) -> None:
+        free = [name for name in type(self.start).model_fields if name not in self.given]
+        changes = [{name: cast(JsonValue, value)} for name in free for value in choices(self.start, name)]
+        while self.best.kl > self.max_kl:
+            if not any(self._try(change) for change in changes):
+                raise ShimsError(f"no setting keeps the KL within {self.max_kl:g}: the least is {self.best.kl:.2g}")
+        rules = self._fired() if "held" in free else []
+        with progress.task("trying settings", len(changes) + len(rules)) as advance:
+            for change in chain(changes, self._holding(rules)):
+                self._try(change)
+                advance(1)
+
+    def outcome(self) -> Attempt:
+        """The best beside the start once more: the rounds in which it won may have flattered it."""
+        speedup = 1.0
+        if self.knobs != self.given:
+            first = self._runner(self.given)
+            speedup = median(first.lap() / self.best.lap() for _ in range(self.rounds))
+        return self._attempt(self.knobs, "all that were kept", self.best, speedup, "the best")
+
+    def _fired(self) -> list[str]:
+        decisions = (each for plan in self.best.run.plans.values() for each in plan.decisions)
+        return list(
+            dict.fromkeys(each.subject for each in decisions if (each.stage, each.outcome) == ("optimize", "fired"))
+        )
+
+    def _holding(self, rules: list[str]) -> Iterator[dict[str, JsonValue]]:
+        return ({"held": [*cast(list[JsonValue], self.knobs.get("held", [])), rule]} for rule in rules)
+
+    def _try(self, change: dict[str, JsonValue]) -> bool:
+        knobs, ((name, value),) = self.knobs | change, change.items()
+        if (self.start.model_dump(mode="json") | self.knobs)[name] == value:
+            return False
+        label = f"hold {value[-1]}" if name == "held" and isinstance(value, list) else f"{name}={value}"
+        speedup, seeking = None, self.best.kl > self.max_kl
+        try:
+            with progress.listening(None):
+                runner = self._runner(knobs)
+            if seeking or runner.kl > self.max_kl:
+                runner.lap()
+                kept = seeking and runner.kl <= max(self.max_kl, 0.9 * self.best.kl)
+                verdict = "kept: more accurate" if kept else "not accurate enough"
+            else:
+                speedup, kept = race(self.best, runner, self.rounds)
+                verdict = "kept: faster" if kept else "no faster"
+        except ShimsError as error:
+            self.attempts.append(Attempt(knobs=knobs, change=label, verdict=str(error).splitlines()[0]))
+            return False
+        self.attempts.append(self._attempt(knobs, label, runner, speedup, verdict))
+        if kept:
+            self.knobs, self.best = knobs, runner
+        return kept
+
+    def _runner(self, knobs: Mapping[str, object]) -> Runner:
+        run = self.trial.on(self.kind.build(knobs), ())
+        return Runner(run, self.answer, kl=max(each.kl or 0 for each in run.agreements().values()))
+
+    def _attempt(
+        self, knobs: Mapping[str, JsonValue], change: str, runner: Runner, speedup: float | None, verdict: str
+    ) -> Attempt:
+        prompt, decode = self.trial.prompt / median(runner.prompts), 1 / median(runner.steps)
+        return Attempt(
+            knobs=knobs,
+            change=change,
+            kl=runner.kl,
+            prompt_rate=prompt,
+            decode_rate=decode,
+            speedup=speedup,
+            verdict=verdict,
+        )

@@ -1,0 +1,72 @@
+"""Compile and pack ahead of time, so that a later process does neither."""
+
+from collections.abc import Iterable
+from typing import cast
+
+from numerics.errors import ShimsError
+from numerics.tensor import Tensor
+from registry.graph import TensorGraph
+from registry.node import Constant
+from shims import progress
+from shims.models.model import Model
+from shims.planner.explain import size
+from shims.planner.plan import Plan, plan
+from shims.protocol import Packing, Shim
+from shims.runtime import packed, store
+from shims.runtime.cache import recording
+from shims.runtime.machine import cache_folder, cache_limit
+from shims.tools.cache import CacheReport, Holding
+
+
+def warm(
+    subject: Model | TensorGraph, shim: Shim, *, context: int | None = None, held: Iterable[str] = ()
+) -> CacheReport:
+    """Keep the kernels of every plan that serving may use, and the packed weights. Returns what they take."""
+    if isinstance(subject, Model):
+        plans = subject.decoder(shim, context, held).every_plan()
+    elif isinstance(subject, TensorGraph):
+        plans = [plan(subject, shim, held=held)]
+    else:
+        raise ShimsError(f"warm() takes a Model or a TensorGraph, not {type(subject).__name__}")
+    weights = _weights(plans)
+    nbytes = sum(packing.nbytes for packing, _ in weights.values())
+    _require_room(nbytes)
+    try:
+        with progress.task("keeping weights", nbytes) as advance:
+            for key, (packing, tensor) in weights.items():
+                packed.keep(key, packing, tensor)
+                advance(packing.nbytes)
+    except OSError as error:
+        raise ShimsError(f"cannot write to {cache_folder()}: {error.strerror}. Set SHIMS_CACHE to move it.") from None
+    with recording() as kernels:
+        for each in plans:
+            each.load()
+    store.trim()
+    wanted = {"kernels": kernels, "weights": set(weights)}
+    kept = {
+        shelf: [entry for entry in store.entries(shelf) if entry.path.name in wanted[shelf]] for shelf in store.SHELVES
+    }
+    if any(len(kept[shelf]) < len(wanted[shelf]) for shelf in store.SHELVES):
+        raise ShimsError(
+            f"{cache_folder()} did not keep all that the model needs: it cannot be written (set SHIMS_CACHE), or its"
+            f" limit of {size(cache_limit())} is too small (set SHIMS_CACHE_LIMIT)"
+        )
+    return CacheReport(kernels=Holding.of(kept["kernels"]), weights=Holding.of(kept["weights"]))
+
+
+def _weights(plans: Iterable[Plan]) -> dict[str, tuple[Packing, Tensor]]:
+    found = {}
+    for step in (step for each in plans for step in each.schedule.steps):
+        for x, placed in zip(step.op.operands, step.site.operands if step.site else (), strict=False):
+            packing = cast(Packing, placed.layout)
+            if isinstance(x, Constant) and (key := packed.key_of(packing, x.tensor)):
+                found[key] = packing, x.tensor
+    return found
+
+
+def _require_room(nbytes: int) -> None:
+    if nbytes > cache_limit():
+        raise ShimsError(
+            f"the packed weights take {size(nbytes)}, and the cache's limit is {size(cache_limit())}."
+            " Set SHIMS_CACHE_LIMIT, as in SHIMS_CACHE_LIMIT=40GB, here and wherever the cache is used."
+        )
