@@ -33,7 +33,7 @@ from registry.idioms.windows import Steps, check_groups, window_on
 from registry.node import Value
 from registry.ops import IntLinear, Round
 from registry.ops.elementwise import cast
-from registry.ops.windows import Window, _patches
+from registry.ops.windows import Window, patches
 from registry.types import GraphError
 
 
@@ -129,6 +129,6 @@ def int_conv(
     for group in range(groups):
         first, last = np.multiply([group, group + 1], out // groups).tolist()
         zero = sliced(weight_zero, 0, first, last) if weight_zero and weight_zero.type.size > 1 else weight_zero
-        under = _patches(sliced(padded, -1, group * each, (group + 1) * each), bare, 0)
+        under = patches(sliced(padded, -1, group * each, (group + 1) * each), bare, 0)
         results.append(int_matmul(under, transpose(sliced(rows, 0, first, last)), x_zero, zero))
     return moveaxis(concat(results, -1), -1, 1)

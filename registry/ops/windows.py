@@ -69,7 +69,7 @@ def _places(op: Computed, x: Value, window: Window) -> tuple[int, ...]:
     return places
 
 
-def _patches(x: Value, window: Window, filler: float) -> Value:
+def patches(x: Value, window: Window, filler: float) -> Value:
     """[n, *places, taps * channels]: what lies under the window at each place."""
     places, last = window.places(x.type.capacity[1:-1]), len(x.type.shape) - 1
     for at in reversed(range(len(places))):
@@ -110,11 +110,11 @@ class Conv(Decomposable):
 
     def parts(self) -> tuple[Value]:
         n, (_, *places, out), each = self.type.shape[0], self.type.capacity, self.weight.type.capacity[-1]
-        count, taps, groups, patches = prod(places), self.window.taps, self.groups, _patches(self.x, self.window, 0)
+        count, taps, groups, under = prod(places), self.window.taps, self.groups, patches(self.x, self.window, 0)
         if groups == 1:
-            product = Linear(Reshape(patches, (n, count, taps * each)), Reshape(self.weight, (out, taps * each)))
+            product = Linear(Reshape(under, (n, count, taps * each)), Reshape(self.weight, (out, taps * each)))
             return (Reshape(product, self.type.shape),)
-        by_group = Transpose(Reshape(patches, (n, count, taps, groups, each)), (0, 3, 1, 2, 4))
+        by_group = Transpose(Reshape(under, (n, count, taps, groups, each)), (0, 3, 1, 2, 4))
         weights = Transpose(Reshape(self.weight, (groups, out // groups, taps * each)), (0, 2, 1))
         products = MatMul(Reshape(by_group, (n, groups, count, taps * each)), weights)
         return (Reshape(Transpose(products, (0, 2, 1, 3)), self.type.shape),)
@@ -149,5 +149,5 @@ class Pool(Decomposable):
 
     def parts(self) -> tuple[Value]:
         n, (_, *places, channels) = self.type.shape[0], self.type.capacity
-        patches = Reshape(_patches(self.x, self.window, self.nothing), (n, prod(places), self.window.taps, channels))
-        return (Reshape(Reduce(patches, self.kind, 2), self.type.shape),)
+        under = Reshape(patches(self.x, self.window, self.nothing), (n, prod(places), self.window.taps, channels))
+        return (Reshape(Reduce(under, self.kind, 2), self.type.shape),)

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from shims import Arithmetic, Contract, Decoder, Fits, Knobs, LaneShim, Native, ReferenceShim, load
-from shims.tools.tune import race
+from shims.tools.tune import timing
 from shims.tools.tune.space import choices
 
 CHIP = f"{__name__}:Tunable"
@@ -49,8 +49,8 @@ def tune(shims, model, monkeypatch):
         return feed(decoder, *args, **kwargs)
 
     monkeypatch.setattr(Decoder, "feed", timed)
-    monkeypatch.setattr(race, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(race, "STEPS", 1)
+    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(timing, "STEPS", 1)
     monkeypatch.setattr("shims.tools.check.trial.SINGLE_TOKENS", 2)
     return lambda *words: shims("tune", model, "--chip", CHIP, "--prompt", 6, "--context", 16, "--rounds", 3, *words)
 

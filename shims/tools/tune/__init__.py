@@ -15,7 +15,7 @@ from shims.chips import catalog
 from shims.chips.knobs import validated
 from shims.models.model import Model
 from shims.tools.check.trial import ModelTrial
-from shims.tools.tune.race import Runner, race
+from shims.tools.tune.timing import Runner, race
 from shims.tools.tune.report import Attempt, TuneReport
 from shims.tools.tune.space import choices
 
