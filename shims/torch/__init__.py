@@ -1,0 +1,33 @@
+"""PyTorch modules as graphs, `torch.compile(module, backend="shims")`, and chips as torch devices."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from numerics.errors import ShimsError
+
+if find_spec("torch") is None:
+    raise ShimsError('PyTorch is not installed. Install it with: pip install "chip-shims[torch]"')
+
+if TYPE_CHECKING:
+    from shims.torch.compiling import backend
+    from shims.torch.exporting import export
+    from shims.torch.program import FallbackWarning
+    from shims.torch.segment import plans
+else:
+
+    def __getattr__(name):
+        """Torch's compiler takes seconds to import, so each name waits until it is asked for."""
+        if name not in _MODULES:
+            raise AttributeError(f"module 'shims.torch' has no attribute {name!r}")
+        return getattr(import_module(f"shims.torch.{_MODULES[name]}"), name)
+
+
+_MODULES = {
+    "FallbackWarning": "program",
+    "backend": "compiling",
+    "export": "exporting",
+    "plans": "segment",
+}
+
+__all__ = ["FallbackWarning", "backend", "export", "plans"]

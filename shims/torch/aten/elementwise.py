@@ -1,0 +1,194 @@
+"""Ops on each element alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numerics.dtypes import DType
+from registry import idioms as ix
+from registry import ops
+from registry.node import Node, Value
+from shims.torch.aten.promotion import Operand, as_float, computed_in, converted, promoted, result_dtype
+from shims.torch.aten.table import aten, in_f32, lowers, prims
+
+Function = Callable[..., Value]
+
+
+def arithmetic(function: Function, floats: bool = False) -> Function:
+    """`function` on promoted operands. With `floats`, integers become floats first."""
+
+    def entry(*operands: Operand, **keywords: Any) -> Value:
+        dtype = as_float(result_dtype(*operands)) if floats else result_dtype(*operands)
+        return ix.cast(function(*(converted(x, computed_in(dtype)) for x in operands), **keywords), dtype)
+
+    return entry
+
+
+def comparison(function: Function) -> Function:
+    return lambda *operands: function(*promoted(*operands))
+
+
+def logical(function: Function) -> Function:
+    return lambda *operands: function(*(converted(x, DType.BOOL) for x in operands))
+
+
+def multiply(a: Value, b: Value) -> Value:
+    return ops.And(a, b) if a.type.dtype is DType.BOOL else a * b
+
+
+def scaled(x: Value, factor: float) -> Value:
+    return x if factor == 1 else multiply(x, converted(factor, x.type.dtype))
+
+
+def _add(a: Value, b: Value, alpha: float) -> Value:
+    return ops.Or(a, scaled(b, alpha)) if a.type.dtype is DType.BOOL else a + scaled(b, alpha)
+
+
+@lowers(aten.add, prims.add)
+def add(a: Operand, b: Operand, alpha: float = 1) -> Value:
+    return arithmetic(_add)(a, b, alpha=alpha)
+
+
+@lowers(aten.sub, prims.sub)
+def sub(a: Operand, b: Operand, alpha: float = 1) -> Value:
+    return arithmetic(lambda a, b: a - scaled(b, alpha))(a, b)
+
+
+@lowers(aten.rsub)
+def rsub(a: Operand, b: Operand, alpha: float = 1) -> Value:
+    return sub(b, a, alpha)
+
+
+@lowers(aten.div)
+def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is None:
+        return arithmetic(ops.Div, floats=True)(a, b)
+    return arithmetic(ix.floor_divide if rounding_mode == "floor" else ix.trunc_divide)(a, b)
+
+
+@lowers(aten.pow)
+def power(x: Operand, exponent: Operand) -> Value:
+    if isinstance(exponent, Node):
+        return arithmetic(ix.power)(x, exponent)
+    dtype = result_dtype(x, exponent)
+    return ix.cast(ix.power(converted(x, computed_in(dtype)), exponent), dtype)
+
+
+@lowers(aten.clamp, aten.hardtanh)
+def clamp(x: Value, low: Operand | None, high: Operand | None) -> Value:
+    dtype = result_dtype(x, *(bound for bound in (low, high) if bound is not None))
+    return ix.clamp(ix.cast(x, dtype), *(None if bound is None else converted(bound, dtype) for bound in (low, high)))
+
+
+@lowers(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar, prims.where)
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    return ix.where(ix.cast(condition, DType.BOOL), *promoted(a, b))
+
+
+@lowers(aten.masked_fill)
+def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
+    return ix.where(mask, converted(value, x.type.dtype), x)
+
+
+@lowers(aten.round)
+@in_f32
+def rounded(x: Value, *, decimals: int = 0) -> Value:
+    if decimals == 0 or not x.type.dtype.is_float:
+        return ix.rint(x)
+    unit = 10.0 ** abs(decimals)
+    return ix.rint(x * unit) / unit if decimals > 0 else ix.rint(x / unit) * unit
+
+
+@lowers(aten.gelu)
+def gelu(x: Value, *, approximate: str) -> Value:
+    return ops.Activate(x, "gelu_tanh" if approximate == "tanh" else "gelu")
+
+
+@lowers(aten.softplus)
+@in_f32
+def softplus(x: Value, beta: float, threshold: float) -> Value:
+    return ix.where(ix.greater(scaled(x, beta), threshold), x, ix.softplus(x, beta))
+
+
+_OF_FLOATS: dict[str, Function] = {
+    "exp": ops.Exp,
+    "log": ops.Log,
+    "sqrt": ops.Sqrt,
+    "tanh": ops.Tanh,
+    "sigmoid": ops.Sigmoid,
+    "erf": ops.Erf,
+    "sin": ops.Sin,
+    "cos": ops.Cos,
+    "silu": lambda x: ops.Activate(x, "silu"),
+    "rsqrt": ix.rsqrt,
+    "reciprocal": ix.reciprocal,
+    "expm1": ix.expm1,
+    "exp2": ix.exp2,
+    "log1p": ix.log1p,
+    "log2": ix.log2,
+    "log10": ix.log10,
+    "sinh": ix.sinh,
+    "cosh": ix.cosh,
+    "tan": ix.tan,
+    "asin": ix.asin,
+    "acos": ix.acos,
+    "atan": ix.atan,
+    "atan2": ix.atan2,
+    "asinh": ix.asinh,
+    "acosh": ix.acosh,
+    "atanh": ix.atanh,
+    "hardsigmoid": ix.hardsigmoid,
+    "hardswish": ix.hardswish,
+    "mish": ix.mish,
+}
+_OF_NUMBERS: dict[str, Function] = {
+    "mul": multiply,
+    "neg": ops.Neg,
+    "abs": ops.Abs,
+    "sign": lambda x: x if x.type.dtype is DType.BOOL else ix.sign(ix.where(ix.isnan(x), 0, x)),
+    "floor": ix.floor,
+    "ceil": ix.ceil,
+    "trunc": ix.trunc,
+    "relu": ix.relu,
+    "leaky_relu": ix.leaky_relu,
+    "maximum": ix.maximum,
+    "minimum": ix.minimum,
+    "clamp_min": ix.maximum,
+    "clamp_max": ix.minimum,
+    "floor_divide": ix.floor_divide,
+    "remainder": ix.mod,
+    "fmod": ix.fmod,
+    "bitwise_and": ops.And,
+    "bitwise_or": ops.Or,
+    "bitwise_not": ops.Not,
+    "bitwise_xor": ix.xor,
+    "bitwise_left_shift": ix.shift_left,
+    "bitwise_right_shift": ix.shift_right,
+    "__lshift__": ix.shift_left,
+    "__rshift__": ix.shift_right,
+}
+_COMPARISONS: dict[str, Function] = {
+    "eq": ix.equal,
+    "ne": ix.not_equal,
+    "lt": ix.less,
+    "le": ix.less_equal,
+    "gt": ix.greater,
+    "ge": ix.greater_equal,
+    "isnan": ix.isnan,
+    "isinf": ix.isinf,
+    "isfinite": ix.isfinite,
+}
+_LOGIC: dict[str, Function] = {
+    "logical_and": ops.And,
+    "logical_or": ops.Or,
+    "logical_not": ops.Not,
+    "logical_xor": ix.xor,
+}
+_ENTRIES = {
+    **{name: arithmetic(function, floats=True) for name, function in _OF_FLOATS.items()},
+    **{name: arithmetic(function) for name, function in _OF_NUMBERS.items()},
+    **{name: comparison(function) for name, function in _COMPARISONS.items()},
+    **{name: logical(function) for name, function in _LOGIC.items()},
+}
+for _name, _entry in _ENTRIES.items():
+    lowers(*(getattr(space, _name) for space in (aten, prims) if hasattr(space, _name)))(_entry)
+lowers(prims.div)(arithmetic(ops.Div))

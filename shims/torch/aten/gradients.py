@@ -1,0 +1,94 @@
+"""The gradients that torch does not decompose."""
+
+from collections.abc import Sequence
+
+from registry import idioms as ix
+from registry import ops
+from registry.node import Value
+from shims.torch.aten.layers import scores
+from shims.torch.aten.table import aten, in_f32, lowers
+from shims.torch.aten.windows import convolution, spread, window
+from shims.torch.tensors import widened
+
+
+@lowers(aten.convolution_backward)
+@in_f32
+def convolution_backward(
+    gradient: Value,
+    x: Value,
+    weight: Value,
+    bias_size: object,
+    strides: Sequence[int],
+    padding: Sequence[int],
+    dilations: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> Sequence[Value | None]:
+    """A convolution and its transpose are each other's gradients. `wide` is what the plain one of the two reads."""
+    rank = len(ix.dims(weight)) - 2
+    strides, padding, dilations = (spread(sizes, rank) for sizes in (strides, padding, dilations))
+    wide, narrow = (gradient, x) if transposed else (x, gradient)
+    axes = zip(ix.dims(wide)[2:], ix.dims(weight)[2:], strides, padding, dilations, strict=True)
+    unread = [(length + 2 * pad - gap * (size - 1) - 1) % stride for length, size, stride, pad, gap in axes]
+    by_x = convolution(gradient, weight, None, strides, padding, dilations, not transposed, unread, groups)
+
+    batch, channels, *area = ix.dims(wide)  # for the weight, the batch is summed over as channels otherwise are
+    images = ix.swapaxes(ix.reshape(wide, (batch, groups, channels // groups, *area)), 0, 2)
+    images = ix.reshape(images, (channels // groups, groups * batch, *area))
+    by_weight = ix.conv(images, ix.swapaxes(narrow, 0, 1), groups=groups, **window(rank, dilations, padding, strides))
+    results = (
+        _corner(by_x, ix.dims(x)),
+        _corner(ix.swapaxes(by_weight, 0, 1), ix.dims(weight)),
+        ix.reduce_sum(gradient, [0, *range(2, rank + 2)]),
+    )
+    return [result if asked else None for result, asked in zip(results, wanted, strict=True)]
+
+
+def _corner(x: Value, shape: Sequence[int]) -> Value:
+    for axis, length in enumerate(shape):
+        x = ix.sliced(x, axis, 0, length)
+    return x
+
+
+@lowers(aten.max_pool2d_with_indices_backward)
+def max_pool_backward(gradient: Value, x: Value, *rest: Value) -> Value:
+    *planes, height, width = ix.dims(x)
+    places, flat = (ix.flatten(each, -2) for each in (rest[-1], gradient))
+    zeros = ix.full((*planes, height * width), 0, x.type.dtype)
+    return ix.reshape(ix.scatter_along_axis(zeros, places, flat, -1, "sum"), ix.dims(x))
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+@in_f32
+def attention_backward(
+    gradient: Value,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    result: Value,
+    totals: Value,
+    dropout: float,
+    causal: bool,
+    *,
+    attn_mask: Value | None,
+    scale: float | None,
+) -> tuple[Value, Value, Value]:
+    (batch, heads, _, width), groups = ix.dims(queries), ix.dims(keys)[1]
+
+    def by_head(x: Value) -> Value:
+        return ix.repeat(x, heads // groups, 1)
+
+    def by_group(x: Value) -> Value:
+        return ix.reduce_sum(ix.reshape(x, (batch, groups, heads // groups, *ix.dims(x)[2:])), 2)
+
+    weights = ops.Exp(scores(queries, keys, attn_mask and widened(attn_mask), causal, scale) - ix.unsqueeze(totals, 3))
+    by_weights = ix.matmul(gradient, ix.swapaxes(by_head(values), 2, 3))
+    by_scores = weights * (by_weights - ix.reduce_sum(gradient * result, 3, True))
+    by_scores *= width**-0.5 if scale is None else scale
+    return (
+        ix.matmul(by_scores, by_head(keys)),
+        by_group(ix.matmul(ix.swapaxes(by_scores, 2, 3), queries)),
+        by_group(ix.matmul(ix.swapaxes(weights, 2, 3), gradient)),
+    )

@@ -1,0 +1,98 @@
+"""Reads and writes at computed indices."""
+
+from collections.abc import Sequence
+
+from numerics.dtypes import DType
+from registry import idioms as ix
+from registry import ops
+from registry.idioms.indexing import Combine
+from registry.node import Constant, Node, Value
+from shims.torch.aten.promotion import Operand, converted
+from shims.torch.aten.table import along_an_axis, aten, lowers
+from shims.torch.tensors import Unsupported, widened
+
+_COMBINED: dict[str | None, Combine | None] = {
+    None: None,
+    "add": "sum",
+    "sum": "sum",
+    "multiply": "prod",
+    "prod": "prod",
+    "amax": "max",
+    "amin": "min",
+}
+
+
+@lowers(aten.embedding)
+def embedding(table: Value, index: Value, *for_gradients: object) -> Value:
+    rows = widened(table) if isinstance(widened(table), Constant) else table
+    return ix.cast(ix.take(rows, index, wrap=False), table.type.dtype)
+
+
+@lowers(aten.index_select.default)
+@along_an_axis
+def index_select(x: Value, axis: int, index: Value) -> Value:
+    return ix.take(x, ix.reshape(index, (index.type.size,)), axis, wrap=False)
+
+
+@lowers(aten.gather.default)
+def gather(x: Value, axis: int, index: Value, *, sparse_grad: bool) -> Value:
+    if not index.type.size:
+        return ix.full(ix.dims(index), 0, x.type.dtype)
+    return ix.reshape(ix.take_along_axis(_with_an_axis(x), _with_an_axis(index), axis), ix.dims(index))
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(x: Value, indices: Sequence[Value | None]) -> Value:
+    if any(map(_is_mask, indices)):
+        raise Unsupported("with a mask for an index, the shape of its result depends on computed data")
+    return ix.index(x, indices)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put)
+def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
+    values = ix.cast(values, x.type.dtype)
+    if not any(map(_is_mask, indices)):
+        return ix.index_put(x, indices, values, "sum" if accumulate else None)
+    (axis, mask), *others = ((axis, each) for axis, each in enumerate(indices) if each is not None)
+    rest = len(ix.dims(x)) - axis - len(ix.dims(mask))
+    if others or any(dim != 1 for dim in ix.dims(values)[: max(0, len(ix.dims(values)) - rest)]):
+        raise Unsupported("it takes a mask only as the sole index, and with the same values for each place")
+    values = ix.reshape(values, ix.dims(values)[max(0, len(ix.dims(values)) - rest) :])
+    mask = ix.reshape(ix.cast(mask, DType.BOOL), ix.dims(mask) + (1,) * rest)
+    return ix.where(mask, x + values if accumulate else values, x)
+
+
+@lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter(x: Value, axis: int, index: Value, source: Operand, *, reduce: str | None = None) -> Value:
+    if not index.type.size:
+        return x
+    index, updates = _with_an_axis(index), converted(source, x.type.dtype)
+    if isinstance(source, Node) and ix.dims(source):
+        for each, length in enumerate(ix.dims(index)):
+            updates = ix.sliced(updates, each, 0, length)
+    updates = ix.broadcast_to(updates, ix.dims(index))
+    return ix.reshape(ix.scatter_along_axis(_with_an_axis(x), index, updates, axis, _COMBINED[reduce]), ix.dims(x))
+
+
+@lowers(aten.scatter_add.default)
+def scatter_add(x: Value, axis: int, index: Value, source: Value) -> Value:
+    return scatter(x, axis, index, source, reduce="sum")
+
+
+@lowers(aten.scatter_reduce.two)
+def scatter_reduce(x: Value, axis: int, index: Value, source: Value, reduce: str, *, include_self: bool) -> Value:
+    if reduce == "mean":
+        counts = scatter(ix.full(ix.dims(x), int(include_self), x.type.dtype), axis, index, 1, reduce="sum")
+        totals = scatter_reduce(x, axis, index, source, "sum", include_self=include_self)
+        return (ops.Div if x.type.dtype.is_float else ix.floor_divide)(totals, ix.maximum(counts, 1))
+    if not include_self:  # start from what changes nothing: for an extreme, that is any of the values
+        x = scatter(x, axis, index, {"sum": 0, "prod": 1}.get(reduce, source))
+    return scatter(x, axis, index, source, reduce=reduce)
+
+
+def _with_an_axis(x: Value) -> Value:
+    return ix.reshape(x, ix.dims(x) or (1,))
+
+
+def _is_mask(index: Value | None) -> bool:
+    return index is not None and index.type.dtype in (DType.BOOL, DType.U8)

@@ -1,0 +1,121 @@
+"""One op to values: by the table, or else by running torch's decomposition of it on stand-ins."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from numerics.errors import ShimsError
+from registry import idioms as ix
+from registry.node import Node, Value
+from shims.torch.aten.table import TABLE, Lowered, aten
+from shims.torch.tensors import Unsupported, constant_of, torch_dtype
+
+PLACEMENT = frozenset({"layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad", "implicit"})
+"""Keywords that say where and how a result is stored, which a graph leaves to the planner."""
+
+_expanding: ContextVar[tuple[OpOverload, ...]] = ContextVar("expanding", default=())
+
+
+def lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowered:
+    """The results of a functional op, given its arguments with a value for each tensor."""
+    try:
+        if (entry := TABLE.get(op)) is None:
+            return _expanded(op, args, kwargs)
+        positional, keywords = _parameters(op)
+        rest = [kwargs.get(name, default) for name, default in positional[len(args) :]]
+        results = entry(*args, *rest, **{name: kwargs.get(name, default) for name, default in keywords})
+    except Unsupported as error:
+        inner = error.op not in (None, op) and not error.why.startswith("it needs")
+        raise Unsupported(f"it needs {error}" if inner else error.why, op) from None
+    return tuple(results) if isinstance(results, list) else results
+
+
+@cache
+def _parameters(op: OpOverload) -> tuple[list[tuple[str, object]], list[tuple[str, object]]]:
+    """Names and defaults, of the positional parameters and of the keywords."""
+    arguments = op._schema.arguments
+    return (
+        [(each.name, each.default_value) for each in arguments if not each.kwarg_only],
+        [(each.name, each.default_value) for each in arguments if each.kwarg_only and each.name not in PLACEMENT],
+    )
+
+
+def _expanded(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowered:
+    if op._schema.is_mutable:
+        raise Unsupported("it writes to its arguments")
+    if torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
+        raise Unsupported("the shape of its result, or what happens next, depends on computed data")
+    decomposition: Callable[..., Any] | None = decomposition_table.get(op)
+    if decomposition is None and op._can_decompose():
+        decomposition = op.decompose
+    if decomposition is None or op in _expanding.get():
+        random = torch.Tag.nondeterministic_seeded in op.tags
+        raise Unsupported("it draws random numbers" if random else "it has no lowering")
+    token = _expanding.set((*_expanding.get(), op))
+    try:
+        with torch.inference_mode():
+            mode = _Lowering()
+            args, kwargs = mode.tensors((args, dict(kwargs)))
+            with mode:
+                results = decomposition(*args, **kwargs)
+            if results is NotImplemented:
+                raise Unsupported("it has no lowering for these arguments")
+            lowered: Lowered = mode.values(tuple(results) if isinstance(results, list | tuple) else results)
+            return lowered
+    except ShimsError:
+        raise
+    except Exception as error:  # decompositions check their arguments with errors of every kind
+        raise Unsupported(f"torch cannot decompose it: {str(error).partition(chr(10))[0]}") from error
+    finally:
+        _expanding.reset(token)
+
+
+class _Lowering(TorchDispatchMode):
+    """Lowers each op that is called. A stand-in is a contiguous tensor without data."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._values: dict[torch.Tensor, Value] = {}
+        self._aliased: set[torch.Tensor] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first op would import torch's compiler
+
+    def tensors(self, tree: Any) -> Any:
+        return map_aggregate(tree, lambda x: self._stand_in(x) if isinstance(x, Node) else x)
+
+    def values(self, tree: Any) -> Any:
+        return map_aggregate(tree, lambda x: self._value(x) if isinstance(x, torch.Tensor) else x)
+
+    def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.inplace in op.tags and args[0] not in self._aliased:
+            return self._in_place(op, args, kwargs or {})
+        results = self.tensors(lower(op, *self.values((args, kwargs or {}))))
+        if op.is_view:
+            self._aliased.update([args[0], *(results if isinstance(results, tuple) else [results])])
+        return results
+
+    def _in_place(self, op: OpOverload, args: Any, kwargs: Any) -> torch.Tensor:
+        target: torch.Tensor = args[0]
+        functional = getattr(getattr(aten, op._opname.removesuffix("_"), None), op._overloadname, op)
+        result = lower(functional, *self.values((args, kwargs)))
+        if not isinstance(result, Node) or result.type.shape != tuple(target.shape):
+            raise Unsupported("it changes the shape of its argument", op)
+        self._values[target] = ix.cast(result, self._value(target).type.dtype)
+        return target
+
+    def _stand_in(self, value: Value) -> torch.Tensor:
+        tensor = torch.empty(ix.dims(value), dtype=torch_dtype(value.type.dtype), device="meta")
+        self._values[tensor] = value
+        return tensor
+
+    def _value(self, tensor: torch.Tensor) -> Value:
+        return self._values[tensor] if tensor in self._values else constant_of(tensor)

@@ -1,0 +1,62 @@
+"""Torch's type promotion."""
+
+from functools import reduce
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from numerics.dtypes import DType
+from registry import idioms as ix
+from registry.node import Node, Value
+from registry.ops.elementwise import scalar
+from shims.torch.tensors import HALVES, Unsupported, dtype_of, torch_dtype, widened
+
+Operand: TypeAlias = Value | float
+
+
+def default_float() -> DType:
+    return dtype_of(torch.get_default_dtype())
+
+
+def result_dtype(*operands: Operand) -> DType:
+    """The highest kind wins (bool, integer, float); within it tensors with axes, then those without, then numbers."""
+    claims = [((_kind(dtype), rank), dtype) for dtype, rank in map(_claim, operands)]
+    best = max(claim for claim, _ in claims)
+    dtypes = {dtype for claim, dtype in claims if claim == best}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    return dtype_of(reduce(torch.promote_types, map(torch_dtype, dtypes)))
+
+
+def as_float(dtype: DType) -> DType:
+    return dtype if dtype.is_float else default_float()
+
+
+def converted(x: Operand, dtype: DType) -> Value:
+    """A number that an integer type cannot hold wraps around."""
+    if isinstance(x, Node):
+        return ix.cast(widened(x) if dtype is DType.F32 else x, dtype)
+    _claim(x)
+    return scalar(x if dtype.is_float else np.array(x).astype(dtype.numpy).item(), dtype)
+
+
+def computed_in(dtype: DType) -> DType:
+    return DType.F32 if dtype in HALVES else dtype
+
+
+def promoted(*operands: Operand) -> tuple[Value, ...]:
+    dtype = result_dtype(*operands)
+    return tuple(converted(x, dtype) for x in operands)
+
+
+def _claim(x: Operand) -> tuple[DType, int]:
+    if isinstance(x, Node):
+        return x.type.dtype, 2 if x.type.shape else 1
+    if isinstance(x, complex):
+        raise Unsupported("graphs have no complex numbers")
+    return DType.BOOL if isinstance(x, bool) else DType.I64 if isinstance(x, int) else default_float(), 0
+
+
+def _kind(dtype: DType) -> int:
+    return 2 if dtype.is_float else int(dtype.is_integer)

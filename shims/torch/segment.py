@@ -1,0 +1,135 @@
+"""A stretch of an FX graph that runs on the chip: one plan for each set of weights and each shape of its inputs."""
+
+import threading
+import weakref
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+from torch import fx
+
+from numerics.dtypes import Array
+from registry import idioms as ix
+from registry.graph import TensorGraph
+from registry.node import Input, Value
+from shims.planner.plan import Plan, plan
+from shims.protocol import Shim
+from shims.torch.tensors import as_array, as_tensor, constant_of, type_of
+from shims.torch.translation import Known, inverse, memory_order, translate
+from shims.torch.weights import Watch
+
+MOST_PLANS = 64
+"""For one set of weights. Past this, the plan that has rested longest is dropped."""
+SETTLED = 16
+"""A weight that changes again within this many calls is being trained. It is then fed at each call, not packed."""
+
+_numbers = count()
+_plans: weakref.WeakValueDictionary[int, Plan] = weakref.WeakValueDictionary()
+
+
+def plans() -> list[Plan]:
+    """The plans that `torch.compile` has made and still holds, oldest first."""
+    return list(_plans.values())
+
+
+@dataclass
+class _Instance:
+    """The plans for one module's weights. Modules of one class share a traced graph, and so a segment."""
+
+    alive: Sequence[object]
+    watches: dict[int, Watch]
+    constants: dict[int, Value]
+    """Both by the weight's place among the inputs. The other inputs are fed."""
+    fed: Sequence[int]
+    calls_to_settle: int = 0
+    plans: dict[Hashable, tuple[Plan, Sequence[int]]] = field(default_factory=dict)
+
+
+class Segment:
+    def __init__(
+        self,
+        nodes: Sequence[fx.Node],
+        inputs: Sequence[fx.Node],
+        outputs: Sequence[fx.Node],
+        weights: Collection[fx.Node],
+        shim: Shim,
+    ) -> None:
+        self.nodes, self.inputs, self.outputs, self._shim = nodes, inputs, outputs, shim
+        self._weights = [place for place, node in enumerate(inputs) if node in weights]
+        self._orders = [memory_order(node.meta["val"]) for node in outputs]
+        self._back = [None if order == sorted(order) else inverse(order) for order in self._orders]
+        self._dtypes = [node.meta["val"].dtype for node in outputs]
+        self._instances: dict[Hashable, _Instance] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        """The results have the strides that torch traced, since views of them were traced too."""
+        with self._lock:
+            instance = self._instance(args)
+            key = tuple([_signature(args[place]) for place in instance.fed])
+            planned, fed = instance.plans[key] = instance.plans.pop(key, None) or self._planned(instance, args)
+        results = planned.run({self.inputs[place].name: as_array(args[place]) for place in fed})
+        return list(map(_restored, [results[node.name] for node in self.outputs], self._back, self._dtypes))
+
+    def _instance(self, args: Sequence[Any]) -> _Instance:
+        key = tuple([id(args[place]) for place in self._weights])
+        old = self._instances.get(key)
+        if old is None:
+            packed = self._weights
+        elif changed := [place for place, watch in old.watches.items() if watch.changed(args[place])]:
+            packed = [place for place in old.watches if old.calls_to_settle <= 0 or place not in changed]
+        else:
+            old.calls_to_settle -= 1
+            return old
+        forget = _forgetting(weakref.ref(self), key)
+        self._instances[key] = _Instance(
+            alive=[weakref.ref(args[place], forget) for place in self._weights],
+            constants={place: constant_of(args[place]) for place in packed},
+            watches={place: Watch(args[place]) for place in packed},
+            fed=sorted(set(range(len(args))) - set(packed)),
+            calls_to_settle=SETTLED if old else 0,
+        )
+        return self._instances[key]
+
+    def _planned(self, instance: _Instance, args: Sequence[Any]) -> tuple[Plan, Sequence[int]]:
+        fed = [place for place in instance.fed if not _is_number(args[place])]
+        inputs = [Input(self.inputs[place].name, type_of(args[place])) for place in fed]
+        values = instance.constants | dict(zip(fed, inputs, strict=True))
+        known: Known = {
+            node: values[place] if place in values else _number(args[place]) for place, node in enumerate(self.inputs)
+        }
+        translate(self.nodes, known)
+        outputs = {x.name: ix.transpose(known[x], order) for x, order in zip(self.outputs, self._orders, strict=True)}
+        sibling = next((planned for planned, _ in instance.plans.values()), None)
+        planned = _plans[next(_numbers)] = plan(TensorGraph(inputs, outputs), self._shim, share=sibling)
+        if len(instance.plans) == MOST_PLANS:
+            del instance.plans[next(iter(instance.plans))]
+        return planned, fed
+
+
+def _forgetting(segment: "weakref.ref[Segment]", key: Hashable) -> Any:
+    def forget(_: object) -> None:
+        if owner := segment():
+            owner._instances.pop(key, None)
+
+    return forget
+
+
+def _is_number(arg: object) -> bool:
+    """Torch passes a Python float that varies as a float64 tensor without axes. Like a size, it keys the plan."""
+    return not isinstance(arg, torch.Tensor) or (arg.dtype is torch.float64 and not arg.shape)
+
+
+def _signature(arg: Any) -> Hashable:
+    return repr(arg.item() if isinstance(arg, torch.Tensor) else arg) if _is_number(arg) else arg.shape
+
+
+def _number(arg: object) -> object:
+    return ix.constant(as_array(arg)) if isinstance(arg, torch.Tensor) else arg
+
+
+def _restored(array: Array, order: Sequence[int] | None, dtype: torch.dtype) -> torch.Tensor:
+    tensor = as_tensor(array if order is None else array.transpose(order))
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # a chip that computes in float64 gives that
