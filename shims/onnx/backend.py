@@ -1,0 +1,148 @@
+"""ONNX's own interface for running models, on any chip."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from onnx import NodeProto, helper
+from onnx.backend import base
+
+from numerics.dtypes import Array
+from numerics.errors import unknown
+from shims.chips import catalog
+from shims.onnx.binding import Shapes
+from shims.onnx.errors import OnnxError, blaming
+from shims.onnx.model import Bound, Model, ModelSource
+from shims.onnx.nodes import NEWEST_OPSET, domain_of, label
+from shims.planner.plan import Plan, plan
+from shims.protocol import Shim
+
+KEPT_PLANS = 16
+
+Inputs = Mapping[str, ArrayLike] | Sequence[ArrayLike] | Array
+
+
+@dataclass(frozen=True, eq=False)
+class _Planned:
+    shapes: Mapping[str, tuple[int, ...]]
+    bound: Bound
+    plan: Plan
+
+    def suits(self, arrays: Mapping[str, Array]) -> bool:
+        return self.shapes == {name: array.shape for name, array in arrays.items()} and all(
+            array.tobytes() == arrays[name].tobytes() for name, array in self.bound.values.items()
+        )
+
+
+class Prepared(base.BackendRep):
+    """A model that is planned when it is first called with each set of shapes. Its plans share their weights."""
+
+    def __init__(self, model: Model, chip: Shim, fallback: Shim | None, shapes: Shapes) -> None:
+        self._model, self._chip, self._fallback, self._shapes = model, chip, fallback, shapes
+        self._outputs = base.namedtupledict("Outputs", model.outputs)
+        self._planned: list[_Planned] = []
+        self._lock = threading.Lock()
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        """Those that are kept, with the one that was used last at the end."""
+        return tuple(each.plan for each in self._planned)
+
+    def run(self, inputs: Inputs, **kwargs: Any) -> tuple[Array, ...]:
+        """Inputs are given by name or in order. The outputs can be read both ways."""
+        for name in kwargs:
+            raise OnnxError(unknown("option", name, []))
+        arrays = self._model.arrays(_by_name(inputs, self._model.inputs))
+        planned = self._planned_for(arrays)
+        graph = planned.bound.graph
+        results = planned.plan.run({x.key: arrays[x.key] for x in graph.inputs})
+        with np.errstate(over="ignore"):  # an emulated op may give more precision than its type has
+            typed = [np.asarray(results[name], graph.outputs[name].type.dtype.numpy) for name in self._model.outputs]
+        outputs: tuple[Array, ...] = self._outputs(*typed)
+        return outputs
+
+    def _planned_for(self, arrays: Mapping[str, Array]) -> _Planned:
+        with self._lock:
+            found = next((each for each in reversed(self._planned) if each.suits(arrays)), None)
+            if found is None:
+                bound = self._model.bind(self._shapes, arrays)
+                new = plan(bound.graph, self._chip, self._fallback, share=next(iter(self.plans), None))
+                found = _Planned({name: array.shape for name, array in arrays.items()}, bound, new)
+            self._planned = [*(each for each in self._planned if each is not found), found][-KEPT_PLANS:]
+            return found
+
+
+class Backend(base.Backend):
+    """`chip` and `fallback` are shims, or names as `--chip` takes them. The chip decides the device."""
+
+    @classmethod
+    def prepare(
+        cls,
+        model: ModelSource,
+        device: str = "CPU",
+        *,
+        chip: Shim | str = "lane",
+        fallback: Shim | str | None = None,
+        shapes: Shapes | None = None,
+        **kwargs: Any,
+    ) -> Prepared:
+        for name in kwargs.keys() - {"rtol", "atol"}:  # ONNX's test runner passes its tolerances on
+            raise OnnxError(unknown("option", name, ["chip", "fallback", "shapes"]))
+        if not cls.supports_device(device):
+            raise OnnxError(f"the device must be 'CPU', where the arrays lie, not {device!r}. Choose one with chip=.")
+        return Prepared(Model(model), _shim(chip), None if fallback is None else _shim(fallback), shapes or {})
+
+    @classmethod
+    def run_model(cls, model: ModelSource, inputs: Inputs, device: str = "CPU", **kwargs: Any) -> tuple[Array, ...]:
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+    @classmethod
+    def run_node(
+        cls, node: NodeProto, inputs: Inputs, device: str = "CPU", outputs_info: object = None, **kwargs: Any
+    ) -> tuple[Array, ...]:
+        """At the opset given as `opset_version`, or else the newest."""
+        with blaming(label(node)):
+            arrays = {name: np.asarray(x) for name, x in _by_name(inputs, list(filter(None, node.input))).items()}
+            declared = [
+                helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+                for name, array in arrays.items()
+            ]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        opsets = {domain_of(node.domain): 1, "": kwargs.pop("opset_version", NEWEST_OPSET)}
+        model = helper.make_model(
+            helper.make_graph([node], "the model", declared, outputs),
+            opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()],
+        )
+        return cls.run_model(model, arrays, device, **kwargs)
+
+    @classmethod
+    def is_compatible(cls, model: ModelSource, device: str = "CPU", **kwargs: Any) -> bool:
+        """Whether we have all of its ops. Its types and shapes are judged at the call."""
+        try:
+            Model(model)
+        except OnnxError:
+            return False
+        return cls.supports_device(device)
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.upper().partition(":")[0] == "CPU"
+
+
+def _shim(chip: Shim | str) -> Shim:
+    return catalog.find(chip).build({}) if isinstance(chip, str) else chip
+
+
+def _by_name(inputs: Inputs, names: Sequence[str]) -> Mapping[str, ArrayLike]:
+    if isinstance(inputs, Mapping):
+        for name in names:
+            if name not in inputs:
+                raise OnnxError(f"the input {name!r} is missing")
+        return inputs
+    listed = inputs if isinstance(inputs, Sequence) else [inputs]
+    if len(listed) != len(names):
+        raise OnnxError(f"{len(listed)} inputs were given, for these {len(names)}: {', '.join(names)}")
+    return dict(zip(names, listed, strict=True))

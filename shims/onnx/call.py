@@ -1,0 +1,103 @@
+"""How a converter is called.
+
+A converter takes a node's inputs by position, with `None` for one that is left out, and its attributes by name, with
+the defaults of the file's opset. If its first parameter is named `node`, that receives the `Call`. An attribute that
+it does not take must have its default value.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import numpy as np
+from onnx import NodeProto, defs
+
+from numerics.dtypes import Array
+from numerics.errors import unknown
+from registry.node import Value
+from shims.onnx.errors import OnnxError
+from shims.onnx.folding import Folder
+
+Results: TypeAlias = Value | Sequence[Value]
+Converter: TypeAlias = Callable[..., Results]
+Body: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]
+"""A subgraph: its inputs to its outputs."""
+Ints: TypeAlias = Value | Sequence[int]
+"""Axes or sizes, which later opsets take as an input, and earlier ones as an attribute."""
+Flag: TypeAlias = Literal[0, 1]
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Call:
+    version: int
+    """The opset in which the op took the meaning that it has in this file."""
+    outputs: Sequence[str]
+    folder: Folder
+    expanded: Callable[[], Sequence[Value]]
+    """The results, as the standard spells them in other ops."""
+
+    def wants(self, output: int) -> bool:
+        return any(self.outputs[output : output + 1])
+
+    def known(self, value: Value, what: str) -> Array:
+        return self.folder.known(value, what)
+
+    def ints(self, value: Ints | None, what: str) -> list[int]:
+        if isinstance(value, Value):
+            return [int(each) for each in np.ravel(self.known(value, what))]
+        return list(value or ())
+
+    def integer(self, value: Value | int, what: str) -> int:
+        found = self.ints(value, what) if isinstance(value, Value) else [value]
+        require(len(found) == 1, f"its {what} must be one number, not {len(found)}")
+        return found[0]
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise OnnxError(message)
+
+
+def chosen(attribute: str, name: str, choices: Mapping[str, T]) -> T:
+    require(name in choices, unknown(attribute, name, choices))
+    return choices[name]
+
+
+def check(schema: defs.OpSchema, node: NodeProto, inputs: Sequence[Value | None]) -> None:
+    """Hold a node to the number of inputs, and to the attributes, that its schema gives."""
+    require(schema.min_input <= len(inputs) <= schema.max_input, f"it cannot take {len(inputs)} inputs")
+    for formal, given in zip(schema.inputs, inputs, strict=False):
+        optional = formal.option == defs.OpSchema.FormalParameterOption.Optional
+        require(given is not None or optional or schema.name == "Resize", f"its input {formal.name} is missing")
+    formals, kinds = schema.attributes, {attribute.name: attribute.type for attribute in node.attribute}
+    for name in kinds.keys() - formals.keys():
+        raise OnnxError(unknown("attribute", name, formals))
+    for name, wanted in formals.items():
+        require(name in kinds or not wanted.required, f"its attribute {name} is missing")
+        kind: Any = wanted.type
+        require(kinds.get(name) in (None, kind.value), f"its attribute {name} must be {kind.name}")
+
+
+def convert(
+    converter: Converter,
+    call: Call,
+    inputs: Sequence[Value | None],
+    attributes: Mapping[str, object],
+    defaults: Mapping[str, object],
+) -> Sequence[Value]:
+    names, takes_all = _parameters(converter)
+    named = {name: value for name, value in {**defaults, **attributes}.items() if takes_all or name in names}
+    for name in attributes.keys() - named.keys():
+        require(attributes[name] == defaults.get(name), f"this value of its attribute {name} is not supported")
+    results = converter(*([call] if names[:1] == ("node",) else []), *inputs, **named)
+    return [results] if isinstance(results, Value) else results
+
+
+@cache
+def _parameters(converter: Converter) -> tuple[tuple[str, ...], bool]:
+    parameters = inspect.signature(converter).parameters
+    return tuple(parameters), any(each.kind is each.VAR_KEYWORD for each in parameters.values())

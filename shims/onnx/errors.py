@@ -1,0 +1,22 @@
+"""The error for an ONNX model that cannot be imported, and how other errors become it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from numerics.errors import ShimsError
+from registry.node import current_name
+
+
+class OnnxError(ShimsError):
+    """An ONNX model is damaged, is not fully bound, or uses something we don't support."""
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Put `what` before any failure. A file can break a converter's assumptions in endless ways, so all are caught."""
+    try:
+        yield
+    except ShimsError as error:
+        raise OnnxError(f"{what}: {str(error).removeprefix(f'{current_name()}: ')}") from error.__cause__
+    except Exception as error:
+        raise OnnxError(f"{what}: it is not well formed ({type(error).__name__}: {error})") from error

@@ -1,0 +1,66 @@
+"""Works out, while a graph is being imported, the values on which its shapes depend."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from numerics.dtypes import Array
+from registry import ops
+from registry.meaning import meaning, values_of
+from registry.node import Input, Node, Value, walk
+from shims.onnx.errors import OnnxError
+
+MOST_CARRIED = 64
+"""An input with more values than this is data, and never a shape."""
+MOST_FOLDED = 1 << 26
+
+
+class Folder:
+    """A shape may depend on constants, on other shapes, and on inputs that carry shapes, whose values it then binds."""
+
+    def __init__(self, given: Mapping[str, Array]) -> None:
+        self.bound: dict[Input, Array] = {}
+        self._given = given
+        self._known: dict[Node, Array] = {}
+
+    def known(self, value: Value, what: str, binding: bool = True) -> Array:
+        """`what` says in an error which value this is. Without `binding`, every input counts as data."""
+        if value not in self._known:
+            order = walk([value], stop=self._known)
+            start = {x: self._known[x] for node in order for x in node.operands if x in self._known}
+            for x in order:
+                if isinstance(x, Input):
+                    if not (binding and _carries_a_shape(x, order)):
+                        raise OnnxError(
+                            f"its {what} depends on data computed from the input {x.key!r}, "
+                            "but must be known when the graph is planned"
+                        )
+                    start[x] = self.bound[x] = self._value_of(x, what)
+            if (size := max(type.size for node in order for type in node.types)) > MOST_FOLDED:
+                raise OnnxError(f"its {what} takes {size:,} values to work out, over the limit of {MOST_FOLDED:,}")
+            (self._known[value],) = values_of([value], start, compute=_rounded)
+        return self._known[value]
+
+    def _value_of(self, x: Input, what: str) -> Array:
+        if x.key not in self._given:
+            raise OnnxError(
+                f"its {what} depends on the values of the input {x.key!r}. "
+                "Give them, with inputs= or --inputs, or let Backend bind them at the call."
+            )
+        return np.array(self._given[x.key])
+
+
+def _carries_a_shape(x: Input, path: Sequence[Node]) -> bool:
+    """A short vector that is used as it stands, or whose integers go through plain arithmetic."""
+    steps = [node for node in path if ops.as_op(node)]
+    if len(x.type.shape) > 1 or x.type.size > MOST_CARRIED:
+        return False
+    if x.type.dtype.is_float:
+        return all(isinstance(step, ops.Move) for step in steps)
+    return all(isinstance(step, ops.Move | ops.Elementwise | ops.Gather) for step in steps)
+
+
+def _rounded(op: ops.Op, operands: Sequence[Array], rows: int) -> list[Array]:
+    """Floats are rounded at every step, as the file's author saw them: floor(10 * 0.7f) is 7, though 0.7f < 0.7."""
+    results = zip(meaning(op, operands, rows), op.types, strict=True)
+    return [type.dtype.round(array) if type.dtype.is_float else array for array, type in results]

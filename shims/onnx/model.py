@@ -1,0 +1,106 @@
+"""An ONNX model that has been opened, and the graphs that it gives for different shapes."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import TypeAlias
+
+from numpy.typing import ArrayLike
+from onnx import ModelProto
+
+from numerics.dtypes import Array
+from numerics.errors import unknown
+from registry import idioms as ix
+from registry.graph import TensorGraph
+from registry.node import Input, named
+from shims.checkpoints.files import Source
+from shims.onnx.binding import Shapes, element_type, input_types
+from shims.onnx.errors import OnnxError, blaming
+from shims.onnx.folding import Folder
+from shims.onnx.functions import functions_of
+from shims.onnx.importer import Importer, Scope
+from shims.onnx.nodes import label, opsets_of, reads
+from shims.onnx.survey import survey
+from shims.onnx.tensors import Storage
+from shims.onnx.wire import Span, skeleton
+from shims.planner.feed import converted
+
+ModelSource: TypeAlias = str | os.PathLike[str] | ModelProto
+
+
+def load(
+    source: ModelSource, shapes: Shapes | None = None, *, inputs: Mapping[str, ArrayLike] | None = None
+) -> TensorGraph:
+    """The graph of an ONNX file or `ModelProto`. Weights stay in the file until a plan first runs.
+
+    `shapes` gives the sizes of named dimensions, or the whole shapes of inputs. Arrays given as `inputs` bind their
+    shapes too. One that carries a shape or axes also binds its values, and is then no input of the graph.
+    """
+    model = Model(source)
+    return model.bind(shapes or {}, model.arrays(inputs or {})).graph
+
+
+@dataclass(frozen=True)
+class Bound:
+    graph: TensorGraph
+    values: Mapping[str, Array]
+    """The inputs whose values have gone into the graph."""
+
+
+class Model:
+    """Opening it finds all the ops that we lack."""
+
+    def __init__(self, source: ModelSource) -> None:
+        if isinstance(source, ModelProto):
+            self.name, file, spans = source.graph.name or "the model", None, dict[str, Span]()
+            self._proto = ModelProto()
+            self._proto.CopyFrom(source)
+        elif isinstance(source, str | os.PathLike):
+            self.name, file = os.fspath(source), Source(Path(source).expanduser().absolute())
+            self._proto, spans = skeleton(file)
+        else:
+            raise OnnxError(f"an ONNX model is a path or a ModelProto, not {type(source).__name__}")
+        self._storage, graph = Storage(file), self._proto.graph
+        self._weights = {
+            proto.name: cache(partial(self._storage.tensor, proto, spans.get(proto.name)))
+            for proto in graph.initializer
+        }
+        self._declared = {info.name: info for info in graph.input}
+        self.inputs = [name for name in self._declared if name not in self._weights]
+        """Those that must be given. An input with an initializer may be."""
+        self.outputs = [info.name for info in graph.output]
+        with blaming(self.name):
+            if not self.outputs:
+                raise OnnxError("not an ONNX model, or a damaged one: it has no graph with outputs")
+            if graph.sparse_initializer:
+                raise OnnxError(f"the initializer {graph.sparse_initializer[0].values.name!r} is sparse")
+            survey(self._proto)
+
+    def arrays(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """The inputs in the types that the model declares."""
+        arrays = {}
+        for name, given in inputs.items():
+            if name not in self._declared:
+                raise OnnxError(f"{self.name}: {unknown('input', name, self.inputs)}")
+            with blaming(f"{self.name}: input {name!r}"):
+                arrays[name] = converted("it", given, element_type(self._declared[name]))
+        return arrays
+
+    def bind(self, shapes: Shapes, arrays: Mapping[str, Array]) -> Bound:
+        graph, folder = self._proto.graph, Folder(arrays)
+        with named(""), blaming(self.name):
+            taken = [info for name, info in self._declared.items() if name in arrays or name not in self._weights]
+            readers = {
+                name: label(node) for node in reversed(graph.node) for name in reads(node) if name in self._declared
+            }
+            types = input_types(taken, {**shapes, **{name: array.shape for name, array in arrays.items()}}, readers)
+            inputs = {name: Input(name, type) for name, type in types.items()}
+            scope = Scope({**self._weights, **inputs}, opsets_of(self._proto.opset_import))
+            Importer(functions_of(self._proto), self._storage, folder).run(graph.node, scope)
+            whole = TensorGraph(inputs.values(), {name: scope.result(name) for name in self.outputs})
+        if folder.bound:
+            outputs = whole.replaced({x: ix.constant(array, x.type.dtype) for x, array in folder.bound.items()}).outputs
+            whole = TensorGraph([x for x in whole.inputs if x not in folder.bound], outputs)
+        return Bound(whole, {x.key: array for x, array in folder.bound.items()})

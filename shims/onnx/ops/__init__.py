@@ -1,0 +1,36 @@
+"""The converters, by op type. An op that has none is expanded, if the standard spells it in other ops."""
+
+from collections.abc import Mapping
+
+from shims.onnx.call import Converter
+from shims.onnx.ops import (
+    control,
+    elementwise,
+    indexing,
+    layers,
+    quantized,
+    recurrent,
+    reductions,
+    sampling,
+    shapes,
+    signals,
+    windows,
+)
+
+_FAMILIES = control, elementwise, indexing, layers, quantized, recurrent, reductions, sampling, shapes, signals, windows
+
+CONVERTERS: Mapping[str, Converter] = {name: each for family in _FAMILIES for name, each in family.TABLE.items()}
+
+_REASONS = {
+    "the shape of its result depends on computed data": "NonMaxSuppression Unique ImageDecoder",
+    "a graph has no source of random numbers": (
+        "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+    ),
+    "sequences are not supported, only tensors": (
+        "ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength "
+        "SequenceMap SplitToSequence"
+    ),
+    "optional values are not supported, only tensors": "Optional OptionalGetElement OptionalHasElement",
+    "strings are not supported": "RegexFullMatch StringConcat StringNormalizer StringSplit",
+}
+REFUSED: Mapping[str, str] = {name: why for why, names in _REASONS.items() for name in names.split()}

@@ -1,0 +1,74 @@
+"""Branches and loops, which are decided and unrolled when the graph is imported."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+
+from numerics.dtypes import DType
+from registry import idioms as ix
+from registry.node import Value
+from shims.onnx.call import Body, Call, Converter, require
+
+MOST_STEPS = 4096
+
+
+def require_steps(steps: int) -> None:
+    require(steps <= MOST_STEPS, f"it would be unrolled to more than {MOST_STEPS:,} steps")
+
+
+def if_(node: Call, condition: Value, *, then_branch: Body, else_branch: Body) -> Sequence[Value]:
+    return (then_branch if node.integer(condition, "condition") else else_branch)([])
+
+
+def loop(node: Call, trips: Value | None, condition: Value | None, *carried: Value, body: Body) -> Sequence[Value]:
+    """Without a condition to start from, the one that the body gives is ignored."""
+    most = None if trips is None else node.integer(trips, "trip count")
+    if condition is None:
+        require_steps(MOST_STEPS + 1 if most is None else most)
+    state, steps = list(carried), []
+    for step in count() if most is None else range(most):
+        if condition is not None and not node.integer(condition, "condition"):
+            break
+        require_steps(step + 1)
+        going, *results = body([ix.full((), step, DType.I64), ix.full((), True, DType.BOOL), *state])
+        condition, state = None if condition is None else going, results[: len(state)]
+        steps.append(results[len(state) :])
+    require(steps or len(node.outputs) <= len(state), "it takes no step, so what it gathers has no shape")
+    return [*state, *(ix.stack(pieces, 0) for pieces in zip(*steps, strict=True))]
+
+
+def scan(
+    *inputs: Value,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> Sequence[Value]:
+    require(1 <= num_scan_inputs <= len(inputs), f"it cannot scan {num_scan_inputs} of {len(inputs)} inputs")
+    state, columns = list(inputs[:-num_scan_inputs]), []
+    for number, x in enumerate(inputs[-num_scan_inputs:]):
+        axis = ix.axis_of(x, _nth(scan_input_axes, number))
+        require_steps(length := ix.dims(x)[axis])
+        columns.append(
+            [ix.select(x, axis, at) for at in range(length)][:: -1 if _nth(scan_input_directions, number) else 1]
+        )
+    require(len(set(map(len, columns))) == 1, "the inputs that it scans differ in length")
+    require(columns[0], "it takes no step, so what it gathers has no shape")
+    steps = []
+    for row in zip(*columns, strict=True):
+        results = list(body([*state, *row]))
+        state = results[: len(state)]
+        steps.append(results[len(state) :])
+    gathered = (
+        ix.stack(pieces[:: -1 if _nth(scan_output_directions, number) else 1], _nth(scan_output_axes, number))
+        for number, pieces in enumerate(zip(*steps, strict=True))
+    )
+    return [*state, *gathered]
+
+
+def _nth(listed: Sequence[int], number: int) -> int:
+    return listed[number] if listed else 0
+
+
+TABLE: Mapping[str, Converter] = {"If": if_, "Loop": loop, "Scan": scan}

@@ -1,0 +1,123 @@
+"""Arithmetic, logic, functions of one value, and casts."""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+
+from numerics.dtypes import DType
+from registry import idioms as ix
+from registry import ops
+from registry.node import Value
+from registry.ops.composite import Activation
+from shims.onnx.call import Call, Converter, Flag, chosen, require
+from shims.onnx.tensors import dtype_of
+
+
+def cast_to(x: Value, dtype: DType, saturate: Flag = 1) -> Value:
+    if dtype is DType.E4M3 and saturate and x.type.dtype is not dtype:
+        x = ix.clamp(x if x.type.dtype.is_float else ix.cast(x, DType.F32), -dtype.largest, dtype.largest)
+    return ix.cast(x, dtype)
+
+
+def cast(x: Value, *, to: int, saturate: Flag = 1, round_mode: str = "up") -> Value:
+    """`round_mode` bears only on a type that we lack."""
+    return cast_to(x, dtype_of(to), saturate)
+
+
+def cast_like(x: Value, like: Value, *, saturate: Flag = 1, round_mode: str = "up") -> Value:
+    return cast_to(x, like.type.dtype, saturate)
+
+
+def dropout(
+    node: Call, x: Value, ratio: Value | float = 0.5, training: Value | None = None, *, seed: int = 0
+) -> tuple[Value, Value]:
+    if training is not None and node.known(training, "training mode"):
+        nothing = isinstance(ratio, Value) and not node.known(ratio, "ratio")
+        require(nothing, "in training mode it needs random numbers, of which a graph has no source")
+    return x, ix.full(ix.dims(x), True, DType.BOOL)
+
+
+def gelu(x: Value, *, approximate: str) -> Value:
+    kinds: Mapping[str, Activation] = {"none": "gelu", "tanh": "gelu_tanh"}
+    return ops.Activate(x, chosen("approximation", approximate, kinds))
+
+
+def shift(x: Value, by: Value, *, direction: str) -> Value:
+    return chosen("direction", direction, {"LEFT": ix.shift_left, "RIGHT": ix.shift_right})(x, by)
+
+
+def _variadic(combine: Callable[[Value, Value], Value]) -> Converter:
+    return lambda *values: reduce(combine, values)
+
+
+TABLE: Mapping[str, Converter] = {
+    "Abs": ops.Abs,
+    "Acos": ix.acos,
+    "Acosh": ix.acosh,
+    "Add": ops.Add,
+    "And": ops.And,
+    "Asin": ix.asin,
+    "Asinh": ix.asinh,
+    "Atan": ix.atan,
+    "Atanh": ix.atanh,
+    "BitShift": shift,
+    "BitwiseAnd": ops.And,
+    "BitwiseNot": ops.Not,
+    "BitwiseOr": ops.Or,
+    "BitwiseXor": ix.xor,
+    "Cast": cast,
+    "CastLike": cast_like,
+    "Ceil": ix.ceil,
+    "Celu": ix.celu,
+    "Clip": ix.clamp,
+    "Cos": ops.Cos,
+    "Cosh": ix.cosh,
+    "Div": ops.Div,
+    "Dropout": dropout,
+    "Elu": ix.elu,
+    "Equal": ix.equal,
+    "Erf": ops.Erf,
+    "Exp": ops.Exp,
+    "Expm1": ix.expm1,
+    "Floor": ix.floor,
+    "Gelu": gelu,
+    "Greater": ix.greater,
+    "GreaterOrEqual": ix.greater_equal,
+    "HardSigmoid": ix.hardsigmoid,
+    "HardSwish": ix.hardswish,
+    "Identity": lambda x: x,
+    "IsInf": lambda x, *, detect_positive, detect_negative: ix.isinf(x, bool(detect_positive), bool(detect_negative)),
+    "IsNaN": ix.isnan,
+    "LeakyRelu": lambda x, *, alpha: ix.leaky_relu(x, alpha),
+    "Less": ix.less,
+    "LessOrEqual": ix.less_equal,
+    "Log": ops.Log,
+    "Log1p": ix.log1p,
+    "Max": _variadic(ix.maximum),
+    "Mean": lambda *values: reduce(ops.Add, values) / len(values),
+    "Min": _variadic(ix.minimum),
+    "Mish": ix.mish,
+    "Mod": lambda a, b, *, fmod: ix.fmod(a, b) if fmod else ix.mod(a, b),
+    "Mul": ops.Mul,
+    "Neg": ops.Neg,
+    "Not": ops.Not,
+    "Or": ops.Or,
+    "PRelu": ix.leaky_relu,
+    "Pow": ix.power,
+    "Reciprocal": ix.reciprocal,
+    "Relu": ix.relu,
+    "Round": ix.rint,
+    "Selu": ix.selu,
+    "Sigmoid": ops.Sigmoid,
+    "Sign": ix.sign,
+    "Sin": ops.Sin,
+    "Sinh": ix.sinh,
+    "Softplus": ix.softplus,
+    "Softsign": ix.softsign,
+    "Sqrt": ops.Sqrt,
+    "Sub": ops.Sub,
+    "Sum": _variadic(ops.Add),
+    "Tan": ix.tan,
+    "Tanh": ops.Tanh,
+    "Where": ix.where,
+    "Xor": ix.xor,
+}

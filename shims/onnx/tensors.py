@@ -1,0 +1,89 @@
+"""ONNX's element types and stored tensors, as ours."""
+
+from collections.abc import Mapping
+from math import prod
+from pathlib import Path
+
+from onnx import TensorProto, numpy_helper
+
+from numerics.dtypes import DType
+from numerics.tensor import Tensor, stored_as
+from shims.checkpoints.files import Source
+from shims.onnx.errors import OnnxError, blaming
+from shims.onnx.wire import Span
+
+DTYPES: Mapping[int, DType] = {
+    TensorProto.BOOL: DType.BOOL,
+    TensorProto.INT8: DType.I8,
+    TensorProto.UINT8: DType.U8,
+    TensorProto.INT16: DType.I16,
+    TensorProto.INT32: DType.I32,
+    TensorProto.INT64: DType.I64,
+    TensorProto.FLOAT8E4M3FN: DType.E4M3,
+    TensorProto.BFLOAT16: DType.BF16,
+    TensorProto.FLOAT16: DType.F16,
+    TensorProto.FLOAT: DType.F32,
+    TensorProto.DOUBLE: DType.F64,
+}
+
+
+def dtype_of(code: int) -> DType:
+    if code not in DTYPES:
+        name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
+        raise OnnxError(f"the element type {name} is not supported. Supported: {', '.join(DTYPES.values())}.")
+    return DTYPES[code]
+
+
+def code_of(dtype: DType) -> int:
+    return next(code for code, ours in DTYPES.items() if ours is dtype)
+
+
+class Storage:
+    """Gives lazy handles on a model's tensors, whether they lie in memory, in its file or beside it."""
+
+    def __init__(self, source: Source | None = None) -> None:
+        self._source = source
+        self._beside: dict[Path, Source] = {}
+
+    def tensor(self, proto: TensorProto, span: Span | None = None) -> Tensor:
+        """`span` is where its bytes lie in the model's own file, if they were left there."""
+        with blaming(f"tensor {proto.name!r}" if proto.name else "its tensor"):
+            shape, dtype = tuple(proto.dims), dtype_of(proto.data_type)
+            if min(shape, default=0) < 0:
+                raise OnnxError(f"its shape {list(shape)} has a negative size")
+            needed = prod(shape) * dtype.itemsize
+            if proto.data_location == TensorProto.EXTERNAL:
+                entries = {entry.key: entry.value for entry in proto.external_data}
+                source, start = self._external(entries.get("location", "")), int(entries.get("offset", 0))
+                length = int(entries.get("length", needed))
+            elif span and self._source:
+                source, start, length = self._source, span[0], span[1] - span[0]
+            else:
+                return _in_memory(proto, dtype)
+            if length != needed or start < 0:
+                raise OnnxError(f"it is given {length:,} bytes at offset {start:,}, but needs {needed:,}")
+            return source.tensor(proto.name, shape, stored_as(dtype), start)
+
+    def _external(self, location: str) -> Source:
+        if self._source is None:
+            raise OnnxError(f"its data lies in {location!r}. Load the model by its path, so that this can be found.")
+        model = self._source.path
+        path = (model.parent / location.replace("\\", "/")).resolve()
+        inside = path.is_relative_to(model.parent.resolve())
+        # A hub's cache keeps links in the model's folder, which all lead to one other folder.
+        linked_alike = path.parent == model.resolve().parent and (model.parent / location).is_symlink()
+        if Path(location).is_absolute() or ".." in Path(location).parts or not (inside or linked_alike):
+            raise OnnxError(f"its data lies in {location!r}, outside the model's folder. Move it there.")
+        if path not in self._beside:
+            self._beside[path] = Source(path)
+        return self._beside[path]
+
+
+def _in_memory(proto: TensorProto, dtype: DType) -> Tensor:
+    try:
+        array = numpy_helper.to_array(proto)
+    except ValueError as error:
+        raise OnnxError(f"its data does not fit {dtype}{list(proto.dims)}: {error}") from None
+    if dtype in (DType.F16, DType.BF16):  # `Tensor.of` would take these for ways of storing f32
+        return Tensor.computed(array.shape, dtype, lambda: array)
+    return Tensor.of(array)
