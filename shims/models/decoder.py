@@ -79,6 +79,10 @@ class Decoder:
                 each.load()
             self._loaded = True
 
+    def every_plan(self) -> list[Plan]:
+        """For tools: `plans`, and those that are made when a batch or all the logits are first asked for."""
+        return [*self.plans.values(), *([self._every_row, self._batch] if "wide" in self.plans else [])]
+
     def reset(self) -> None:
         """Forget the tokens fed so far."""
         with self._lock:
