@@ -27,6 +27,7 @@ from registry.rules.rule import Rewrite, rule
 from registry.types import Dim, GraphError, Rows, TensorType
 from shims.chips.lane import GemvForm, Knobs, LaneShim, Latent, Q8MatKind
 from shims.chips.reference import ReferenceShim
+from shims.custom import CustomOp, c_function, find_op, load_ops
 from shims.models import Decoder, Model, Statistics, load
 from shims.planner.plan import Plan, plan
 from shims.planner.record import Decision, PlanError
@@ -129,6 +130,7 @@ __all__ = [
     "Count",
     "CubeKnobs",
     "CubeShim",
+    "CustomOp",
     "DType",
     "Decision",
     "Decoder",
@@ -188,10 +190,13 @@ __all__ = [
     "WeightFormat",
     "WhyReport",
     "assume",
+    "c_function",
     "check",
     "chip_table",
     "conform",
+    "find_op",
     "load",
+    "load_ops",
     "new",
     "ops",
     "plan",

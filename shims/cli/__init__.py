@@ -12,6 +12,7 @@ import typer
 from numerics.errors import ShimsError
 from registry.text import printable
 from shims.cli.progress import on_stderr
+from shims.custom import define_ops
 
 COMMANDS = ("run", "plan", "why", "check", "conform", "profile", "tune", "warm", "cache", "chips", "new")
 
@@ -39,8 +40,14 @@ def _shims(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
+    ops: Annotated[
+        list[str] | None,
+        typer.Option("--ops", metavar="SOURCE", help="Define custom ops: a YAML file, a Python file or a module."),
+    ] = None,
 ) -> None:
     """Plan tensor graphs and language models for a chip, and run them."""
+    for source in ops or ():
+        define_ops(source)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -16,6 +16,9 @@ def conform(
     parts: Annotated[
         list[str] | None, Option("--class", metavar="CLASS", help="Only this class, or coverage, or rules. Repeatable.")
     ] = None,
+    ops: Annotated[
+        list[str] | None, Option("--op", metavar="NAME", help="Only this custom op, as namespace::name. Repeatable.")
+    ] = None,
     source: Annotated[
         str | None, Option("--from", metavar="MODEL", help="Take the cases from a model, or from module:function.")
     ] = None,
@@ -45,6 +48,7 @@ def conform(
     report = tool.conform(
         options.chosen_chip(chip, knob, knobs),
         parts=parts or None,
+        ops=ops or (),
         seed=seed or 0,
         source=None if source is None else resolve(source, weights, rows, context),
         replay=replay or (),

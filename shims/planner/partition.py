@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from registry.graph import TensorGraph
 from registry.node import Node, Place, State, Value, named, walk
-from registry.ops import Op, as_op
+from registry.ops import Custom, Op, as_op
 from registry.ops.composite import Decomposable
 from shims.planner.chip import Chip, Objection
 from shims.planner.islands import move_islands
@@ -82,8 +82,9 @@ def decomposed(op: Decomposable) -> dict[Value, Value]:
 
 
 def _explained(chip: Chip, op: Op, objection: Objection) -> str:
-    base = not isinstance(op, Decomposable) and chip.supports(op.cls) == Decompose()
-    return objection.why + ", but a base class has no parts" * base
+    if isinstance(op, Decomposable) or chip.supports(op.cls) != Decompose():
+        return objection.why
+    return f"{objection.why}, but {op.mnemonic if isinstance(op, Custom) else 'a base class'} has no parts"
 
 
 def _obstacle(chip: Chip, op: Op, g: TensorGraph) -> str | None:

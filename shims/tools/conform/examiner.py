@@ -15,7 +15,7 @@ from registry.emulation import emulate
 from registry.graph import TensorGraph
 from registry.meaning import constant_values
 from registry.node import Constant, Node
-from registry.ops import Op, Quantize, is_view
+from registry.ops import Custom, Op, Quantize, is_view
 from registry.ops.composite import Decomposable
 from registry.text import call_text
 from shims.planner.aliasing import make_safe
@@ -126,9 +126,9 @@ class Examiner:
         """A part may be past a limit of the chip's. It may not be of a class that the chip lacks altogether."""
         chip, op = self._chip, case.graph.ops[-1]
         if case.part != "rules" and chip.supports(op.cls) == Decompose():
-            if not isinstance(op, Decomposable):
+            if not isinstance(op, Decomposable | Custom):
                 raise Broken("decomposition", f"{op.cls.name} is a base class, which has no parts")
-            for refusal in error.refusals:
+            for refusal in error.refusals if isinstance(op, Decomposable) else ():
                 if chip.supports(refusal.op.cls) != Native():
                     lacking = f"its parts need {refusal.op.cls.name}, which the chip lacks ({refusal.why})"
                     raise Broken("decomposition", f"{lacking}. Take that class, or refuse {op.cls.name}")

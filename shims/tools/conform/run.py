@@ -11,6 +11,7 @@ from numerics.errors import ShimsError, unknown, whole
 from registry.classes import ClassId
 from registry.graph import TensorGraph
 from shims import progress
+from shims.custom import CustomOp, find_op
 from shims.models.model import Model
 from shims.models.subject import GraphSubject, ModelSubject, Subject
 from shims.planner.chip import Chip, as_names
@@ -56,6 +57,7 @@ def conform(
     shim: Shim,
     *,
     parts: Iterable[str] | None = None,
+    ops: Iterable[CustomOp | str] = (),
     seed: int = 0,
     source: Model | TensorGraph | Subject | None = None,
     replay: Iterable[File] = (),
@@ -74,9 +76,12 @@ def conform(
     `parts` names classes, `"coverage"` or `"rules"`; by default, all. The cases are generated from `seed`, or taken
     from `source`, or read from the files in `replay`. Each part has at most `max_cases`, each cut to `max_elements`
     a tensor and given `timeout` seconds. The first failure of each kind is shrunk, and written to the folder `save`.
+    `ops` are the custom ops to test, in place of all that are defined or installed and of the other parts.
     With a `baseline`, only what is worse than in that file fails.
     """
     require_single(shim, TOOL)
+    customs = [op if isinstance(op, CustomOp) else find_op(op) for op in ([ops] if isinstance(ops, str) else ops)]
+    parts = [ClassId.CUSTOM] if customs and parts is None else parts
     chip, chosen, seed = Chip(shim, held), _chosen(parts), whole("seed", seed, least=0)
     max_cases = None if max_cases is None else whole("max_cases", max_cases, least=1)
     max_elements = None if max_elements is None else whole("max_elements", max_elements, least=1)
@@ -101,9 +106,8 @@ def conform(
         typecheck.require_mypy()
     if "coverage" in chosen:
         _cover(chip, ledger, mypy)
-    cases_of = _supply(
-        chip, saved or (None if source is None else harvest(_subject(source), chip, seed)), seed, max_cases
-    )
+    given = saved or (None if source is None else harvest(_subject(source), chip, seed))
+    cases_of = Suite(chip, seed, max_cases, customs).cases if given is None else _supply(given, max_cases)
     if isinstance(shim, Linked):
         import_module("shims.runtime.table")  # and with it numba, once and not in each worker
     if "rules" in chosen:
@@ -149,9 +153,7 @@ def _subject(source: Model | TensorGraph | Subject) -> Subject:
     raise ShimsError(f"cases are taken from a Model or a TensorGraph, not from a {type(source).__name__}")
 
 
-def _supply(chip: Chip, given: Iterable[Case] | None, seed: int, most: int | None) -> Callable[[Part], list[Case]]:
-    if given is None:
-        return Suite(chip, seed, most).cases
+def _supply(given: Iterable[Case], most: int | None) -> Callable[[Part], list[Case]]:
     cases = list(given)
     return lambda part: [case for case in cases if case.part == part][:most]
 
