@@ -1,6 +1,6 @@
 """chip-shims: will my model run on this chip, if not why, how far will its numbers drift, and how fast is it?
 
-`__all__` here and in `shims.vector` is the whole public surface.
+`__all__` here and in `shims.vector`, `shims.onnx` and `shims.torch` is the whole public surface.
 """
 
 from shims import _shadow  # noqa: F401  # first, to explain a failure of the imports below
@@ -53,6 +53,7 @@ from shims.protocol import (
     Rates,
     Refuse,
     Region,
+    Relocatable,
     Shim,
     Site,
     Support,
@@ -171,6 +172,7 @@ __all__ = [
     "ReferenceShim",
     "Refuse",
     "Region",
+    "Relocatable",
     "Rewrite",
     "Rows",
     "RunError",

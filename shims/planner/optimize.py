@@ -1,6 +1,7 @@
 """Stage 3: run the rule table, then insert the quantizes, transfers and layout changes that are needed."""
 
 from collections import Counter
+from dataclasses import replace
 
 from numerics.quant import QuantFormat
 from registry.graph import TensorGraph
@@ -35,8 +36,9 @@ def run_rules(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorG
             # A refusal stands in every round, and is recorded in the first.
             seen: Counter[Decision] = Counter()
             for decision in sweep.decisions:
-                seen[decision] += 1
-                if decision.outcome == "fired" or seen[decision] > standing[decision]:
+                site = replace(decision, op="") if decision.source else decision  # its text changes with its operands
+                seen[site] += 1
+                if decision.outcome == "fired" or seen[site] > standing[site]:
                     record.append(decision)
             standing |= seen
             if sweep.replacements:
