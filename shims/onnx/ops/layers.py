@@ -74,9 +74,10 @@ def group_norm(
 
 def local_response_norm(x: Value, *, size: int, alpha: float, beta: float, bias: float) -> Value:
     n, channels, *_ = shape = ix.dims(x)
-    squares = ix.reshape(x * x, (n, 1, channels, -1))
+    wide = ix.widened(x)
+    squares = ix.reshape(wide * wide, (n, 1, channels, -1))
     sums = ix.reshape(ix.sum_pool(squares, (size, 1), pads=[((size - 1) // 2, size // 2), (0, 0)]), shape)
-    return x / ix.power(sums * (alpha / size) + bias, beta)
+    return ix.cast(wide / ix.power(sums * (alpha / size) + bias, beta), x.type.dtype)
 
 
 def attention(

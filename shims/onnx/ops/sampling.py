@@ -87,7 +87,7 @@ def _coordinates(mode: str, size: int, count: int, factor: float, start: float, 
     """Where in the input each of `count` outputs lies."""
     at, length = np.arange(count, dtype=np.float64), size * factor
     centred = (at + 0.5) / factor - 0.5
-    spread = at * (size - 1) / (length - 1) if length > 1 else at * 0
+    spread = at * (size - 1) / (count - 1) if count > 1 else at * 0
     modes = {
         "half_pixel": centred,
         "half_pixel_symmetric": centred + size / 2 * (1 - count / length),

@@ -16,6 +16,7 @@ LONGEST = 4096
 def dft(
     node: Call, x: Value, length: Value | None = None, axis: Value | int | None = None, *, inverse: Flag, onesided: Flag
 ) -> Value:
+    require(onesided or not inverse, "the inverse is supported only for real signals, with onesided=1")
     along = ix.axis_of(x, -2 if axis is None else node.integer(axis, "axis"))
     given = ix.dims(x)[along]
     usual = 2 * (given - 1) if inverse and onesided else given
@@ -38,17 +39,17 @@ def stft(
 def _transformed(x: Value, size: int, inverse: bool, onesided: bool) -> Value:
     """Along the axis before the last, which is cut or filled with zeros to suit `size`."""
     require(0 < size <= LONGEST, f"its length is {size:,}, not from 1 to {LONGEST:,}")
-    half, from_half = size // 2 + 1, inverse and onesided
-    x = ix.sliced(x, -2, 0, half if from_half else size)
+    half = size // 2 + 1
+    x = ix.sliced(x, -2, 0, half if inverse else size)
     *batch, given, parts = ix.dims(x)
     require(parts in (1, 2), f"the last axis of {x.type} must hold real numbers or pairs")
-    count, kept = half if onesided and not inverse else size, 1 if from_half else 2
+    count, kept = half if onesided and not inverse else size, 1 if inverse else 2
 
     def table() -> Array:
         turns = np.outer(np.arange(count), np.arange(given)) % size / size
-        factors = np.exp(2j * np.pi * turns) / size if inverse else np.exp(-2j * np.pi * turns)
-        if from_half:  # each frequency but the first and the middle one also stands for its mirror image
-            factors = factors * np.where(2 * np.arange(given) % size, 2, 1)
+        factors = np.exp(-2j * np.pi * turns)
+        if inverse:  # each frequency but the first and the middle one also stands for its mirror image
+            factors = factors.conj() * np.where(2 * np.arange(given) % size, 2, 1) / size
         blocks = np.array([[factors.real, -factors.imag], [factors.imag, factors.real]])
         return blocks[:kept, :parts].transpose(2, 0, 3, 1)
 

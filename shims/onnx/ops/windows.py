@@ -84,7 +84,11 @@ def _pooling(x: Value, *, kernel_shape: Sequence[int], auto_pad: str, ceil_mode:
 
 
 def average_pool(x: Value, *, count_include_pad: Flag, **window: Any) -> Value:
-    return ix.avg_pool(x, count_include_pad=bool(count_include_pad), **_pooling(x, **window))
+    """Where a window hangs over the end and no `pads` are stated, ONNX counts the overhang as padding."""
+    how = _pooling(x, **window)
+    if count_include_pad and "pads" not in window:
+        return ix.sum_pool(x, **how) / prod(how["size"])
+    return ix.avg_pool(x, count_include_pad=bool(count_include_pad), **how)
 
 
 def lp_pool(x: Value, *, p: int, **window: Any) -> Value:
