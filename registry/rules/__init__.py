@@ -1,7 +1,14 @@
 """The rules that every chip shares, in the order in which they are tried."""
 
 from registry.rules.attention import decode_attention, prefill_attention, rotate_write
-from registry.rules.products import bias_epilogue, gated_product, gated_quant, merge_products, residual_epilogue
+from registry.rules.products import (
+    bias_epilogue,
+    gated_product,
+    gated_quant,
+    merge_products,
+    product_chain,
+    residual_epilogue,
+)
 from registry.rules.rows import add_norm, elementwise_chain, last_row, norm_quant
 from registry.rules.rule import Rule
 
@@ -15,6 +22,7 @@ SHARED: tuple[Rule, ...] = (
     rotate_write,
     decode_attention,
     prefill_attention,
+    product_chain,
     elementwise_chain,
     norm_quant,
     gated_quant,

@@ -1,9 +1,25 @@
 """Rules that fuse work into and between matrix products."""
 
+from typing import cast
+
 from registry.classes import ClassId
 from registry.graph import TensorGraph
 from registry.node import Constant, Node, Value
-from registry.ops import Activate, Add, GatedLinear, Linear, LinearEpilogue, MergedLinear, Mul, Op, Quantize
+from registry.ops import (
+    Activate,
+    Add,
+    ChainedProduct,
+    Conv,
+    GatedLinear,
+    IntLinear,
+    Linear,
+    LinearEpilogue,
+    MergedLinear,
+    Mul,
+    Op,
+    Quantize,
+)
+from registry.rules.rows import chain_to
 from registry.rules.rule import Rewrite, rule, users_before
 
 MOST_MERGED = 6
@@ -50,6 +66,30 @@ def residual_epilogue(op: Op, g: TensorGraph) -> Rewrite:
         if (found := _biased(product)) and product is not residual and product.type.shape == residual.type.shape:
             return LinearEpilogue(*found, residual)
     return None
+
+
+@rule(ClassId.PRODUCT_CHAIN)
+def product_chain(op: Op, g: TensorGraph) -> Rewrite:
+    """f(g(product(x, weight)), ...) before the product leaves the chip's accumulators"""
+    members, inputs = chain_to(op, g)
+    products = [
+        x
+        for x in inputs
+        if isinstance(x, Linear | LinearEpilogue | IntLinear | Conv)
+        and x.type.shape == op.type.shape
+        and not g.leaves(x)
+        and all(user in members for user in g.users(x))
+    ]
+    if not products:
+        return None
+    last = max(products, key=g.position.__getitem__)
+    x, weight, *terms = last.operands
+    window = last.window if isinstance(last, Conv) else None
+    bare = ChainedProduct.product_of(x, weight, window)
+    start = sum(terms, start=cast(Value, bare))
+    results = TensorGraph.between(inputs, [op]).applied([start if value is last else value for value in inputs])
+    extras = tuple(dict.fromkeys(value for value in (*terms, *inputs) if value is not last))
+    return ChainedProduct(x, weight, window, extras, TensorGraph.between((bare, *extras), results))
 
 
 @rule(ClassId.MERGED_PRODUCT)

@@ -74,12 +74,15 @@ def norm_quant(op: Op, g: TensorGraph) -> Rewrite:
 @rule(ClassId.ELEMENTWISE_CHAIN)
 def elementwise_chain(op: Op, g: TensorGraph) -> Rewrite:
     """f(g(x), h(y), ...) in one pass over memory"""
+    members, inputs = chain_to(op, g)
+    return Chain(inputs, TensorGraph.between(inputs, [op])) if len(members) > 1 else None
+
+
+def chain_to(op: Op, g: TensorGraph) -> tuple[list[Node], tuple[Value, ...]]:
+    """The elementwise ops of its shape that serve this one alone, itself among them, and the values that they read."""
 
     def admits(node: Node) -> bool:
         return isinstance(node, Elementwise | Activate) and node.type.shape == op.type.shape
 
     members = cone(op, g, admits, LONGEST_CHAIN) if admits(op) else []
-    if len(members) < 2:
-        return None
-    inputs = tuple(dict.fromkeys(x for member in members for x in member.operands if x not in members))
-    return Chain(inputs, TensorGraph.between(inputs, [op]))
+    return members, tuple(dict.fromkeys(x for member in members for x in member.operands if x not in members))

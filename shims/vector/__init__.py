@@ -59,7 +59,7 @@ from shims.vector.memory import (
     store_some,
     view,
 )
-from shims.vector.tiles import totals_by_lane, transposed
+from shims.vector.tiles import load_at, side_by_side, spread_at, totals_by_lane, transposed
 from shims.vector.values import BF16, BOOL, E4M3, F16, F32, I8, I16, I32, I64, LANES, ONE, U8, Known, Number, Ptr, Vec
 
 __all__ = [
@@ -101,6 +101,7 @@ __all__ = [
     "lane_numbers",
     "largest",
     "load",
+    "load_at",
     "load_rows",
     "load_some",
     "log",
@@ -118,9 +119,11 @@ __all__ = [
     "rint",
     "routine",
     "shuffle",
+    "side_by_side",
     "sigmoid",
     "sin",
     "spread",
+    "spread_at",
     "sqrt",
     "stack",
     "store",

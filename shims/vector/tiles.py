@@ -1,7 +1,8 @@
 """Moving values between the rows and the lanes of a vector."""
 
-from shims.vector.emit import pick, rows_of
+from shims.vector.emit import WORD, broadcast, pick, rows_of
 from shims.vector.frontend import Emit, Numba, primitive
+from shims.vector.memory import _load, _shape, _word
 from shims.vector.values import VectorType
 
 
@@ -45,3 +46,46 @@ def totals_by_lane(x: Numba) -> tuple[Numba, Emit]:
         return type.joined(b, rows)
 
     return type, emit
+
+
+def _listed(b: Numba, p: Numba, offsets: Numba, rows: int) -> list[Numba]:
+    return [b.gep(p, [b.load(b.gep(offsets, [WORD(row)]))]) for row in range(rows)]
+
+
+@primitive
+def load_at(p: Numba, offsets: Numba, count: Numba, rows: Numba, lanes: Numba = None) -> tuple[Numba, Emit]:
+    """load_at(p, offsets, count, rows, lanes=LANES): row r is `load_some(p + offsets[r], count)`. Offsets are i64."""
+    shape = _shape(p, lanes, rows)
+
+    def emit(b: Numba, start: Numba, table: Numba, n: Numba, *_: Numba) -> Numba:
+        return _load(b, p.element, shape, _listed(b, start, table, shape.rows), _word(b, n, count))
+
+    return shape, emit
+
+
+@primitive
+def spread_at(p: Numba, offsets: Numba, rows: Numba, lanes: Numba) -> tuple[Numba, Emit]:
+    """spread_at(p, offsets, rows, lanes): every lane of row r is p[offsets[r]]. Offsets are i64."""
+    shape = _shape(p, lanes, rows)
+
+    def emit(b: Numba, start: Numba, table: Numba, *_: Numba) -> Numba:
+        starts = _listed(b, start, table, shape.rows)
+        return shape.joined(b, [broadcast(b, at, p.element, shape.lanes) for at in starts])
+
+    return shape, emit
+
+
+@primitive
+def side_by_side(x: Numba) -> tuple[Numba, Emit]:
+    """One row with the lanes of all the rows, whose number is a power of two."""
+    if x.rows & x.rows - 1:
+        raise TypeError("needs a power of two of rows")
+    shape = VectorType(x.element, x.lanes * x.rows)
+
+    def emit(b: Numba, value: Numba) -> Numba:
+        rows = rows_of(b, value, x, x)
+        while len(rows) > 1:
+            rows = [pick(b, range(2 * p.type.count), p, q) for p, q in zip(rows[::2], rows[1::2], strict=True)]
+        return shape.joined(b, rows)
+
+    return shape, emit

@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING, assert_never
 
 from registry.classes import ClassId
-from registry.ops import Op
+from registry.ops import Chain, ChainedProduct, Custom, MaskedAttention, Op
 from shims.chips.lane import limits
-from shims.chips.lane.forms import GemvForm, Latent, NamedLaunch
+from shims.chips.lane.cpu.loops import as_matrix
+from shims.chips.lane.forms import GEMV_ROWS, GemvForm, Latent, NamedLaunch, form_of
 from shims.chips.lane.knobs import Knobs
 from shims.protocol import Launch, Link
 from shims.runtime.machine import l2_bytes
@@ -15,6 +16,17 @@ if TYPE_CHECKING:
     from shims.chips.lane.shim import LaneShim
 
 ROW_GROUP = 16
+CUSTOM_KERNELS = ("lane", "cpu")
+"""Those of a custom op's kernels that it runs, best first."""
+
+
+def _masked(op: Op) -> str | None:
+    assert isinstance(op, MaskedAttention)
+    if (width := max(op.queries.type.capacity[3], op.type.capacity[3])) > limits.WIDEST_TILED_HEAD:
+        return f"head width {width} is more than {limits.WIDEST_TILED_HEAD}"
+    if op.mask is not None and op.mask.type.shape[3] != op.keys.type.shape[1]:
+        return "its mask needs an entry for each slot"
+    return None
 
 
 class CpuAnswers:
@@ -32,7 +44,7 @@ class CpuAnswers:
                 ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
                 | ClassId.SCATTER | ClassId.ACTIVATION | ClassId.RMS_NORM | ClassId.ROTATION | ClassId.ATTENTION
                 | ClassId.LAYER_NORM | ClassId.ADD_NORM | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
-                | ClassId.TOP_K
+                | ClassId.TOP_K | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.INTEGER_PRODUCT
             ):  # fmt: skip
                 why = None
             case ClassId.EXPERT_PRODUCT:
@@ -53,15 +65,28 @@ class CpuAnswers:
                 why = limits.latent_heads(op)
             case ClassId.EXPANDED_ATTENTION:
                 why = limits.latent_heads(op) or limits.tiled(op)
-            case ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT:
-                why = "it has no kernel for it"
+            case ClassId.MASKED_ATTENTION:
+                why = _masked(op)
             case ClassId.PRODUCT_CHAIN:
-                why = "it has no kernel for it"
+                why = self._chained(op)
             case ClassId.CUSTOM:
-                why = "it has no kernel for it"
+                assert isinstance(op, Custom)
+                why = op.refusal(*CUSTOM_KERNELS)
             case _:
                 assert_never(cls)
         return limits.dtypes(op) or why
+
+    def in_registers(self, form: GemvForm) -> bool:
+        """Whether a product by packed weights takes the dense kernel, whose tile fills the registers."""
+        return not form.format.quantized and form.rows > GEMV_ROWS and not self.batch
+
+    def _chained(self, op: Op) -> str | None:
+        assert isinstance(op, ChainedProduct)
+        if (form := form_of(op.product())) and not self.in_registers(form):
+            return f"only float weights by more than {GEMV_ROWS} rows of one sequence take a chain"
+        if any(as_matrix(extra.type, op.type) is None for extra in op.extras):
+            return "an operand of the chain varies along some of the leading axes and not others"
+        return limits.dtypes(Chain((op.product(), *op.extras), op.body))
 
     def link(self, lane: "LaneShim") -> Link:
         from shims.chips.lane.cpu.link import CpuLink  # this loads numba

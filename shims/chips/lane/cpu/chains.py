@@ -1,5 +1,6 @@
 """Writes routines for graphs of elementwise ops. Their source holds only names and numbers of ours."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, assert_never, cast
@@ -12,6 +13,7 @@ from registry.ops.composite import Activation
 from registry.types import TensorType
 from shims import vector
 from shims.chips.lane.cpu.kernels.strided import offset
+from shims.vector.values import lane_dtype
 
 
 def line_routine(body: TensorGraph, steps: Sequence[int]) -> vector.Routine:
@@ -24,8 +26,33 @@ def line_routine(body: TensorGraph, steps: Sequence[int]) -> vector.Routine:
         loads.append(f"x{n} = " + {0: f"spread(p{n})", 1: f"load_some(p{n} + at, last - at)"}.get(step, strided))
     statements, result = _statements(body.inputs, *body.outputs.values())
     loop = [*loads, *statements, f"store_some(p{len(steps)} + at, {result}, last - at)"]
-    lines = [*setup, "for at in range(first, last, LANES):", *(f"    {line}" for line in loop)]
+    lines = [*setup, "for at in range(first, last, LANES):", *_indented(loop)]
     return _routine("line(arrays, shape, index, first, last)", tuple(lines))
+
+
+def finish_routine(body: TensorGraph, steps: Sequence[tuple[int, int]]) -> vector.Routine:
+    """An epilogue for some rows and columns. The body's inputs are the sums, then arrays that have these steps by row
+    and by column. The last array is the output. Sums lie in the dtype of their lanes, `stride` words from row to row.
+    """
+    once: list[str] = []
+    each = [f"x0 = load(view(sums + r * stride, {lane_dtype(body.inputs[0].type.dtype).name}) + at)"]
+    for n, (pitch, step) in enumerate(steps):
+        start = f"arrays[{n}][0]" + f" + (row + r) * arrays[{n}][1]" * bool(pitch)
+        load = f"load_some({start} + column + at, count - at)" if step else f"spread({start})"
+        (each if pitch else once).append(f"x{n + 1} = {load}")
+        if pitch and step:
+            each.append(f"prefetch({start} + rows * arrays[{n}][1] + column + at)")
+    statements, result = _statements(body.inputs, *body.outputs.values())
+    out = "out = arrays[-1][0] + (row + r) * arrays[-1][1] + column + at"
+    each += [*statements, out, "prefetch(out + rows * arrays[-1][1])", f"store_some(out, {result}, count - at)"]
+    lines = ["for at in range(0, count, LANES):", *_indented([*once, "for r in range(rows):", *_indented(each)])]
+    return _routine("finish(sums, stride, arrays, row, rows, column, count)", tuple(lines))
+
+
+def constant_routine(value: float, dtype: DType) -> vector.Routine:
+    """Gives so many rows of one value."""
+    number = f"{float(value)!r}" if dtype.is_float else f"{int(value)}"
+    return _routine("constant(rows)", (f"return zeros({lane_dtype(dtype).name}, rows) + {number}",))
 
 
 @cache
@@ -33,6 +60,10 @@ def activation_routine(kind: Activation) -> vector.Routine:
     x = Input("x", TensorType((), DType.F32))
     statements, result = _statements([x], ops.Activate(x, kind))
     return _routine(f"{kind}(x0)", (*statements, f"return {result}"))
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def _statements(inputs: Sequence[Value], output: Value) -> tuple[list[str], str]:
@@ -91,6 +122,7 @@ _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "less": "<", "equal"
 def _routine(head: str, lines: tuple[str, ...]) -> vector.Routine:
     scope: dict[str, Any] = {name: getattr(vector, name) for name in vector.__all__} | {
         "offset": offset,
+        "inf": math.inf,
         "__name__": __name__,
     }
     exec("\n    ".join([f"def {head}:", *lines]), scope)

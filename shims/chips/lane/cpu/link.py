@@ -15,13 +15,17 @@ from registry.ops.latent import LatentAttending
 from registry.types import TensorType
 from shims.chips.lane.cpu import (
     lower_attention,
+    lower_dense,
     lower_general,
     lower_latent,
+    lower_masked,
     lower_mixture,
     lower_products,
     lower_recurrent,
     lower_rows,
+    lower_windows,
 )
+from shims.chips.lane.cpu.answers import CUSTOM_KERNELS, CpuAnswers
 from shims.chips.lane.cpu.layouts import Interleaved, Words
 from shims.chips.lane.forms import GEMV_ROWS, GemvForm, form_of, stored_format, weights_of
 from shims.chips.lane.shim import LaneShim
@@ -37,7 +41,7 @@ LARGE_TABLE = 1 << 22
 class CpuLink(HostLink):
     def __init__(self, lane: LaneShim) -> None:
         super().__init__(lane.knobs.threads)
-        self.lane = lane
+        self.lane, self._answers = lane, CpuAnswers(lane.knobs, lane.batch)
         self.target = target(lane.knobs.isa)
 
     def lowers(self, cls: ClassId) -> bool:
@@ -51,6 +55,10 @@ class CpuLink(HostLink):
         if isinstance(consumer, LatentAttending) and operand in lower_latent.WEIGHTS:
             return lower_latent.packing(consumer, operand)
         value = consumer.operands[operand]
+        if isinstance(consumer, ops.ChainedProduct) and operand == 1:
+            consumer = consumer.product()
+        if isinstance(consumer, ops.Conv | ops.IntLinear) and operand == 1:
+            return lower_dense.packing(consumer, self.target)
         form = form_of(consumer) if 1 <= operand <= len(weights_of(consumer)) else None
         format = stored_format(value) if isinstance(consumer, ops.Gather) and operand == 0 else None
         if format and (format is not WeightFormat.F32 or value.type.size >= LARGE_TABLE):
@@ -63,6 +71,12 @@ class CpuLink(HostLink):
         return Interleaved(n, k, form.format, lanes, prod(stack))
 
     def scratch(self, op: Op) -> int:
+        if isinstance(op, ops.ChainedProduct):
+            op = op.product()
+        if isinstance(op, ops.Conv | ops.Pool):
+            return lower_windows.scratch(op)
+        if isinstance(op, ops.IntLinear):
+            return lower_dense.scratch(op)
         if isinstance(op, LatentAttending):
             return lower_latent.scratch(op, self.lane.batch)
         if isinstance(op, ops.ExpertLinear):
@@ -72,6 +86,8 @@ class CpuLink(HostLink):
     def lower(self, op: Op, at: Site) -> Sequence[Launch]:
         if not any(type.size for type in op.types) and not op.indices():
             return []
+        if isinstance(op, ops.Custom):
+            return op.launches(at, *CUSTOM_KERNELS)
         return [replace(launch, target=self.target) for launch in self._launches(op, at)]
 
     def _schedule(self, form: GemvForm, quantized: bool) -> lower_products.Schedule:
@@ -79,7 +95,7 @@ class CpuLink(HostLink):
             return "tile"
         return "batch" if self.lane.batch and form.rows > GEMV_ROWS else "gemv"
 
-    def _launches(self, op: Op, at: Site) -> list[KernelLaunch]:
+    def _launches(self, op: ops.Base | ops.Composite | ops.Recurrent | ops.Fused, at: Site) -> list[KernelLaunch]:
         if isinstance(op, ops.Elementwise | ops.Activate | ops.Chain):
             return lower_general.elementwise(op, at)
         if isinstance(op, ops.Move):
@@ -88,16 +104,20 @@ class CpuLink(HostLink):
             case ops.Reduce():
                 return lower_general.reduce(op, at)
             case ops.Linear() | ops.LinearEpilogue() | ops.MergedLinear() | ops.GatedLinear():
-                if (form := form_of(op)) is None:
-                    return lower_general.matmul(op, at)
+                if (form := form_of(op)) is None or self._answers.in_registers(form):
+                    return lower_dense.product(op, at, self.target)
                 return lower_products.product(op, at, form, self._schedule(form, quantized=bool(op.x.type.quant)))
             case ops.ExpertLinear():
                 form = cast(GemvForm, form_of(op))
                 return lower_mixture.product(op, at, self._schedule(form, quantized=bool(op.x.type.quant)))
             case ops.TopK():
                 return lower_mixture.top_k(op, at)
-            case ops.MatMul():
-                return lower_general.matmul(op, at)
+            case ops.MatMul() | ops.IntLinear() | ops.Conv() | ops.ChainedProduct():
+                return lower_dense.product(op, at, self.target)
+            case ops.Pool():
+                return lower_windows.pool(op, at)
+            case ops.MaskedAttention():
+                return lower_masked.attention(op, at, self.target)
             case ops.Gather():
                 return lower_products.gather(op, at)
             case ops.Scatter():
@@ -124,7 +144,5 @@ class CpuLink(HostLink):
                 return lower_latent.absorbed(op, at, self.lane.batch)
             case ops.ExpandedAttention():
                 return lower_latent.expanded(op, at, self.lane)
-            case ops.Conv() | ops.Pool() | ops.MaskedAttention() | ops.IntLinear() | ops.ChainedProduct():
-                raise ShimsError(f"the lane has no kernel for {op.mnemonic}")
             case _:
                 assert_never(op)

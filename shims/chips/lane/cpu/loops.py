@@ -38,6 +38,16 @@ def strides(type: TensorType, rank: int | None = None) -> list[int]:
     return [0] * ((rank or len(own)) - len(own)) + own
 
 
+def as_matrix(type: TensorType, whole: TensorType) -> tuple[int, int] | None:
+    """Its strides by row and by column, broadcast to `whole` with all leading axes as one; `None` if they vary."""
+    *steps, step = strides(type, len(whole.shape))
+    rows = strides(TensorType(whole.shape[:-1], whole.dtype))
+    for pitch in 0, (type.capacity or (1,))[-1]:
+        if steps == [pitch * stride for stride in rows]:
+            return pitch, step
+    return None
+
+
 @dataclass(frozen=True)
 class Loops:
     """Nested loops, outermost first, and each array's stride in each."""

@@ -1,7 +1,6 @@
 """Launches for the ops that work on tensors of any rank."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import assert_never
 
 from registry import ops
@@ -33,6 +32,11 @@ def _pointwise(label: str, type: TensorType, body: TensorGraph, arrays: Sequence
     return KernelLaunch(strided.pointwise, arguments, parts, label=label)
 
 
+def copy(type: TensorType, source: Strided, out: Strided) -> KernelLaunch:
+    element = Input("x", TensorType((), type.dtype))
+    return _pointwise("copy", type, TensorGraph([element], {"x": element}), [source, out])
+
+
 def elementwise(op: ops.Elementwise | ops.Activate | ops.Chain, at: Site) -> list[KernelLaunch]:
     inputs = tuple(dict.fromkeys(op.operands))
     body = TensorGraph.between(inputs, op.parts() if isinstance(op, ops.Chain) else [op])
@@ -48,26 +52,24 @@ def move(op: ops.Move, at: Site) -> list[KernelLaunch]:
     x, out = at.operands[0], at.results[0]
     steps, whole = strides(x.type), strides(op.type)
 
-    def copy(shape: Shape, source: Strided, offset: int = 0) -> KernelLaunch:
-        element = Input("x", TensorType((), op.type.dtype))
-        arrays = [source, (Pointer.to(out, offset), whole)]
-        return _pointwise("copy", TensorType(shape, op.type.dtype), TensorGraph([element], {"x": element}), arrays)
+    def part(shape: Shape, source: Strided, offset: int = 0) -> KernelLaunch:
+        return copy(TensorType(shape, op.type.dtype), source, (Pointer.to(out, offset), whole))
 
     match op:
         case ops.Copy() | ops.Relayout() | ops.Reshape():
-            return [copy(op.type.shape, (Pointer.to(x), whole))]
+            return [part(op.type.shape, (Pointer.to(x), whole))]
         case ops.Broadcast(_, shape):
-            return [copy(shape, (Pointer.to(x), strides(x.type, len(shape))))]
+            return [part(shape, (Pointer.to(x), strides(x.type, len(shape))))]
         case ops.Transpose(_, order):
-            return [copy(op.type.shape, (Pointer.to(x), [steps[axis] for axis in order]))]
+            return [part(op.type.shape, (Pointer.to(x), [steps[axis] for axis in order]))]
         case ops.Slice(_, axis, start, _, step):
             source = Pointer.to(x, start * steps[axis])
             steps[axis] *= step
-            return [copy(op.type.shape, (source, steps))]
+            return [part(op.type.shape, (source, steps))]
         case ops.Concat(_, axis):
             launches, start = [], 0
             for piece in at.operands:
-                launches.append(copy(piece.type.shape, (Pointer.to(piece), strides(piece.type)), start * whole[axis]))
+                launches.append(part(piece.type.shape, (Pointer.to(piece), strides(piece.type)), start * whole[axis]))
                 start += piece.type.capacity[axis]
             return launches
         case ops.LastRow():
@@ -95,26 +97,3 @@ def reduce(op: ops.Reduce, at: Site) -> list[KernelLaunch]:
         "conclude": strided.divided if op.kind == "mean" else strided.as_is,
     }
     return [KernelLaunch(strided.reduce, arguments, parts)]
-
-
-def matmul(op: ops.Op, at: Site) -> list[KernelLaunch]:
-    a, b = at.operands
-    rank = len(op.type.shape)
-    batch = [*strides(b.type, rank)[:-2], 0] if isinstance(op, ops.MatMul) else [0] * (rank - 1)
-    loops = Loops.over(op.type.shape[:-1], strides(a.type, rank)[:-1], batch, strides(op.type)[:-1]).padded()
-    parts = chunks(op.type.size * a.type.capacity[-1], prod(op.type.capacity[:-1]))
-    arguments: Arguments = {
-        "chunks": parts,
-        "shape": loops.shape,
-        "a": a,
-        "a_strides": loops.strides[0],
-        "b": b,
-        "b_strides": loops.strides[1],
-        "out": at.results[0],
-        "out_strides": loops.strides[2],
-        "k": a.type.shape[-1],
-        "n": op.type.shape[-1],
-        "pitch": b.type.capacity[-1],
-        "line": strided.by_columns if isinstance(op, ops.MatMul) else strided.by_rows,
-    }
-    return [KernelLaunch(strided.matmul, arguments, parts)]

@@ -3,23 +3,18 @@
 from typing import TypeAlias
 
 from shims.vector import (
-    F32,
     LANES,
     Known,
     Ptr,
     Routine,
     Vec,
-    fma,
     gather,
     lane_numbers,
     load_some,
     routine,
     shuffle,
-    spread,
     store_some,
-    total,
     where,
-    zeros,
 )
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -115,46 +110,3 @@ def reduce(
         result = combine(result, shuffle(result, BY_4))
         result = combine(result, shuffle(result, BY_2))
         store_some(out + offset(index, shape, out_strides), conclude(combine(result, shuffle(result, BY_1)), count), 1)
-
-
-@routine
-def matmul(
-    chunk: int,
-    chunks: int,
-    shape: Sizes,
-    a: Ptr,
-    a_strides: Sizes,
-    b: Ptr,
-    b_strides: Sizes,
-    out: Ptr,
-    out_strides: Sizes,
-    k: int,
-    n: int,
-    pitch: int,
-    line: Routine,
-) -> None:
-    """Products by a matrix that is not packed. `shape` counts the rows of a; a row of b is `pitch` long."""
-    first, stop = share(chunk, chunks, elements(shape))
-    for row in range(first, stop):
-        x, matrix = a + offset(row, shape, a_strides), b + offset(row, shape, b_strides)
-        line(x, matrix, pitch, k, n, out + offset(row, shape, out_strides))
-
-
-@routine
-def by_columns(x: Ptr, b: Ptr, pitch: int, k: int, n: int, out: Ptr) -> None:
-    """x by b[k, n]"""
-    for column in range(0, n, LANES):
-        sums = zeros(F32)
-        for term in range(k):
-            sums = fma(spread(x + term), load_some(b + term * pitch + column, n - column), sums)
-        store_some(out + column, sums, n - column)
-
-
-@routine
-def by_rows(x: Ptr, b: Ptr, pitch: int, k: int, n: int, out: Ptr) -> None:
-    """x by b[n, k], transposed"""
-    for row in range(n):
-        sums = zeros(F32)
-        for at in range(0, k, LANES):
-            sums = fma(load_some(x + at, k - at), load_some(b + row * pitch + at, k - at), sums)
-        out[row] = total(sums)

@@ -1,0 +1,196 @@
+"""Attention with an additive mask. Slots go a block at a time, under a running largest score and sum of weights.
+
+An operand comes with its strides by batch, by row or slot, and by head. A mask's may be zero, and it may be null.
+"""
+
+import math
+from typing import TypeAlias
+
+from shims.chips.lane.cpu.kernels.dense import STRETCH, add_columns, by_rows
+from shims.chips.lane.cpu.kernels.indexing import copy
+from shims.chips.lane.cpu.kernels.rows import scores_at
+from shims.chips.lane.cpu.kernels.strided import share
+from shims.chips.lane.cpu.kernels.tiles import SQUARE, WIDEST, Tile, clear, list_evenly, panel_of_rows, tile_sums
+from shims.chips.lane.limits import WIDEST_TILED_HEAD
+from shims.vector import (
+    F32,
+    I64,
+    LANES,
+    Ptr,
+    Vec,
+    exp,
+    filled,
+    fma,
+    is_null,
+    lane_numbers,
+    largest,
+    load,
+    load_rows,
+    load_some,
+    routine,
+    stack,
+    store,
+    store_rows,
+    store_some,
+    total,
+    transposed,
+    where,
+    zeros,
+)
+
+Operand: TypeAlias = tuple[Ptr, int, int, int]
+
+SLOTS = 96
+"""In a block: a multiple of `LANES`, and of the rows of every tile."""
+HEAD = WIDEST_TILED_HEAD + LANES
+HEAD_ROOM, BLOCK_ROOM, SQUARE_ROOM = HEAD * WIDEST, SLOTS * WIDEST, LANES * LANES
+
+
+@routine
+def head_of(operand: Operand, sequence: int, row: int, head: int) -> Ptr:
+    return operand[0] + sequence * operand[1] + row * operand[2] + head * operand[3]
+
+
+@routine
+def origin(most: Vec) -> Vec:
+    """What to take from scores whose largest is `most`, so that hidden ones weigh nothing even if all are hidden."""
+    return where(most == -math.inf, 0, most)
+
+
+@routine
+def divisor(weight: Vec, safe: int) -> Vec:
+    return where(weight == 0, 1, weight) if safe else weight
+
+
+@routine
+def weigh(scores: Ptr, added: Ptr, masked: bool, scale: float, hidden: int, count: int, lanes: int, state: Ptr) -> None:
+    """Turns the scores of `LANES` queries into weights. The query in lane i sees no slot above i + `hidden`.
+
+    `state` has a row each for their largest scores, their sums of weights, and what earlier sums shrink by.
+    """
+    before = most = load(state)
+    for slot in range(count):
+        at = slot * lanes
+        score = fma(load(scores + at), scale, load(added + at)) if masked else load(scores + at) * scale
+        if slot > hidden:
+            score = where(lane_numbers() < slot - hidden, -math.inf, score)
+        store(scores + at, score)
+        most = where(score > most, score, most)
+    top, weight = origin(most), zeros(F32)
+    for at in range(0, count * lanes, lanes):
+        weights = exp(load(scores + at) - top)
+        store(scores + at, weights)
+        weight += weights
+    shrink = exp(before - top)
+    store(state, most)
+    store(state + WIDEST, fma(load(state + WIDEST), shrink, weight))
+    store(state + 2 * WIDEST, shrink)
+
+
+STATE = 3 * WIDEST
+
+
+@routine
+def tiled_attention(
+    chunk: int,
+    chunks: int,
+    sizes: tuple[int, int, int, int, int, int, int],
+    queries: Operand,
+    keys: Operand,
+    values: Operand,
+    mask: Operand,
+    out: Operand,
+    scale: float,
+    causal: int,
+    safe: int,
+    tile: Tile,
+) -> None:
+    """A query to a lane, so that both products take their other operand where it lies, and no sum crosses lanes."""
+    batch, rows, slots, heads, sharing, width, value_width = sizes
+    high, lanes = tile[0], tile[1]
+    asked, mixed = stack(F32, HEAD_ROOM), stack(F32, HEAD_ROOM)
+    scores, added = stack(F32, BLOCK_ROOM), stack(F32, BLOCK_ROOM)
+    offsets, state, square = stack(I64, LANES), stack(F32, STATE), stack(F32, SQUARE_ROOM)
+    panels, masked = (rows + lanes - 1) // lanes, not is_null(mask[0])
+    first, stop = share(chunk, chunks, batch * heads * panels)
+    for unit in range(first, stop):
+        sequence, head, top = unit // panels // heads, unit // panels % heads, unit % panels * lanes
+        count = min(lanes, rows - top)
+        panel_of_rows(head_of(queries, sequence, top, head), queries[2], 0, count, 0, width, asked, tile)
+        clear(mixed, (value_width + high) * lanes)
+        for lane in range(0, lanes, LANES):
+            store(state + lane, filled(-math.inf))
+            store(state + WIDEST + lane, zeros(F32))
+        seen = min(slots, top + count) if causal else slots
+        for start in range(0, seen, SLOTS):
+            taken = min(SLOTS, seen - start)
+            for slot in range(0, taken, high):
+                list_evenly(offsets, high, taken - slot, keys[2])
+                key = head_of(keys, sequence, start + slot, head // sharing)
+                block = tile_sums(zeros(F32, high, lanes), key, offsets, 1, asked, 0, width, asked, 0, fma, tile)
+                store_rows(scores + slot * lanes, lanes, block, lanes)
+            if masked:
+                panel_of_rows(head_of(mask, sequence, top, head), mask[2], 0, count, start, taken, added, tile)
+            for lane in range(0, count, LANES):
+                hidden = top + lane - start if causal else SLOTS
+                weigh(scores + lane, added + lane, masked, scale, hidden, taken, lanes, state + lane)
+            for at in range(0, value_width, high):
+                list_evenly(offsets, high, value_width - at, 1)
+                value = head_of(values, sequence, start, head // sharing) + at
+                block = load_rows(mixed + at * lanes, lanes, lanes, high, lanes) * load(state + 2 * WIDEST, lanes)
+                block = tile_sums(block, value, offsets, values[2], scores, 0, taken, scores, 0, fma, tile)
+                store_rows(mixed + at * lanes, lanes, block, lanes)
+        for lane in range(0, count, LANES):
+            inverse = 1 / divisor(load(state + WIDEST + lane), safe)
+            for at in range(0, value_width, LANES):
+                columns = load_rows(mixed + at * lanes + lane, lanes, LANES, SQUARE) * inverse
+                store_rows(square, LANES, transposed(columns), LANES)
+                for row in range(min(LANES, count - lane)):
+                    result = head_of(out, sequence, top + lane + row, head) + at
+                    store_some(result, load(square + row * LANES), value_width - at)
+
+
+@routine
+def thin_attention(
+    chunk: int,
+    chunks: int,
+    sizes: tuple[int, int, int, int, int, int, int],
+    queries: Operand,
+    keys: Operand,
+    values: Operand,
+    mask: Operand,
+    out: Operand,
+    scale: float,
+    causal: int,
+    safe: int,
+) -> None:
+    """One query at a time, for so few that most lanes of a tile would be idle."""
+    batch, rows, slots, heads, sharing, width, value_width = sizes
+    scores, mixed = stack(F32, SLOTS), stack(F32, HEAD)
+    first, stop = share(chunk, chunks, batch * heads * rows)
+    for unit in range(first, stop):
+        sequence, head, row = unit // rows // heads, unit // rows % heads, unit % rows
+        query, added = head_of(queries, sequence, row, head), head_of(mask, sequence, row, head)
+        most, weight, seen = filled(-math.inf), zeros(F32), min(slots, row + 1) if causal else slots
+        clear(mixed, value_width + -value_width % STRETCH)
+        for start in range(0, seen, SLOTS):
+            taken, before = min(SLOTS, seen - start), most
+            by_rows(query, head_of(keys, sequence, 0, head // sharing), keys[2], width, start, taken, scores)
+            for at in range(0, taken, LANES):
+                score = load(scores + at) * scale
+                store(scores + at, score if is_null(mask[0]) else score + load_some(added + start + at, taken - at))
+                score = scores_at(scores + at, taken - at)
+                most = where(score > most, score, most)
+            most = filled(largest(most))
+            shrink = exp(before - origin(most))
+            weight *= shrink
+            for at in range(0, taken, LANES):
+                weights = exp(scores_at(scores + at, taken - at) - origin(most))
+                store(scores + at, weights)
+                weight += weights
+            for at in range(0, value_width, LANES):
+                store(mixed + at, load(mixed + at) * shrink)
+            add_columns(scores, head_of(values, sequence, start, head // sharing), values[2], taken, value_width, mixed)
+        for at in range(0, value_width, LANES):
+            store(mixed + at, load(mixed + at) / divisor(filled(total(weight)), safe))
+        copy(mixed, head_of(out, sequence, row, head), value_width)

@@ -1,0 +1,123 @@
+"""Padding, and the ops that slide a window over each channel alone: pooling and depthwise convolution."""
+
+from shims.chips.lane.cpu.kernels.dense import Arrays
+from shims.chips.lane.cpu.kernels.indexing import copy
+from shims.chips.lane.cpu.kernels.strided import Sizes, elements, offset, share
+from shims.chips.lane.cpu.kernels.tiles import list_rows
+from shims.target import Static
+from shims.vector import (
+    F32,
+    I64,
+    LANES,
+    ONE,
+    U8,
+    Ptr,
+    Routine,
+    Vec,
+    fma,
+    load_at,
+    load_some,
+    maximum,
+    reinterpret,
+    routine,
+    stack,
+    store_rows,
+    store_some,
+    view,
+)
+
+PLACES = 4
+"""Places of the window that go together."""
+TOGETHER = Static(PLACES)
+BAND = 16 * PLACES
+WORDS = 2 * LANES
+"""Room for a vector of any dtype."""
+ROOM = PLACES * WORDS
+
+
+@routine
+def fill(out: Ptr, count: int, filler: Vec) -> None:
+    for at in range(0, count, LANES):
+        store_some(out + at, filler, count - at)
+
+
+@routine
+def pad(
+    chunk: int,
+    chunks: int,
+    x: Ptr,
+    shape: Sizes,
+    width: int,
+    out: Ptr,
+    padded: Sizes,
+    padded_width: int,
+    before: Sizes,
+    margin: int,
+    filler: Routine,
+) -> None:
+    """`shape` counts the lines of x, and `padded` those of the result. x begins `before` lines and `margin` in."""
+    first, stop = share(chunk, chunks, elements(padded))
+    for line in range(first, stop):
+        rest, source, stride, inside = line, 0, width, True
+        for axis in range(len(shape) - 1, -1, -1):
+            place = rest % padded[axis] - before[axis]
+            inside &= 0 <= place < shape[axis]
+            rest, source, stride = rest // padded[axis], source + place * stride, stride * shape[axis]
+        start = out + line * padded_width
+        if inside:
+            fill(start, margin, filler(ONE))
+            copy(x + source, start + margin, width)
+            fill(start + margin + width, padded_width - margin - width, filler(ONE))
+        else:
+            fill(start, padded_width, filler(ONE))
+
+
+@routine
+def add_tap(sums: Vec, values: Vec, weights: Ptr, count: int) -> Vec:
+    return sums + values
+
+
+@routine
+def larger_tap(sums: Vec, values: Vec, weights: Ptr, count: int) -> Vec:
+    return maximum(sums, values)
+
+
+@routine
+def weigh_tap(sums: Vec, values: Vec, weights: Ptr, count: int) -> Vec:
+    return fma(values, load_some(weights, count), sums)
+
+
+@routine
+def slide(
+    chunk: int,
+    chunks: int,
+    x: Ptr,
+    shape: Sizes,
+    strides: Sizes,
+    channels: int,
+    lines: Sizes,
+    line_strides: Sizes,
+    taps: int,
+    gap: int,
+    weights: Ptr,
+    take: Routine,
+    nothing: Routine,
+    arrays: Arrays,
+    finish: Routine,
+) -> None:
+    """`shape` counts the window's places. It has `lines` of `taps`, `gap` apart. Weights lie as [tap, channel]."""
+    offsets, sums = stack(I64, BAND), stack(F32, ROOM)
+    first, stop = share(chunk, chunks, elements(shape))
+    for top in range(first, stop, BAND):
+        height = min(BAND, stop - top)
+        list_rows(offsets, BAND, top, height, shape, strides)
+        for row in range(0, height, PLACES):
+            for channel in range(0, channels, LANES):
+                count, block = min(LANES, channels - channel), nothing(TOGETHER)
+                for line in range(elements(lines)):
+                    source = x + offset(line, lines, line_strides) + channel
+                    for tap in range(taps):
+                        values = load_at(source + tap * gap, offsets + row, count, TOGETHER)
+                        block = take(block, values, weights + (line * taps + tap) * channels + channel, count)
+                store_rows(view(sums, U8), 4 * WORDS, reinterpret(block, U8), 4 * WORDS)
+                finish(sums, WORDS, arrays, top + row, min(PLACES, height - row), channel, count)

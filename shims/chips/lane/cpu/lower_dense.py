@@ -1,0 +1,226 @@
+"""Launches for dense products and convolutions."""
+
+from dataclasses import dataclass, replace
+from math import prod
+from typing import assert_never
+
+from numerics.dtypes import DType
+from registry import ops
+from registry.node import Constant
+from registry.types import Dim, TensorType, most
+from shims.chips.lane.cpu import lower_windows
+from shims.chips.lane.cpu.epilogues import Dense, Epilogue, Product, products_of
+from shims.chips.lane.cpu.kernels import dense, tiles
+from shims.chips.lane.cpu.layouts import Interleaved
+from shims.chips.lane.cpu.loops import Loops, chunks, count, strides
+from shims.chips.lane.cpu.lower_windows import Padding
+from shims.chips.lane.cpu.panels import WORD, Filters, Quads
+from shims.chips.lane.forms import GEMV_ROWS, stored_format
+from shims.planner.arena import aligned
+from shims.protocol import Buffer, Packing, Placed, Site
+from shims.runtime.launches import Arguments, KernelLaunch, Pointer
+from shims.runtime.layouts import Plain
+from shims.target import Static, Target
+from shims.vector import LANES, Routine, fma
+
+UNIT = 1 << 19
+"""Multiply-adds in a unit of work: a few microseconds, so that threads finish close together."""
+MOST_UNITS = 1024
+THIN_UNIT = 1 << 15
+"""Weights that a thin product reads in a unit."""
+ONCE, ALONE = Loops((), ((),)).padded(), Loops((), ((),) * 4).padded()
+UNKNOWN = Pointer(None, DType.BOOL)
+
+BYTE_PRODUCTS = {
+    (DType.U8, DType.I8): tiles.unsigned_by_signed,
+    (DType.I8, DType.U8): tiles.signed_by_unsigned,
+    (DType.I8, DType.I8): tiles.signed_by_signed,
+    (DType.U8, DType.U8): tiles.unsigned_by_unsigned,
+}
+
+
+def tile_of(target: Target, spare: int = 2) -> tuple[int, int]:
+    """Rows and lanes: as many sums as leave registers for a row of the panel, and some to spare.
+
+    More than 8 rows would run out of registers for their addresses.
+    """
+    lanes = max(LANES, 2 * target.register_lanes)
+    across = lanes // target.register_lanes
+    return max(1, min(8, (target.registers - across - spare) // across)), lanes
+
+
+def tile_argument(rows: int, lanes: int, group: int) -> tuple[Static, ...]:
+    piece = min(group, lanes)
+    return tuple(map(Static, (rows, lanes, group, piece, lanes // piece)))
+
+
+def packing(op: ops.Conv | ops.IntLinear, target: Target) -> Packing:
+    (n, *terms), (_, lanes) = op.weight.type.capacity, tile_of(target)
+    if isinstance(op, ops.IntLinear):
+        return Quads(n, prod(terms), lanes)
+    format = stored_format(op.weight, 1 + len(terms))
+    if format is None or format.quantized or lower_windows.is_depthwise(op):
+        return Plain.of(op.weight.type)
+    return Filters(Interleaved(n // op.groups, prod(terms), format, lanes, op.groups))
+
+
+def _whole_words(type: TensorType) -> Padding:
+    return Padding(type, [*[(0, 0)] * (len(type.shape) - 1), (0, -type.capacity[-1] % WORD)])
+
+
+def scratch(op: ops.IntLinear) -> int:
+    weight = 0 if isinstance(op.weight, Constant) else _whole_words(op.weight.type).scratch
+    return _whole_words(op.x.type).scratch + weight
+
+
+@dataclass(frozen=True)
+class _Weights:
+    pointer: Pointer
+    pitch: int
+    panel_of: Routine
+    group: int | None = None
+    """The rows that are packed together."""
+    small: Pointer = UNKNOWN
+
+    @staticmethod
+    def of(weight: Placed) -> "_Weights":
+        """Whose rows are outputs."""
+        layout = weight.layout.matrices if isinstance(weight.layout, Filters | Quads) else weight.layout
+        if not isinstance(layout, Interleaved):
+            return _Weights(Pointer.to(weight), prod(weight.type.capacity[1:]), tiles.panel_of_rows)
+        return _Weights(Pointer(weight.buffer, layout.dtype), layout.k, tiles.packed_panel, layout.lanes)
+
+
+@dataclass(frozen=True)
+class _Matrices:
+    """A product as `tiled_product` sees it."""
+
+    x: Pointer
+    rows: Loops
+    run: Dim
+    weights: _Weights
+    n: Dim
+    most_rows: int
+    runs: Loops = ONCE
+    batch: Loops = ALONE
+    most_matrices: int = 1
+    multiply: tuple[Routine, ...] = (fma,)  # type: ignore[assignment]
+
+    def tiled(self, label: str, tile: tuple[int, int], epilogue: Epilogue) -> KernelLaunch:
+        (high, lanes), k = tile, most(self.run) * prod(size.times for size in self.runs.shape)
+        bands = -(-self.most_rows // dense.BAND)
+        band = aligned(-(-self.most_rows // bands), high)
+        span = lanes * max(1, UNIT // max(1, band * k * lanes))
+        work = self.most_matrices * self.most_rows * most(self.n) * max(k, LANES)
+        parts = max(1, min(self.most_matrices * bands * -(-most(self.n) // span), 4 * work // UNIT, MOST_UNITS))
+        arguments: Arguments = {
+            **self._common(parts, span, epilogue),
+            "shape": self.rows.shape,
+            "strides": self.rows.strides[0],
+            "runs": self.runs.shape,
+            "run_strides": self.runs.strides[0],
+            "run": self.run,
+            "band": band,
+            "panel_of": self.weights.panel_of,
+            "multiply": self.multiply,
+            "small": self.weights.small,
+            "tile": tile_argument(high, lanes, self.weights.group or lanes),
+        }
+        return KernelLaunch(dense.tiled_product, arguments, parts, label=label)
+
+    def thin(self, epilogue: Epilogue) -> KernelLaunch:
+        n, k = most(self.n), max(1, most(self.run))
+        if self.weights.panel_of is tiles.panel_of_rows:
+            line, span = dense.by_rows, min(aligned(THIN_UNIT // k + 1, LANES), dense.SPAN)
+        else:
+            line, span = dense.by_columns, aligned(-(-n // aligned(-(-n // dense.SPAN), 2)), dense.STRETCH)
+        parts = chunks(self.most_matrices * n * k, self.most_matrices * -(-n // span))
+        sizes: Arguments = {"rows": self.rows.shape[-1], "stride": self.rows.strides[0][-1], "k": self.run}
+        arguments = self._common(parts, span, epilogue) | sizes | {"line": line}
+        return KernelLaunch(dense.thin_product, arguments, parts, label=f"thin[{line.__name__}]")
+
+    def _common(self, parts: int, span: int, epilogue: Epilogue) -> Arguments:
+        return epilogue.arguments() | {
+            "chunks": parts,
+            "batch": self.batch.shape,
+            "starts": self.batch.strides,
+            "x": self.x,
+            "weights": self.weights.pointer,
+            "pitch": self.weights.pitch,
+            "n": self.n,
+            "span": span,
+        }
+
+
+def product(op: Dense, at: Site, target: Target) -> list[KernelLaunch]:
+    products = (each for each in products_of(op, at) if each.op.type.size)
+    return [launch for each in products for launch in _launches(each, at.scratch, target)]
+
+
+def _launches(product: Product, room: Buffer, target: Target) -> list[KernelLaunch]:
+    op, x, weight, epilogue = product.op, product.x, product.weight, product.epilogue
+    match op:
+        case ops.Linear() | ops.MatMul():
+            matrices = _linear(x, weight) if isinstance(op, ops.Linear) else _batched(op, x, weight)
+            if matrices.weights.group is None and matrices.most_rows <= GEMV_ROWS:
+                return [matrices.thin(epilogue)]
+            form = matrices.weights.pointer.dtype if matrices.weights.group else "run-time"
+            return [matrices.tiled(f"dense[{form}]", tile_of(target), epilogue)]
+        case ops.IntLinear():
+            return _integer(x, weight, epilogue, room, target)
+        case ops.Conv() if lower_windows.is_depthwise(op):
+            return lower_windows.depthwise(op, x, weight, epilogue, room)
+        case ops.Conv():
+            launches, x = Padding.under(op).applied(x, 0, room)
+            return [*launches, _convolution(op, x, weight).tiled("convolve", tile_of(target), epilogue)]
+        case _:
+            assert_never(op)
+
+
+def _evenly(rows: tuple[Dim, ...], stride: int) -> Loops:
+    return Loops((count(rows),), ((stride,),)).padded()
+
+
+def _linear(x: Placed, weight: Placed) -> _Matrices:
+    (n, k), (*rows, stride) = weight.type.shape, x.type.capacity
+    return _Matrices(Pointer.to(x), _evenly(x.type.shape[:-1], stride), k, _Weights.of(weight), n, prod(rows))
+
+
+def _batched(op: ops.MatMul, a: Placed, b: Placed) -> _Matrices:
+    rank, (*batch, rows, n) = len(op.type.shape), op.type.capacity
+    starts = [strides(a.type, rank)[:-2], strides(b.type, rank)[:-2], [step // n for step in strides(op.type)[:-2]]]
+    loops = Loops.over(op.type.shape[:-2], *starts, [0] * len(batch)).padded()
+    lines, weights = (
+        _evenly(a.type.shape[-2:-1], a.type.capacity[-1]),
+        _Weights(Pointer.to(b), n, tiles.panel_of_columns),
+    )
+    matrices = _Matrices(Pointer.to(a), lines, a.type.shape[-1], weights, op.type.shape[-1], rows)
+    return replace(matrices, batch=loops, most_matrices=prod(batch))
+
+
+def _convolution(op: ops.Conv, x: Placed, weight: Placed) -> _Matrices:
+    """Each group is a matrix of the batch. Neighbouring taps are one run if nothing lies between their channels."""
+    weights, each, n = _Weights.of(weight), weight.type.capacity[-1], op.type.capacity[-1] // op.groups
+    runs, run, _ = Loops.over((*op.window.size, each), [*lower_windows.gaps(op, x.type), 1]).lines()
+    pitch = weights.pitch * (aligned(n, tiles.WIDEST) if weights.group else n)
+    groups = Loops.over((op.groups,), [each], [pitch], [0], [n]).padded()
+    rows = lower_windows.places(op, x.type)
+    return _Matrices(Pointer.to(x), rows, run.times, weights, n, prod(op.type.capacity[:-1]), runs, groups, op.groups)
+
+
+def _integer(x: Placed, weight: Placed, epilogue: Epilogue, room: Buffer, target: Target) -> list[KernelLaunch]:
+    padding, (n, k), signs = _whole_words(x.type), weight.type.capacity, (x.type.dtype, weight.type.dtype)
+    (launches, x), words, multiply = padding.applied(x, 0, room), -(-k // WORD), [BYTE_PRODUCTS[signs]]
+    if isinstance(weight.layout, Quads):
+        weights = _Weights.of(weight)
+        if signs == (DType.U8, DType.I8) and not target.unsigned_dots:
+            weights = replace(weights, small=Pointer(weight.buffer, DType.BOOL, weight.layout.matrices.nbytes))
+            multiply.append(tiles.unsigned_by_small)
+    else:
+        rest = room.part(padding.scratch, room.nbytes - padding.scratch)
+        more, weight = _whole_words(weight.type).applied(weight, 0, rest)
+        launches, weights = launches + more, _Weights(Pointer(weight.buffer, DType.F32), words, tiles.panel_of_rows)
+    rows, most_rows = _evenly(x.type.shape[:-1], words), prod(x.type.capacity[:-1])
+    matrices = _Matrices(Pointer(x.buffer, DType.F32), rows, words, weights, n, most_rows, multiply=tuple(multiply))
+    tile = tile_of(target, spare=2 if target.unsigned_dots and signs[0] is not signs[1] else 6)
+    return [*launches, matrices.tiled(f"dense[{signs[0]} by {signs[1]}]", tile, epilogue)]

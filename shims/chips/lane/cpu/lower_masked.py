@@ -1,0 +1,36 @@
+"""Launches for attention with an additive mask."""
+
+from registry import ops
+from shims.chips.lane.cpu.kernels import masked
+from shims.chips.lane.cpu.loops import chunks, strides
+from shims.chips.lane.cpu.lower_dense import tile_argument, tile_of
+from shims.chips.lane.forms import GEMV_ROWS
+from shims.protocol import Placed, Site
+from shims.runtime.launches import Argument, Arguments, KernelLaunch, Pointer
+from shims.target import Target
+
+
+def _operand(placed: Placed, order: tuple[int, int, int] = (0, 1, 2)) -> Argument:
+    return Pointer.to(placed), *(strides(placed.type)[axis] for axis in order)
+
+
+def attention(op: ops.MaskedAttention, at: Site, target: Target) -> list[KernelLaunch]:
+    (batch, rows, heads, value_width), (_, slots, groups, width) = op.type.capacity, op.keys.type.capacity
+    (high, lanes), thin = tile_of(target), rows <= GEMV_ROWS
+    units = batch * heads * (rows if thin else -(-rows // lanes))
+    parts = chunks(batch * heads * rows * slots * (width + value_width), units)
+    arguments: Arguments = {
+        "chunks": parts,
+        "sizes": (op.type.shape[0], rows, slots, heads, heads // groups, width, value_width),
+        "queries": _operand(at[op.queries]),
+        "keys": _operand(at[op.keys]),
+        "values": _operand(at[op.values]),
+        "mask": (Pointer(None, op.type.dtype), 0, 0, 0) if op.mask is None else _operand(at[op.mask], (0, 2, 1)),
+        "out": _operand(at.results[0]),
+        "scale": float(op.scale),
+        "causal": int(op.causal),
+        "safe": int((op.safe and op.mask is not None) or not slots),
+    }
+    if thin:
+        return [KernelLaunch(masked.thin_attention, arguments, parts)]
+    return [KernelLaunch(masked.tiled_attention, arguments | {"tile": tile_argument(high, lanes, lanes)}, parts)]

@@ -1,0 +1,123 @@
+"""Launches that pad, pool, and convolve each channel by itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+from registry import ops
+from registry.types import TensorType
+from shims.chips.lane.cpu.chains import constant_routine
+from shims.chips.lane.cpu.epilogues import Epilogue
+from shims.chips.lane.cpu.kernels import windows
+from shims.chips.lane.cpu.loops import Loops, chunks, count, strides
+from shims.chips.lane.cpu.lower_general import copy
+from shims.planner.arena import aligned
+from shims.protocol import Buffer, Placed, Site
+from shims.runtime.host import ALIGNMENT
+from shims.runtime.launches import Arguments, Count, KernelLaunch, Pointer
+from shims.runtime.layouts import Plain
+from shims.vector import Routine
+
+Pads = Sequence[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Padding:
+    """A value, and how much goes before and after it along each axis."""
+
+    inner: TensorType
+    pads: Pads
+
+    @staticmethod
+    def under(op: ops.Conv | ops.Pool) -> "Padding":
+        return Padding(op.x.type, [(0, 0), *op.window.pads, (0, 0)])
+
+    @property
+    def type(self) -> TensorType:
+        axes = zip(self.inner.shape, self.inner.capacity, map(sum, self.pads), strict=True)
+        return TensorType(tuple(size + more if more else dim for dim, size, more in axes), self.inner.dtype)
+
+    @property
+    def scratch(self) -> int:
+        return aligned(Plain.of(self.type).nbytes, ALIGNMENT) if self.type.shape != self.inner.shape else 0
+
+    def applied(self, x: Placed, filler: float, room: Buffer) -> tuple[list[KernelLaunch], Placed]:
+        """The launch that pads x into the room, and where the result lies. With no pads, x stays where it is."""
+        if not self.scratch:
+            return [], x
+        out = Placed(self.type, room.part(0, self.scratch), Plain.of(self.type))
+        last = max(axis for axis, pads in enumerate(self.pads) if any(pads))
+        inner, outer = self.inner.capacity, self.type.capacity
+        lines = [count(self.type.shape[:1]), *map(Count, outer[1:last])][:last]
+        spare, parts = max(3 - last, 0), chunks(self.type.size, prod(outer[:last]))
+        arguments: Arguments = {
+            "chunks": parts,
+            "x": x,
+            "shape": (1,) * spare + inner[:last],
+            "width": prod(inner[last:]),
+            "out": out,
+            "padded": (1,) * spare + tuple(lines),
+            "padded_width": prod(outer[last:]),
+            "before": (0,) * spare + tuple(before for before, _ in self.pads[:last]),
+            "margin": self.pads[last][0] * prod(inner[last + 1 :]),
+            "filler": constant_routine(filler, self.type.dtype),
+        }
+        return [KernelLaunch(windows.pad, arguments, parts)], out
+
+
+def places(op: ops.Conv | ops.Pool, x: TensorType) -> Loops:
+    """Where the window begins in the padded x, for each row of the result."""
+    steps = [step * stride for step, stride in zip(strides(x)[:-1], (1, *op.window.strides), strict=True)]
+    return Loops.over(op.type.shape[:-1], steps).padded()
+
+
+def gaps(op: ops.Conv | ops.Pool, x: TensorType) -> list[int]:
+    """Between the window's taps in the padded x, along each spatial axis."""
+    return [step * gap for step, gap in zip(strides(x)[1:-1], op.window.dilations, strict=True)]
+
+
+def is_depthwise(op: ops.Conv) -> bool:
+    return 1 < op.groups == op.x.type.capacity[-1] == op.type.capacity[-1]
+
+
+def scratch(op: ops.Conv | ops.Pool) -> int:
+    turned = isinstance(op, ops.Conv) and is_depthwise(op)
+    return Padding.under(op).scratch + (Plain.of(op.operands[1].type).nbytes if turned else 0)
+
+
+def pool(op: ops.Pool, at: Site) -> list[KernelLaunch]:
+    launches, x = Padding.under(op).applied(at[op.x], op.nothing, at.scratch)
+    take, epilogue = windows.larger_tap if op.kind == "max" else windows.add_tap, Epilogue.adding((), at.results[0])
+    return [*launches, _slide("pool", op, x, Pointer(None, op.type.dtype), take, op.nothing, epilogue)]
+
+
+def depthwise(op: ops.Conv, x: Placed, weight: Placed, epilogue: Epilogue, room: Buffer) -> list[KernelLaunch]:
+    """The weights are so few that each run turns them to [tap, channel]."""
+    padding, taps, channels = Padding.under(op), op.window.taps, op.groups
+    launches, x = padding.applied(x, 0, room)
+    turned = Pointer(room.part(padding.scratch, room.nbytes - padding.scratch), weight.type.dtype)
+    turn = copy(TensorType((taps, channels), turned.dtype), (Pointer.to(weight), [1, taps]), (turned, [channels, 1]))
+    return [*launches, turn, _slide("depthwise", op, x, turned, windows.weigh_tap, 0, epilogue)]
+
+
+def _slide(
+    label: str, op: ops.Conv | ops.Pool, x: Placed, weights: Pointer, take: Routine, nothing: float, epilogue: Epilogue
+) -> KernelLaunch:
+    rows, (*between, gap) = places(op, x.type), gaps(op, x.type)
+    lines = Loops.over(op.window.size[:-1], between).padded()
+    parts = chunks(op.type.size * op.window.taps, prod(op.type.capacity[:-1]))
+    arguments: Arguments = {
+        "chunks": parts,
+        "x": x,
+        "shape": rows.shape,
+        "strides": rows.strides[0],
+        "channels": op.type.capacity[-1],
+        "lines": lines.shape,
+        "line_strides": lines.strides[0],
+        "taps": op.window.size[-1],
+        "gap": gap,
+        "weights": weights,
+        "take": take,
+        "nothing": constant_routine(nothing, x.type.dtype),
+    }
+    return KernelLaunch(windows.slide, arguments | epilogue.arguments(), parts, label=label)
