@@ -13,7 +13,6 @@ from shims.planner.explain import size
 from shims.planner.plan import Plan, plan
 from shims.protocol import Packing, Shim
 from shims.runtime import packed, store
-from shims.runtime.cache import recording
 from shims.runtime.machine import cache_folder, cache_limit
 from shims.tools.cache import CacheReport, Holding
 
@@ -22,6 +21,8 @@ def warm(
     subject: Model | TensorGraph, shim: Shim, *, context: int | None = None, held: Iterable[str] = ()
 ) -> CacheReport:
     """Keep the kernels of every plan that serving may use, and the packed weights. Returns what they take."""
+    from shims.runtime.cache import recording  # this loads numba
+
     if isinstance(subject, Model):
         plans = subject.decoder(shim, context, held).every_plan()
     elif isinstance(subject, TensorGraph):
