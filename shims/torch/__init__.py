@@ -10,6 +10,7 @@ if find_spec("torch") is None:
     raise ShimsError('PyTorch is not installed. Install it with: pip install "chip-shims[torch]"')
 
 if TYPE_CHECKING:
+    from shims.torch.archive import load
     from shims.torch.compiling import backend
     from shims.torch.exporting import export
     from shims.torch.program import FallbackWarning
@@ -27,7 +28,8 @@ _MODULES = {
     "FallbackWarning": "program",
     "backend": "compiling",
     "export": "exporting",
+    "load": "archive",
     "plans": "segment",
 }
 
-__all__ = ["FallbackWarning", "backend", "export", "plans"]
+__all__ = ["FallbackWarning", "backend", "export", "load", "plans"]

@@ -96,4 +96,4 @@ def _is_operator(target: object) -> bool:
 
 def _attends(op: OpOverload) -> bool:
     """It is tagged as random for its dropout, which the CPU's kernel never takes."""
-    return "flash_attention_for_cpu" in op.name()
+    return "flash_attention_for_cpu" in str(op)

@@ -1,6 +1,7 @@
 """A module as a graph, by way of `torch.export`."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -47,13 +48,13 @@ def _decompositions() -> dict[Any, Any]:
 def _graph_of(program: ExportedProgram) -> TensorGraph:
     signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
     nodes = {node.name: node for node in program.graph.nodes}
-    weights, names = {}, {}
+    weights, names, constant = {}, {}, cache(constant_of)  # tied weights are one constant
     for spec in signature.input_specs:
         node = nodes[spec.arg.name]
         if spec.kind is InputKind.USER_INPUT:
             names[node] = node.name
         elif isinstance(held := tensors.get(spec.target or ""), torch.Tensor):
-            names[node], weights[node] = spec.target or "", held
+            names[node], weights[node] = spec.target or "", constant(held)
     results = list(zip(signature.output_specs, program.graph.output_node().args[0], strict=True))
     outputs = [node for spec, node in results if spec.kind is OutputKind.USER_OUTPUT]
     by_name = {name: node for node, name in names.items()}
@@ -74,7 +75,7 @@ def output_name(path: Sequence[str]) -> str:
 def assembled(
     graph: fx.Graph,
     names: Mapping[fx.Node, str],
-    weights: Mapping[fx.Node, torch.Tensor],
+    weights: Mapping[fx.Node, Value],
     outputs: Mapping[str, object],
     written: Mapping[fx.Node, fx.Node],
 ) -> TensorGraph:
@@ -85,10 +86,10 @@ def assembled(
     for node, name in names.items():
         traced = node.meta.get("val")
         if node in weights and node in written:
-            states[node] = State(name, type_of(weights[node]))
-            known[node] = ix.where(started, states[node], constant_of(weights[node].detach().clone()))
+            states[node] = State(name, weights[node].type)
+            known[node] = ix.where(started, states[node], weights[node])
         elif node in weights:
-            known[node] = constant_of(weights[node])
+            known[node] = weights[node]
         elif isinstance(traced, torch.Tensor):
             inputs.append(known.setdefault(node, Input(name, type_of(traced))))
         else:

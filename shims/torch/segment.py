@@ -69,7 +69,8 @@ class Segment:
         with self._lock:
             instance = self._instance(args)
             key = tuple([_signature(args[place]) for place in instance.fed])
-            planned, fed = instance.plans[key] = instance.plans.pop(key, None) or self._planned(instance, args)
+            found = instance.plans.pop(key) if key in instance.plans else self._planned(instance, args)
+            planned, fed = instance.plans[key] = found
         results = planned.run({self.inputs[place].name: as_array(args[place]) for place in fed})
         return list(map(_restored, [results[node.name] for node in self.outputs], self._back, self._dtypes))
 

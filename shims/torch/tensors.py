@@ -1,5 +1,6 @@
 """Torch's tensors and element types as ours, and back, without copies."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import numpy as np
@@ -41,6 +42,9 @@ _BITS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8}
 HALVES = (DType.F16, DType.BF16)
 
 
+address_of: Callable[[torch.Tensor], int] = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
+
+
 def dtype_of(dtype: torch.dtype) -> DType:
     if dtype not in _OURS:
         raise Unsupported(f"graphs have no {dtype}")
@@ -73,7 +77,7 @@ def peek(tensor: torch.Tensor) -> Array:
     size = tensor.element_size()
     interface = {
         "version": 3,
-        "data": (tensor.const_data_ptr(), True),
+        "data": (address_of(tensor), True),
         "shape": tuple(tensor.shape),
         "strides": tuple(stride * size for stride in tensor.stride()),
         "typestr": f"|V{size}",  # which NumPy never copies for alignment

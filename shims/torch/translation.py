@@ -70,7 +70,7 @@ def scope_of(node: fx.Node) -> str:
     """The path of the module that made the node, or else the node's own name."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     words = re.findall(r"\w+", re.sub(r"^[LG]\['\w+'\]|\b_(modules|orig_mod)\b", "", paths[-1] if paths else ""))
-    return ".".join(words) or node.name
+    return ".".join(words) or node.meta.get("custom", {}).get("scope") or node.name
 
 
 def is_arithmetic(node: fx.Node) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from numerics.dtypes import Array
-from shims.torch.tensors import peek
+from shims.torch.tensors import address_of, peek
 
 _is_sealed = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 WHOLE = 4096
@@ -58,7 +58,7 @@ class Watch:
         self._marked = self._mark(tensor)
 
     def _mark(self, tensor: torch.Tensor) -> object:
-        address, sample = tensor.const_data_ptr(), None
+        address, sample = address_of(tensor), None
         if self._sampled and address == self._sampled[0]:
             _, elements, places = self._sampled
             sample = (elements if places is None else elements.take(places)).tobytes()
@@ -70,14 +70,14 @@ def _sampled(tensor: torch.Tensor) -> tuple[int, Array, Array | None]:
     """Its address, its memory, and the places to look at: a diagonal that wraps around the shorter side."""
     data = tensor.detach()
     if data.numel() <= WHOLE:
-        return data.const_data_ptr(), peek(data), None
+        return address_of(data), peek(data), None
     sizes, strides = data.shape, data.stride()
     rows = sizes[0] if len(sizes) > 2 and sizes[0] > 1 else sizes[:-1].numel()
     width = data.numel() // rows
     steps = np.arange(max(rows, width))
     places = np.dot(strides, np.unravel_index(steps % rows * width + steps % width, sizes))
     span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return data.const_data_ptr(), peek(data.as_strided((span,), (1,))), np.sort(places)
+    return address_of(data), peek(data.as_strided((span,), (1,))), np.sort(places)
 
 
 def _digest(tensor: torch.Tensor) -> object:

@@ -165,8 +165,8 @@ def attention(
     if dropout:
         raise Unsupported("with dropout it draws random numbers")
     if len(ix.dims(queries)) == 2:
-        one_head = (ix.unsqueeze(x, 0) for x in (queries, keys, values))
-        return ix.squeeze(ix.attention(*one_head, mask, scale=scale, causal=causal), 0)
+        queries, keys, values = (ix.unsqueeze(x, 0) for x in (queries, keys, values))
+        return ix.squeeze(ix.attention(queries, keys, values, mask, scale=scale, causal=causal), 0)
     return ix.attention(queries, keys, values, mask, scale=scale, causal=causal)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
-from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from numerics.errors import ShimsError
 from registry import idioms as ix
@@ -90,10 +90,10 @@ class _Lowering(TorchDispatchMode):
         return False  # or the first op would import torch's compiler
 
     def tensors(self, tree: Any) -> Any:
-        return map_aggregate(tree, lambda x: self._stand_in(x) if isinstance(x, Node) else x)
+        return tree_map_only(Node, self._stand_in, tree)
 
     def values(self, tree: Any) -> Any:
-        return map_aggregate(tree, lambda x: self._value(x) if isinstance(x, torch.Tensor) else x)
+        return tree_map_only(torch.Tensor, self._value, tree)
 
     def __torch_dispatch__(self, op: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.inplace in op.tags and args[0] not in self._aliased:

@@ -29,7 +29,7 @@ def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
 
     def enter(entry: F) -> F:
         for op in ops:
-            overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+            overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op]
             TABLE.update((overload, entry) for overload in overloads if not overload._schema.is_mutable)
         return entry
 
@@ -39,7 +39,7 @@ def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
 def each(results: R, change: Callable[[Value], Value]) -> R:
     if isinstance(results, Node):
         return cast(R, change(results))
-    return cast(R, tuple(None if x is None else change(x) for x in results or ()))
+    return cast(R, tuple(x and change(x) for x in cast(Sequence[Value | None], results)))
 
 
 def in_f32(entry: Callable[P, R]) -> Callable[P, R]:

@@ -68,7 +68,7 @@ def _max_pool(
     dilations: Sequence[int],
     ceil_mode: bool,
 ) -> tuple[Value, Value]:
-    walk = window(rank, strides or size, padding, dilations) | {"ceil_mode": ceil_mode}
+    walk: Any = window(rank, strides or size, padding, dilations) | {"ceil_mode": ceil_mode}
     return ix.max_pool(x, spread(size, rank), **walk), ix.max_pool_indices(x, spread(size, rank), **walk)
 
 
@@ -82,7 +82,7 @@ def _avg_pool(
     count_include_pad: bool,
     divisor: int | None,
 ) -> Value:
-    walk = window(rank, strides or size, padding, [1]) | {"ceil_mode": ceil_mode}
+    walk: Any = window(rank, strides or size, padding, [1]) | {"ceil_mode": ceil_mode}
     if divisor is not None:
         return ix.sum_pool(x, spread(size, rank), **walk) / divisor
     return ix.avg_pool(x, spread(size, rank), count_include_pad=count_include_pad, **walk)

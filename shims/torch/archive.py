@@ -1,0 +1,205 @@
+"""A .pt2 file as a graph.
+
+`torch.export.load` runs code that a file holds: pickles, guards and compiled libraries. This reader takes only the
+list of calls and the raw weights.
+"""
+
+import json
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+from torch import fx
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.traceback import preserve_node_meta
+
+from numerics.dtypes import Array
+from numerics.errors import ShimsError, unknown
+from numerics.tensor import Tensor
+from registry.graph import TensorGraph
+from registry.node import Constant, Value
+from shims.torch import schema
+from shims.torch.aten.table import aten
+from shims.torch.exporting import assembled, output_name
+from shims.torch.replaying import replay
+from shims.torch.schema import DTYPES, case
+from shims.torch.tensors import dtype_of
+
+MOST_INFLATION = 100
+"""Torch stores members as they are. One that was compressed afterwards may grow this much, or up to `SMALL` bytes."""
+SMALL = 1 << 26
+
+_WEIGHTS = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
+
+
+def load(path: str | PathLike[str], shapes: Mapping[str, int | Sequence[int]] | None = None) -> TensorGraph:
+    """The graph of a file that `torch.export.save` wrote. Weights stay in the file until a plan first runs.
+
+    `shapes` gives whole shapes by input name, where the export left sizes dynamic. By default they are the example's.
+    """
+    with _blaming(Path(path)):
+        archive = _Archive(Path(path))
+        described = json.loads(archive.read("models/model.json"))
+        if (version := described["schema_version"]["major"]) != schema.MAJOR_VERSION:
+            raise ShimsError(f"its format has version {version!r:.20}, not {schema.MAJOR_VERSION}: export it again")
+        return _graph_of(schema.Program.model_validate(described), archive, shapes or {})
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ShimsError as error:
+        raise ShimsError(f"{path}: {error}") from None
+    except OSError as error:
+        raise ShimsError(f"{path}: {error.strerror or error}") from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise ShimsError(f"{path}: it is damaged at {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+    except Exception as error:  # a damaged archive raises errors of many kinds
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
+        raise ShimsError(f"{path}: it is damaged, or not a file that torch.export.save wrote ({cause})") from error
+
+
+class _Archive:
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        with zipfile.ZipFile(path) as file:
+            self._members = {info.filename.partition("/")[2]: info for info in file.infolist()}
+        if "models/model.json" not in self._members:
+            raise ShimsError("it holds no exported program. Write one with torch.export.save(torch.export.export(...))")
+        self._payloads = {
+            name: (f"data/{kind}/{payload.path_name}", payload)
+            for kind in ("weights", "constants")
+            for config in [self.read(f"data/{kind}/model_{kind}_config.json")]
+            for name, payload in schema.Payloads.model_validate_json(config).config.items()
+        }
+        self._constants: dict[object, Value] = {}
+
+    def read(self, name: str) -> bytes:
+        info = self._member(name)
+        with zipfile.ZipFile(self._path) as file:
+            if file.getinfo(info.filename).CRC != info.CRC:
+                raise ShimsError("it has changed since it was loaded")
+            return file.read(info.filename)
+
+    def weight(self, name: str) -> Value:
+        member, payload = self._payloads[name]
+        if payload.use_pickle or (meta := payload.tensor_meta) is None:
+            raise ShimsError(f"the weight {name!r} is a pickle, which could run any code. Export plain tensors only")
+        dtype, offset = dtype_of(DTYPES[meta.dtype]), meta.storage_offset.example
+        shape, strides = (tuple(size.example for size in sizes) for sizes in (meta.sizes, meta.strides))
+        last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if min(offset, *shape, *strides, 0) < 0 or (
+            all(shape) and last * dtype.itemsize >= self._member(member).file_size
+        ):
+            raise ShimsError(f"the weight {name!r} does not fit in the data that is stored for it")
+
+        def values() -> Array:
+            with _blaming(self._path):
+                steps = [stride * dtype.itemsize for stride in strides]
+                return np.ndarray(shape, dtype.numpy, self.read(member), offset * dtype.itemsize, steps)
+
+        constant = Constant(Tensor.computed(shape, dtype, values))
+        return self._constants.setdefault((member, dtype, shape, strides, offset), constant)
+
+    def _member(self, name: str) -> zipfile.ZipInfo:
+        if (info := self._members.get(name)) is None:
+            raise ShimsError(f"it lacks {name:.80}")
+        if info.file_size > max(SMALL, MOST_INFLATION * info.compress_size):
+            raise ShimsError(f"{name:.80} is compressed more than {MOST_INFLATION}-fold")
+        return info
+
+
+def _graph_of(program: schema.Program, archive: _Archive, shapes: Mapping[str, int | Sequence[int]]) -> TensorGraph:
+    """The file's calls may update tensors in place, so they are traced again, into a functional graph."""
+    module = program.graph_module
+    names, metas, weights = {}, {}, {}
+    for place, (kind, spec) in enumerate(map(case, module.signature.input_specs)):
+        if kind in _WEIGHTS:
+            name, own = spec[_WEIGHTS[kind]], spec["arg"]["name"]
+            weights[name] = archive.weight(name)
+        elif kind == "user_input" and "as_tensor" in spec["arg"]:
+            name = own = spec["arg"]["as_tensor"]["name"]
+        elif kind == "constant_input":  # the calls hold its value already
+            continue
+        else:
+            raise ShimsError(f"its input {place} is a {kind.replace('_', ' ')} that is no tensor")
+        names[place], metas[name] = name, module.graph.tensor_values[own]
+    sizes = _sizes({name: meta for name, meta in metas.items() if name not in weights}, shapes, program)
+    structure = json.loads(module.module_call_graph[0]["signature"]["out_spec"])[1]
+
+    def run(*tensors: torch.Tensor) -> list[Any]:
+        given, outputs = dict(zip(names.values(), tensors, strict=True)), []
+        results = replay(module.graph, [given.get(names.get(place)) for place in range(len(module.graph.inputs))])
+        for (kind, spec), result in zip(map(case, module.signature.output_specs), results, strict=True):
+            if kind == "user_output":
+                outputs.append(result)
+            elif kind.endswith("_mutation"):
+                given[spec[kind.replace("_mutation", "_name")]].copy_(result)
+        return outputs
+
+    with FakeTensorMode(allow_fallback_kernels=False), torch.no_grad(), preserve_node_meta():
+        tensors = [_blank(meta, sizes.get(name)) for name, meta in metas.items()]
+        graph: fx.Graph = make_fx(torch.func.functionalize(run))(*tensors).graph
+    written = {}
+    for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        written[node.args[0]] = node.args[1]
+        graph.erase_node(node)
+    named = dict(zip(graph.find_nodes(op="placeholder"), names.values(), strict=True))
+    outputs = dict(zip(map(output_name, _paths(structure)), graph.output_node().args[0], strict=True))
+    return assembled(graph, named, {x: weights[name] for x, name in named.items() if name in weights}, outputs, written)
+
+
+def _blank(meta: schema.TensorMeta, shape: Sequence[int] | None) -> torch.Tensor:
+    """With its axes in the order in which the example had them in memory, on which the file's views rely."""
+    order = sorted(range(len(meta.sizes)), key=lambda axis: -meta.strides[axis].example)
+    sizes = [size.example for size in meta.sizes] if shape is None else shape
+    return torch.empty_permuted(sizes, order, dtype=DTYPES[meta.dtype])
+
+
+def _sizes(
+    inputs: Mapping[str, schema.TensorMeta], shapes: Mapping[str, int | Sequence[int]], program: schema.Program
+) -> dict[str, list[int]]:
+    """A dynamic size that one input is given holds for the others that share it."""
+    bound: dict[str, int] = {}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise ShimsError(unknown("input", name, inputs))
+        if not isinstance(shape, Sequence) or len(shape) != len(inputs[name].sizes):
+            raise ShimsError(f"the input {name!r} takes a shape of {len(inputs[name].sizes)} sizes, not {shape!r}")
+        for axis, (size, wanted) in enumerate(zip(inputs[name].sizes, shape, strict=True)):
+            least = most = size.as_int
+            if size.as_expr:
+                symbol = re.fullmatch(r"Symbol\('(\w+)'[^()]*\)", size.as_expr.expr_str)
+                limits = program.range_constraints.get(symbol[1] if symbol else "", schema.Range())
+                least, most = limits.min_val or 0, limits.max_val or wanted
+                least = least if least > 2 else 1  # torch writes 2 where there is no limit
+                if bound.setdefault(size.as_expr.expr_str, wanted) != wanted:
+                    least = most = bound[size.as_expr.expr_str]
+            if not least <= wanted <= most:
+                allowed = least if least == most else f"at least {least}" if wanted < least else f"at most {most}"
+                raise ShimsError(f"as it was exported, axis {axis} of {name!r} must be {allowed}, not {wanted}")
+    return {
+        name: [bound.get(size.as_expr.expr_str if size.as_expr else "", size.example) for size in meta.sizes]
+        for name, meta in inputs.items()
+    }
+
+
+def _paths(structure: Mapping[str, Any]) -> Iterator[list[str]]:
+    """To each leaf of a nest of outputs, by key where it has keys."""
+    if structure["type"] is None:
+        yield []
+        return
+    children, context = structure["children_spec"], structure["context"]
+    keys = json.loads(context) if isinstance(context, str) and context.startswith("[") else []
+    for key, child in zip(keys if len(keys) == len(children) else range(len(children)), children, strict=True):
+        yield from ([str(key), *path] for path in _paths(child))

@@ -1,0 +1,118 @@
+"""The calls that a .pt2 archive lists, made again on tensors without data. Only operators on tensors can be named."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx.traceback import annotate
+
+from numerics.errors import ShimsError
+from shims.torch.schema import DTYPES, MEMORY_FORMATS, Call, Graph, Union, case
+from shims.torch.tensors import Unsupported
+from shims.torch.translation import SIZES
+
+_ON_SIZES: dict[str, Callable[..., object]] = {
+    f"{module.__name__.replace('operator', '_operator')}.{name}": getattr(module, name)
+    for module, names in [
+        (operator, "add sub mul truediv floordiv mod neg eq ne lt le gt ge and_ or_"),
+        (math, "floor ceil trunc"),
+        (torch, "sym_min sym_max sym_not sym_int sym_float sym_ite"),
+    ]
+    for name in names.split()
+}
+_REACHING_OUTSIDE = ("aten::from_file", "aten::_print")
+
+
+def replay(graph: Graph, inputs: Sequence[object]) -> list[Any]:
+    known: dict[str, Any] = {}
+    for name, value in zip(graph.inputs, inputs, strict=True):
+        _bind(name, value, known)
+    for call in graph.nodes:
+        scope = [*call.metadata.get("nn_module_stack", "").rpartition(";")[2].split(","), ""][1]
+        try:
+            with annotate({"scope": scope}):
+                results = _made(call, known)
+            single = len(call.outputs) == 1 and not call.target.startswith("torch.ops.higher_order.")
+            for name, value in zip(call.outputs, [results] if single else results or (), strict=False):
+                _bind(name, value, known)
+        except ShimsError:
+            raise
+        except Exception as error:  # torch checks arguments with errors of every kind
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            raise ShimsError(f"cannot trace {call.target:.80}{f' in {scope}' if scope else ''}: {cause}") from error
+    return [_argument(output, known) for output in graph.outputs]
+
+
+def _made(call: Call, known: dict[str, Any]) -> Any:
+    args = [_argument(each.arg, known) for each in call.inputs if each.kind != 2]
+    kwargs = {each.name: _argument(each.arg, known) for each in call.inputs if each.kind == 2}
+    match call.target.removeprefix("torch.ops.higher_order."), args:
+        case "wrap_with_set_grad_enabled", [_, Graph() as body, *operands]:
+            return replay(body, operands)
+        case "wrap_with_autocast", [_, dtype, enabled, _, Graph() as body, *operands]:
+            with torch.autocast("cpu", dtype, enabled):
+                return replay(body, operands)
+        case name, _ if name in _ON_SIZES and not any(isinstance(arg, str | list) for arg in args):
+            return _ON_SIZES[name](*args)
+    return _operator(call.target)(*args, **kwargs)
+
+
+def _operator(target: str) -> Any:
+    parts = re.fullmatch(r"torch\.ops\.(\w+)\.(\w+)\.(\w+)", target)
+    op = parts and getattr(getattr(getattr(torch.ops, parts[1], None), parts[2], None), parts[3], None)
+    if not isinstance(op, OpOverload):
+        raise Unsupported(
+            "it is no operator that this process knows; if a package defines it, import that first", target
+        )
+    name = op._schema.name
+    if op not in SIZES and (name in _REACHING_OUTSIDE or not torch._C._dispatch_has_kernel(op._name)):
+        raise Unsupported("it is no operator on tensors", target)
+    return op
+
+
+def _argument(union: Union, known: dict[str, Any]) -> Any:
+    match case(union):
+        case "as_none", _:
+            return None
+        case (("as_int" | "as_ints" | "as_bool" | "as_bools" | "as_string" | "as_strings" | "as_int_lists"), plain):
+            return plain
+        case "as_float", number:
+            return float(number)  # infinities are spelled out
+        case "as_floats", numbers:
+            return [float(number) for number in numbers]
+        case "as_name", name:
+            return known[name]
+        case "as_tensor", tensor:
+            return known[tensor["name"]]
+        case "as_tensors", tensors:
+            return [known[tensor["name"]] for tensor in tensors]
+        case (("as_sym_int" | "as_sym_bool" | "as_sym_float" | "as_optional_tensor"), inner):
+            return _argument(inner, known)
+        case (("as_sym_ints" | "as_sym_bools" | "as_sym_floats" | "as_optional_tensors"), inners):
+            return [_argument(inner, known) for inner in inners]
+        case "as_scalar_type", code if code in DTYPES:
+            return DTYPES[code]
+        case "as_memory_format", code:
+            return MEMORY_FORMATS[code]
+        case "as_layout", 7:
+            return torch.strided
+        case "as_device", _:
+            return torch.device("cpu")
+        case "as_graph", inner:
+            return Graph.model_validate(inner["graph"])
+        case kind, content:
+            raise Unsupported(f"graphs have no argument like {kind:.40} {content!r:.40}")
+
+
+def _bind(union: Union, value: Any, known: dict[str, Any]) -> None:
+    match case(union):
+        case "as_tensor", tensor:
+            known[tensor["name"]] = value
+        case "as_tensors", tensors:
+            known.update(zip((tensor["name"] for tensor in tensors), value, strict=True))
+        case _, {"as_name": name}:
+            known[name] = value
