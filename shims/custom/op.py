@@ -152,9 +152,10 @@ class CustomOp:
         if any(each.chip == "lane" and each.takes(dtype) for each in self._definition.kernels) and dtype != DType.F64:
             return tuple(self._planned(described).run({str(n): array for n, array in enumerate(arrays)}).values())
         graph = self._graph(described)
-        results = values_of(list(graph.outputs.values()), dict(zip(graph.inputs, arrays, strict=True)))
+        wanted = list(graph.outputs.values())
+        results = values_of(wanted, dict(zip(graph.inputs, arrays, strict=True)))
         with np.errstate(over="ignore"):
-            return tuple(np.array(a, y.type.dtype.numpy) for a, y in zip(results, graph.outputs.values(), strict=True))
+            return tuple(np.array(a, y.type.dtype.numpy, order="C") for a, y in zip(results, wanted, strict=True))
 
     def _cpu_kernel(self, dtype: DType) -> ArrayKernel | None:
         return next((run for each, run in self._on_arrays.items() if each.chip == CPU and each.takes(dtype)), None)

@@ -1,4 +1,4 @@
-"""A chip's name is also a folder, a distribution, an entry point and, in lower case, a module."""
+"""A package's name is also a folder, a distribution, an entry point and, in lower case, a module."""
 
 import keyword
 import re
@@ -9,6 +9,8 @@ from pathlib import Path
 
 from numerics.errors import ShimsError
 from shims.chips import catalog
+from shims.custom import schema
+from shims.custom.catalog import namespaces
 
 LONGEST = 40
 WORDS = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*")
@@ -16,10 +18,10 @@ RESERVED = frozenset({"conftest", "dist", "hatchling", "mypy", "pytest", "ruff",
 """The package's own folders and tools."""
 
 
-def module_name(name: str) -> str:
+def module_name(name: str, kind: str = "chip") -> str:
     if not WORDS.fullmatch(name) or len(name) > LONGEST:
         raise ShimsError(
-            f"{name!r:.60} cannot name a chip. Start with a letter, and use up to {LONGEST} ASCII letters and digits,"
+            f"{name!r:.60} cannot name a {kind}. Start with a letter, and use up to {LONGEST} ASCII letters and digits,"
             " with single hyphens or underscores between them, as in my-chip."
         )
     return name.lower().replace("-", "_")
@@ -29,6 +31,12 @@ def check_free(name: str, folder: Path) -> None:
     """Installing the package must neither hide nor replace anything."""
     if owner := _owner(name, folder):
         raise ShimsError(f"{name!r} is taken: it is {owner}. Choose another name, such as {name}-chip.")
+
+
+def check_namespace(name: str, folder: Path) -> None:
+    in_use = module_name(name) in (*schema.RESERVED, *namespaces())
+    if owner := "a namespace of ops" if in_use else _owner(name, folder):
+        raise ShimsError(f"{name!r} is taken: it is {owner}. Choose another name, such as {name}-ops.")
 
 
 def _owner(name: str, folder: Path) -> str | None:
