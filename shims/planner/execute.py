@@ -13,7 +13,7 @@ from registry.text import printable
 from shims.planner.compile import Schedule, Step
 from shims.planner.feed import Feed
 from shims.planner.load import Residence
-from shims.protocol import LaunchFailed, Layout, Region, Timing
+from shims.protocol import Buffer, LaunchFailed, Layout, Region, Timing
 
 
 class Executor:
@@ -28,14 +28,18 @@ class Executor:
         self._singles: dict[tuple[Step, ...], list[object]] = {}
         runs = groupby(schedule.steps, lambda step: (step.site is None, step.op.place.fallback))
         self._segments = [tuple(steps) for _, steps in runs]
+        exact = (residence.chip.contract or EXACT).default.result is DType.F64
+        self._outputs = [
+            (name, x, (DType.F64 if exact and x.type.dtype.is_float else x.type.dtype).numpy)
+            for name, x in schedule.graph.outputs.items()
+        ]
         for segment in self._segments:
             if segment[0].site:
                 self._program(segment)
 
     def run(self, feed: Feed) -> dict[str, Array]:
         self.begin(feed)
-        for segment in self._segments:
-            self.perform(segment, feed.rows)
+        self.perform_all(feed.rows)
         return self.outputs(feed.rows)
 
     def begin(self, feed: Feed) -> None:
@@ -43,6 +47,10 @@ class Executor:
         arrays = {x.key: array for x, array in feed.arrays.items()}
         for x in self.schedule.graph.inputs:
             self.write(x, arrays[x.key])
+
+    def perform_all(self, rows: int) -> None:
+        for segment in self._segments:
+            self.perform(segment, rows)
 
     def perform(self, steps: tuple[Step, ...], rows: int) -> None:
         """Run neighbouring steps: kernels of one chip, or else transfers and emulated ops."""
@@ -55,7 +63,7 @@ class Executor:
                 device.replay(self._program(steps), rows)
                 device.synchronize()
         except LaunchFailed as failure:
-            raise _named(failure, steps) from failure
+            raise named_failure(failure, steps) from failure
 
     def timed(self, rows: int) -> dict[Step, list[float]]:
         """Run every step in order, and give the seconds of each of its launches, or of its emulation."""
@@ -73,11 +81,9 @@ class Executor:
 
     def outputs(self, rows: int) -> dict[str, Array]:
         """Floats have their declared type, unless the chip computes in float64."""
-        exact = (self._sides[0].chip.contract or EXACT).default.result is DType.F64
         results = {}
-        for name, value in self.schedule.graph.outputs.items():
-            dtype = DType.F64 if exact and value.type.dtype.is_float else value.type.dtype
-            array = self.value(value, rows).astype(dtype.numpy, order="C", copy=isinstance(value, Constant))
+        for name, value, dtype in self._outputs:
+            array = self.value(value, rows).astype(dtype, order="C", copy=isinstance(value, Constant))
             results[name] = array if array.flags.writeable else array.copy()
         return results
 
@@ -87,7 +93,7 @@ class Executor:
             return constant_values(value)
         placed = self.schedule.places[value]
         layout = cast(Layout, placed.layout)
-        wanted = placed.buffer.part(0, layout.extent(rows))
+        wanted = _leading(placed.buffer, layout.extent(rows))
         with self._sides[value.place.fallback].using("download") as device:
             data = device.download(wanted)
         if data is None or len(data) != wanted.nbytes:
@@ -98,7 +104,7 @@ class Executor:
         placed = self.schedule.places[value]
         data = cast(Layout, placed.layout).pack(array)
         with self._sides[value.place.fallback].using("upload") as device:
-            device.upload(placed.buffer.part(0, data.nbytes), data)
+            device.upload(_leading(placed.buffer, data.nbytes), data)
 
     def _through_host(self, step: Step, rows: int) -> None:
         op = step.op
@@ -126,7 +132,7 @@ class Executor:
                     seconds.append(perf_counter() - began)
         except LaunchFailed as failure:
             failure.index += len(seconds)
-            raise _named(failure, steps) from failure
+            raise named_failure(failure, steps) from failure
         if len(seconds) != len(launches):
             raise RunError(f"replay_timed() gave {len(seconds)} times for {len(launches)} launches")
         return seconds
@@ -139,7 +145,11 @@ class Executor:
         return self._programs[key]
 
 
-def _named(failure: LaunchFailed, steps: Sequence[Step]) -> RunError:
+def _leading(buffer: Buffer, nbytes: int) -> Buffer:
+    return buffer if nbytes == buffer.nbytes else buffer.part(0, nbytes)
+
+
+def named_failure(failure: LaunchFailed, steps: Sequence[Step]) -> RunError:
     launches = dict(enumerate((step, launch) for step in steps for launch in step.launches))
     if failure.index not in launches:
         return RunError(f"the device blames launch {failure.index} of a program of {len(launches)}: {failure}")
@@ -147,9 +157,18 @@ def _named(failure: LaunchFailed, steps: Sequence[Step]) -> RunError:
     return RunError(f"{printable(step.name)}: the launch {launch.name} failed: {failure}")
 
 
+def own_regions(schedule: Schedule, fallback: bool = False) -> list[Region]:
+    """The memory on one chip that no other plan shares: the arena, and any inputs and outputs that lie apart."""
+    graph, places = schedule.graph, schedule.places
+    ends = [x for x in (*graph.inputs, *graph.outputs.values()) if x in places and x.place.fallback == fallback]
+    shared = {places[x].buffer.region for x in graph.states}
+    found = dict.fromkeys([schedule.arenas[fallback], *(places[x].buffer.region for x in ends)])
+    return [region for region in found if region not in shared]
+
+
 def regions(schedule: Schedule, fallback: bool = False) -> Iterator[Region]:
     """All the memory that a schedule uses on one chip, with repeats."""
-    yield schedule.arenas[fallback]
+    yield from own_regions(schedule, fallback)
     yield from (schedule.places[x].buffer.region for x in schedule.graph.states if x.place.fallback == fallback)
     sites = (step.site for step in schedule.steps if step.site and step.op.place.fallback == fallback)
     yield from (placed.buffer.region for site in sites for placed in site.operands)

@@ -46,17 +46,24 @@ class InputChecker:
             if name not in inputs:
                 raise RunError(f"the input {name!r}, {x.type}, is missing")
             array = arrays[x] = converted(f"input {name!r}", inputs[name], x.type.dtype)
-            for dim, size in zip(x.type.shape, array.shape, strict=False):
-                if isinstance(dim, Rows) and rows is None:
-                    rows = size
-                    if not dim.least <= size <= dim.most:
-                        raise RunError(f"input {name!r} has {size} rows; this plan takes {dim.least} to {dim.most}")
-            if array.shape != x.type.at(rows or 1):
-                wanted = x.type.shape if rows is None else x.type.at(rows)
-                raise RunError(f"input {name!r} has the shape {show(array.shape)}, not {show(wanted)}")
+            if array.shape != x.type.shape:
+                rows = _row_count(x, array.shape, rows)
             if x in self._limits:
                 check_indices(f"input {name!r}", array, self._limits[x])
         return Feed(arrays, rows or 1)
+
+
+def _row_count(x: Input, shape: tuple[int, ...], rows: int | None) -> int | None:
+    """The first input that has rows sets their count, and the others must agree."""
+    for dim, size in zip(x.type.shape, shape, strict=False):
+        if isinstance(dim, Rows) and rows is None:
+            rows = size
+            if not dim.least <= size <= dim.most:
+                raise RunError(f"input {x.key!r} has {size} rows; this plan takes {dim.least} to {dim.most}")
+    if shape != x.type.at(rows or 1):
+        wanted = x.type.shape if rows is None else x.type.at(rows)
+        raise RunError(f"input {x.key!r} has the shape {show(shape)}, not {show(wanted)}")
+    return rows
 
 
 def converted(what: str, given: ArrayLike, dtype: DType) -> Array:

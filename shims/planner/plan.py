@@ -20,10 +20,11 @@ from registry.node import State
 from registry.ops import Relayout, Transfer
 from registry.types import show
 from shims.planner import explain
+from shims.planner.borrow import Borrower
 from shims.planner.chip import Chip
 from shims.planner.compile import Schedule, Step, compile_graph
 from shims.planner.cost import Estimate, estimate
-from shims.planner.execute import Executor
+from shims.planner.execute import Executor, own_regions, regions
 from shims.planner.feed import InputChecker, converted
 from shims.planner.load import Residence
 from shims.planner.optimize import optimize
@@ -60,27 +61,29 @@ def plan(
     pin: Pins | None = None,
     held: Iterable[str] = (),
     share: "Plan | None" = None,
+    borrow: bool = False,
 ) -> "Plan":
     """Plan a graph for a chip. This compiles no kernel and reads no weight: the first run does.
 
     What the chip can run neither whole nor in parts goes to `fallback`; `pin` places ops or classes by hand.
     `held` names rules that must not fire. With `share`, both plans use one copy of each weight, and
-    states of the same name are one state.
+    states of the same name are one state. With `borrow`, inputs and outputs lie outside the arena, so that a chip
+    in the host's memory can read the caller's arrays and write the results with no copy.
     """
     if not isinstance(graph, TensorGraph):
         raise PlanError(f"plan() takes a TensorGraph, not {type(graph).__name__}")
     chip = Chip(with_fallback(shim, fallback, pin), held)
     if share is None:
-        return staged(graph, chip, Residence(chip))
+        return staged(graph, chip, Residence(chip), borrow)
     ours, theirs = (" with ".join(side.name for side in each.sides) for each in (chip, share._chip))
     if ours != theirs:
         raise PlanError(f"a plan for {ours} cannot share memory with one for {theirs}")
     if [side.contract for side in chip.sides] != [side.contract for side in share._chip.sides]:
         raise PlanError(f"two plans for {ours} cannot share memory: the contracts differ")
-    return staged(graph, chip, share._residence)
+    return staged(graph, chip, share._residence, borrow)
 
 
-def staged(graph: TensorGraph, chip: Chip, residence: Residence) -> "Plan":
+def staged(graph: TensorGraph, chip: Chip, residence: Residence, apart: bool = False) -> "Plan":
     with residence.lock, _collector_paused():
         homes = {key: side is residence.fallback for side in residence.sides for key in side.states}
         while True:  # a state is kept as its own chip says, so once more if any has gone to the fallback
@@ -91,9 +94,9 @@ def staged(graph: TensorGraph, chip: Chip, residence: Residence) -> "Plan":
                 break
             homes |= {state.key: state.place.fallback for state in partitioned.states}
         optimized = optimize(partitioned, chip, record)
-        schedule = compile_graph(optimized, chip, residence, record)
-    graphs = {"prepare": prepared, "partition": partitioned, "optimize": optimized}
-    return Plan(chip, graphs, schedule, tuple(record), residence)
+        schedule = compile_graph(optimized, chip, residence, record, apart)
+        graphs = {"prepare": prepared, "partition": partitioned, "optimize": optimized}
+        return Plan(chip, graphs, schedule, tuple(record), residence, apart)
 
 
 @contextmanager
@@ -118,6 +121,7 @@ class Plan:
         schedule: Schedule,
         decisions: tuple[Decision, ...],
         residence: Residence,
+        borrows: bool = False,
     ) -> None:
         self.chip: str = chip.name
         self.contract: Contract | None = chip.contract
@@ -131,8 +135,11 @@ class Plan:
         self._chip, self._schedule, self._residence = chip, schedule, residence
         self._check = InputChecker(graphs["prepare"])
         self._executor: Executor | None = None
-        for side, arena in zip(residence.sides, schedule.arenas, strict=True):
-            weakref.finalize(self, side.release, arena).atexit = False
+        self._kind = Borrower if borrows else Executor
+        for fallback, side in enumerate(residence.sides):
+            side.keep_for(self, regions(schedule, bool(fallback)))
+            for region in own_regions(schedule, bool(fallback)):
+                weakref.finalize(self, side.release, region).atexit = False
 
     @property
     def schedule(self) -> Schedule:
@@ -205,8 +212,8 @@ class Plan:
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The outputs, in new arrays. Inputs are checked before any kernel runs."""
         feed = self._check(inputs)
-        with self._loaded() as executor:
-            return executor.run(feed)
+        with self._residence.lock, self._residence.sides[-1].lock:
+            return self._load().run(feed)
 
     @contextmanager
     def stepping(self, inputs: Mapping[str, ArrayLike]) -> Iterator[tuple[Executor, int]]:
@@ -244,6 +251,9 @@ class Plan:
     @contextmanager
     def _loaded(self) -> Iterator[Executor]:
         with self._residence.lock, self._residence.sides[-1].lock:
-            if self._executor is None:
-                self._executor = Executor(self._schedule, self._residence)
-            yield self._executor
+            yield self._load()
+
+    def _load(self) -> Executor:
+        if self._executor is None:
+            self._executor = self._kind(self._schedule, self._residence)
+        return self._executor

@@ -6,16 +6,20 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from math import lcm
 from time import perf_counter
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
 from numerics.dtypes import Bytes
 from numerics.errors import whole
 from registry.meaning import RunError
-from shims.protocol import Buffer, Launch, LaunchFailed, Region
+from shims.protocol import Buffer, Launch, LaunchFailed, Region, Relocatable
 from shims.runtime.launches import NativeLaunch, PythonLaunch
 from shims.runtime.machine import usable_memory
+
+if TYPE_CHECKING:
+    from shims.runtime.cache import Variant
+    from shims.runtime.table import LaunchTable
 
 ALIGNMENT = 64
 
@@ -54,11 +58,14 @@ class HostDevice:
     def __init__(self, threads: int = 1, alignment: int = ALIGNMENT) -> None:
         self.threads, self._alignment = whole("threads", threads, least=1), lcm(alignment, ALIGNMENT)
         self._memory: dict[Region, Bytes] = {}
+        self._entries: dict[Variant, int] = {}
 
     def __init_subclass__(cls) -> None:
-        """A subclass that replays in its own way does not inherit the host's clock."""
+        """A subclass that replays in its own way does not inherit the host's clock, nor its way to relocate."""
         if "replay" in vars(cls) and "replay_timed" not in vars(cls):
             cls.replay_timed = None  # type: ignore[assignment, method-assign]
+        if vars(cls).keys() & {"bind", "replay", "synchronize"} and "bind_relocatable" not in vars(cls):
+            cls.bind_relocatable = None  # type: ignore[assignment, method-assign]
 
     def capacity(self) -> int | None:
         return usable_memory()
@@ -77,6 +84,9 @@ class HostDevice:
         """The buffer itself, not a copy."""
         return self._memory[buffer.region][buffer.offset : buffer.offset + buffer.nbytes]
 
+    def address(self, region: Region) -> int:
+        return self._memory[region].ctypes.data
+
     def upload(self, buffer: Buffer, data: Bytes) -> None:
         self.view(buffer)[:] = data
 
@@ -84,8 +94,6 @@ class HostDevice:
         return self.view(buffer).copy()
 
     def bind(self, launches: Sequence[Launch]) -> object:
-        from shims.runtime.table import LaunchTable  # numba is loaded only for chips that have kernels
-
         for launch in launches:
             if not isinstance(launch, NativeLaunch | PythonLaunch):
                 raise RunError(f"the host runs KernelLaunch, CLaunch and PythonLaunch, not {type(launch).__name__}")
@@ -93,11 +101,15 @@ class HostDevice:
         for native, group in groupby(enumerate(launches), lambda item: isinstance(item[1], NativeLaunch)):
             run = dict(group)
             if native:
-                table = LaunchTable(cast(list[NativeLaunch], list(run.values())), self.view, self.threads)
+                table = self._table(cast(list[NativeLaunch], list(run.values())))
                 program.append(Stretch(min(run), table.replay, table.timed))
             else:
                 program += [Stretch.alone(at, cast(PythonLaunch, each).bound(self.view)) for at, each in run.items()]
         return program
+
+    def bind_relocatable(self, launches: Sequence[Launch], movable: Sequence[Region]) -> Relocatable | None:
+        native = [launch for launch in launches if isinstance(launch, NativeLaunch)]
+        return self._table(native, movable).replay_at if 0 < len(native) == len(launches) else None
 
     def replay(self, program: object, rows: int) -> None:
         for first, run, _ in cast(list[Stretch], program):
@@ -122,3 +134,8 @@ class HostDevice:
 
     def close(self) -> None:
         self._memory.clear()
+
+    def _table(self, launches: Sequence[NativeLaunch], movable: Sequence[Region] = ()) -> "LaunchTable":
+        from shims.runtime.table import LaunchTable  # numba is loaded only for chips that have kernels
+
+        return LaunchTable(launches, self.view, self.threads, self._entries, movable)

@@ -5,16 +5,17 @@ import inspect
 import struct
 import time
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
+from itertools import accumulate, chain
 from numbers import Integral
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from numerics.dtypes import DType
 from registry.meaning import RunError
 from registry.types import Rows
-from shims.protocol import LaunchFailed, Placed
+from shims.protocol import Buffer, LaunchFailed, Placed, Region
 from shims.runtime import pool, replay
 from shims.runtime.cache import Variant, addresses
 from shims.runtime.launches import Argument, CLaunch, Count, KernelLaunch, NativeLaunch, Pointer, View
@@ -26,32 +27,59 @@ Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes
 USLEEP = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value or 0
 CLOCK_GETTIME = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
 STATUSES = {OUT_OF_RANGE: "an index is out of range", RAISED: "it raised an exception"}
+Slot: TypeAlias = int | tuple[Buffer, int]
+"""A word of an argument block: a number, or the address so many bytes into a buffer."""
 
 
 class LaunchTable:
-    def __init__(self, launches: Sequence[NativeLaunch], view: View, threads: int) -> None:
+    """`entries` remembers the kernels' addresses from one table to the next. `replay_at` places `movable` regions."""
+
+    def __init__(
+        self,
+        launches: Sequence[NativeLaunch],
+        view: View,
+        threads: int,
+        entries: dict[Variant, int],
+        movable: Sequence[Region] = (),
+    ) -> None:
         self._launches = tuple(launches)  # and so any ctypes callback among them stays alive
         self._threads = min(threads, max(launch.chunks for launch in launches)) or 1
-        blocks = [argument_block(launch, view) for launch in launches]
+        blocks = [list(_slots(launch)) for launch in launches]
         walker = Variant(replay.replay, (DType.I64, int, DType.I64, int, int, int), host())
         variants = [variant(launch) if isinstance(launch, KernelLaunch) else None for launch in launches]
-        compiled = addresses([walker, *filter(None, variants)])
-        self._walk = Entry(compiled[walker])
+        if missing := [form for form in (walker, *variants) if form and form not in entries]:
+            entries.update(addresses(missing))
+        self._walk = Entry(entries[walker])
 
-        self._arguments = np.array([slot for block in blocks for slot in block], np.int64)
-        starts = self._arguments.ctypes.data + 8 * np.cumsum([0, *map(len, blocks[:-1])])
-        self._table = np.array(
-            [
-                (compiled[form] if form else _address(cast(CLaunch, launch)), start, launch.chunks)
-                for launch, form, start in zip(launches, variants, starts, strict=True)
-            ],
-            np.int64,
-        )
+        slots, numbers = list(chain(*blocks)), {region: number for number, region in enumerate(movable)}
+        self._moves: list[tuple[int, int, int]] = []
+        for at, slot in enumerate(slots):
+            if isinstance(slot, tuple) and (buffer := slot[0]).region in numbers:
+                self._moves.append((at, numbers[buffer.region], buffer.offset + slot[1]))
+                slots[at] = 0
+        self._arguments = np.array([_resolved(slot, view) for slot in slots], np.int64)
+        self._words = memoryview(self._arguments)
+        starts = accumulate((8 * len(block) for block in blocks[:-1]), initial=self._arguments.ctypes.data)
+        rows = [
+            (entries[form] if form else _address(cast(CLaunch, launch)), start, launch.chunks)
+            for launch, form, start in zip(launches, variants, starts, strict=True)
+        ]
+        self._table = np.array(rows, np.int64)
+        self._only = partial(Entry(rows[0][0]), rows[0][1], 0) if [row[2] for row in rows] == [1] else None
         self._table_address = self._table.ctypes.data
         self._board = ctypes.c_int64 * replay.board_words(len(launches), self._threads)
 
     def replay(self, rows: int) -> None:
-        self._run(self._board(), rows)
+        if self._only is None:
+            self._run(self._board(), rows)
+        elif status := self._only(rows):
+            raise self._failure(0, status)
+
+    def replay_at(self, addresses: Sequence[int]) -> None:
+        words = self._words
+        for slot, region, offset in self._moves:
+            words[slot] = addresses[region] + offset
+        self.replay(1)
 
     def timed(self, rows: int) -> list[float]:
         """Each launch's seconds, from the end of the launch before to the end of its own last chunk."""
@@ -68,9 +96,11 @@ class LaunchTable:
         # A late worker still reads the table and the board, so its job holds on to them.
         pool.together(lambda thread: (self._walk(arguments, thread, rows), board), self._threads)
         if failed := board[replay.FAILED]:
-            status = board[replay.STATUS]
-            known = STATUSES if isinstance(self._launches[failed - 1], KernelLaunch) else {}
-            raise LaunchFailed(failed - 1, known.get(status, f"it returned the status {status}"))
+            raise self._failure(failed - 1, board[replay.STATUS])
+
+    def _failure(self, index: int, status: int) -> LaunchFailed:
+        known = STATUSES if isinstance(self._launches[index], KernelLaunch) else {}
+        return LaunchFailed(index, known.get(status, f"it returned the status {status}"))
 
 
 def variant(launch: KernelLaunch) -> Variant:
@@ -78,16 +108,24 @@ def variant(launch: KernelLaunch) -> Variant:
 
 
 def argument_block(launch: NativeLaunch, view: View) -> list[int]:
+    return [_resolved(slot, view) for slot in _slots(launch)]
+
+
+def _resolved(slot: Slot, view: View) -> int:
+    return slot if isinstance(slot, int) else view(slot[0]).ctypes.data + slot[1]
+
+
+def _slots(launch: NativeLaunch) -> Iterator[Slot]:
     ours = isinstance(launch, KernelLaunch)
 
-    def slots(argument: Argument) -> Iterator[int]:
+    def slots(argument: Argument) -> Iterator[Slot]:
         match argument:
             case tuple():
                 yield from (slot for item in argument for slot in slots(item))
             case Placed():
                 yield from slots(Pointer.to(argument))
             case Pointer(buffer, dtype, offset):
-                yield 0 if buffer is None else view(buffer).ctypes.data + offset * dtype.itemsize
+                yield 0 if buffer is None else (buffer, offset * dtype.itemsize)
             case float() | np.floating():
                 yield struct.unpack("q", struct.pack("d", argument))[0]
             case int() | Integral() if -(limit := 1 << 62 if ours else 1 << 63) <= int(argument) < limit:
@@ -99,7 +137,7 @@ def argument_block(launch: NativeLaunch, view: View) -> list[int]:
             case _ if not (ours and isinstance(argument, Static | Builtin)):
                 raise RunError(f"the launch {launch.name} cannot take the argument {argument!r}")
 
-    return list(slots(_ordered(launch) if isinstance(launch, KernelLaunch) else launch.arguments))
+    return slots(_ordered(launch) if isinstance(launch, KernelLaunch) else launch.arguments)
 
 
 @cache

@@ -1,0 +1,99 @@
+"""Plans that own nothing but their constants: each call says where on the device everything else lies."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import cast
+
+from registry.graph import TensorGraph
+from registry.node import Value
+from shims.planner.compile import Schedule, Step, compile_graph
+from shims.planner.execute import Executor, regions
+from shims.planner.load import Residence
+from shims.planner.optimize import optimize
+from shims.planner.partition import partition
+from shims.planner.prepare import prepare
+from shims.planner.record import Decision
+from shims.protocol import Buffer, Placed, Region, Relocatable, Relocating, Site
+from shims.runtime.layouts import Plain
+
+
+class Procedure:
+    """A graph of fixed shapes, planned for a chip with no fallback. The caller holds the residence's lock.
+
+    Its `ports` are the inputs, the states and the outputs, each row-major in a buffer of its own and aligned as the
+    link says. After them comes a workspace. Inputs are only read, and states are updated in place.
+    """
+
+    def __init__(self, graph: TensorGraph, residence: Residence) -> None:
+        chip, self._residence = residence.chip, residence
+        record: list[Decision] = []
+        graph = optimize(partition(prepare(graph, chip.contract), chip, record), chip, record)
+        try:
+            self.schedule = schedule = compile_graph(graph, chip, residence, record, apart=True)
+        finally:
+            residence.states.clear()  # these states are the caller's, and no other plan's
+        residence.keep_for(self, regions(schedule))
+        self.ports: tuple[Value, ...] = (
+            *schedule.graph.inputs,
+            *schedule.graph.states,
+            *schedule.graph.outputs.values(),
+        )
+        self.workspace = schedule.arenas[0].nbytes
+        self._places = [schedule.places[port] for port in self.ports]
+        movable = [*(placed.buffer.region for placed in self._places), schedule.arenas[0]]
+        self.replay_at = relocatable(schedule, residence, movable) if all(map(is_plain, self._places)) else None
+        """The quick way to run it, given addresses, where the device has one."""
+
+    def run(self, buffers: Sequence[Buffer]) -> None:
+        """On any device. A port that the chip lays out in its own way is converted on the host."""
+        ports = list(zip(self.ports, self._places, buffers, strict=False))
+        foreign = [(port, placed, buffer) for port, placed, buffer in ports if not is_plain(placed)]
+        moves = {placed.buffer.region: buffer for _, placed, buffer in ports if is_plain(placed)}
+        inputs, outputs = self.schedule.graph.inputs, self.schedule.graph.outputs.values()
+        try:
+            executor = Executor(self._moved(moves | {self.schedule.arenas[0]: buffers[-1]}), self._residence)
+            for port, _, buffer in (each for each in foreign if each[0] not in outputs):
+                with self._residence.using("download") as device:
+                    executor.write(port, Plain.of(port.type).unpack(device.download(buffer), 1))
+            executor.perform_all(1)
+            for port, _, buffer in (each for each in foreign if each[0] not in inputs):
+                with self._residence.using("upload") as device:
+                    device.upload(buffer, Plain.of(port.type).pack(executor.value(port, 1)))
+        finally:
+            for _, placed, _ in foreign:
+                self._residence.release(placed.buffer.region)
+
+    def _moved(self, moves: Mapping[Region, Buffer]) -> Schedule:
+        """The schedule lowered again, with these buffers in place of these regions."""
+
+        def buffer(old: Buffer) -> Buffer:
+            return moves[old.region].part(old.offset, old.nbytes) if old.region in moves else old
+
+        def placed(old: Placed) -> Placed:
+            return Placed(old.type, buffer(old.buffer), old.layout)
+
+        def step(old: Step) -> Step:
+            if (at := old.site) is None:
+                return old
+            site = Site(tuple(map(placed, at.operands)), tuple(map(placed, at.results)), buffer(at.scratch), at.values)
+            return Step(old.name, old.op, site, self._residence.chip.lower(old.op, site))
+
+        old = self.schedule
+        places = {value: placed(place) for value, place in old.places.items()}
+        return replace(old, steps=tuple(map(step, old.steps)), places=places, arenas=(moves[old.arenas[0]].region,))
+
+
+def is_plain(placed: Placed) -> bool:
+    layout = placed.layout
+    return type(layout) is Plain and layout.dtype is placed.type.dtype and not placed.type.quant
+
+
+def relocatable(schedule: Schedule, residence: Residence, movable: Sequence[Region]) -> Relocatable | None:
+    """All the launches as one program, if they all run on a device that can move their memory."""
+    bind = getattr(residence.device, "bind_relocatable", None)
+    if bind is None or any(step.site is None or step.op.place.fallback for step in schedule.steps):
+        return None
+    with residence.using("bind") as device:
+        residence.load(region for region in regions(schedule) if region not in movable)
+        launches = [launch for step in schedule.steps for launch in step.launches]
+        return cast(Relocating, device).bind_relocatable(launches, movable)
