@@ -58,7 +58,7 @@ class LaunchTable:
                 self._moves.append((at, numbers[buffer.region], buffer.offset + slot[1]))
                 slots[at] = 0
         self._arguments = np.array([_resolved(slot, view) for slot in slots], np.int64)
-        self._words = memoryview(self._arguments)
+        self._words = self._arguments.data
         starts = accumulate((8 * len(block) for block in blocks[:-1]), initial=self._arguments.ctypes.data)
         rows = [
             (entries[form] if form else _address(cast(CLaunch, launch)), start, launch.chunks)
