@@ -43,7 +43,7 @@ class Residence:
         self._constants: dict[Stored, Placed] = {}
         self._contents: dict[Region, dict[Stored, Buffer]] = {}
         self._resident: set[Region] = set()
-        self._resident_bytes = 0
+        self.resident_bytes = 0
         self._readers: Counter[Region] = Counter()
         self._released: list[Region] = []
         self._left: list[Region] = []
@@ -100,7 +100,7 @@ class Residence:
         self._forget_unread()
         self._free_released()
         missing = [region for region in dict.fromkeys(regions) if region not in self._resident]
-        needed, capacity = self._resident_bytes + sum(region.nbytes for region in missing), self.capacity
+        needed, capacity = self.resident_bytes + sum(region.nbytes for region in missing), self.capacity
         if capacity is not None and needed > capacity:
             raise RunError(f"the plan needs {needed:,} bytes of memory, but {self.chip.name} has {capacity:,}")
         for region in missing:
@@ -111,7 +111,7 @@ class Residence:
                 self.device.free(region)
                 raise
             self._resident.add(region)
-            self._resident_bytes += region.nbytes
+            self.resident_bytes += region.nbytes
 
     def release(self, region: Region) -> None:
         """The collector may call this on any thread, so it never waits. What it cannot free, the next load does."""
@@ -136,7 +136,7 @@ class Residence:
         while self._released:
             if (region := self._released.pop()) in self._resident:
                 self._resident.remove(region)
-                self._resident_bytes -= region.nbytes
+                self.resident_bytes -= region.nbytes
                 self.device.free(region)
 
     def _fill(self, contents: Mapping[Stored, Buffer]) -> None:
