@@ -1,0 +1,81 @@
+"""The block formats as a few families of codes and scales, so that formats do not multiply kernels."""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from numerics.dtypes import Array
+from numerics.formats import E2M1_LEVELS, NONLINEAR_LEVELS, Fields, WeightFormat
+
+LINEAR, NONLINEAR, E2M1 = range(3)
+TABLES = {NONLINEAR: NONLINEAR_LEVELS, E2M1: E2M1_LEVELS}
+
+
+class Codes(NamedTuple):
+    """A code of `bits` bits stands for itself less `zero`, or for an entry of one of the `TABLES`."""
+
+    bits: int
+    zero: int = 0
+    table: int = LINEAR
+
+
+class Scales(NamedTuple):
+    """A block of 32 codes has `nbytes` of scales."""
+
+    nbytes: int
+    nested: bool = False
+    """They are small integers, to be multiplied by the f16 factors that eight blocks share."""
+    halved: bool = False
+    """Each half of the block has its own."""
+    floored: bool = False
+    """With each scale comes a floor."""
+
+
+class Family(NamedTuple):
+    codes: Codes
+    scales: Scales
+
+
+FAMILIES: Mapping[WeightFormat, Family] = {
+    WeightFormat.Q8_0: Family(Codes(8), Scales(2)),
+    WeightFormat.Q5_0: Family(Codes(5, zero=16), Scales(2)),
+    WeightFormat.Q4_0: Family(Codes(4, zero=8), Scales(2)),
+    WeightFormat.Q5_1: Family(Codes(5), Scales(4, floored=True)),
+    WeightFormat.Q4_1: Family(Codes(4), Scales(4, floored=True)),
+    WeightFormat.Q6_K: Family(Codes(6, zero=32), Scales(2, nested=True, halved=True)),
+    WeightFormat.Q5_K: Family(Codes(5), Scales(2, nested=True, floored=True)),
+    WeightFormat.Q4_K: Family(Codes(4), Scales(2, nested=True, floored=True)),
+    WeightFormat.Q3_K: Family(Codes(3, zero=4), Scales(2, nested=True, halved=True)),
+    WeightFormat.Q2_K: Family(Codes(2), Scales(2, nested=True, halved=True, floored=True)),
+    WeightFormat.IQ4_NL: Family(Codes(4, table=NONLINEAR), Scales(2)),
+    WeightFormat.IQ4_XS: Family(Codes(4, table=NONLINEAR), Scales(1, nested=True)),
+    WeightFormat.MXFP4: Family(Codes(4, table=E2M1), Scales(1)),
+}
+
+
+def scale_planes(fields: Fields, scales: Scales) -> Array:
+    """Each block's scales, in the order of their planes."""
+    if fields.sub_scale is None:
+        return fields.scale if fields.floor is None else np.hstack([fields.scale, fields.floor])
+    if fields.sub_floor is None:
+        return fields.sub_scale
+    if scales.halved:
+        return np.asarray(fields.sub_scale | fields.sub_floor << 4)
+    return np.stack([fields.sub_scale, fields.sub_floor], -1)
+
+
+def code_units(quads: Array, bits: int) -> Array:
+    """[blocks, 8] quads, a code to a byte, as [blocks, bits] units."""
+    if bits == 8:
+        return quads
+    low = 4 if bits >= 4 else 2
+    units = _field(quads, low)
+    return np.hstack([units, _field(quads >> low, bits - low)]) if bits > low else units
+
+
+def _field(quads: Array, width: int) -> Array:
+    """The lowest `width` bits of each code, as [blocks, width] units."""
+    kept, sharing = quads & 0x01010101 * ((1 << width) - 1), 8 // width
+    return reduce(np.bitwise_or, (kept[:, quad::sharing] << quad * width for quad in range(sharing)))
