@@ -59,7 +59,7 @@ from shims.vector.memory import (
     store_some,
     view,
 )
-from shims.vector.tiles import load_at, side_by_side, spread_at, totals_by_lane, transposed
+from shims.vector.tiles import load_at, side_by_side, spread_at, store_at, totals_by_lane, transposed
 from shims.vector.values import BF16, BOOL, E4M3, F16, F32, I8, I16, I32, I64, LANES, ONE, U8, Known, Number, Ptr, Vec
 
 __all__ = [
@@ -127,6 +127,7 @@ __all__ = [
     "sqrt",
     "stack",
     "store",
+    "store_at",
     "store_rows",
     "store_some",
     "tanh",

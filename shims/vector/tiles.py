@@ -1,8 +1,10 @@
 """Moving values between the rows and the lanes of a vector."""
 
+from numba.core import types
+
 from shims.vector.emit import WORD, broadcast, pick, rows_of
 from shims.vector.frontend import Emit, Numba, primitive
-from shims.vector.memory import _load, _shape, _word
+from shims.vector.memory import _check_store, _load, _shape, _store, _word
 from shims.vector.values import VectorType
 
 
@@ -61,6 +63,18 @@ def load_at(p: Numba, offsets: Numba, count: Numba, rows: Numba, lanes: Numba = 
         return _load(b, p.element, shape, _listed(b, start, table, shape.rows), _word(b, n, count))
 
     return shape, emit
+
+
+@primitive
+def store_at(p: Numba, offsets: Numba, v: Numba, count: Numba) -> tuple[Numba, Emit]:
+    """store_at(p, offsets, v, count): row r goes to p + offsets[r]. Of rows with one offset, the first stays."""
+    _check_store(p, v, v.rows)
+
+    def emit(b: Numba, start: Numba, table: Numba, value: Numba, n: Numba) -> None:
+        starts = _listed(b, start, table, v.rows)
+        _store(b, p.element, rows_of(b, value, v, v)[::-1], starts[::-1], _word(b, n, count))
+
+    return types.none, emit
 
 
 @primitive

@@ -18,16 +18,20 @@ from shims.vector.values import lane_dtype
 
 def line_routine(body: TensorGraph, steps: Sequence[int]) -> vector.Routine:
     """A `line` for `pointwise`. Its arrays are the body's inputs, `steps` apart in a line, then the output."""
-    setup, loads = [], []
-    for n in range(len(steps) + 1):
-        setup.append(f"p{n} = arrays[{n}][0] + offset(index, shape, arrays[{n}][1])")
+    starts = [f"p{n} = arrays[{n}][0] + offset(index, shape, arrays[{n}][1])" for n in range(len(steps) + 1)]
+    once: list[str] = []
+    each: list[str] = []
     for n, step in enumerate(steps):
         strided = f"gather(p{n} + at * arrays[{n}][2], arrays[{n}][2], last - at)"
-        loads.append(f"x{n} = " + {0: f"spread(p{n})", 1: f"load_some(p{n} + at, last - at)"}.get(step, strided))
+        load = {0: f"spread(p{n})", 1: f"load_some(p{n} + at, last - at)"}.get(step, strided)
+        (each if step else once).append(f"x{n} = {load}")
     statements, result = _statements(body.inputs, *body.outputs.values())
-    loop = [*loads, *statements, f"store_some(p{len(steps)} + at, {result}, last - at)"]
-    lines = [*setup, "for at in range(first, last, LANES):", *_indented(loop)]
-    return _routine("line(arrays, shape, index, first, last)", tuple(lines))
+    each += [*statements, f"store_some(p{len(steps)} + at, {result}, last - at)"]
+    onward = [f"p{n} += arrays[{n}][1][-1]" for n in range(len(steps) + 1)]
+    line = [*once, "for at in range(first, last, LANES):", *_indented(each), *onward]
+    return _routine(
+        "line(arrays, shape, index, lines, first, last)", (*starts, "for _ in range(lines):", *_indented(line))
+    )
 
 
 def finish_routine(body: TensorGraph, steps: Sequence[tuple[int, int]]) -> vector.Routine:
@@ -51,8 +55,10 @@ def finish_routine(body: TensorGraph, steps: Sequence[tuple[int, int]]) -> vecto
 
 def constant_routine(value: float, dtype: DType) -> vector.Routine:
     """Gives so many rows of one value."""
-    number = f"{float(value)!r}" if dtype.is_float else f"{int(value)}"
-    return _routine("constant(rows)", (f"return zeros({lane_dtype(dtype).name}, rows) + {number}",))
+    number = float(value) if dtype.is_float else bool(value) if dtype is DType.BOOL else int(value)
+    return _routine(
+        "constant(rows)", (f"return zeros({lane_dtype(dtype).name}, rows) {'+' if dtype.is_float else '|'} {number!r}",)
+    )
 
 
 @cache

@@ -1,22 +1,28 @@
 """Launches for the ops that work on tensors of any rank."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import assert_never
 
+import numpy as np
+
+from numerics.dtypes import DType
 from registry import ops
 from registry.graph import TensorGraph
 from registry.node import Input
 from registry.types import Shape, TensorType
 from shims import vector
-from shims.chips.lane.cpu.chains import line_routine
-from shims.chips.lane.cpu.kernels import indexing, strided
+from shims.chips.lane.cpu.chains import constant_routine, line_routine
+from shims.chips.lane.cpu.kernels import indexing, reductions, strided
 from shims.chips.lane.cpu.loops import Loops, chunks, strides
 from shims.protocol import Site
-from shims.runtime.launches import Arguments, KernelLaunch, Pointer
+from shims.runtime.launches import Arguments, Count, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain
-from shims.target import Static
 
 Strided = tuple[Pointer, Sequence[int]]
+
+SMALLEST_TURNED = 1024
+"""Elements. A smaller transposition is not worth a kernel of its own."""
 
 
 def _pointwise(label: str, type: TensorType, body: TensorGraph, arrays: Sequence[Strided]) -> KernelLaunch:
@@ -32,7 +38,25 @@ def _pointwise(label: str, type: TensorType, body: TensorGraph, arrays: Sequence
     return KernelLaunch(strided.pointwise, arguments, parts, label=label)
 
 
+def _transposition(loops: Loops, x: Pointer, out: Pointer, parts: int) -> KernelLaunch:
+    """The result runs straight along the last loop, and x along another."""
+    (reads, writes), straight = loops.strides, loops.strides[0].index(1)
+    others = [axis for axis in range(len(reads) - 1) if axis != straight]
+    outer = Loops(
+        tuple(loops.shape[n] for n in others), tuple(tuple(s[n] for n in others) for s in loops.strides)
+    ).padded()
+    source = x, outer.strides[0], loops.shape[-1], reads[-1]
+    target = out, outer.strides[1], loops.shape[straight], writes[straight]
+    return KernelLaunch(
+        strided.transpose, {"chunks": parts, "shape": outer.shape, "source": source, "target": target}, parts
+    )
+
+
 def copy(type: TensorType, source: Strided, out: Strided) -> KernelLaunch:
+    loops = Loops.over(type.shape, source[1], out[1])
+    reads, writes = loops.strides
+    if type.size >= SMALLEST_TURNED and writes[-1] == 1 != reads[-1] and 1 in reads and type.dtype.itemsize == 4:
+        return _transposition(loops, source[0], out[0], chunks(type.size))
     element = Input("x", TensorType((), type.dtype))
     return _pointwise("copy", type, TensorGraph([element], {"x": element}), [source, out])
 
@@ -79,21 +103,36 @@ def move(op: ops.Move, at: Site) -> list[KernelLaunch]:
             assert_never(op)
 
 
+def _nothing(op: ops.Reduce) -> float:
+    """What changes no result when it is combined with it."""
+    dtype = op.type.dtype
+    if op.kind in ("sum", "mean"):
+        return 0
+    if dtype.is_float:
+        return -inf if op.kind == "max" else inf
+    if dtype is DType.BOOL:
+        return op.kind == "min"
+    return int(np.iinfo(dtype.numpy).min if op.kind == "max" else np.iinfo(dtype.numpy).max)
+
+
 def reduce(op: ops.Reduce, at: Site) -> list[KernelLaunch]:
-    x = op.x.type
-    loops = Loops.over(op.type.shape, strides(x), strides(op.type)).padded()
-    parts = chunks(x.size, op.type.size)
+    x, loops = op.x.type, Loops.over(op.type.shape, strides(op.x.type), strides(op.type))
+    stride = Plain.of(x).strides[op.axis]
+    outer, width = (loops.padded(), Count(1)) if stride == 1 else loops.lines()[:2]
+    parts = chunks(x.size, -(-op.type.size // (1 if stride == 1 else vector.LANES)))
     arguments: Arguments = {
         "chunks": parts,
-        "shape": loops.shape,
+        "shape": outer.shape,
+        "width": width,
         "x": at[op.x],
-        "x_strides": loops.strides[0],
+        "x_strides": outer.strides[0],
         "count": x.shape[op.axis],
-        "stride": Plain.of(x).strides[op.axis],
+        "stride": stride,
         "out": at.results[0],
-        "out_strides": loops.strides[1],
-        "combine": {"max": vector.maximum, "min": vector.minimum}.get(op.kind, strided.plus),
-        "adds": Static(op.kind in ("sum", "mean")),
-        "conclude": strided.divided if op.kind == "mean" else strided.as_is,
+        "out_strides": outer.strides[1],
+        "way": reductions.along if stride == 1 else reductions.across,
+        "combine": {"max": vector.maximum, "min": vector.minimum}.get(op.kind, reductions.plus),
+        "nothing": constant_routine(_nothing(op), x.dtype),
+        "conclude": reductions.divided if op.kind == "mean" else reductions.as_is,
     }
-    return [KernelLaunch(strided.reduce, arguments, parts)]
+    return [KernelLaunch(reductions.reduce, arguments, parts)]

@@ -9,8 +9,8 @@ from typing import TypeAlias
 from shims.chips.lane.cpu.kernels.dense import STRETCH, add_columns, by_rows
 from shims.chips.lane.cpu.kernels.indexing import copy
 from shims.chips.lane.cpu.kernels.rows import scores_at
-from shims.chips.lane.cpu.kernels.strided import share
-from shims.chips.lane.cpu.kernels.tiles import SQUARE, WIDEST, Tile, clear, list_evenly, panel_of_rows, tile_sums
+from shims.chips.lane.cpu.kernels.strided import SQUARE, list_evenly, share
+from shims.chips.lane.cpu.kernels.tiles import WIDEST, Tile, clear, panel_of_rows, tile_sums
 from shims.chips.lane.limits import WIDEST_TILED_HEAD
 from shims.vector import (
     F32,
@@ -30,8 +30,8 @@ from shims.vector import (
     routine,
     stack,
     store,
+    store_at,
     store_rows,
-    store_some,
     total,
     transposed,
     where,
@@ -43,7 +43,7 @@ Operand: TypeAlias = tuple[Ptr, int, int, int]
 SLOTS = 96
 """In a block: a multiple of `LANES`, and of the rows of every tile."""
 HEAD = WIDEST_TILED_HEAD + LANES
-HEAD_ROOM, BLOCK_ROOM, SQUARE_ROOM = HEAD * WIDEST, SLOTS * WIDEST, LANES * LANES
+HEAD_ROOM, BLOCK_ROOM, STATE = HEAD * WIDEST, SLOTS * WIDEST, 3 * WIDEST
 
 
 @routine
@@ -87,9 +87,6 @@ def weigh(scores: Ptr, added: Ptr, masked: bool, scale: float, hidden: int, coun
     store(state + 2 * WIDEST, shrink)
 
 
-STATE = 3 * WIDEST
-
-
 @routine
 def tiled_attention(
     chunk: int,
@@ -110,7 +107,7 @@ def tiled_attention(
     high, lanes = tile[0], tile[1]
     asked, mixed = stack(F32, HEAD_ROOM), stack(F32, HEAD_ROOM)
     scores, added = stack(F32, BLOCK_ROOM), stack(F32, BLOCK_ROOM)
-    offsets, state, square = stack(I64, LANES), stack(F32, STATE), stack(F32, SQUARE_ROOM)
+    offsets, state = stack(I64, LANES), stack(F32, STATE)
     panels, masked = (rows + lanes - 1) // lanes, not is_null(mask[0])
     first, stop = share(chunk, chunks, batch * heads * panels)
     for unit in range(first, stop):
@@ -141,13 +138,11 @@ def tiled_attention(
                 block = tile_sums(block, value, offsets, values[2], scores, 0, taken, scores, 0, fma, tile)
                 store_rows(mixed + at * lanes, lanes, block, lanes)
         for lane in range(0, count, LANES):
+            list_evenly(offsets, LANES, count - lane, out[2])
             inverse = 1 / divisor(load(state + WIDEST + lane), safe)
             for at in range(0, value_width, LANES):
                 columns = load_rows(mixed + at * lanes + lane, lanes, LANES, SQUARE) * inverse
-                store_rows(square, LANES, transposed(columns), LANES)
-                for row in range(min(LANES, count - lane)):
-                    result = head_of(out, sequence, top + lane + row, head) + at
-                    store_some(result, load(square + row * LANES), value_width - at)
+                store_at(head_of(out, sequence, top + lane, head) + at, offsets, transposed(columns), value_width - at)
 
 
 @routine

@@ -2,22 +2,23 @@
 
 from typing import TypeAlias
 
+from shims.target import Static
 from shims.vector import (
+    I64,
     LANES,
-    Known,
     Ptr,
     Routine,
-    Vec,
-    gather,
-    lane_numbers,
-    load_some,
+    load_at,
     routine,
-    shuffle,
-    store_some,
-    where,
+    stack,
+    store_at,
+    transposed,
 )
 
 Sizes: TypeAlias = tuple[int, ...]
+
+SQUARE = Static(LANES)
+STRIP = 4 * LANES
 
 
 @routine
@@ -39,6 +40,8 @@ def offset(index: int, shape: Sizes, strides: Sizes) -> int:
     """Where the element with this row-major index lies."""
     at = 0
     for axis in range(len(shape) - 1, -1, -1):
+        if index < shape[axis]:
+            return at + index * strides[axis]
         if shape[axis] > 1:
             at += index % shape[axis] * strides[axis]
             index //= shape[axis]
@@ -46,67 +49,43 @@ def offset(index: int, shape: Sizes, strides: Sizes) -> int:
 
 
 @routine
-def load_along(p: Ptr, stride: int, count: int) -> Vec:
-    return load_some(p, count) if stride == 1 else gather(p, stride, count)
-
-
-@routine
 def pointwise(
     chunk: int, chunks: int, shape: Sizes, width: int, arrays: tuple[tuple[Ptr, Sizes, int], ...], line: Routine
 ) -> None:
-    """The generated routine `line` does part of one line of `width` elements. `shape` counts the lines."""
+    """`shape` counts lines of `width` elements. The generated routine `line` does part of one, or some whole ones."""
     at, stop = share(chunk, chunks, elements(shape) * width)
     while at < stop:
-        first = at % width
+        index, first = at // width, at % width
         last = min(width, first + stop - at)
-        line(arrays, shape, at // width, first, last)
-        at += last - first
+        lines = min((stop - at) // width, shape[-1] - index % shape[-1]) if last - first == width else 1
+        line(arrays, shape, index, lines, first, last)
+        at += lines * (last - first)
 
 
 @routine
-def plus(x: Vec, y: Vec) -> Vec:
-    return x + y
+def list_evenly(offsets: Ptr, size: int, count: int, stride: int) -> None:
+    """`count` rows that lie `stride` apart. The last is repeated up to `size`, so that no tile is ever partial."""
+    for row in range(size):
+        offsets[row] = min(row, count - 1) * stride
 
 
 @routine
-def as_is(x: Vec, count: int) -> Vec:
-    return x
-
-
-@routine
-def divided(x: Vec, count: int) -> Vec:
-    return x / count
-
-
-SWAPS = Known((1, 0)), Known((2, 3, 0, 1)), Known((*range(4, 8), *range(4))), Known((*range(8, 16), *range(8)))
-BY_1, BY_2, BY_4, BY_8 = SWAPS
-
-
-@routine
-def reduce(
-    chunk: int,
-    chunks: int,
-    shape: Sizes,
-    x: Ptr,
-    x_strides: Sizes,
-    count: int,
-    stride: int,
-    out: Ptr,
-    out_strides: Sizes,
-    combine: Routine,
-    adds: int,
-    conclude: Routine,
+def transpose(
+    chunk: int, chunks: int, shape: Sizes, source: tuple[Ptr, Sizes, int, int], target: tuple[Ptr, Sizes, int, int]
 ) -> None:
-    """Each output combines `count` elements, `stride` apart. Spare lanes hold zero if it `adds`, else the first."""
-    first, stop = share(chunk, chunks, elements(shape))
-    for index in range(first, stop):
-        line = x + offset(index, shape, x_strides)
-        spare = gather(line, 0, 0 if adds else LANES)
-        result = spare
-        for at in range(0, count, LANES):
-            some = load_along(line + at * stride, stride, count - at)
-            result = combine(result, where(lane_numbers() < min(count - at, LANES), some, spare))
-        result = combine(result, shuffle(result, BY_8))
-        result = combine(result, shuffle(result, BY_4))
-        result = combine(result, shuffle(result, BY_2))
-        store_some(out + offset(index, shape, out_strides), conclude(combine(result, shuffle(result, BY_1)), count), 1)
+    """`shape` counts matrices. Each side has its strides for those, its rows, and the distance between them."""
+    (x, x_strides, rows, x_pitch), (out, out_strides, columns, out_pitch) = source, target
+    reads, writes, bands = stack(I64, LANES), stack(I64, LANES), (rows + LANES - 1) // LANES
+    wide = (columns + STRIP - 1) // STRIP
+    first, stop = share(chunk, chunks, elements(shape) * wide * bands)
+    for unit in range(first, stop):
+        matrix, left, row = unit // bands // wide, unit // bands % wide * STRIP, unit % bands * LANES
+        start, end = (
+            x + offset(matrix, shape, x_strides) + row * x_pitch,
+            out + offset(matrix, shape, out_strides) + row,
+        )
+        list_evenly(reads, LANES, rows - row, x_pitch)
+        for column in range(left, min(left + STRIP, columns), LANES):
+            list_evenly(writes, LANES, columns - column, out_pitch)
+            square = load_at(start + column, reads, columns - column, SQUARE)
+            store_at(end + column * out_pitch, writes, transposed(square), rows - row)

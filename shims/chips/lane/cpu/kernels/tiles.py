@@ -6,8 +6,7 @@ so it is read where it lies. Bytes go four to a word, and all that only moves wo
 
 from typing import TypeAlias
 
-from shims.chips.lane.cpu.kernels.strided import Sizes, offset
-from shims.target import Static
+from shims.chips.lane.cpu.kernels.strided import SQUARE, Sizes, list_evenly, offset
 from shims.vector import (
     F32,
     I32,
@@ -38,7 +37,6 @@ Tile: TypeAlias = tuple[int, int, int, int, int]
 
 WIDEST = 32
 """The most lanes of a tile."""
-SQUARE = Static(LANES)
 LOW_BITS = 0x7F7F7F7F
 
 
@@ -94,13 +92,6 @@ def signed_by_signed(x: Vec, w: Vec, sums: Vec) -> Vec:
 def unsigned_by_unsigned(x: Vec, w: Vec, sums: Vec) -> Vec:
     total, a, b = reinterpret(sums, I32), reinterpret(x, I32), reinterpret(w, I32)
     return reinterpret(dot_unsigned(total, a, b & LOW_BITS) - dot_unsigned(total & 0, a, b & ~LOW_BITS), F32)
-
-
-@routine
-def list_evenly(offsets: Ptr, size: int, count: int, stride: int) -> None:
-    """`count` rows that lie `stride` apart. The last is repeated up to `size`, so that no tile is ever partial."""
-    for row in range(size):
-        offsets[row] = min(row, count - 1) * stride
 
 
 @routine

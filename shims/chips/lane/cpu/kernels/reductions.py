@@ -1,0 +1,88 @@
+"""Reductions along one axis. Each output combines `count` elements, `stride` apart."""
+
+from shims.chips.lane.cpu.kernels.strided import Sizes, elements, offset, share
+from shims.vector import (
+    LANES,
+    ONE,
+    Known,
+    Ptr,
+    Routine,
+    Vec,
+    lane_numbers,
+    load,
+    load_some,
+    routine,
+    shuffle,
+    store_some,
+    where,
+)
+
+
+@routine
+def plus(x: Vec, y: Vec) -> Vec:
+    return x + y
+
+
+@routine
+def as_is(x: Vec, count: int) -> Vec:
+    return x
+
+
+@routine
+def divided(x: Vec, count: int) -> Vec:
+    return x / count
+
+
+SWAPS = Known((1, 0)), Known((2, 3, 0, 1)), Known((*range(4, 8), *range(4))), Known((*range(8, 16), *range(8)))
+BY_1, BY_2, BY_4, BY_8 = SWAPS
+
+
+@routine
+def along(x: Ptr, count: int, stride: int, lanes: int, combine: Routine, nothing: Vec) -> Vec:
+    """One output, from elements that lie side by side. Four vectors go at once, so that none waits for another."""
+    result, whole = nothing, count - count % (4 * LANES)
+    for at in range(0, whole, 4 * LANES):
+        front, back = x + at, x + at + 2 * LANES
+        four = combine(combine(load(front), load(front + LANES)), combine(load(back), load(back + LANES)))
+        result = combine(result, four)
+    for at in range(whole, count, LANES):
+        result = combine(result, where(lane_numbers() < count - at, load_some(x + at, count - at), nothing))
+    result = combine(result, shuffle(result, BY_8))
+    result = combine(result, shuffle(result, BY_4))
+    result = combine(result, shuffle(result, BY_2))
+    return combine(result, shuffle(result, BY_1))
+
+
+@routine
+def across(x: Ptr, count: int, stride: int, lanes: int, combine: Routine, nothing: Vec) -> Vec:
+    """Neighbouring outputs, one to a lane."""
+    result = nothing
+    for term in range(count):
+        result = combine(result, load_some(x + term * stride, lanes))
+    return result
+
+
+@routine
+def reduce(
+    chunk: int,
+    chunks: int,
+    shape: Sizes,
+    width: int,
+    x: Ptr,
+    x_strides: Sizes,
+    count: int,
+    stride: int,
+    out: Ptr,
+    out_strides: Sizes,
+    way: Routine,
+    combine: Routine,
+    nothing: Routine,
+    conclude: Routine,
+) -> None:
+    """`shape` counts lines of `width` outputs."""
+    vectors = (width + LANES - 1) // LANES
+    first, stop = share(chunk, chunks, elements(shape) * vectors)
+    for unit in range(first, stop):
+        line, at = (unit, 0) if vectors == 1 else (unit // vectors, unit % vectors * LANES)
+        result = way(x + offset(line, shape, x_strides) + at, count, stride, width - at, combine, nothing(ONE))
+        store_some(out + offset(line, shape, out_strides) + at, conclude(result, count), width - at)
