@@ -86,11 +86,14 @@ def softmax(x: Value, axis: int) -> Value:
 
 @rounded_once
 def log_softmax(x: Value, axis: int) -> Value:
+    """The largest term, 1, is kept out of the sum, so that a near-certain class keeps its small log-probability."""
     axis = axis_of(x, axis)
     if not x.type.size:
         return x
     lowered = x - Reduce(x, "max", axis)
-    return lowered - Log(Reduce(Exp(lowered), "sum", axis))
+    top = equal(lowered, 0)
+    ties = Reduce(cast(top, x.type.dtype), "sum", axis) - 1
+    return lowered - log1p(Reduce(where(top, 0, Exp(lowered)), "sum", axis) + ties)
 
 
 @rounded_once

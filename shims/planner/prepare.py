@@ -1,23 +1,19 @@
 """Stage 1: check the graph, and bring it to one canonical form."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache
-
-import numpy as np
+from collections.abc import Callable, Mapping
 
 from numerics.contract import EXACT, Contract
-from numerics.dtypes import Array
-from numerics.tensor import Tensor
 from registry import ops
 from registry.graph import TensorGraph
-from registry.meaning import values_of
-from registry.node import Constant, Node, Pick, State, named
+from registry.node import Node, State, named
 from registry.ops import as_op
 from registry.ops.elementwise import cast
-from registry.types import Rows, TensorType
-from shims.planner.groups import components
+from registry.types import TensorType
+from shims.planner.chip import Chip
+from shims.planner.folding import fold_constants
+from shims.planner.record import Decision
+from shims.planner.rewriting import Shared, canonical
 
-COMMUTATIVE = ops.Add | ops.Mul | ops.Maximum | ops.Minimum | ops.Equal | ops.And | ops.Or
 READ_AS_KEPT: Mapping[type, tuple[int, ...]] = {
     ops.Scatter: (0,),
     ops.Attention: (1, 2),
@@ -26,21 +22,29 @@ READ_AS_KEPT: Mapping[type, tuple[int, ...]] = {
     ops.GatedDelta: (0,),
 }
 """The operands that take a cache or a recurrent state in any float type."""
-SMALL = 4096
-"""A folded constant may hold this many values even when that is more than it was made from."""
 
 
 def prepare(
-    graph: TensorGraph, contract: Contract | None, elsewhere: Mapping[str, Contract | None] | None = None
+    graph: TensorGraph,
+    chip: Chip | Contract | None,
+    record: list[Decision] | Mapping[str, Contract | None] | None = None,
+    homes: Mapping[str, bool] | None = None,
 ) -> TensorGraph:
-    """`elsewhere` gives the contract of each state that another chip holds."""
+    """`homes` says of each state that already has a place whether the fallback holds it."""
     graph.check()
-    return simplify(keep_state(graph, lambda state: (elsewhere or {}).get(state.key, contract)))
+    if not isinstance(chip, Chip):
+        elsewhere = record if isinstance(record, Mapping) else {}
+        return simplify(keep_state(graph, lambda state: elsewhere.get(state.key, chip)))
+    assert isinstance(record, list)
+    graph = keep_state(graph, lambda state: chip.sides[(homes or {}).get(state.key, False)].contract)
+    graph = canonical(graph, chip, record)
+    folded = fold_constants(graph)
+    return graph if folded is graph else folded.rebuilt(Shared())
 
 
 def simplify(graph: TensorGraph) -> TensorGraph:
     """Dead ops need no pass: a graph holds only what its results read."""
-    return share(fold_constants(graph))
+    return fold_constants(graph).rebuilt(Shared())
 
 
 def keep_state(graph: TensorGraph, contract_of: Callable[[State], Contract | None]) -> TensorGraph:
@@ -73,60 +77,3 @@ def keep_state(graph: TensorGraph, contract_of: Callable[[State], Contract | Non
         {name: as_declared(value) for name, value in graph.outputs.items()},
         {states[state]: cast(new[value], new[state].type.dtype) for state, value in graph.updates.items()},
     )
-
-
-def fold_constants(graph: TensorGraph) -> TensorGraph:
-    """Replace what depends on constants alone by a constant, which is computed when it is first read."""
-    known: set[Node] = set()
-    for node in graph.nodes:
-        if isinstance(node, Constant) or (node.operands and known.issuperset(node.operands) and _foldable(node)):
-            known.add(node)
-    computed = dict.fromkeys(node for node in graph.nodes if node in known and not isinstance(node, Constant))
-    folded: dict[Node, Node] = {}
-    for group in components(computed, ((node, x) for node in computed for x in node.operands if x in computed)):
-        folded |= _folded([node for node in group if graph.leaves(node) or not known.issuperset(graph.users(node))])
-    return graph.replaced(folded) if folded else graph
-
-
-def _foldable(node: Node) -> bool:
-    source = max(SMALL, sum(type.size for operand in node.operands for type in operand.types))
-    return all(
-        type.quant is None and type.size <= source and not any(isinstance(dim, Rows) for dim in type.shape)
-        for type in node.types
-    )
-
-
-def _folded(values: Sequence[Node]) -> dict[Node, Node]:
-    """They are computed together, so that what they share is computed once."""
-
-    @cache
-    def together() -> dict[Node, Array]:
-        arrays = values_of(values, {})
-        with np.errstate(over="ignore"):
-            return {x: np.asarray(array, x.type.dtype.numpy) for x, array in zip(values, arrays, strict=True)}
-
-    def constant(value: Node) -> Node:
-        with named(value.name):
-            return Constant(Tensor.computed(value.type.capacity, value.type.dtype, lambda: together()[value]))
-
-    return {value: constant(value) for value in values}
-
-
-def share(graph: TensorGraph) -> TensorGraph:
-    """Put commutative operands in order, constants last, and compute equal expressions once."""
-    first: dict[Hashable, Node] = {}
-    rank: dict[Node, int] = {}
-
-    def canonical(node: Node) -> Node:
-        if isinstance(node, COMMUTATIVE):
-            node = node.reading(sorted(node.operands, key=lambda x: (isinstance(x, Constant), rank[x])))
-        elif (isinstance(node, ops.Reshape | ops.Broadcast | ops.Cast) and node.type == node.x.type) or isinstance(
-            node, ops.Relayout | ops.Transfer
-        ):
-            return node.x
-        if not isinstance(node, Pick):
-            node = first.setdefault((type(node), node.place, *(held for _, held in node.fields())), node)
-        rank.setdefault(node, len(rank))
-        return node
-
-    return graph.rebuilt(canonical)

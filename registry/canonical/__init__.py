@@ -1,0 +1,30 @@
+"""The patterns that bring a graph to one form however it was spelled, in the order in which they are tried."""
+
+from registry.canonical.attention import fold_into_attention, spelled_attention
+from registry.canonical.elementwise import drop_identity, spelled_gelu, spelled_relu, spelled_silu
+from registry.canonical.moves import merge_moves, sink_reshape, sink_transpose
+from registry.canonical.norms import fold_into_norm, spelled_layer_norm, spelled_rms_norm, spelled_softmax
+from registry.canonical.pattern import Pattern
+from registry.canonical.products import fold_scale, fold_shift, linear_product, pointwise_conv
+from registry.canonical.rotation import spelled_rotation
+
+PATTERNS: tuple[Pattern, ...] = (
+    drop_identity,
+    merge_moves,
+    sink_transpose,
+    spelled_relu,
+    spelled_silu,
+    spelled_gelu,
+    spelled_layer_norm,
+    spelled_rms_norm,
+    fold_into_norm,
+    spelled_softmax,
+    spelled_rotation,
+    spelled_attention,
+    fold_into_attention,
+    linear_product,
+    pointwise_conv,
+    fold_scale,
+    fold_shift,
+    sink_reshape,
+)
