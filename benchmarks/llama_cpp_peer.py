@@ -1,112 +1,188 @@
 """The lane beside a native llama.cpp: the same GGUF files, tokens and threads, in alternating rounds.
 
-Run it with `make bench`, with nothing else running. It exits with 1 if a ratio misses its target.
+Run it with `make bench`, with nothing else running. It exits with 1 if a row misses its target.
 """
 
 import argparse
+import json
+import logging
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from statistics import median
-from typing import Literal, Protocol
+from typing import NamedTuple
 
 import llama_cpp
-import numpy as np
 
-from benchmarks.make_gguf import make_gguf
-from shims import Knobs, LaneShim, load
-from shims.target import host
+from benchmarks import llama_cpp_runners as runners
+from benchmarks.gguf_files import Format, Size, model_file
+from benchmarks.llama_cpp_runners import Lane, Peer, Runner, Timer
+from shims import Knobs
+from shims.report import replacing
+from shims.target import EXTENSIONS, target
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONTEXT, PROMPT, DECODE = 2048, 512, 128
-TARGETS = {
-    ("q8_0", "decode", "two_pass_int8"): 1.2,
-    ("q4_0", "decode", "two_pass_int8"): 1.2,
-    ("q8_0", "prompt", "int8_act"): 1.2,
-    ("q4_0", "prompt", "int8_act"): 1.2,
-    ("q8_0", "prompt", "two_pass_int8"): 1.0,
+DEFAULT, ONE_WORD = "two_pass_int8", "int8_act"
+WORK = {
+    "decode": runners.decode,
+    "prompt": runners.prompt,
+    "long-decode": runners.long_decode,
+    "long-prompt": runners.long_prompt,
+    "batch": runners.batch,
+    "contended": runners.decode,
 }
+ENOUGH_BANDWIDTH = 0.9
+"""A small model's decoding also meets its target if it reads its weights at this share of the memory's rate."""
 
 
-class Runner(Protocol):
-    def reset(self) -> None: ...
+class Row(NamedTuple):
+    size: Size
+    format: Format
+    work: str
+    activations: str
+    target: float | None
 
-    def feed(self, token_ids: Sequence[int], /) -> object: ...
-
-
-class Peer:
-    """llama.cpp through its C interface, as its own benchmark drives it: the last token's logits only."""
-
-    def __init__(self, path: Path, threads: int, flash: bool) -> None:
-        options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash, "verbose": False}
-        self.model = llama_cpp.Llama(str(path), n_ctx=CONTEXT, n_batch=PROMPT, n_ubatch=PROMPT, **options)
-
-    def reset(self) -> None:
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.model.ctx), False)
-
-    def feed(self, token_ids: Sequence[int]) -> object:
-        tokens = (llama_cpp.llama_token * len(token_ids))(*token_ids)
-        if llama_cpp.llama_decode(self.model.ctx, llama_cpp.llama_batch_get_one(tokens, len(tokens))):
-            raise RuntimeError("llama_decode failed")
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.model.ctx, -1), (self.model.n_vocab(),))
+    def __str__(self) -> str:
+        return f"{self.size} {self.format} {self.work} {self.activations}"
 
 
-def rate(runner: Runner, chunks: Sequence[Sequence[int]]) -> float:
-    """Tokens a second, from an empty cache."""
-    runner.reset()
-    time.sleep(0.2)  # until the last runner's threads have stopped spinning
-    start = time.perf_counter()
-    for chunk in chunks:
-        runner.feed(chunk)
-    return sum(map(len, chunks)) / (time.perf_counter() - start)
+def table() -> Iterator[Row]:
+    for size in "135M", "360M":
+        for format in "q8_0", "q4_0", "q4_k_m":
+            yield Row(size, format, "decode", DEFAULT, 1.5)
+            yield Row(size, format, "prompt", ONE_WORD, 1.6)
+            yield Row(size, format, "prompt", DEFAULT, 1.3 if format == "q8_0" else 1.0)
+    yield Row("1B", "q4_k_m", "decode", DEFAULT, 1.1)
+    yield Row("1B", "q4_k_m", "prompt", ONE_WORD, 1.1)
+    yield Row("1B", "q4_k_m", "prompt", DEFAULT, None)
+    yield Row("135M", "q8_0", "long-decode", DEFAULT, 1.3)
+    yield Row("135M", "q8_0", "long-prompt", ONE_WORD, 1.3)
+    yield Row("135M", "q8_0", "batch", ONE_WORD, 1.3)
+    yield Row("135M", "q8_0", "contended", DEFAULT, 0.8)
 
 
-def alternating(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """The first round warms up, and is dropped."""
-    results = [{name: timer() for name, timer in timers.items()} for _ in range(rounds + 1)]
-    return {name: [result[name] for result in results[1:]] for name in timers}
+class Result(NamedTuple):
+    """Each round's tokens a second."""
+
+    row: Row
+    ours: list[float]
+    peer: list[float]
+    peer_setting: str
+    weight_bytes: int
+    """What the lane reads for a token."""
+    bandwidth: list[float]
+    """Bytes a second that a kernel that only reads got in each round of decoding."""
+
+    @property
+    def bandwidth_share(self) -> float | None:
+        return median(self.ours) * self.weight_bytes / median(self.bandwidth) if self.bandwidth else None
+
+    @property
+    def ratio(self) -> float | None:
+        return median(self.ours) / median(self.peer) if self.ours and self.peer else None
+
+    @property
+    def met(self) -> bool:
+        at_the_limit = self.row.size != "1B" and (self.bandwidth_share or 0) >= ENOUGH_BANDWIDTH
+        return at_the_limit or self.ratio is None or self.ratio >= (self.row.target or 0)
+
+    def __str__(self) -> str:
+        size, format, work, activations, target = self.row
+        rates = [f"{median(r):.0f} ({min(r):.0f}-{max(r):.0f})" if r else "" for r in (self.ours, self.peer)]
+        ratio = self.ratio and f"{self.ratio:.2f}"
+        share = self.bandwidth and f"{self.bandwidth_share:.0%} of {median(self.bandwidth) / 1e9:.0f} GB/s"
+        verdict = target if self.met else f"{target}, missed"
+        cells = size, format.upper(), work, f"`{activations}`", *rates, self.peer_setting, ratio, share, verdict
+        return f"| {' | '.join(str(cell or '') for cell in cells)} |"
+
+    def as_json(self) -> dict[str, object]:
+        figures = {name: getattr(self, name) for name in (*self._fields[1:], "bandwidth_share", "ratio", "met")}
+        return self.row._asdict() | figures
 
 
-def spread(rates: list[float]) -> str:
-    return f"{median(rates):.0f} ({min(rates):.0f}-{max(rates):.0f})"
+def alternating(timers: dict[str, Timer], rounds: int) -> dict[str, list[float]]:
+    rates: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(rounds):
+        for name, timer in timers.items():
+            time.sleep(0.1)  # until the last runner's threads have stopped spinning
+            rates[name].append(timer())
+    return rates
 
 
-def compare(format: Literal["q8_0", "q4_0"], folder: Path, threads: int, rounds: int) -> bool:
-    """Print this format's rows, and say whether all meet their targets."""
-    path = folder / f"smollm2-135m-{format}.gguf"
-    model = load(path if path.exists() else make_gguf(MODEL, format, path))
-    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=PROMPT).tolist()
-    peers: dict[str, Runner] = {f"flash {flash}": Peer(path, threads, flash) for flash in (False, True)}
-    ours: dict[str, Runner] = {
-        kind: model.decoder(LaneShim(Knobs(activations=kind, threads=threads)), CONTEXT)
-        for kind in ("two_pass_int8", "int8_act")
-    }
-    met = True
-    for work, chunks in ("decode", [[token] for token in tokens[:DECODE]]), ("prompt", [tokens]):
-        rates = alternating({name: partial(rate, runner, chunks) for name, runner in (peers | ours).items()}, rounds)
-        peer = max((rates[name] for name in peers), key=median)
-        for kind in ours:
-            ratio, target = median(rates[kind]) / median(peer), TARGETS.get((format, work, kind))
-            met &= ratio >= (target or 0)
-            cells = format.upper(), work, f"`{kind}`", spread(rates[kind]), spread(peer), f"{ratio:.2f}", target or ""
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
-    return met
+def compare(rows: list[Row], options: argparse.Namespace) -> Iterator[Result]:
+    """Rows of one file and one kind of work. On a contended machine, the peer is the lane's own single thread."""
+    size, format, work, *_ = rows[0]
+    path, knobs = model_file(options.folder, size, format), partial(Knobs, isa=options.isa)
+    context = runners.LONG + runners.DEEP_DECODE * options.rounds if work.startswith("long") else 2048
+    room = (256, runners.SEQUENCES) if work == "batch" else (context, 1)
+    with ExitStack() as stack:
+        ours = {
+            row.activations: Lane(path, knobs(activations=row.activations, threads=options.threads), *room)
+            for row in rows
+            if options.only != "peer"
+        }
+        peers: dict[str, Runner] = {}
+        if work == "contended":
+            peers["one thread"] = Lane(path, knobs(threads=1), *room)
+        elif options.only != "ours":
+            for name, flash in ("plain", False), ("flash", True):
+                peers[name] = stack.enter_context(closing(Peer(path, options.threads, flash, *room)))
+        timers = {}
+        for name, runner in (peers | ours).items():
+            runner.feed(runners.TOKENS[:32])  # warms it up
+            runner.feed(runners.TOKENS[:1])
+            timers[name] = WORK[work](runner)
+        if work == "decode" and ours:
+            timers["memory"] = stack.enter_context(runners.memory(options.threads))
+        with runners.busy_core() if work == "contended" else nullcontext():
+            rates = alternating(timers, options.rounds)
+    best = max(peers, key=lambda name: median(rates[name]), default="")
+    for row in rows:
+        weights_read = ours[row.activations].decoder.plans["narrow"].memory.weights_read if ours else 0
+        yield Result(
+            row, rates.get(row.activations, []), rates.get(best, []), best, weights_read, rates.get("memory", [])
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=re.compile, default="", help="a pattern to find in '135M q8_0 prompt int8_act'")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=Knobs().threads)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--isa", choices=["auto", *EXTENSIONS], default="auto", help="the lane's instruction set")
+    parser.add_argument("--only", choices=["ours", "peer"], help="time one side alone")
     parser.add_argument("--folder", type=Path, default=Path("build/gguf"), help="where the GGUF files are kept")
+    parser.add_argument("--json", type=Path, help="write every round's figures here")
     options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    print(f"{host().name}, {options.threads} threads, llama-cpp-python {llama_cpp.__version__}")
-    print(llama_cpp.llama_print_system_info().decode())
-    print(f"tokens/s: the median of {options.rounds} rounds (least-most); llama.cpp at its better attention setting\n")
-    print("| Weights | Work | `activations` | Lane | llama.cpp | Ratio | Target |\n|---|---|---|---|---|---|---|")
-    met = [compare(format, options.folder, options.threads, options.rounds) for format in ("q8_0", "q4_0")]
-    raise SystemExit(0 if all(met) else 1)
+    if not (rows := [row for row in table() if options.rows.search(str(row))]) or options.rounds < 1:
+        parser.error("give at least one round, and one of these rows:\n" + "\n".join(map(str, table())))
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+    llama_cpp.llama_backend_init()
+    machine = {
+        "cpu": target(options.isa).name,
+        "threads": options.threads,
+        "llama_cpp_python": llama_cpp.__version__,
+        "llama_cpp_build": llama_cpp.llama_print_system_info().decode(),
+    }
+    print(*(f"{name}: {value}" for name, value in machine.items()), sep="\n")
+    print(
+        f"\ntokens/s: the median of {options.rounds} rounds (least-most); llama.cpp at its better attention setting\n"
+    )
+    print("| Model | Weights | Work | `activations` | Lane | Peer | Its setting | Ratio | Of bandwidth | Target |")
+    print("|---" * 10 + "|")
+    results = []
+    for _, alike in groupby(rows, lambda row: row[:3]):
+        for result in compare(list(alike), options):
+            print(result, flush=True)
+            results.append(result)
+    if options.json:
+        with replacing(options.json) as file:
+            report = {"version": 1, **machine, "rows": [result.as_json() for result in results]}
+            file.write(json.dumps(report, indent=1).encode())
+    raise SystemExit(0 if all(result.met for result in results) else 1)
 
 
 if __name__ == "__main__":

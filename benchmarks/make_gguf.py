@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal, TypeAlias
 
 import gguf
+import ml_dtypes  # noqa: F401  (it teaches NumPy the bfloat16 that safetensors asks for)
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file
@@ -77,7 +78,7 @@ def convert(folder: Path, path: Path, store: Store, metadata: Json | None = None
     with TemporaryDirectory(dir=path.parent) as scratch:
         writer = gguf.GGUFWriter(Path(scratch, path.name), architecture, split_max_tensors=tensors_per_part)
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        (_add_gpt2_config if model_type == "gpt2" else _add_config)(writer, config)
+        (_add_gpt2_config if model_type == "gpt2" else add_config)(writer, config)
         _add_tokenizer(writer, folder, config["vocab_size"])
         for key, value in (metadata or {}).items():
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
@@ -174,7 +175,7 @@ def _add_latent_halves(writer: gguf.GGUFWriter, name: str, rows: Array, kind: Ty
     writer.add_tensor(name.replace("kv_b", "v_b"), values, raw_dtype=kind)
 
 
-def _add_config(writer: gguf.GGUFWriter, config: Json) -> None:
+def add_config(writer: gguf.GGUFWriter, config: Json) -> None:
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
