@@ -30,5 +30,7 @@ class Knobs(Settings):
     recurrent_state: Literal["f32", "bf16"] = Field(default="f32", description="how recurrent state is kept")
     fuse_quant: bool = Field(default=True, description="quantize in the epilogue of the op that made the values")
     threads: int = Field(default_factory=usable_cores, ge=1, le=1024, description="by default, the usable cores")
-    isa: Literal["auto", Isa] = Field(default="auto", description="the instruction set")
+    isa: Literal["auto", Isa] = Field(default="auto", description="the instruction set", json_schema_extra={"tune": []})
+    tile_rows: Literal[2, 4, 6, 8] | None = Field(default=None, description="rows that share a load of the weights")
+    row_group: Literal[8, 16, 32] | None = Field(default=None, description="rows of weights that are packed together")
     held: tuple[str, ...] = Field(default=(), description="rules that must not fire")

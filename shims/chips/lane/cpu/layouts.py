@@ -23,7 +23,7 @@ PAIRED = [0, 2, 1, 3]
 
 @dataclass(frozen=True)
 class Words:
-    """One record for each block of 32 values: the codes (i8, or i16 for two words), an f32 scale, their i32 sum."""
+    """For each 32 values: the codes (i8, or i16 for two words), an f32 scale, and i32 sums of 16 codes and of all."""
 
     type: TensorType
     format: QuantFormat
@@ -33,7 +33,7 @@ class Words:
 
     @property
     def record(self) -> np.dtype[np.void]:
-        return np.dtype([("codes", f"i{self.format.words}", BLOCK), ("scale", "f4"), ("sum", "i4")])
+        return np.dtype([("codes", f"i{self.format.words}", BLOCK), ("scale", "f4"), ("sums", "i4", 2)])
 
     @property
     def nbytes(self) -> int:
@@ -49,7 +49,8 @@ class Words:
             scale = self.format.scales(blocks)[..., :1] if blocks.size else blocks[..., :1]
             codes = np.rint(np.nan_to_num(self.format.round(blocks) / scale) * self.format.refinement)
             records["scale"] = np.where(np.isfinite(scale), scale, np.nan)[..., 0]
-        records["codes"], records["sum"] = codes[..., self._order], codes.sum(-1)
+        records["codes"] = codes[..., self._order]
+        records["sums"] = np.stack([codes[..., : BLOCK // 2].sum(-1), codes.sum(-1)], -1)
         return self._bytes.pack(records.view(np.uint8))
 
     def unpack(self, data: Bytes, rows: int) -> Array:

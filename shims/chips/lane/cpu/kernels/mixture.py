@@ -3,7 +3,7 @@
 import math
 
 from shims.chips.lane.cpu.kernels.indexing import all_below, copy
-from shims.chips.lane.cpu.kernels.products import TILE
+from shims.chips.lane.cpu.kernels.products import ROOM, multiply, rows_taken
 from shims.chips.lane.cpu.kernels.strided import share
 from shims.chips.lane.cpu.kernels.weights import Form
 from shims.chips.lane.cpu.kernels.words import BLOCK
@@ -11,7 +11,6 @@ from shims.vector import (
     F32,
     I32,
     LANES,
-    ONE,
     OUT_OF_RANGE,
     Ptr,
     Routine,
@@ -20,14 +19,12 @@ from shims.vector import (
     load_some,
     routine,
     stack,
-    store_rows,
     where,
     zeros,
 )
 
 RUN = 3
 """The integers that describe one expert's pairs: the expert, and where they start and stop among the sorted."""
-TILE_SUMS = TILE * BLOCK
 
 
 @routine
@@ -108,15 +105,12 @@ def expert_product(
 ) -> None:
     """A chunk is `span` outputs of one run of the sorted x. An expert has `height` packed rows."""
     run, first, lanes = runs + chunk // spans * RUN, chunk % spans * span, form[2]
-    results = stack(F32, TILE_SUMS)
+    room = stack(F32, ROOM)
     for column in range(first, min(first + span, n), lanes):
         group, row = weights + (run[0] * height + column) * pitch, run[1] + 0
         while row < run[2]:
-            taken = tile if row + tile <= run[2] else 1
-            if tile > 1 and taken > 1:
-                store_rows(results, BLOCK, sums(group, x + row * stride, stride, k, form, tile), lanes)
-            else:
-                store_rows(results, BLOCK, sums(group, x + row * stride, stride, k, form, ONE), lanes)
+            taken = rows_taken(run[2] - row, tile)
+            results = multiply(group, x, stride, k, row, taken, sums, form, tile, room)
             for r in range(taken):
                 copy(results + r * BLOCK, out + order[row + r] * n + column, min(lanes, n - column))
             row += taken

@@ -1,7 +1,7 @@
 """Products by packed weights: one of the `sums`, and an epilogue.
 
-A chunk is `span` outputs of `BAND` rows. Rows go `tile` at a time, so that they share the weights' loads, and
-what is left over goes one at a time. `pitch` is the length of a packed weight row, and `stride` that of a row of x.
+A chunk is `span` outputs of `BAND` rows. Rows go `tile` at a time, so that they share the weights' loads.
+`pitch` is the length of a packed weight row, and `stride` that of a row of x.
 """
 
 from shims.chips.lane.cpu.kernels.weights import Form
@@ -12,29 +12,42 @@ from shims.vector import (
     ONE,
     Ptr,
     Routine,
-    Vec,
     is_null,
     load,
-    load_rows,
     load_some,
     routine,
     stack,
+    store,
     store_rows,
+    store_some,
 )
 
 BAND = 128
-TILE = 4
-HIDDEN = 2 * TILE * BLOCK
+TILE, TALLEST_TILE = 4, 8
+ROOM = TALLEST_TILE * BLOCK
+TWO_ROOMS = 2 * ROOM
 
 
 @routine
-def finish(sums: Vec, bias: Ptr, residual: Ptr, out: Ptr, row: int, column: int, n: int, rows: int, lanes: int) -> None:
-    at, count = row * n + column, n - column
-    if not is_null(bias):
-        sums += load_some(bias + column, count, lanes)
-    if not is_null(residual):
-        sums += load_rows(residual + at, n, count, rows, lanes)
-    store_rows(out + at, n, sums, count)
+def rows_taken(left: int, tile: int) -> int:
+    """How many of the rows that are left go next. One or two are not worth a tile."""
+    return min(left, tile) if tile > 1 and (left >= tile or left > 2) else 1
+
+
+@routine
+def multiply(
+    group: Ptr, x: Ptr, stride: int, k: int, row: int, taken: int, sums: Routine, form: Form, tile: int, room: Ptr
+) -> Ptr:
+    """The sums of `taken` rows from `row` on, 32 apart somewhere in the room. x has space for a tile at least.
+
+    A short tile is filled with the rows before it, or at the top with those after it, whose sums nobody reads.
+    """
+    if tile == 1 or taken == 1:
+        store(room, sums(group, x + row * stride, stride, k, form, ONE))
+        return room
+    first = max(row + taken - tile, 0)
+    store_rows(room, BLOCK, sums(group, x + first * stride, stride, k, form, tile), form[2])
+    return room + (row - first) * BLOCK
 
 
 @routine
@@ -60,38 +73,20 @@ def product(
         first -= -(-matrices[which][3] // span) * span
         which += 1
     weights, bias, out, n = matrices[which]
-    bottom = min(top + BAND, rows)
+    bottom, room = min(top + BAND, rows), stack(F32, ROOM)
     for column in range(first, min(first + span, n), lanes):
-        group, row = weights + column * pitch, top
-        while tile > 1 and row + tile <= bottom:
-            finish(
-                sums(group, x + row * stride, stride, k, form, tile), bias, residual, out, row, column, n, tile, lanes
-            )
-            row += tile
-        for alone in range(row, bottom):
-            finish(
-                sums(group, x + alone * stride, stride, k, form, ONE), bias, residual, out, alone, column, n, ONE, lanes
-            )
-
-
-@routine
-def both_blocks(
-    pair: tuple[Ptr, Ptr],
-    column: int,
-    pitch: int,
-    x: Ptr,
-    stride: int,
-    k: int,
-    sums: Routine,
-    form: Form,
-    rows: int,
-    out: Ptr,
-) -> None:
-    """32 outputs of each of two matrices, into out[rows, 2, 32]."""
-    lanes = form[2]
-    for at in range(0, 2 * BLOCK, lanes):
-        group = pair[at // BLOCK] + (column + at % BLOCK) * pitch
-        store_rows(out + at, 2 * BLOCK, sums(group, x, stride, k, form, rows), lanes)
+        row, count = top, n - column
+        while row < bottom:
+            taken = rows_taken(bottom - row, tile)
+            results = multiply(weights + column * pitch, x, stride, k, row, taken, sums, form, tile, room)
+            for r in range(taken):
+                values, at = load(results + r * BLOCK, lanes), (row + r) * n + column
+                if not is_null(bias):
+                    values += load_some(bias + column, count, lanes)
+                if not is_null(residual):
+                    values += load_some(residual + at, count, lanes)
+                store_some(out + at, values, count)
+            row += taken
 
 
 @routine
@@ -115,17 +110,16 @@ def gated_product(
 ) -> None:
     """out = activate(x by gate) * (x by up), 32 outputs at a time so that `put` may quantize them."""
     first, top = chunk // bands * span, chunk % bands * BAND
-    bottom, hidden = min(top + BAND, rows), stack(F32, HIDDEN)
+    bottom, rooms = min(top + BAND, rows), stack(F32, TWO_ROOMS)
     for column in range(first, min(first + span, n), BLOCK):
         row = top
         while row < bottom:
-            taken = tile if row + tile <= bottom else 1
-            if tile > 1 and taken > 1:
-                both_blocks(gate_and_up, column, pitch, x + row * stride, stride, k, sums, form, tile, hidden)
-            else:
-                both_blocks(gate_and_up, column, pitch, x + row * stride, stride, k, sums, form, ONE, hidden)
+            taken, gate = rows_taken(bottom - row, tile), rooms
+            for at in range(0, 2 * BLOCK, form[2]):
+                group, into = gate_and_up[at // BLOCK] + (column + at % BLOCK) * pitch, at // BLOCK * ROOM + at % BLOCK
+                gate = multiply(group, x, stride, k, row, taken, sums, form, tile, rooms + into) + -into
             for r in range(taken):
-                gate, up = hidden + 2 * r * BLOCK, hidden + (2 * r + 1) * BLOCK
-                a, b = activate(load(gate)) * load(up), activate(load(gate + LANES)) * load(up + LANES)
+                g, up = gate + r * BLOCK, gate + ROOM + r * BLOCK
+                a, b = activate(load(g)) * load(up), activate(load(g + LANES)) * load(up + LANES)
                 put(out, (row + r) * n + column, a, b, n - column)
             row += taken

@@ -5,17 +5,17 @@ any `rows`, so a row's result does not depend on its neighbours.
 """
 
 from shims.chips.lane.cpu.kernels.weights import (
-    EACH_BYTE,
     Form,
     block_at,
     block_bytes,
     decode_block,
-    in_nibbles,
+    is_signed,
     quad,
     read_ahead,
     scale_and_floor,
 )
 from shims.chips.lane.cpu.kernels.words import BLOCK, record_bytes
+from shims.target import Static
 from shims.vector import (
     F32,
     I16,
@@ -24,12 +24,11 @@ from shims.vector import (
     Ptr,
     Vec,
     convert,
-    dot_bytes,
-    dot_nibbles,
+    dot_octets,
     dot_shorts,
     fma,
     load,
-    nibble_sums,
+    octet_sums,
     reinterpret,
     routine,
     spread,
@@ -40,7 +39,8 @@ from shims.vector import (
 
 WIDEST_BLOCK = BLOCK * 32
 LOW_BYTES = 0x00FF00FF
-EACH_SHORT = 0x00010001
+SIGNED = Static(8)
+"""The bits of codes that have a sign."""
 
 
 @routine
@@ -77,66 +77,68 @@ def by_decoded(group: Ptr, x: Ptr, stride: int, k: int, form: Form, rows: int) -
 
 
 @routine
-def add_quad(dots: Vec, header: Ptr, x: Ptr, stride: int, j: int, form: Form, words: int, rows: int) -> Vec:
+def add_shorts(dots: Vec, w: Vec, x: Ptr, stride: int, form: Form, rows: int) -> Vec:
+    """A quad by four codes of two words: its even bytes, then its odd ones."""
     lanes = form[2]
-    w, codes = quad(header, j, form), spread(x + words * j, stride, rows, lanes)
-    if words == 1:
-        return dot_nibbles(dots, w, codes) if in_nibbles(form) else dot_bytes(dots, w, codes)
-    if in_nibbles(form):
-        even, odd = w & LOW_BYTES, w >> 8 & LOW_BYTES
-    else:
+    if is_signed(form):
         shorts = reinterpret(w, I16)
         even, odd = reinterpret(shorts << 8 >> 8, I32), reinterpret(shorts >> 8, I32)
-    return dot_shorts(dot_shorts(dots, even, codes), odd, spread(x + 2 * j + 1, stride, rows, lanes))
+    else:
+        even, odd = w & LOW_BYTES, w >> 8 & LOW_BYTES
+    dots = dot_shorts(dots, even, spread(x, stride, rows, lanes))
+    return dot_shorts(dots, odd, spread(x + 1, stride, rows, lanes))
+
+
+@routine
+def add_octet(dots: Vec, header: Ptr, x: Ptr, stride: int, j: int, form: Form, words: int, rows: int) -> Vec:
+    """Quads j and j + 1."""
+    if words == 2:
+        dots = add_shorts(dots, quad(header, j, form), x + 2 * j, stride, form, rows)
+        return add_shorts(dots, quad(header, j + 1, form), x + 2 * j + 2, stride, form, rows)
+    first, second = quad(header, j, form), quad(header, j + 1, form)
+    if is_signed(form):
+        return dot_octets(dots, first, second, x + j, stride, SIGNED)
+    return dot_octets(dots, first, second, x + j, stride, form[0][0])
 
 
 @routine
 def add_half(dots: Vec, header: Ptr, x: Ptr, stride: int, j: int, form: Form, words: int, rows: int) -> Vec:
     """Four quads, written out so that every shift and offset is a constant."""
-    dots = add_quad(dots, header, x, stride, j, form, words, rows)
-    dots = add_quad(dots, header, x, stride, j + 1, form, words, rows)
-    dots = add_quad(dots, header, x, stride, j + 2, form, words, rows)
-    return add_quad(dots, header, x, stride, j + 3, form, words, rows)
+    dots = add_octet(dots, header, x, stride, j, form, words, rows)
+    return add_octet(dots, header, x, stride, j + 2, form, words, rows)
 
 
 @routine
-def half_sum(x: Ptr, stride: int, words: int, rows: int, lanes: int) -> Vec:
-    """The sum of the first 16 codes of a record."""
-    sums = zeros(I32, rows, lanes)
-    for at in range(4 * words):
-        codes = spread(x + at, stride, rows, lanes)
-        sums = dot_nibbles(sums, EACH_BYTE, codes) if words == 1 else dot_shorts(sums, EACH_SHORT, codes)
-    return nibble_sums(sums) if words == 1 else sums
+def terms(dots: Vec, code_sum: Vec, scale: Vec, floor: Vec, form: Form, words: int) -> Vec:
+    """The products of some weights by some codes of x, from the dots of their codes and the sum of those of x."""
+    (bits, zero, _), (_, _, _, floored), _ = form
+    step = 1 / (1 << 7 * (words - 1))
+    if words == 1:
+        dots = octet_sums(dots, code_sum, SIGNED) if is_signed(form) else octet_sums(dots, code_sum, bits)
+    scaled = convert(dots - code_sum * zero, F32) * (scale * step)
+    return fma(convert(code_sum, F32), floor * -step, scaled) if floored else scaled
 
 
 @routine
 def by_words(group: Ptr, x: Ptr, stride: int, k: int, form: Form, words: int, rows: int) -> Vec:
-    """Block weights by quantized x: exact integer sums in a block, then its two scales."""
-    (_, zero, _), (_, _, halved, floored), lanes = form
-    step, stride = 1 / (1 << 7 * (words - 1)), stride >> 2
-    sums = zeros(F32, rows, lanes)
+    """Block weights by quantized x: exact integer sums over the codes that share a scale, then both scales."""
+    _, (_, _, halved, _), lanes = form
+    stride, sums, none = stride >> 2, zeros(F32, rows, lanes), zeros(I32, rows, lanes)
     for block in range(k // BLOCK):
         header, codes = block_at(group, block, form), view(x + block * record_bytes(words), I32)
-        if rows == 1:
-            read_ahead(header, block_bytes(form))
-        halfway = add_half(zeros(I32, rows, lanes), header, codes, stride, 0, form, words, rows)
-        dots = add_half(zeros(I32, rows, lanes) if halved else halfway, header, codes, stride, 4, form, words, rows)
-        code_sum = spread(codes + 8 * words + 1, stride, rows, lanes)
-        if in_nibbles(form):
-            if words == 1:
-                halfway, dots = nibble_sums(halfway), nibble_sums(dots)
-            dots -= code_sum * zero
-        scale, floor = scale_and_floor(group, block, 1, form)
-        terms = convert(dots, F32) * (scale * step)
+        x_scale, x_sums = view(codes, F32) + 8 * words, codes + 8 * words + 1
+        read_ahead(header, block_bytes(form))
+        dots, counted = add_half(none, header, codes, stride, 0, form, words, rows), none
         if halved:
-            first_scale, first_floor = scale_and_floor(group, block, 0, form)
-            terms = fma(convert(halfway, F32), first_scale * step, terms)
-            if floored:
-                first_sum = half_sum(codes, stride, words, rows, lanes)
-                terms, code_sum = fma(convert(first_sum, F32), first_floor * -step, terms), code_sum - first_sum
-        if floored:
-            terms = fma(convert(code_sum, F32), floor * -step, terms)
-        sums = fma(terms, spread(view(codes, F32) + 8 * words, stride, rows, lanes), sums)
+            counted, (scale, floor) = spread(x_sums, stride, rows, lanes), scale_and_floor(group, block, 0, form)
+            sums = fma(terms(dots, counted, scale, floor, form, words), spread(x_scale, stride, rows, lanes), sums)
+            dots = none
+        if rows == 1 and words == 2:  # two chains, since one row's sixteen products would wait for one another
+            dots += add_half(none, header, codes, stride, 4, form, words, rows)
+        else:
+            dots = add_half(dots, header, codes, stride, 4, form, words, rows)
+        rest, (scale, floor) = spread(x_sums + 1, stride, rows, lanes) - counted, scale_and_floor(group, block, 1, form)
+        sums = fma(terms(dots, rest, scale, floor, form, words), spread(x_scale, stride, rows, lanes), sums)
     return sums
 
 

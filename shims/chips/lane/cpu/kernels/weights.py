@@ -74,10 +74,10 @@ def scale_and_floor(group: Ptr, block: int, half: int, form: Form) -> tuple[Vec,
 
 
 @routine
-def in_nibbles(form: Form) -> bool:
-    """Whether codes are multiplied as they are, and their zero is taken off each block's sum afterwards."""
-    (bits, zero, table), (_, _, halved, _), _ = form
-    return bits <= 4 and table == LINEAR and not (halved and zero)
+def is_signed(form: Form) -> bool:
+    """Whether `quad` gives signed levels. Other codes are multiplied as they are, and their zero comes off later."""
+    bits, _, table = form[0]
+    return bits == 8 or table != LINEAR
 
 
 @routine
@@ -88,8 +88,8 @@ def field(units: Ptr, j: int, width: int, lanes: int) -> Vec:
 
 @routine
 def quad(header: Ptr, j: int, form: Form) -> Vec:
-    """Codes 4j to 4j + 3 of each row, as the bytes of its lane. Unless `in_nibbles`, they are signed levels."""
-    (bits, zero, table), (nbytes, _, _, _), lanes = form
+    """Codes 4j to 4j + 3 of each row, as the bytes of its lane."""
+    (bits, _, table), (nbytes, _, _, _), lanes = form
     units = view(header + nbytes * lanes, I32)
     if bits == 8:
         return load(units + j * lanes, lanes)
@@ -99,7 +99,7 @@ def quad(header: Ptr, j: int, form: Form) -> Vec:
         codes |= field(units + low * lanes, j, bits - low, lanes) << low
     if table != LINEAR:
         return look_up(codes, NONLINEAR_TABLE) if table == NONLINEAR else look_up(codes, E2M1_TABLE)
-    return codes if in_nibbles(form) or not zero else codes + (128 - zero) * EACH_BYTE ^ 128 * EACH_BYTE
+    return codes
 
 
 @routine
@@ -110,5 +110,5 @@ def decode_block(group: Ptr, block: int, form: Form, out: Ptr) -> None:
     for j in range(BLOCK // 4):
         codes, (scale, floor) = quad(block_at(group, block, form), j, form), first if j < 4 else second
         for byte in range(4):
-            level = (codes << 24 - 8 * byte >> 24) - (zero if in_nibbles(form) else 0)
+            level = (codes << 24 - 8 * byte >> 24) - zero
             store(out + (4 * j + byte) * lanes, convert(level, F32) * scale - floor)
