@@ -12,6 +12,7 @@ if find_spec("torch") is None:
 if TYPE_CHECKING:
     from shims.torch.archive import load
     from shims.torch.compiling import backend
+    from shims.torch.custom import direct, register_op
     from shims.torch.exporting import export
     from shims.torch.program import FallbackWarning
     from shims.torch.segment import plans
@@ -27,9 +28,11 @@ else:
 _MODULES = {
     "FallbackWarning": "program",
     "backend": "compiling",
+    "direct": "custom",
     "export": "exporting",
     "load": "archive",
     "plans": "segment",
+    "register_op": "custom",
 }
 
-__all__ = ["FallbackWarning", "backend", "export", "load", "plans"]
+__all__ = ["FallbackWarning", "backend", "direct", "export", "load", "plans", "register_op"]

@@ -104,7 +104,7 @@ class Segment:
         translate(self.nodes, known)
         outputs = {x.name: ix.transpose(known[x], order) for x, order in zip(self.outputs, self._orders, strict=True)}
         sibling = next((planned for planned, _ in instance.plans.values()), None)
-        planned = _plans[next(_numbers)] = plan(TensorGraph(inputs, outputs), self._shim, share=sibling)
+        planned = _plans[next(_numbers)] = plan(TensorGraph(inputs, outputs), self._shim, share=sibling, borrow=True)
         if len(instance.plans) == MOST_PLANS:
             del instance.plans[next(iter(instance.plans))]
         return planned, fed

@@ -34,7 +34,7 @@ def full_like(x: Value, value: Operand, non_blocking: bool = False, *, dtype: to
     return new_full(x, ix.dims(x), value, dtype=dtype)
 
 
-@lowers(aten.scalar_tensor)
+@lowers(aten.scalar_tensor, prims.scalar_tensor)
 def scalar_tensor(value: float, *, dtype: torch.dtype | None) -> Value:
     return converted(value, chosen(dtype, default_float()))
 
@@ -48,6 +48,7 @@ def _new(value: float, x: Value, size: Sequence[int], strides: object = None, *,
 
 
 lowers(aten.zeros.default, aten.empty.memory_format, aten.empty_strided, aten.empty_permuted)(partial(_filled, 0.0))
+lowers(aten._efficientzerotensor)(partial(_filled, 0.0))
 lowers(aten.ones.default)(partial(_filled, 1.0))
 lowers(aten.new_zeros, aten.new_empty, aten.new_empty_strided)(partial(_new, 0))
 lowers(aten.new_ones)(partial(_new, 1))

@@ -73,10 +73,15 @@ def power(x: Operand, exponent: Operand) -> Value:
     return ix.cast(ix.power(converted(x, computed_in(dtype)), exponent), dtype)
 
 
-@lowers(aten.clamp, aten.hardtanh)
+@lowers(aten.clamp)
 def clamp(x: Value, low: Operand | None, high: Operand | None) -> Value:
     dtype = result_dtype(x, *(bound for bound in (low, high) if bound is not None))
     return ix.clamp(ix.cast(x, dtype), *(None if bound is None else converted(bound, dtype) for bound in (low, high)))
+
+
+@lowers(aten.hardtanh)
+def hardtanh(x: Value, low: Operand, high: Operand) -> Value:
+    return ix.clamp(x, converted(low, x.type.dtype), converted(high, x.type.dtype))
 
 
 @lowers(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar, prims.where)
@@ -152,6 +157,8 @@ _OF_NUMBERS: dict[str, Function] = {
     "leaky_relu": ix.leaky_relu,
     "maximum": ix.maximum,
     "minimum": ix.minimum,
+    "fmax": lambda a, b: ix.where(ops.Or(ix.isnan(b), ix.greater(a, b)), a, b),
+    "fmin": lambda a, b: ix.where(ops.Or(ix.isnan(b), ix.less(a, b)), a, b),
     "clamp_min": ix.maximum,
     "clamp_max": ix.minimum,
     "floor_divide": ix.floor_divide,
@@ -174,6 +181,7 @@ _COMPARISONS: dict[str, Function] = {
     "gt": ix.greater,
     "ge": ix.greater_equal,
     "isnan": ix.isnan,
+    "signbit": ix.signbit,
     "isinf": ix.isinf,
     "isfinite": ix.isfinite,
 }

@@ -1,13 +1,13 @@
 """The gradients that torch does not decompose."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from registry import idioms as ix
 from registry import ops
 from registry.node import Value
 from shims.torch.aten.layers import scores
 from shims.torch.aten.table import aten, in_f32, lowers
-from shims.torch.aten.windows import convolution, spread, window
+from shims.torch.aten.windows import avg_pool, convolution, nearest, smooth, spread, window
 from shims.torch.tensors import widened
 
 
@@ -58,6 +58,54 @@ def max_pool_backward(gradient: Value, x: Value, *rest: Value) -> Value:
     places, flat = (ix.flatten(each, -2) for each in (rest[-1], gradient))
     zeros = ix.full((*planes, height * width), 0, x.type.dtype)
     return ix.reshape(ix.scatter_along_axis(zeros, places, flat, -1, "sum"), ix.dims(x))
+
+
+def _spread_back(gradient: Value, sizes: Sequence[int], forward: Callable[[int, Value], Value]) -> Value:
+    """For an op that is linear along each of the last two axes: its matrices, which it makes of unit vectors."""
+    dtype, wide = gradient.type.dtype, widened(gradient)
+    down, across = (
+        ix.squeeze(forward(axis, ix.unsqueeze(ix.eye(size, size, 0, wide.type.dtype), 0)), 0)
+        for axis, size in enumerate(sizes[-2:])
+    )
+    return ix.cast(ix.matmul(down, ix.linear(wide, across)), dtype)
+
+
+@lowers(aten.avg_pool2d_backward)
+def avg_pool_backward(
+    gradient: Value,
+    x: Value,
+    size: Sequence[int],
+    strides: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Value:
+    def forward(axis: int, line: Value) -> Value:
+        length, stride, pad = ([spread(sizes, 2)[axis]] for sizes in (size, strides or size, padding))
+        return avg_pool(1, line, length, stride, pad, ceil_mode, count_include_pad, divisor and (divisor, 1)[axis])
+
+    return _spread_back(gradient, ix.dims(x), forward)
+
+
+@lowers(aten._adaptive_avg_pool2d_backward)
+def adaptive_avg_pool_backward(gradient: Value, x: Value) -> Value:
+    size = ix.dims(gradient)[-2:]
+    return _spread_back(gradient, ix.dims(x), lambda axis, line: ix.adaptive_avg_pool(line, [size[axis]]))
+
+
+@lowers(aten.upsample_nearest2d_backward)
+def nearest_backward(gradient: Value, size: Sequence[int], had: Sequence[int], *scales: float | None) -> Value:
+    return _spread_back(gradient, had, lambda axis, line: nearest(0.0, line, [size[axis]], scales[axis]))
+
+
+@lowers(aten.upsample_bilinear2d_backward)
+def bilinear_backward(
+    gradient: Value, size: Sequence[int], had: Sequence[int], corners: bool, *scales: float | None
+) -> Value:
+    return _spread_back(
+        gradient, had, lambda axis, line: smooth(line, [size[axis]], corners, scales[axis], mode="linear")
+    )
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)

@@ -7,12 +7,12 @@ from registry import idioms as ix
 from registry import ops
 from registry.idioms.indexing import Combine
 from registry.node import Constant, Node, Value
-from shims.torch.aten.promotion import Operand, converted
+from shims.torch.aten.elementwise import add
+from shims.torch.aten.promotion import Operand, converted, promoted
 from shims.torch.aten.table import along_an_axis, aten, lowers
 from shims.torch.tensors import Unsupported, widened
 
-_COMBINED: dict[str | None, Combine | None] = {
-    None: None,
+_COMBINED: dict[str, Combine] = {
     "add": "sum",
     "sum": "sum",
     "multiply": "prod",
@@ -34,6 +34,17 @@ def index_select(x: Value, axis: int, index: Value) -> Value:
     return ix.take(x, ix.reshape(index, (index.type.size,)), axis, wrap=False)
 
 
+@lowers(aten.take)
+def take(x: Value, index: Value) -> Value:
+    return ix.take(ix.flatten(x), index)
+
+
+@lowers(aten.bucketize.Tensor)
+def bucketize(x: Value, edges: Value, *, out_int32: bool, right: bool) -> Value:
+    passed = ops.Not((ix.less if right else ix.less_equal)(*promoted(ix.unsqueeze(x, -1), edges)))
+    return ix.reduce_sum(ix.cast(passed, DType.I32 if out_int32 else DType.I64), -1)
+
+
 @lowers(aten.gather.default)
 def gather(x: Value, axis: int, index: Value, *, sparse_grad: bool) -> Value:
     if not index.type.size:
@@ -52,14 +63,14 @@ def index(x: Value, indices: Sequence[Value | None]) -> Value:
 def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
     values = ix.cast(values, x.type.dtype)
     if not any(map(_is_mask, indices)):
-        return ix.index_put(x, indices, values, "sum" if accumulate else None)
+        return ix.index_put(x, indices, values, _combine(x, "sum" if accumulate else None))
     (axis, mask), *others = ((axis, each) for axis, each in enumerate(indices) if each is not None)
     rest = len(ix.dims(x)) - axis - len(ix.dims(mask))
     if others or any(dim != 1 for dim in ix.dims(values)[: max(0, len(ix.dims(values)) - rest)]):
         raise Unsupported("it takes a mask only as the sole index, and with the same values for each place")
     values = ix.reshape(values, ix.dims(values)[max(0, len(ix.dims(values)) - rest) :])
     mask = ix.reshape(ix.cast(mask, DType.BOOL), ix.dims(mask) + (1,) * rest)
-    return ix.where(mask, x + values if accumulate else values, x)
+    return ix.where(mask, add(x, values) if accumulate else values, x)
 
 
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
@@ -71,7 +82,7 @@ def scatter(x: Value, axis: int, index: Value, source: Operand, *, reduce: str |
         for each, length in enumerate(ix.dims(index)):
             updates = ix.sliced(updates, each, 0, length)
     updates = ix.broadcast_to(updates, ix.dims(index))
-    return ix.reshape(ix.scatter_along_axis(_with_an_axis(x), index, updates, axis, _COMBINED[reduce]), ix.dims(x))
+    return ix.reshape(ix.scatter_along_axis(_with_an_axis(x), index, updates, axis, _combine(x, reduce)), ix.dims(x))
 
 
 @lowers(aten.scatter_add.default)
@@ -88,6 +99,13 @@ def scatter_reduce(x: Value, axis: int, index: Value, source: Value, reduce: str
     if not include_self:  # start from what changes nothing: for an extreme, that is any of the values
         x = scatter(x, axis, index, {"sum": 0, "prod": 1}.get(reduce, source))
     return scatter(x, axis, index, source, reduce=reduce)
+
+
+def _combine(x: Value, reduce: str | None) -> Combine | None:
+    kind = _COMBINED[reduce] if reduce else None
+    if x.type.dtype is DType.BOOL and kind in ("sum", "prod"):
+        return "max" if kind == "sum" else "min"
+    return kind
 
 
 def _with_an_axis(x: Value) -> Value:

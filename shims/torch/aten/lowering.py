@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._decomp import decomposition_table
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from numerics.errors import ShimsError
 from registry import idioms as ix
 from registry.node import Node, Value
+from shims.torch import custom
 from shims.torch.aten.table import TABLE, Lowered, aten
 from shims.torch.tensors import Unsupported, constant_of, torch_dtype
 
@@ -27,6 +28,8 @@ def lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Low
     """The results of a functional op, given its arguments with a value for each tensor."""
     try:
         if (entry := TABLE.get(op)) is None:
+            if op.namespace not in ("aten", "prims") and (theirs := custom.lowering(op)):
+                return cast(Lowered, theirs(*args, **kwargs))
             return _expanded(op, args, kwargs)
         positional, keywords = _parameters(op)
         rest = [kwargs.get(name, default) for name, default in positional[len(args) :]]

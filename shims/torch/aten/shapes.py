@@ -55,6 +55,15 @@ def repeat(x: Value, repeats: Sequence[int]) -> Value:
     return ix.tile(ix.reshape(x, (1,) * (len(repeats) - len(ix.dims(x))) + ix.dims(x)), repeats)
 
 
+@lowers(aten.roll)
+def roll(x: Value, shifts: Sequence[int], axes: Sequence[int]) -> Value:
+    if not (axes and ix.dims(x)):
+        return ix.reshape(ix.roll(ix.flatten(x), shifts[0], 0), ix.dims(x))
+    for shift, axis in zip(shifts, axes, strict=True):
+        x = ix.roll(x, shift, axis)
+    return x
+
+
 @lowers(aten.cat.default, prims.cat)
 def cat(pieces: Sequence[Value], axis: int) -> Value:
     """A vector without elements may stand among pieces of any shape."""
@@ -107,6 +116,12 @@ def as_strided(x: Value, size: Sequence[int], strides: Sequence[int], offset: in
     if dense and not offset and prod(size) == x.type.size:
         return ix.reshape(x, size)
     return ix.take(ix.reshape(x, (x.type.size,)), _places(x, size, strides, offset), wrap=False)
+
+
+@lowers(aten.diagonal_scatter)
+def diagonal_scatter(x: Value, source: Value, offset: int, first: int, second: int) -> Value:
+    places = np.arange(x.type.size).reshape(ix.dims(x)).diagonal(offset, first, second)
+    return ix.reshape(ix.index_put(ix.flatten(x), [ix.constant(places)], ix.cast(source, x.type.dtype)), ix.dims(x))
 
 
 @lowers(aten.as_strided_scatter)

@@ -72,7 +72,7 @@ def _max_pool(
     return ix.max_pool(x, spread(size, rank), **walk), ix.max_pool_indices(x, spread(size, rank), **walk)
 
 
-def _avg_pool(
+def avg_pool(
     rank: int,
     x: Value,
     size: Sequence[int],
@@ -96,11 +96,11 @@ for _rank in 1, 2, 3:
     lowers(getattr(aten, f"conv{_rank}d").default)(_batched(_rank, _conv))
 for _rank in 2, 3:
     lowers(getattr(aten, f"max_pool{_rank}d_with_indices"))(_batched(_rank, _max_pool))
-    lowers(getattr(aten, f"avg_pool{_rank}d"))(_batched(_rank, _avg_pool))
+    lowers(getattr(aten, f"avg_pool{_rank}d"))(_batched(_rank, avg_pool))
     lowers(getattr(aten, f"_adaptive_avg_pool{_rank}d"))(_batched(_rank, _adaptive_avg_pool))
 
 
-def _nearest(shift: float, x: Value, size: Sequence[int], *scales: float | None) -> Value:
+def nearest(shift: float, x: Value, size: Sequence[int], *scales: float | None) -> Value:
     """Torch finds the source in f32, and that decides where it lies on an edge."""
     for axis, (length, scale) in enumerate(zip(size, scales, strict=True), 2):
         have = ix.dims(x)[axis]
@@ -111,7 +111,7 @@ def _nearest(shift: float, x: Value, size: Sequence[int], *scales: float | None)
 
 
 @in_f32
-def _smooth(
+def smooth(
     x: Value, size: Sequence[int], align_corners: bool, *scales: float | None, mode: Literal["linear", "cubic"]
 ) -> Value:
     if not x.type.dtype.is_float:
@@ -126,7 +126,7 @@ def _smooth(
 
 
 for _rank, _name in enumerate(["linear", "bilinear", "trilinear"], 1):
-    lowers(getattr(aten, f"upsample_nearest{_rank}d").default)(partial(_nearest, 0.0))
-    lowers(getattr(aten, f"_upsample_nearest_exact{_rank}d").default)(partial(_nearest, 0.5))
-    lowers(getattr(aten, f"upsample_{_name}{_rank}d").default)(partial(_smooth, mode="linear"))
-lowers(aten.upsample_bicubic2d.default)(partial(_smooth, mode="cubic"))
+    lowers(getattr(aten, f"upsample_nearest{_rank}d").default)(partial(nearest, 0.0))
+    lowers(getattr(aten, f"_upsample_nearest_exact{_rank}d").default)(partial(nearest, 0.5))
+    lowers(getattr(aten, f"upsample_{_name}{_rank}d").default)(partial(smooth, mode="linear"))
+lowers(aten.upsample_bicubic2d.default)(partial(smooth, mode="cubic"))
