@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from numerics.contract import Contract
 from numerics.errors import ShimsError, unknown
 from numerics.quant import QuantFormat
+from registry.canonical import PATTERNS
 from registry.classes import ClassId
 from registry.graph import TensorGraph
 from registry.node import Node
@@ -227,7 +228,7 @@ def as_names(held: Iterable[str]) -> tuple[str, ...]:
 
 
 def check_held(held: Iterable[str], table: Iterable[Rule]) -> tuple[str, ...]:
-    names = list(dict.fromkeys(rule.name for rule in table))
+    names = list(dict.fromkeys([*(rule.name for rule in table), *(pattern.name for pattern in PATTERNS)]))
     held = tuple(dict.fromkeys(held))
     for name in held:
         if name not in names:

@@ -7,6 +7,7 @@ import numpy as np
 
 from numerics.dtypes import Array
 from numerics.errors import ShimsError
+from registry.canonical import PATTERNS
 from registry.classes import ClassId
 from registry.graph import TensorGraph
 from registry.ops import Op
@@ -101,4 +102,7 @@ class Survey:
 
 def survey(scenario: Scenario, shim: Shim, held: Iterable[str] = ()) -> Survey:
     chip = Surveyor(shim, held)
-    return Survey(scenario, chip, staged(scenario.graph, chip, Residence(chip)))
+    made = staged(scenario.graph, chip, Residence(chip))
+    spelled = {decision.subject for decision in made.decisions if decision.stage == "prepare"}
+    chip.met.update(pattern.builds for pattern in PATTERNS if pattern.builds and pattern.name in spelled)
+    return Survey(scenario, chip, made)
