@@ -9,15 +9,15 @@ from typing import Annotated, Literal, get_args, get_origin
 from typer import Exit, Option
 
 from numerics.errors import ShimsError, unknown
-from shims.arrays import read_arrays
 from shims.chips import catalog
 from shims.chips import knobs as knob_files
 from shims.cli import options
-from shims.models.subject import ModelSubject, resolve
+from shims.models.subject import ModelSubject
 from shims.protocol import Shim
 from shims.tools import check as tool
 from shims.tools.baseline import against_baseline, read_baseline
 from shims.tools.html import write_html
+from shims.tools.resolve import resolve
 
 
 def check(
@@ -34,7 +34,6 @@ def check(
     html: options.Html = None,
     tokens: Annotated[int | None, Option(metavar="N", help="The length of a model's prompt: by default 128.")] = None,
     context: options.Context = None,
-    inputs: Annotated[Path | None, Option(metavar="FILE", help="A graph's inputs as .npz; else random.")] = None,
     rows: options.RowCount = None,
     seed: options.Seed = None,
     chip: options.Chip = options.DEFAULT_CHIP,
@@ -45,6 +44,8 @@ def check(
     fallback_knob: options.FallbackKnob = None,
     pin: options.Pin = None,
     weights: options.Weights = None,
+    shape: options.Shape = None,
+    inputs: options.Inputs = None,
 ) -> None:
     """Hold each launch to the chip's contract, and measure how far the numbers drift.
 
@@ -67,16 +68,15 @@ def check(
         settings = _settings(chip, sweep, knob or (), knobs)
         run = partial(tool.sweep, shims={label: backed(shim) for label, shim in settings.items()})
 
-    subject = resolve(source, weights, rows, context)
-    arrays = None if inputs is None else read_arrays(inputs)
+    subject = resolve(source, weights, rows, context, shape, inputs)
     common = partial(run, tokens=tokens, seed=seed or 0, held=hold or (), name=source)
     if isinstance(subject, ModelSubject):
         if rows is not None:
             raise ShimsError(f"{source} is a language model: set the length of its prompt with --tokens, not --rows")
-        report = common(subject.model, inputs=arrays, context=subject.context)
+        report = common(subject.model, context=subject.context)
     else:
         (graph,) = subject.graphs.values()
-        report = common(graph, inputs=subject.inputs(graph, seed or 0) if arrays is None else arrays)
+        report = common(graph, inputs=subject.inputs(graph, seed or 0))
 
     if baseline is not None and isinstance(report, tool.CheckReport):
         comparison = against_baseline(baseline, "check", report.findings(), update=update_baseline)

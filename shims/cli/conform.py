@@ -7,8 +7,8 @@ from typer import Argument, Exit, Option
 
 from numerics.errors import ShimsError
 from shims.cli import options
-from shims.models.subject import resolve
 from shims.tools.conform import run as tool
+from shims.tools.resolve import resolve
 
 
 def conform(
@@ -39,18 +39,20 @@ def conform(
     knobs: options.KnobFile = None,
     hold: options.Hold = None,
     weights: options.Weights = None,
+    shape: options.Shape = None,
+    inputs: options.Inputs = None,
     rows: options.RowCount = None,
     context: options.Context = None,
 ) -> None:
     """Test a chip: whatever it accepts must build, write its output and no more, and keep its contract."""
-    if source is None and (weights, rows, context) != (None, None, None):
-        raise ShimsError("--weights, --rows and --context describe a model: name one with --from")
+    if source is None and any(each is not None for each in (weights, rows, context, shape, inputs)):
+        raise ShimsError("--weights, --rows, --context, --shape and --inputs describe a model: name one with --from")
     report = tool.conform(
         options.chosen_chip(chip, knob, knobs),
         parts=parts or None,
         ops=ops or (),
         seed=seed or 0,
-        source=None if source is None else resolve(source, weights, rows, context),
+        source=None if source is None else resolve(source, weights, rows, context, shape, inputs),
         replay=replay or (),
         held=hold or (),
         max_cases=max_cases,

@@ -15,7 +15,7 @@ DEFAULT_CHIP = "lane"
 
 Source: TypeAlias = Annotated[
     str,
-    Argument(metavar="MODEL", help="A hub id, folder, GGUF file or config.json, or module:function returning a graph."),
+    Argument(metavar="MODEL", help="A hub id, folder, config.json, .gguf, .onnx or .pt2 file, or module:function."),
 ]
 Chip: TypeAlias = Annotated[str, Option("--chip", metavar="CHIP", help="A registered name, or module:attribute.")]
 Knob: TypeAlias = Annotated[
@@ -47,6 +47,13 @@ RowCount: TypeAlias = Annotated[int | None, Option("--rows", metavar="N", help="
 Context: TypeAlias = Annotated[
     int | None,
     Option("--context", metavar="N", help="Tokens that the cache holds: by default 2048, or the model's maximum."),
+]
+Shape: TypeAlias = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="NAME=SIZE", help="Bind an ONNX dimension, or an input as in x=1x3x224x224. Repeatable."),
+]
+Inputs: TypeAlias = Annotated[
+    Path | None, Option("--inputs", metavar="FILE", help="A graph's inputs as .npz, which also bind its shapes.")
 ]
 Seed: TypeAlias = Annotated[int | None, Option("--seed", metavar="N", help="Seed for all that is random.")]
 Json: TypeAlias = Annotated[bool, Option("--json", help="Print versioned JSON instead of text.")]

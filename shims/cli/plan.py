@@ -6,10 +6,10 @@ from typer import Option
 
 from numerics.errors import ShimsError, unknown
 from shims.cli import options
-from shims.models.subject import resolve
 from shims.planner.explain import STAGES
 from shims.tools.assume import assume
 from shims.tools.html import write_html
+from shims.tools.resolve import resolve
 
 
 def plan(
@@ -31,6 +31,8 @@ def plan(
     fallback_knob: options.FallbackKnob = None,
     pin: options.Pin = None,
     weights: options.Weights = None,
+    shape: options.Shape = None,
+    inputs: options.Inputs = None,
 ) -> None:
     """Explain how a model or a graph would run on a chip.
 
@@ -41,7 +43,7 @@ def plan(
     if unfold and stage is None:
         raise ShimsError("--unfold needs --stage")
     shim = options.backed(assume(options.chosen_chip(chip, knob, knobs), assumed or ()), fallback, fallback_knob, pin)
-    subject = resolve(source, weights, rows, context)
+    subject = resolve(source, weights, rows, context, shape, inputs)
     plans = subject.plans(shim, hold or ())
     if html is not None:
         write_html(html, plans, title=source)

@@ -7,11 +7,11 @@ from typing import Annotated
 from typer import Option
 
 from numerics.errors import ShimsError
-from shims.arrays import read_arrays
 from shims.cli import options
-from shims.models.subject import ModelSubject, resolve
+from shims.models.subject import ModelSubject
 from shims.tools import profile as tool
 from shims.tools.html import write_html
+from shims.tools.resolve import resolve
 
 
 def profile(
@@ -22,7 +22,6 @@ def profile(
     runs: Annotated[int | None, Option(metavar="N", help="Runs of each plan: by default two seconds' worth.")] = None,
     tokens: Annotated[int | None, Option(metavar="N", help="The length of a model's prompt: by default 128.")] = None,
     context: options.Context = None,
-    inputs: Annotated[Path | None, Option(metavar="FILE", help="A graph's inputs as .npz; else random.")] = None,
     rows: options.RowCount = None,
     seed: options.Seed = None,
     chip: options.Chip = options.DEFAULT_CHIP,
@@ -33,22 +32,23 @@ def profile(
     fallback_knob: options.FallbackKnob = None,
     pin: options.Pin = None,
     weights: options.Weights = None,
+    shape: options.Shape = None,
+    inputs: options.Inputs = None,
 ) -> None:
     """Time each launch in the order in which it really runs, with its GB/s and GOP/s.
 
     A model's wide plan is timed on a prompt, and its narrow one on the token that follows.
     """
     shim = options.backed(options.chosen_chip(chip, knob, knobs), fallback, fallback_knob, pin)
-    subject = resolve(source, weights, rows, context)
-    arrays = None if inputs is None else read_arrays(inputs)
+    subject = resolve(source, weights, rows, context, shape, inputs)
     run = partial(tool.profile, shim=shim, tokens=tokens, runs=runs, seed=seed or 0, held=hold or (), name=source)
     if isinstance(subject, ModelSubject):
         if rows is not None:
             raise ShimsError(f"{source} is a language model: set the length of its prompt with --tokens, not --rows")
-        report = run(subject.model, inputs=arrays, context=subject.context)
+        report = run(subject.model, context=subject.context)
     else:
         (graph,) = subject.graphs.values()
-        report = run(graph, inputs=subject.inputs(graph, seed or 0) if arrays is None else arrays)
+        report = run(graph, inputs=subject.inputs(graph, seed or 0))
     print(report.to_json() if as_json else report)
     if trace is not None:
         report.write_trace(trace)

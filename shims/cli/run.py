@@ -12,9 +12,10 @@ from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
 from registry.text import printable
 from registry.types import show
-from shims.arrays import portable, read_arrays, write_arrays
+from shims.arrays import portable, write_arrays
 from shims.cli import options
-from shims.models.subject import ModelSubject, resolve
+from shims.models.subject import ModelSubject
+from shims.tools.resolve import resolve
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,7 +32,6 @@ def run(
     top_p: Annotated[float, Option(metavar="P", help="Sample among the fewest tokens that hold this share.")] = 1,
     seed: options.Seed = None,
     context: options.Context = None,
-    inputs: Annotated[Path | None, Option(metavar="FILE", help="A graph's inputs as .npz; else random.")] = None,
     output: Annotated[Path | None, Option(metavar="FILE", help="Write a graph's outputs as .npz.")] = None,
     rows: options.RowCount = None,
     chip: options.Chip = options.DEFAULT_CHIP,
@@ -42,17 +42,19 @@ def run(
     fallback_knob: options.FallbackKnob = None,
     pin: options.Pin = None,
     weights: options.Weights = None,
+    shape: options.Shape = None,
+    inputs: options.Inputs = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the answer, or the outputs.")] = False,
 ) -> None:
     """Stream a model's answer to a prompt, or run a graph once."""
     shim = options.backed(options.chosen_chip(chip, knob, knobs), fallback, fallback_knob, pin)
-    subject = resolve(source, weights, rows, context)
+    subject = resolve(source, weights, rows, context, shape, inputs)
     if not isinstance(subject, ModelSubject):
         sampling = {"--temperature": temperature or None, "--top-k": top_k, "--top-p": None if top_p == 1 else top_p}
         text = {"--prompt": prompt, "--system": system, "--raw": raw or None, "--ids": ids or None}
         _refuse(text | sampling, f"{source} is a graph")
         (graph,), (plan,) = subject.graphs.values(), subject.plans(shim, hold or ()).values()
-        arrays = subject.inputs(graph, seed or 0) if inputs is None else read_arrays(inputs)
+        arrays = subject.inputs(graph, seed or 0)
         if not quiet:
             print(plan.summary(), end="\n\n", flush=True)
         results = plan.run(arrays)
@@ -61,7 +63,7 @@ def run(
         _show(results)
         return
 
-    _refuse({"--inputs": inputs, "--output": output, "--rows": rows}, f"{source} is a language model")
+    _refuse({"--output": output, "--rows": rows}, f"{source} is a language model")
     if prompt is None:
         raise ShimsError('a language model needs a prompt, as in -p "Why is the sky blue?"')
     if not ids and subject.model.tokenizer is None:

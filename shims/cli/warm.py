@@ -1,8 +1,9 @@
 """`shims warm`: compile and pack ahead of time."""
 
 from shims.cli import options
-from shims.models.subject import ModelSubject, resolve
+from shims.models.subject import ModelSubject
 from shims.tools import warm as tool
+from shims.tools.resolve import resolve
 
 
 def warm(
@@ -17,13 +18,15 @@ def warm(
     fallback_knob: options.FallbackKnob = None,
     pin: options.Pin = None,
     weights: options.Weights = None,
+    shape: options.Shape = None,
+    inputs: options.Inputs = None,
 ) -> None:
     """Compile a model's kernels and pack its weights into the cache, so that serving does neither.
 
     Give the options with which it will be served.
     """
     shim = options.backed(options.chosen_chip(chip, knob, knobs), fallback, fallback_knob, pin)
-    subject = resolve(source, weights, None, context)
+    subject = resolve(source, weights, None, context, shape, inputs)
     served = subject.model if isinstance(subject, ModelSubject) else subject.graphs["main"]
     report = tool.warm(served, shim, context=context, held=hold or ())
     print(report.to_json() if as_json else report)

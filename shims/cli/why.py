@@ -6,10 +6,11 @@ from typer import Exit, Option
 
 from numerics.errors import ShimsError
 from shims.cli import options
-from shims.models.subject import ModelSubject, resolve
+from shims.models.subject import ModelSubject
 from shims.tools import why as tool
 from shims.tools.baseline import against_baseline, read_baseline
 from shims.tools.html import write_html
+from shims.tools.resolve import resolve
 
 
 def why(
@@ -31,6 +32,8 @@ def why(
     knobs: options.KnobFile = None,
     hold: options.Hold = None,
     weights: options.Weights = None,
+    shape: options.Shape = None,
+    inputs: options.Inputs = None,
 ) -> None:
     """Say for each op whether it is defined, dispatched, built and measured on a chip, and what to write next.
 
@@ -41,7 +44,7 @@ def why(
     if baseline is not None:
         read_baseline(baseline, "why")
     shim = options.chosen_chip(chip, knob, knobs)
-    subject = resolve(source, weights, context=context)
+    subject = resolve(source, weights, None, context, shape, inputs)
     model = subject.model if isinstance(subject, ModelSubject) else subject.graphs["main"]
     report = tool.why(model, shim, measure=measure, require=require, context=context, held=hold or (), name=source)
     if baseline is not None:

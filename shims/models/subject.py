@@ -1,6 +1,5 @@
-"""What a command is pointed at, a checkpoint or a function that returns a graph, as graphs with sample inputs."""
+"""What a command is pointed at, a language model or a graph, as graphs with sample inputs."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,36 +9,17 @@ from importlib import resources
 import numpy as np
 
 from numerics.dtypes import Array, DType
-from numerics.errors import ShimsError, whole
-from numerics.formats import WeightFormat
+from numerics.errors import whole
 from registry.graph import TensorGraph
-from registry.node import Constant, Node, named
-from registry.ops import ExpertLinear, Linear, Reshape
-from shims.importing import blamed, imported, is_reference
-from shims.models.model import Model, load
-from shims.models.weights import encodable, reencoded
+from registry.node import Input, Node
+from registry.ops import Cast, Move, Where
+from shims.models.model import Model
 from shims.planner.chip import as_names
 from shims.planner.plan import Plan, plan
 from shims.protocol import Shim
 
 SMALL_INTEGERS = 8
 """A random integer input lies below this, unless it is an index."""
-
-
-def resolve(source: str, weights: str | None = None, rows: int | None = None, context: int | None = None) -> "Subject":
-    """`source` is anything that `load` takes, or `module:function`."""
-    rows = None if rows is None else whole("rows", rows, least=1)
-    if os.path.lexists(source) or not is_reference(source):
-        model = load(source, weights)
-        return ModelSubject(source, rows, model, model.context(context))
-    if context is not None:
-        raise ShimsError(f"{source} is a graph, whose context cannot be set")
-    format = None if weights is None else encodable(weights)
-    graph = _built(source)
-    if rows is not None and not (graph.rows and graph.rows.least <= rows <= graph.rows.most):
-        takes = f"takes {graph.rows.least} to {graph.rows.most} rows" if graph.rows else "has no range of rows"
-        raise ShimsError(f"{source} cannot run {rows} rows: it {takes}")
-    return GraphSubject(source, rows, graph if format is None else _with_weights(graph, format))
 
 
 @dataclass(frozen=True)
@@ -86,9 +66,10 @@ class ModelSubject(Subject):
 
 @dataclass(frozen=True)
 class GraphSubject(Subject):
-    """Its one graph is called `main`."""
+    """Its one graph is called `main`. Its sample inputs are those `given`, or else random, with masks all ones."""
 
     graph: TensorGraph
+    given: Mapping[str, Array] | None = None
 
     @property
     def graphs(self) -> Mapping[str, TensorGraph]:
@@ -96,10 +77,14 @@ class GraphSubject(Subject):
 
     def inputs(self, graph: TensorGraph, seed: int = 0) -> dict[str, Array]:
         random = np.random.default_rng(whole("seed", seed, least=0))
+        if self.given is not None:
+            return dict(self.given)
         rows, limits = self.rows or (graph.rows.most if graph.rows else 1), _index_limits(graph)
 
-        def drawn(x: Node) -> Array:
+        def drawn(x: Input) -> Array:
             shape, dtype = x.type.at(rows), x.type.dtype
+            if x.key.lower().endswith("mask") and x not in limits:
+                return np.ones(shape, dtype.numpy)
             if dtype.is_float:
                 return np.asarray(random.standard_normal(shape), dtype.numpy)
             limit = 2 if dtype is DType.BOOL else min(limits.get(x, SMALL_INTEGERS), np.iinfo(dtype.numpy).max)
@@ -120,34 +105,12 @@ def sample_tokens(model: Model, count: int, seed: int = 0) -> Array:
     return np.resize(np.array(model.tokenizer.encode(sample_text()), np.int32), count)
 
 
-def _built(reference: str) -> TensorGraph:
-    found = imported(reference)
-    with blamed(reference):
-        graph = found() if callable(found) else found
-    if not isinstance(graph, TensorGraph):
-        raise ShimsError(f"{reference} gives a {type(graph).__name__}, not the TensorGraph that build() returns")
-    return graph
-
-
-def _with_weights(graph: TensorGraph, format: WeightFormat) -> TensorGraph:
-    """With the weights of its products stored in `format`. Other tables, such as rotary angles, are left alone."""
-    weights = (op.operands[1] for op in graph.ops if isinstance(op, Linear | ExpertLinear))
-    matrices = {weight.tensor for weight in weights if isinstance(weight, Constant)}
-
-    def stored(node: Node) -> Node:
-        if not (isinstance(node, Constant) and node.tensor in matrices and node.type.dtype is DType.F32):
-            return node
-        with named(node.name):
-            return Constant(reencoded(node.tensor, format), node.quant)
-
-    return graph.rebuilt(stored)
-
-
 def _index_limits(graph: TensorGraph) -> dict[Node, int]:
+    """The smallest size that each integer helps to index, once it has been moved, cast or chosen."""
     limits: dict[Node, int] = {}
-    for op in graph.ops:
-        for index, size in op.indices().items():
-            while isinstance(index, Reshape):
-                index = index.x
-            limits[index] = min(size, limits.get(index, size))
+    for op in reversed(graph.ops):
+        copied = op.operands if isinstance(op, Move | Cast | Where) and op in limits else ()
+        for x, size in [*((x, limits[op]) for x in copied), *op.indices().items()]:
+            if x.type.dtype.is_integer:
+                limits[x] = min(size, limits.get(x, size))
     return limits

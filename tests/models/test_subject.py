@@ -3,8 +3,9 @@ import pytest
 
 from registry.node import Constant
 from shims import GraphBuilder, ReferenceShim, Rows, ShimsError
-from shims.models import subject as subjects
-from shims.models.subject import resolve, sample_text
+from shims.models.subject import sample_text
+from shims.tools import resolve as subjects
+from shims.tools.resolve import resolve
 
 
 def lookup():

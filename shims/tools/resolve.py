@@ -1,0 +1,103 @@
+"""Finds the subject that a command's MODEL names, with the options that describe it."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from numerics.dtypes import Array, DType
+from numerics.errors import ShimsError, whole
+from numerics.formats import WeightFormat
+from registry.graph import TensorGraph
+from registry.node import Constant, Node, named
+from registry.ops import ExpertLinear, Linear
+from shims.arrays import read_arrays
+from shims.importing import blamed, imported, is_reference
+from shims.models.model import load
+from shims.models.subject import GraphSubject, ModelSubject, Subject
+from shims.models.weights import encodable, reencoded
+from shims.planner.prepare import prepare
+
+_BINDING = re.compile(r"(?P<name>.+?)\s*=\s*\[?(?P<sizes>[0-9]{1,18}(\s*[xX,]\s*[0-9]{1,18})*)\]?")
+
+
+def resolve(
+    source: str,
+    weights: str | None = None,
+    rows: int | None = None,
+    context: int | None = None,
+    shape: Iterable[str] | None = None,
+    inputs: Path | None = None,
+) -> Subject:
+    """`source` is anything that `load` takes, an .onnx or .pt2 file, or `module:function`."""
+    rows = None if rows is None else whole("rows", rows, least=1)
+    suffix = "" if Path(source).is_dir() else Path(source).suffix.lower()
+    suffix = "" if is_reference(source) and not os.path.lexists(source) else suffix
+    if shape and suffix not in _IMPORTERS:
+        raise ShimsError(f"--shape binds the dimensions of an .onnx or .pt2 file, which {source} is not")
+    if suffix not in _IMPORTERS and (os.path.lexists(source) or not is_reference(source)):
+        if inputs is not None:
+            raise ShimsError(f"{source} is a language model, so it has no use for --inputs")
+        model = load(source, weights)
+        return ModelSubject(source, rows, model, model.context(context))
+    if context is not None:
+        raise ShimsError(f"{source} is a graph, whose context cannot be set")
+    format = None if weights is None else encodable(weights)
+    arrays = None if inputs is None else read_arrays(inputs)
+    graph = _IMPORTERS[suffix](source, _shapes(shape or ()), arrays or {}) if suffix in _IMPORTERS else _built(source)
+    if arrays and suffix == ".onnx":  # the values of those that carry shapes have gone into the graph
+        arrays = {x.key: arrays[x.key] for x in graph.inputs if x.key in arrays}
+    if rows is not None and not (graph.rows and graph.rows.least <= rows <= graph.rows.most):
+        takes = f"takes {graph.rows.least} to {graph.rows.most} rows" if graph.rows else "has no range of rows"
+        raise ShimsError(f"{source} cannot run {rows} rows: it {takes}")
+    return GraphSubject(source, rows, graph if format is None else _with_weights(graph, format), arrays)
+
+
+def _shapes(words: Iterable[str]) -> dict[str, int | list[int]]:
+    shapes: dict[str, int | list[int]] = {}
+    for binding in (each for word in words for each in re.split(r",(?=[^,]*=)", word)):
+        if (parts := _BINDING.fullmatch(binding.strip())) is None:
+            raise ShimsError(f"--shape takes DIMENSION=N or INPUT=AxB, as in --shape batch_size=1, not {binding!r}")
+        sizes = [int(size) for size in re.findall(r"[0-9]+", parts["sizes"])]
+        shapes[parts["name"]] = sizes if sizes[1:] else sizes[0]
+    return shapes
+
+
+def _from_onnx(path: str, shapes: Mapping[str, int | list[int]], arrays: Mapping[str, Array]) -> TensorGraph:
+    from shims import onnx
+
+    return onnx.load(path, shapes, inputs=arrays)
+
+
+def _from_torch(path: str, shapes: Mapping[str, int | list[int]], arrays: Mapping[str, Array]) -> TensorGraph:
+    from shims import torch
+
+    return torch.load(path, {**shapes, **{name: array.shape for name, array in arrays.items()}})
+
+
+_IMPORTERS = {".onnx": _from_onnx, ".pt2": _from_torch}
+
+
+def _built(reference: str) -> TensorGraph:
+    found = imported(reference)
+    with blamed(reference):
+        graph = found() if callable(found) else found
+    if not isinstance(graph, TensorGraph):
+        raise ShimsError(f"{reference} gives a {type(graph).__name__}, not the TensorGraph that build() returns")
+    return graph
+
+
+def _with_weights(graph: TensorGraph, format: WeightFormat) -> TensorGraph:
+    """With the weights of its products stored in `format`. Other tables, such as rotary angles, are left alone."""
+    if not graph.states:  # an imported product reads its weight as a constant matrix only once it is prepared
+        graph = prepare(graph, None)
+    weights = (op.operands[1] for op in graph.ops if isinstance(op, Linear | ExpertLinear))
+    matrices = {weight.tensor for weight in weights if isinstance(weight, Constant)}
+
+    def stored(node: Node) -> Node:
+        if not (isinstance(node, Constant) and node.tensor in matrices and node.type.dtype is DType.F32):
+            return node
+        with named(node.name):
+            return Constant(reencoded(node.tensor, format), node.quant)
+
+    return graph.rebuilt(stored)
