@@ -82,7 +82,7 @@ def host_rates(threads: int) -> Rates:
     device.allocate(region)
     try:
         device.view(Buffer(region, 0, region.nbytes))[:] = 0  # until they are written, the pages are all one page
-        rows = 3 if host().isa == "portable" else 6
+        rows = 3 if host().isa == "portable" else 3 * host().registers * host().register_lanes // (4 * LANES)
         products = 2 * chunks * TURNS * rows * LANES
         return Rates(
             memory_bytes=piece / seconds(read),
