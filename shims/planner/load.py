@@ -21,6 +21,7 @@ from shims.planner.arena import aligned
 from shims.planner.chip import Chip
 from shims.planner.record import PlanError
 from shims.protocol import Buffer, Device, Layout, Packing, Placed, Region
+from shims.runtime import packed
 from shims.runtime.machine import usable_cores
 
 MOST_PACKERS = 8
@@ -145,7 +146,7 @@ class Residence:
 
         def pack(tensor: Tensor, packing: Packing, buffer: Buffer) -> None:
             offset = 0
-            for piece in packing.pieces(tensor):
+            for piece in packed.pieces(packing, tensor):
                 with uploading:
                     self.device.upload(buffer.part(offset, piece.nbytes), piece)
                     advance(piece.nbytes)
