@@ -88,7 +88,7 @@ def staged(graph: TensorGraph, chip: Chip, residence: Residence, apart: bool = F
         homes = {key: side is residence.fallback for side in residence.sides for key in side.states}
         while True:  # a state is kept as its own chip says, so once more if any has gone to the fallback
             record: list[Decision] = []
-            prepared = prepare(graph, chip.contract, {key: chip.sides[far].contract for key, far in homes.items()})
+            prepared = prepare(graph, chip, record, homes)
             partitioned = partition(prepared, chip, record, homes)
             if all(state.key in homes or not state.place.fallback for state in partitioned.states):
                 break

@@ -27,7 +27,7 @@ class Procedure:
     def __init__(self, graph: TensorGraph, residence: Residence) -> None:
         chip, self._residence = residence.chip, residence
         record: list[Decision] = []
-        graph = optimize(partition(prepare(graph, chip.contract), chip, record), chip, record)
+        graph = optimize(partition(prepare(graph, chip, record), chip, record), chip, record)
         try:
             self.schedule = schedule = compile_graph(graph, chip, residence, record, apart=True)
         finally:
