@@ -1,0 +1,169 @@
+"""Runs an op on the chip: the path that every call takes."""
+
+from collections.abc import Hashable, Iterable
+from numbers import Number
+from struct import Struct
+from typing import Any
+
+import torch
+from torch import Tensor, get_default_dtype
+from torch._ops import OpOverload
+from torch.fx.node import map_aggregate
+
+from numerics.errors import ShimsError
+from shims.planner.record import PlanError
+from shims.torch.device import host, schemas
+from shims.torch.device.errors import DeviceError, Refused
+from shims.torch.device.private import tensor_over
+from shims.torch.device.recipe import Recipe
+from shims.torch.device.session import Session
+from shims.torch.device.sketch import Resize, Sketch, is_operand, tensors_in
+from shims.torch.tensors import Unsupported
+
+BY_VALUE = "its numbers are part of its plan"
+PACKED = {float: Struct("f").pack, int: Struct("q").pack}
+WIDE = torch.float32, torch.int64, torch.bool
+"""The types that a number cannot outrank by standing in a tensor without axes."""
+
+
+class Operator:
+    """The device's kernel for one overload. With `strict`, a refusal is raised even if there is a fallback."""
+
+    def __init__(self, session: Session, op: OpOverload, strict: bool = False) -> None:
+        self._session, self._op, self._strict = session, op, strict
+        self._lifts = schemas.numbers_are_operands(schemas.functional(op))
+        self._written = schemas.written(op)
+        returns = op._schema.returns
+        self._single = len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(args, kwargs, self._lifts)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], lift: bool) -> Any:
+        session = self._session
+        memory = session.memory
+        key: list[object] = [self, lift, get_default_dtype(), *kwargs]
+        addresses: list[int] = []
+        numbers: list[bytes] | None = [] if lift else None
+        _describe((*args, *kwargs.values()) if kwargs else args, key, addresses, numbers, memory.alignment)
+        with session.residence.lock:
+            recipe = session.plans.get(tuple(key))
+            if isinstance(recipe, Recipe):
+                if numbers:
+                    addresses += memory.numbers(numbers)
+                results: list[Tensor | None] = []
+                for result in recipe.results:
+                    if result is None:
+                        results.append(None)
+                        continue
+                    shape, dtype, nbytes = result
+                    lease = memory.lease(nbytes)
+                    addresses.append(lease.address)
+                    results.append(tensor_over(session.storages.over(lease, nbytes), dtype, shape, ()))
+                workspace = memory.lease(recipe.workspace) if recipe.workspace else None
+                addresses.append(workspace.address if workspace else 0)
+                recipe.run(addresses)
+                if self._written:
+                    results = [args[at] if at < len(args) else kwargs[name] for at, name in self._written]
+                return results[0] if self._single else tuple(results) if self._op._schema.returns else None
+        if recipe is None:
+            return self._first_call(tuple(key), args, kwargs, lift, bool(numbers))
+        if recipe is BY_VALUE:
+            return self._call(args, kwargs, False)
+        if session.fallback is None or self._strict:
+            raise Refused(self._op, recipe)
+        return host.fall_back(session, self._op, args, kwargs, recipe)
+
+    def _first_call(
+        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], lift: bool, has_numbers: bool
+    ) -> Any:
+        """Arguments may have to move or be resized first, and then they have another signature."""
+        session = self._session
+        if any(x.device != session.storages.device for x in tensors_in((args, kwargs))):
+            args, kwargs = self._gathered(args, kwargs)
+            return self._call(args, kwargs, lift)
+        try:
+            with session.residence.lock:
+                session.plans.put(key, self._planned(args, kwargs, has_numbers))
+        except Resize as resize:
+            for name, shape in resize.shapes.items():
+                if name not in kwargs:
+                    raise DeviceError(f"{self._op}: {name} cannot hold a result of the shape {list(shape)}") from None
+                session.storages.resize(kwargs[name], shape)
+        return self._call(args, kwargs, lift)
+
+    def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_numbers: bool) -> Recipe | str:
+        session = self._session
+        try:
+            if has_numbers and not _can_lift(args, kwargs):
+                return BY_VALUE
+            sketch = Sketch(self._op, args, kwargs, session.memory.alignment, has_numbers)
+            recipe = Recipe(sketch, session.residence, session.memory)
+        except (DeviceError, Resize):
+            raise
+        except Exception as error:
+            if has_numbers:  # the lowering wants to see them, or the chip cannot convert them
+                return BY_VALUE
+            if isinstance(error, Unsupported):
+                return error.why
+            if isinstance(error, PlanError):
+                return _reasons(error)
+            if session.fallback or self._strict:  # torch then gives the result, or its own error for bad arguments
+                return str(error)
+            raise DeviceError(f"{self._op}: {error}") from (None if isinstance(error, ShimsError) else error)
+        session.planned += 1
+        return recipe
+
+    def _gathered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As with a GPU, indices and tensors without axes may come from the CPU."""
+        storages = self._session.storages
+        names = [each.name for each in self._op._schema.arguments]
+
+        def gathered(name: str, argument: Any) -> Any:
+            def moved(x: Any) -> Any:
+                if not isinstance(x, Tensor) or x.device == storages.device:
+                    return x
+                if x.is_cpu and (name == "indices" or not x.dim()) and name not in dict(self._written).values():
+                    return storages.from_host(x)
+                found = f"found at least two devices, {storages.device} and {x.device}"
+                raise DeviceError(f"{self._op}: Expected all tensors to be on the same device, but {found}")
+
+            return map_aggregate(argument, moved)
+
+        return tuple(map(gathered, names, args)), {name: gathered(name, x) for name, x in kwargs.items()}
+
+
+def _describe(
+    items: Iterable[Any], key: list[object], addresses: list[int], numbers: list[bytes] | None, alignment: int
+) -> None:
+    """Add to `key` all that a plan depends on, and to the two other lists all that it is given at each call."""
+    for x in items:
+        if isinstance(x, Tensor):
+            addresses.append(address := x.data_ptr())
+            key += x.dtype, x.shape, x.device, address % alignment
+            if not x.is_contiguous():
+                key += x.stride(), x.storage_offset(), x.untyped_storage().nbytes()
+        elif isinstance(x, list | tuple):
+            key += list, len(x)
+            _describe(x, key, addresses, numbers, alignment)
+        elif numbers is not None and is_operand(x):
+            numbers.append(PACKED[type(x)](x))
+            key += Number, type(x)
+        else:
+            key += type(x), x.hex() if isinstance(x, float) else x
+
+
+def _can_lift(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether its numbers, as f32 and i64 tensors without axes, give the same types and values."""
+    tensors = tensors_in((args, kwargs))
+    if get_default_dtype() is not torch.float32 or any(x.dtype is torch.float64 for x in tensors):
+        return False
+    has_floats = any(isinstance(x, float) for x in (*args, *kwargs.values()))
+    if has_floats and not any(x.is_floating_point() for x in tensors):
+        return False
+    return all(x.dim() or x.dtype in WIDE for x in tensors)
+
+
+def _reasons(error: PlanError) -> str:
+    reasons = dict.fromkeys(f"{each.chip} cannot run {each.op.cls.name}: {each.why}" for each in error.refusals)
+    return "; ".join(reasons) or str(error)

@@ -1,0 +1,58 @@
+"""Ops that run in torch, on the host: fallbacks, random numbers, and the indices that decide a shape."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.fx.node import map_aggregate
+
+from shims.torch.device import schemas
+from shims.torch.device.errors import DeviceError
+from shims.torch.device.session import Session
+from shims.torch.device.sketch import tensors_in
+
+
+def fall_back(session: Session, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], why: str) -> Any:
+    results = run(session, op, args, kwargs)
+    session.fallbacks[str(op), why] += 1
+    return results
+
+
+def draw(session: Session, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """The device's generator is one of the CPU's, so a seed gives the numbers that it gives there."""
+    at = [each.name for each in op._schema.arguments].index("generator")
+    if at < len(args):
+        return run(session, op, (*args[:at], args[at] or session.generator, *args[at + 1 :]), kwargs)
+    return run(session, op, args, kwargs | {"generator": kwargs.get("generator") or session.generator})
+
+
+def run(session: Session, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """On copies of the arguments. Those that it writes are copied back."""
+    storages = session.storages
+    if op.is_view:
+        raise DeviceError(f"{op}: the device cannot make this kind of view")
+    ours = [x for x in tensors_in((args, kwargs)) if x.device == storages.device]
+    copies = {id(x): storages.to_host(x) for x in ours}
+    targets = tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in schemas.written(op)])
+    for x in targets:
+        if id(x) in copies and x.numel() and any(x is out for out in kwargs.values()):
+            copies[id(x)] = copies[id(x)].clone()  # so that torch may resize it
+
+    def on_host(x: Any) -> Any:
+        return torch.device("cpu") if isinstance(x, torch.device) else copies.get(id(x), x)
+
+    results = op(*map_aggregate(args, on_host), **map_aggregate(kwargs, on_host))
+    originals = {id(copies[id(x)]): x for x in targets if id(x) in copies}
+    for x in originals.values():
+        storages.write(storages.resize(x, copies[id(x)].shape), copies[id(x)])
+
+    def on_device(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        if x.layout is not torch.strided or x.is_quantized:
+            raise DeviceError(f"{op}: the device holds only dense tensors")
+        return originals[id(x)] if id(x) in originals else storages.from_host(x)
+
+    return map_aggregate(results, on_device)

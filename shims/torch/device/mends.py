@@ -1,0 +1,86 @@
+"""Where torch takes a C++ back end for granted. Each mend replaces one Python name, and leaves other devices alone."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, _tensor_str
+
+from shims.torch.device.errors import DeviceError
+from shims.torch.device.storage import Storages
+
+_C: Any = torch._C
+_DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
+_interrupted = threading.local()
+
+
+def mend(storages: Storages) -> None:
+    _mend_storages(storages)
+    _mend_printing(storages)
+    torch.autograd.Variable._execution_engine = _Engine()
+
+
+def device_type() -> object:
+    """The guard's answer, for which C++ asks even while a backward hook's exception is on its way out.
+
+    Python would then fail this call, inside a destructor, and abort. So the exception is taken aside for `_Engine`.
+    """
+    try:
+        _C.get_default_dtype()  # any call into C notices an exception that is pending
+    except SystemError as noticed:
+        _interrupted.error = noticed.__cause__
+    return _DEVICE_TYPE
+
+
+class _Engine(_C._ImperativeEngine):  # type: ignore[misc]
+    """Runs backward on the calling thread: torch starts its device threads once, perhaps before this device came."""
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        _interrupted.error = None
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                return super().run_backward(*args, **kwargs)
+        except Exception:
+            if (error := vars(_interrupted).pop("error", None)) is None:
+                raise
+        raise error
+
+
+def _mend_storages(storages: Storages) -> None:
+    """Torch would call the device's C++ allocator, which is a null pointer."""
+    kind: Any = UntypedStorage
+    construct, new, resize = kind.__new__, kind.new, kind.resize_
+
+    def is_ours(device: Any) -> bool:
+        return isinstance(device, str | torch.device) and torch.device(device).type == storages.device.type
+
+    def constructed(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if not is_ours(kwargs.get("device")):
+            return construct(cls, *args, **kwargs)
+        storages.check(kwargs.pop("device"))
+        if len(args) == 1 and isinstance(args[0], int) and args[0] >= 0 and not kwargs:
+            return storages.storage(args[0])
+        values = construct(cls, *args, **kwargs)
+        return storages.storage(values.nbytes()).copy_(values)
+
+    def resized(storage: Any, nbytes: int) -> Any:
+        if not is_ours(storage.device):
+            return resize(storage, nbytes)
+        if nbytes < storage.nbytes():
+            raise DeviceError(f"a storage on {storage.device} cannot shrink, since tensors may still reach its end")
+        storages.grow(storage, nbytes)
+        return storage
+
+    kind.__new__, kind.resize_ = staticmethod(constructed), resized
+    kind.new = lambda storage: storages.storage(0) if is_ours(storage.device) else new(storage)
+
+
+def _mend_printing(storages: Storages) -> None:
+    """Torch would work out the widths of columns on the device, in float64."""
+    printer: Any = _tensor_str
+    text = printer._tensor_str
+
+    def from_host(x: Tensor, indent: int) -> Any:
+        return text(x.detach().cpu() if x.device == storages.device else x, indent)
+
+    printer._tensor_str = from_host

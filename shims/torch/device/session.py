@@ -1,0 +1,26 @@
+"""All that the registered device keeps: its chip, memory, plans, random generator and record of fallbacks."""
+
+from collections import Counter
+from typing import Literal
+
+import torch
+
+from shims.planner.chip import Chip
+from shims.planner.load import Residence
+from shims.torch.device.memory import Memory
+from shims.torch.device.recipe import Recent, Recipe
+from shims.torch.device.storage import Storages
+
+
+class Session:
+    def __init__(self, chip: Chip, name: str, fallback: Literal["cpu"] | None) -> None:
+        self.name, self.fallback = name, fallback
+        self.residence = Residence(chip, closed_at_exit=False)  # tensors may be used to the very end
+        self.memory = Memory(self.residence)
+        self.storages = Storages(self.memory, name)
+        self.plans: Recent[Recipe | str] = Recent()
+        """By signature: a plan, or why there is none."""
+        self.planned = 0
+        self.fallbacks: Counter[tuple[str, str]] = Counter()
+        """By op and reason."""
+        self.generator = torch.Generator().manual_seed(torch.initial_seed())

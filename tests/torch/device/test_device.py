@@ -1,0 +1,16 @@
+"""Each file of checks registers a device, and so runs under a pytest of its own. A crash there is a failure here."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("checks", sorted(path.name for path in HERE.glob("on_*")))
+def test_in_a_process_of_its_own(checks):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", "python_files=check_*.py"]
+    done = subprocess.run([*command, HERE / checks], cwd=HERE.parents[2], capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
