@@ -159,8 +159,8 @@ class Residence:
                 return
             packers = ThreadPoolExecutor(min(usable_cores(), MOST_PACKERS))
             try:
-                for packed in [packers.submit(pack, *job) for job in jobs]:
-                    packed.result()
+                for done in [packers.submit(pack, *job) for job in jobs]:
+                    done.result()
             finally:
                 packers.shutdown(cancel_futures=True)
 

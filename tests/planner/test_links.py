@@ -56,7 +56,7 @@ def model(b, x):
 
 
 def planned_with(link):
-    return plan(graph_of(model, x=X), Linked(link))
+    return plan(graph_of(model, x=X), Linked(link), held=["product_chain"])
 
 
 def test_a_link_takes_over_one_class():
