@@ -189,6 +189,19 @@ def stored(b: Numba, row: Numba, dtype: DType) -> Numba:
     return b.trunc(b.or_(rounded, sign), raw)
 
 
+def _saturated(b: Numba, row: Numba, dtype: DType) -> Numba:
+    """Floats toward zero and into an integer's range; NaN gives 0. LLVM's own way takes a lane at a time on x86."""
+    type, bits = like(row, in_register(dtype)), 8 * dtype.itemsize
+    least, most = (0, 255) if dtype is DType.U8 else (-(1 << bits - 1), (1 << bits - 1) - 1)
+    low, high = constant(row.type, least), constant(row.type, most)
+    row = b.select(b.fcmp_ordered("ord", row, row), row, row.type(None)) if least else row
+    row = b.select(b.fcmp_ordered(">", row, low), row, low)
+    inside = b.fcmp_ordered("<", row, high)
+    if bits < 32:
+        return b.trunc(b.fptosi(b.select(inside, row, high), like(row, INT)), type)
+    return b.select(inside, b.fptosi(row, type), constant(type, most))
+
+
 def converted(b: Numba, row: Numba, source: DType, dtype: DType) -> Numba:
     """As the `Cast` op: floats truncate and saturate on their way to integers, and integers wrap."""
     if dtype in NARROW_FLOATS:
@@ -202,9 +215,7 @@ def converted(b: Numba, row: Numba, source: DType, dtype: DType) -> Numba:
     if dtype.is_float:
         return (b.uitofp if unsigned else b.sitofp)(row, type)
     if source.is_float:
-        return call(
-            b, f"llvm.fpto{'u' if dtype is DType.U8 else 's'}i.sat.{suffix(type)}.{suffix(row.type)}", type, row
-        )
+        return _saturated(b, row, dtype)
     if type.element.width > row.type.element.width:
         return (b.zext if unsigned else b.sext)(row, type)
     return b.trunc(row, type)

@@ -6,12 +6,11 @@ from fractions import Fraction
 from llvmlite import ir
 
 from numerics.dtypes import DType
-from shims.vector.arithmetic import absolute, reinterpret, where
+from shims.vector.arithmetic import where
 from shims.vector.emit import by_row, common, constant, overloaded
-from shims.vector.frontend import Emit, Numba, primitive, routine
-from shims.vector.values import F32, I32, Vec
+from shims.vector.frontend import Emit, Numba, current_target, primitive, routine
+from shims.vector.values import Vec
 
-SIGN = -(2**31)
 SINE_SERIES = tuple((-1) ** n * math.pi ** (2 * n + 1) / math.factorial(2 * n + 1) for n in reversed(range(8)))
 """Of sin(pi * r), for |r| up to 1/2."""
 
@@ -25,12 +24,18 @@ INVERSE_PI_PIECES = tuple((_INVERSE_PI >> at & (2**28 - 1)) * 2.0 ** (at - 196) 
 """1 / pi in pieces of 28 bits, smallest first. The product of an f32 and a piece is exact in a double."""
 
 
-@routine
-def rint(x: Vec) -> Vec:
+@primitive
+def rint(x: Numba) -> tuple[Numba, Emit]:
     """The nearest whole numbers, ties to even, for any x."""
-    size = absolute(x)
-    whole = where(size < 2.0**23, (size + 2.0**23) - 2.0**23, size)
-    return reinterpret(reinterpret(whole, I32) | (reinterpret(x, I32) & SIGN), F32)
+
+    def each(b: Numba, row: Numba) -> Numba:
+        if current_target().isa != "portable":
+            return overloaded(b, "roundeven", row)
+        size, large = overloaded(b, "fabs", row), constant(row.type, 2.0**23)
+        whole = b.select(b.fcmp_ordered("<", size, large), b.fsub(b.fadd(size, large), large), size)
+        return overloaded(b, "copysign", whole, row)
+
+    return by_row((x,), each)
 
 
 @routine

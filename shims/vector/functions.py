@@ -16,10 +16,11 @@ LN2_LOW = math.log(2) - LN2_HIGH
 
 EXP_SERIES = tuple(1 / math.factorial(n) for n in reversed(range(8)))
 ATANH_SERIES = tuple(2 / n for n in (9, 7, 5, 3, 1))
-TANH_SERIES = (-1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
-ERF_SERIES = tuple((-1) ** n * 2 / math.sqrt(math.pi) / (math.factorial(n) * (2 * n + 1)) for n in reversed(range(8)))
-ERFC_FIT = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-"""Abramowitz and Stegun, formula 7.1.26."""
+TANH_OVER = (1.3897724e-08, 2.0993904e-05, 0.0035187486, 0.1340047, 1.0)
+TANH_UNDER = (7.996567e-07, 0.0003323655, 0.02596491, 0.4673379, 1.0)
+ERF_OVER = (2.0664693e-06, 0.0002850625, 0.0037383635, 0.052668136, 0.18966724, 1.1283791)
+ERF_UNDER = (3.8269995e-05, 0.0011573802, 0.014914312, 0.11381913, 0.501421, 1.0)
+"""f(x) / x as a ratio of polynomials in x * x, fitted for the least relative error up to where f rounds to 1."""
 
 
 @routine
@@ -98,15 +99,17 @@ def sigmoid(x: Vec) -> Vec:
 
 
 @routine
+def saturating(x: Vec, over: tuple[float, ...], under: tuple[float, ...], limit: float) -> Vec:
+    """An odd function that rises to 1. Its fit has passed 1 by `limit`, so beyond that it is exactly 1."""
+    x = clamp(x, -limit, limit)
+    return clamp(x * polynomial(x * x, over) / polynomial(x * x, under), -1.0, 1.0)
+
+
+@routine
 def tanh(x: Vec) -> Vec:
-    size = absolute(x)
-    far = 1 - 2 / (exp(size * 2) + 1)
-    return where(size < 0.375, x * polynomial(x * x, TANH_SERIES), where(x < 0, -far, far))
+    return saturating(x, TANH_OVER, TANH_UNDER, 10.5)
 
 
 @routine
 def erf(x: Vec) -> Vec:
-    size = absolute(x)
-    t = 1 / fma(size, 0.3275911, 1)
-    far = 1 - t * polynomial(t, ERFC_FIT) * exp(-(x * x))
-    return where(size < 0.75, x * polynomial(x * x, ERF_SERIES), where(x < 0, -far, far))
+    return saturating(x, ERF_OVER, ERF_UNDER, 4.5)
