@@ -9,9 +9,22 @@ from numba.core import cgutils, imputils, types, typing
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
 from numerics.dtypes import DType
-from shims.vector.emit import INT, by_row, call, common, constant, converted, in_pieces, like, overloaded, pick, rows_of
+from shims.vector.emit import (
+    INT,
+    WORD,
+    by_row,
+    call,
+    common,
+    constant,
+    converted,
+    in_pieces,
+    like,
+    overloaded,
+    pick,
+    rows_of,
+)
 from shims.vector.frontend import Emit, Numba, current_target, primitive
-from shims.vector.values import LANES, SCALARS, VectorType, known, lane_dtype
+from shims.vector.values import LANES, SCALARS, StaticType, VectorType, known, lane_dtype
 
 # The builder's method for floats, and for integers.
 _OPERATORS: Mapping[str, tuple[str | None, str | None]] = {
@@ -78,6 +91,13 @@ def zeros(dtype: Numba, rows: Numba = None, lanes: Numba = None) -> tuple[Numba,
     """zeros(F32, rows=1, lanes=LANES)"""
     type = VectorType(known(dtype), known(lanes, LANES), known(rows, 1))
     return type, lambda b, *_: type.joined(b, [type.row(None)] * type.rows)
+
+
+@primitive
+def sized(narrow: Numba, wide: Numba) -> tuple[Numba, Emit]:
+    """sized(4, 8): a tile's side, known at compile time. It is the second where a register holds `LANES` lanes."""
+    size = known(wide if current_target().register_lanes >= LANES else narrow)
+    return StaticType(size), lambda b, *_: WORD(size)
 
 
 @primitive

@@ -22,15 +22,20 @@ class Q8MatKind(StrEnum):
         return self.name.title().replace("_", "")
 
 
-class Knobs(Settings):
-    """The lane on this machine's CPU."""
+class LaneKnobs(Settings):
+    """What the lane has on a CPU and on a GPU alike."""
 
     activations: Choice[Q8MatKind] = choice(Q8MatKind.TWO_PASS_INT8, "two int8 words, one, or f32")
     cache_precision: Literal["f16", "f32", "e4m3"] = Field(default="f16", description="how keys and values are kept")
     recurrent_state: Literal["f32", "bf16"] = Field(default="f32", description="how recurrent state is kept")
     fuse_quant: bool = Field(default=True, description="quantize in the epilogue of the op that made the values")
+    held: tuple[str, ...] = Field(default=(), description="rules that must not fire")
+
+
+class Knobs(LaneKnobs):
+    """The lane on this machine's CPU."""
+
     threads: int = Field(default_factory=usable_cores, ge=1, le=1024, description="by default, the usable cores")
     isa: Literal["auto", Isa] = Field(default="auto", description="the instruction set", json_schema_extra={"tune": []})
     tile_rows: Literal[2, 4, 6, 8] | None = Field(default=None, description="rows that share a load of the weights")
     row_group: Literal[8, 16, 32] | None = Field(default=None, description="rows of weights that are packed together")
-    held: tuple[str, ...] = Field(default=(), description="rules that must not fire")
