@@ -45,6 +45,8 @@ class Definition:
     """For an op with no parts, as is `error`."""
     error: OnArrays
     """How far each result may lie from the meaning before it is rounded, in unit roundoffs of the accumulator."""
+    advice: str
+    """What to add when a kernel is beyond its bound."""
     kernels: list[Kernel] = field(default_factory=list)
 
     def node(self) -> type["Custom"]:

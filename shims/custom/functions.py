@@ -36,7 +36,7 @@ def each_result(schema: Schema, role: str, answer: object) -> tuple[Any, ...]:
 
 def read_only(array: Array) -> Array:
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 

@@ -29,8 +29,11 @@ class ArrayKernel:
         schema = self._schema
         given = schema.with_tensors(arguments, lambda array: read_only(np.asarray(array, order="C")))
         dense = [np.asarray(out, order="C") for out in outputs] if self._fills else []
-        with blamed(f"the kernel of {schema.name}"):
+        try:
             answer = self._function(*given, *dense)
+        except Exception:
+            with blamed(f"the kernel of {schema.name}"):  # entered only now, since that takes a microsecond or two
+                raise
         made = dense if self._fills and answer is None else each_result(schema, "kernel", answer)
         for number, (result, out) in enumerate(zip(made, outputs, strict=True)):
             if result is not out:

@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from itertools import count
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -10,25 +12,23 @@ from numpy.typing import DTypeLike
 
 from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
-from registry.graph import TensorGraph
-from registry.meaning import exact, values_of
+from registry.meaning import exact
 from registry.node import Input, Node
 from registry.ops.custom import Arguments, Custom, Definition, Kernel
 from registry.types import GraphError, TensorType
-from shims.chips.lane import LaneShim
 from shims.custom import catalog
+from shims.custom.eager import Runner, allocating, by_meaning, on_the_lane
 from shims.custom.functions import Function, Functions
 from shims.custom.kernels import ArrayKernel, Lowering
 from shims.custom.schema import Schema
-from shims.planner.plan import Plan, plan
 
 F = TypeVar("F", bound=Function)
 DTypes: TypeAlias = DType | str | Iterable[DType | DTypeLike]
 
 CPU = "cpu"
 """The kernels that torch and the lane both run."""
-PLANS = 64
-"""How many plans `run` keeps, for an op whose only kernel is the lane's."""
+SIGNATURES = 64
+"""For how many combinations of types and scalars `run` stays prepared."""
 
 
 class CustomOp:
@@ -70,10 +70,11 @@ class CustomOp:
             functions.decomposed if parts else None,
             functions.meant if meaning else self._by_kernel,
             functions.allowed,
+            "" if parts or error else f"; {self.name} states no error=, so it may round only once",
         )
         self._node = self._definition.node()
         self._on_arrays: dict[Kernel, ArrayKernel] = {}
-        self._planned = lru_cache(PLANS)(self._plan)
+        self._prepared = lru_cache(SIGNATURES)(self._prepare)
         catalog.add(self)
 
     def __repr__(self) -> str:
@@ -142,36 +143,19 @@ class CustomOp:
 
     def compute(self, arguments: Arguments) -> tuple[Array, ...]:
         """New arrays, from arguments that have been bound."""
-        arrays = [each for each in arguments if isinstance(each, np.ndarray)]
-        described = self.schema.with_tensors(arguments, lambda array: TensorType(array.shape, DType.of(array.dtype)))
+        return self._prepared(self.schema.with_tensors(arguments, attrgetter("shape", "dtype")))(arguments)
+
+    def _prepare(self, signature: Arguments) -> Runner:
+        described = self.schema.with_tensors(signature, lambda pair: TensorType(pair[0], DType.of(pair[1])))
         dtype = next(each.dtype for each in described if isinstance(each, TensorType))
         if kernel := self._cpu_kernel(dtype):
-            outputs = tuple(np.empty(type.capacity, type.dtype.numpy) for type in self.types(described))
-            kernel(arguments, outputs)
-            return outputs
-        if any(each.chip == "lane" and each.takes(dtype) for each in self._definition.kernels) and dtype != DType.F64:
-            return tuple(self._planned(described).run({str(n): array for n, array in enumerate(arrays)}).values())
-        graph = self._graph(described)
-        wanted = list(graph.outputs.values())
-        results = values_of(wanted, dict(zip(graph.inputs, arrays, strict=True)))
-        with np.errstate(over="ignore"):
-            return tuple(np.array(a, y.type.dtype.numpy, order="C") for a, y in zip(results, wanted, strict=True))
+            return allocating(kernel, self.types(described))
+        keys = map(str, count())
+        op = self.build(self.schema.with_tensors(described, lambda type: Input(next(keys), type)))
+        return by_meaning(op) if dtype is DType.F64 or op.refusal("lane") else on_the_lane(op)
 
     def _cpu_kernel(self, dtype: DType) -> ArrayKernel | None:
         return next((run for each, run in self._on_arrays.items() if each.chip == CPU and each.takes(dtype)), None)
-
-    def _graph(self, described: Arguments) -> TensorGraph:
-        inputs: list[Input] = []
-
-        def declare(type: TensorType) -> Input:
-            inputs.append(Input(str(len(inputs)), type))
-            return inputs[-1]
-
-        op = self.build(self.schema.with_tensors(described, declare))
-        return TensorGraph(inputs, {str(number): result for number, result in enumerate(op.results)})
-
-    def _plan(self, described: Arguments) -> Plan:
-        return plan(self._graph(described), LaneShim())
 
     def _by_kernel(self, op: Custom, operands: Sequence[Array], rows: int) -> tuple[Array, ...]:
         """It stands in for a meaning when constants are folded and ops emulated, but never in a check."""
@@ -192,7 +176,7 @@ class CustomOp:
             if other.chip == chip and (not taken or any(map(other.takes, taken))):
                 raise ShimsError(f"{self.name} has a kernel for {chip!r} already; give each its own dtypes=")
         self._definition.kernels.append(kernel := Kernel(chip, taken, lower))
-        self._planned.cache_clear()
+        self._prepared.cache_clear()
         return kernel
 
 

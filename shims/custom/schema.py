@@ -26,6 +26,7 @@ _SCHEMA = re.compile(rf"({_NAME})::({_NAME}) ?\((.*)\) ?-> ?(.+)")
 _ITEM = re.compile(r"""(?:"[^"]*"|'[^']*'|\[[^\[\]]*\]|[^,])+""")
 _PARAMETER = re.compile(rf"([^ ?]+)(\??) ({_NAME})(?: ?= ?(.+))?")
 _RESULT = re.compile(rf"Tensor(?: {_NAME})?")
+_PLAIN = {"int": int, "float": float, "bool": bool, "str": str}
 _WORDS = {"None": None, "True": True, "False": False}
 
 
@@ -46,9 +47,9 @@ class Parameter:
 
     def plain(self, given: object) -> object:
         """A Python scalar, or a tuple of them. A tensor is left as it is."""
-        if given is None and self.optional:
-            return None
-        if self.is_tensor and given is not None:
+        if given is REQUIRED:
+            raise ShimsError(f"no value is given for {self.name}")
+        if self.optional if given is None else self.is_tensor or type(given) is _PLAIN.get(self.kind):
             return given
         try:
             if not self.kind.endswith("[]"):
@@ -82,7 +83,7 @@ class Schema:
 
     @staticmethod
     def parse(text: str) -> "Schema":
-        found = _SCHEMA.fullmatch(text.strip().replace("\n", " ")) if _short(text) else None
+        found = _SCHEMA.fullmatch(re.sub(r"\s", " ", text).strip()) if _short(text) else None
         if found is None:
             raise ShimsError(f"{text!r:.80} is not a schema, which reads like {EXAMPLE!r}")
         namespace, name, parameters, results = found.groups()
@@ -114,16 +115,21 @@ class Schema:
                 if name not in self.names[len(positional) :]:
                     twice = name in self.names
                     raise ShimsError(f"{name} is given twice" if twice else unknown("argument", name, self.names))
-            given = [*positional, *(named.get(each.name, each.default) for each in self.parameters[len(positional) :])]
-            if missing := [name for name, value in zip(self.names, given, strict=True) if value is REQUIRED]:
-                raise ShimsError(f"no value is given for {', '.join(missing)}")
-            return tuple(each.plain(value) for each, value in zip(self.parameters, given, strict=True))
+            rest = [named.get(each.name, each.default) for each in self.parameters[len(positional) :]]
+            return tuple(map(Parameter.plain, self.parameters, [*positional, *rest]))
         except ShimsError as error:
             raise ShimsError(f"{self}: {error}") from None
 
     def with_tensors(self, arguments: Arguments, change: Callable[..., object]) -> Arguments:
-        pairs = zip(self.parameters, arguments, strict=True)
-        return tuple(change(given) if each.is_tensor and given is not None else given for each, given in pairs)
+        changed = list(arguments)
+        for at in self._tensors:
+            if changed[at] is not None:
+                changed[at] = change(changed[at])
+        return tuple(changed)
+
+    @cached_property
+    def _tensors(self) -> tuple[int, ...]:
+        return tuple(at for at, parameter in enumerate(self.parameters) if parameter.is_tensor)
 
     def extras(self, role: str, function: object, allowed: Sequence[int] = (0,), more: str = "") -> int:
         """How many arguments a function takes after the schema's own: the first count allowed that suits it."""
