@@ -94,8 +94,8 @@ class CpuAnswers:
         return CpuLink(lane)
 
     def per_warp(self, p: GemvForm) -> int:
-        """The rows that are packed together."""
-        return ROW_GROUP
+        """The rows that are packed together: two registers' worth, so that each broadcast of x serves twice."""
+        return self.knobs.row_group or max(ROW_GROUP, 2 * target(self.knobs.isa).register_lanes)
 
     def latent_launches(self, l: Latent) -> tuple[Launch, Launch, Launch] | None:  # noqa: E741
         """`None` when a core's L2 cache cannot hold one head."""

@@ -1,18 +1,17 @@
 """How the lane's quantized activations and packed weights lie in memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
 from numerics.dtypes import Array, Bytes, DType
-from numerics.formats import E2M1_LEVELS, NONLINEAR_LEVELS, Fields, WeightFormat
+from numerics.formats import Fields, WeightFormat
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
 from registry.types import TensorType
+from shims.chips.lane.families import FAMILIES, code_units, scale_planes
 from shims.planner.arena import aligned
 from shims.runtime.layouts import Plain
 
@@ -71,52 +70,6 @@ class Words:
     def _order(self) -> Array:
         order = np.arange(BLOCK)
         return order.reshape(-1, 4)[:, PAIRED].ravel() if self.format.words == 2 else order
-
-
-LINEAR, NONLINEAR, E2M1 = range(3)
-TABLES = {NONLINEAR: NONLINEAR_LEVELS, E2M1: E2M1_LEVELS}
-
-
-class Codes(NamedTuple):
-    """A code of `bits` bits stands for itself less `zero`, or for an entry of one of the `TABLES`."""
-
-    bits: int
-    zero: int = 0
-    table: int = LINEAR
-
-
-class Scales(NamedTuple):
-    """A block of 32 codes has `nbytes` of scales."""
-
-    nbytes: int
-    nested: bool = False
-    """They are small integers, to be multiplied by the f16 factors that eight blocks share."""
-    halved: bool = False
-    """Each half of the block has its own."""
-    floored: bool = False
-    """With each scale comes a floor."""
-
-
-class Family(NamedTuple):
-    codes: Codes
-    scales: Scales
-
-
-FAMILIES: Mapping[WeightFormat, Family] = {
-    WeightFormat.Q8_0: Family(Codes(8), Scales(2)),
-    WeightFormat.Q5_0: Family(Codes(5, zero=16), Scales(2)),
-    WeightFormat.Q4_0: Family(Codes(4, zero=8), Scales(2)),
-    WeightFormat.Q5_1: Family(Codes(5), Scales(4, floored=True)),
-    WeightFormat.Q4_1: Family(Codes(4), Scales(4, floored=True)),
-    WeightFormat.Q6_K: Family(Codes(6, zero=32), Scales(2, nested=True, halved=True)),
-    WeightFormat.Q5_K: Family(Codes(5), Scales(2, nested=True, floored=True)),
-    WeightFormat.Q4_K: Family(Codes(4), Scales(2, nested=True, floored=True)),
-    WeightFormat.Q3_K: Family(Codes(3, zero=4), Scales(2, nested=True, halved=True)),
-    WeightFormat.Q2_K: Family(Codes(2), Scales(2, nested=True, halved=True, floored=True)),
-    WeightFormat.IQ4_NL: Family(Codes(4, table=NONLINEAR), Scales(2)),
-    WeightFormat.IQ4_XS: Family(Codes(4, table=NONLINEAR), Scales(1, nested=True)),
-    WeightFormat.MXFP4: Family(Codes(4, table=E2M1), Scales(1)),
-}
 
 
 @dataclass(frozen=True)
@@ -178,9 +131,9 @@ class Interleaved:
 
     def _blocks(self, fields: Fields, rows: int) -> Bytes:
         (codes, scales), blocks = FAMILIES[self.format], self.k // BLOCK
-        planes = _scale_planes(fields, scales)
+        planes = scale_planes(fields, scales)
         quads = np.ascontiguousarray(fields.codes).view(np.uint32).reshape(-1, 8)
-        parts = (planes, planes.itemsize), (_units(quads, codes.bits), 4)
+        parts = (planes, planes.itemsize), (code_units(quads, codes.bits), 4)
         packed = np.concatenate([self._across_lanes(part, rows, blocks, run) for part, run in parts], axis=2)
         if not scales.nested:
             return packed
@@ -219,29 +172,3 @@ class ByHead:
     def pieces(self, tensor: Tensor) -> Iterator[Bytes]:
         for head in range(self.heads):
             yield from self.head.pieces(tensor.between(head * self.n, (head + 1) * self.n))
-
-
-def _scale_planes(fields: Fields, scales: Scales) -> Array:
-    """Each block's scales, in the order of their planes."""
-    if fields.sub_scale is None:
-        return fields.scale if fields.floor is None else np.hstack([fields.scale, fields.floor])
-    if fields.sub_floor is None:
-        return fields.sub_scale
-    if scales.halved:
-        return np.asarray(fields.sub_scale | fields.sub_floor << 4)
-    return np.stack([fields.sub_scale, fields.sub_floor], -1)
-
-
-def _units(quads: Array, bits: int) -> Array:
-    """[blocks, 8] quads, a code to a byte, as [blocks, bits] units."""
-    if bits == 8:
-        return quads
-    low = 4 if bits >= 4 else 2
-    units = _field(quads, low)
-    return np.hstack([units, _field(quads >> low, bits - low)]) if bits > low else units
-
-
-def _field(quads: Array, width: int) -> Array:
-    """The lowest `width` bits of each code, as [blocks, width] units."""
-    kept, sharing = quads & 0x01010101 * ((1 << width) - 1), 8 // width
-    return reduce(np.bitwise_or, (kept[:, quad::sharing] << quad * width for quad in range(sharing)))

@@ -27,7 +27,7 @@ from shims.chips.lane.cpu import (
 )
 from shims.chips.lane.cpu.answers import CUSTOM_KERNELS, CpuAnswers
 from shims.chips.lane.cpu.layouts import Interleaved, Words
-from shims.chips.lane.forms import GEMV_ROWS, GemvForm, form_of, stored_format, weights_of
+from shims.chips.lane.forms import GemvForm, form_of, stored_format, weights_of
 from shims.chips.lane.shim import LaneShim
 from shims.protocol import Launch, Packing, Site
 from shims.runtime.launches import KernelLaunch
@@ -91,9 +91,7 @@ class CpuLink(HostLink):
         return [replace(launch, target=self.target) for launch in self._launches(op, at)]
 
     def _schedule(self, form: GemvForm, quantized: bool) -> lower_products.Schedule:
-        if self.lane.on_tensor_cores(form) if quantized else form.rows > GEMV_ROWS:
-            return "tile"
-        return "batch" if self.lane.batch and form.rows > GEMV_ROWS else "gemv"
+        return lower_products.schedule(self.lane, form, quantized)
 
     def _launches(self, op: ops.Base | ops.Composite | ops.Recurrent | ops.Fused, at: Site) -> list[KernelLaunch]:
         if isinstance(op, ops.Elementwise | ops.Activate | ops.Chain):

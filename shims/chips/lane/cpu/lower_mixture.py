@@ -5,7 +5,7 @@ from typing import cast
 
 from numerics.dtypes import DType
 from registry import ops
-from shims.chips.lane.cpu.kernels import mixture, products
+from shims.chips.lane.cpu.kernels import mixture
 from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words
 from shims.chips.lane.cpu.loops import chunks, count
 from shims.chips.lane.cpu.lower_products import CHUNK_WEIGHTS, MOST_PARTS, Schedule, packed, reading, summing
@@ -79,9 +79,9 @@ def product(op: ops.ExpertLinear, at: Site, schedule: Schedule) -> list[KernelLa
         "span": span,
         "spans": spans,
         "sums": scheme,
-        "tile": Static(1 if schedule == "gemv" else products.TILE),
+        "tile": Static(schedule.tile),
     }
-    label = f"expert_{schedule}[{packing.format} {scheme.__name__}]"
+    label = f"expert_{schedule.name}[{packing.format} {scheme.__name__}]"
     return [
         KernelLaunch(mixture.sort_by_expert, sort),
         KernelLaunch(mixture.expert_product, multiply, _most_runs(op) * spans, label=label),

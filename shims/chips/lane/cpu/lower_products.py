@@ -1,29 +1,49 @@
 """Launches for the ops that read packed weights."""
 
 from math import prod
-from typing import Literal, TypeAlias, cast
+from typing import Literal, NamedTuple, cast
 
 from registry import ops
 from shims.chips.lane.cpu.chains import activation_routine
 from shims.chips.lane.cpu.kernels import indexing, products, sums
-from shims.chips.lane.cpu.layouts import BLOCK, FAMILIES, Codes, Family, Interleaved, Scales, Words
+from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words
 from shims.chips.lane.cpu.loops import Loops, chunks, count, strides
 from shims.chips.lane.cpu.lower_rows import optional, put
-from shims.chips.lane.forms import GemvForm, weights_of
+from shims.chips.lane.families import FAMILIES, Codes, Family, Scales
+from shims.chips.lane.forms import GEMV_ROWS, GemvForm, weights_of
+from shims.chips.lane.knobs import Knobs
+from shims.chips.lane.shim import LaneShim
 from shims.planner.arena import aligned
 from shims.protocol import Placed, Site
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
-from shims.target import Static
+from shims.target import Static, target
 from shims.vector import Routine
-
-Schedule: TypeAlias = Literal["gemv", "tile", "batch"]
-"""Rows go one at a time, or else several share each load of the weights."""
 
 CHUNK_WEIGHTS = 32768
 """Weights in a chunk: a few microseconds' reading, so that threads finish a product close together."""
 MOST_PARTS = 256
 MATRICES = 3
 """The list of a product's matrices is padded to a multiple of this, so that merging does not multiply kernels."""
+
+
+class Schedule(NamedTuple):
+    """Rows go one at a time in a `gemv`, or else a `tile` of them shares each load of the weights."""
+
+    name: Literal["gemv", "tile", "batch"]
+    tile: int
+
+
+def schedule(lane: LaneShim, form: GemvForm, quantized: bool) -> Schedule:
+    """A tile's integer sums take half of the registers."""
+    knobs = lane.knobs
+    assert isinstance(knobs, Knobs)
+    cpu = target(knobs.isa)
+    fitting = cpu.registers // 2 * cpu.register_lanes // lane.per_warp(form)
+    tile = knobs.tile_rows or min(max(fitting, GEMV_ROWS), products.TALLEST_TILE)
+    tile = tile if tile <= form.rows else GEMV_ROWS
+    if form.rows > GEMV_ROWS and (lane.on_tensor_cores(form) or not quantized):
+        return Schedule("tile", tile)
+    return Schedule("batch", tile) if lane.batch and form.rows > GEMV_ROWS else Schedule("gemv", 1)
 
 
 def packed(placed: Placed) -> Pointer:
@@ -68,7 +88,7 @@ def product(
         "span": span,
         "bands": bands,
         "sums": scheme,
-        "tile": Static(1 if schedule == "gemv" else products.TILE),
+        "tile": Static(schedule.tile),
     }
     widths = [out.type.capacity[-1] for out in at.results]
     if isinstance(op, ops.GatedLinear):
@@ -85,7 +105,7 @@ def product(
         arguments["matrices"] = (*matrices, *matrices[:1] * (-len(matrices) % MATRICES))
         has_residual = isinstance(op, ops.LinearEpilogue) and op.residual is not None
         arguments["residual"] = at.operands[-1] if has_residual else Pointer(None, op.x.type.dtype)
-    label = f"{'gated_' if gated else ''}{schedule}[{form.format} {scheme.__name__}]"
+    label = f"{'gated_' if gated else ''}{schedule.name}[{form.format} {scheme.__name__}]"
     return [KernelLaunch(kernel, arguments, bands * sum(-(-n // span) for n in widths), label=label)]
 
 

@@ -23,7 +23,7 @@ from shims.vector import (
 )
 
 BAND = 128
-TILE, TALLEST_TILE = 4, 8
+TALLEST_TILE = 8
 ROOM = TALLEST_TILE * BLOCK
 TWO_ROOMS = 2 * ROOM
 
