@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from numerics.contract import Contract
 from numerics.dtypes import Array
 from registry.bounds.analysis import analyse
 from registry.meaning import exact, meaning
-from registry.ops import Op
+from registry.ops import Custom, Op
 
 UNDECLARED = "the chip declares no contract, so no bound can be given"
 
@@ -44,7 +44,10 @@ def judge(op: Op, operands: Sequence[Array], results: Sequence[Array], rows: int
             _worst(number, exact(got, type.dtype), ball, contract is not None)
             for number, (got, ball, type) in enumerate(zip(results, balls, op.types, strict=True))
         ]
-    return max(verdicts, key=lambda verdict: (verdict.ratio, verdict.error))
+    worst = max(verdicts, key=lambda verdict: (verdict.ratio, verdict.error))
+    if isinstance(op, Custom) and not worst.within and worst.bound:
+        return replace(worst, reason=worst.reason + op.definition.advice)
+    return worst
 
 
 def _unbounded(value: Array) -> Ball:

@@ -80,7 +80,7 @@ def test_conformance_finds_an_unwritten_output_and_a_swallowed_nan():
 
 def test_with_no_error_declared_a_kernel_may_round_only_once():
     op = dot(right, meaning=right)
-    assert not checked(op).ok
+    assert not (report := checked(op)).ok and "test::dot states no error=" in str(report)
     op.remove()
     assert checked(dot(lambda a, b: right(a.astype(float), b).astype(np.float32), meaning=right)).ok
 
