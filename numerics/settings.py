@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from numerics.errors import ShimsError, unknown
 
@@ -45,6 +45,13 @@ class Settings(BaseModel):
     """Frozen, and closed to unknown fields."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: object, about: ValidationInfo) -> object:
+        if isinstance(value, bool) and cls.model_fields[about.field_name or ""].annotation in (int, float):
+            raise ValueError("it takes a number")
+        return value
 
     if not TYPE_CHECKING:  # the type checker makes each subclass's signature from its fields
 

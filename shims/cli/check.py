@@ -1,10 +1,10 @@
 """`shims check`: each launch against the meaning and the contract, and the drift from end to end."""
 
+import json
 from collections.abc import Callable, Sequence
-from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal, get_args, get_origin
+from typing import Annotated
 
 from typer import Exit, Option
 
@@ -18,6 +18,7 @@ from shims.tools import check as tool
 from shims.tools.baseline import against_baseline, read_baseline
 from shims.tools.html import write_html
 from shims.tools.resolve import resolve
+from shims.tools.tune.space import every_value
 
 
 def check(
@@ -96,19 +97,12 @@ def _settings(chip: str, sweep: str, words: Sequence[str], file: Path | None) ->
     fields = kind.knobs.model_fields if kind.knobs else {}
     if name not in fields:
         raise ShimsError(unknown("knob", name, fields))
-    values = [value.strip() for value in listed.split(",")] if equals else _choices(fields[name].annotation)
+    values = [value.strip() for value in listed.split(",")] if equals else _typed(fields[name].annotation)
     if not values:
         raise ShimsError(f"the knob {name} has no fixed set of values. List some, as in --sweep {name}=1,2")
     labels = [f"{name}={value}" for value in values]
     return {label: kind.build(knob_files.settings(file, [*words, label])) for label in labels}
 
 
-def _choices(annotation: object) -> list[str]:
-    """Every value of a bool, an enum or a literal, as it would be typed."""
-    if annotation is bool:
-        return ["true", "false"]
-    if get_origin(annotation) is Literal:
-        return [str(value.value if isinstance(value, Enum) else value) for value in get_args(annotation)]
-    if isinstance(annotation, type) and issubclass(annotation, Enum):
-        return [str(member.value) for member in annotation]
-    return []
+def _typed(annotation: object) -> list[str]:
+    return [value if isinstance(value, str) else json.dumps(value) for value in every_value(annotation)]

@@ -33,3 +33,8 @@ def test_a_copy_reads_its_update():
     knobs = Knobs(fuse_quant=False).model_copy(update={"activations": "dequant"})
     assert knobs.activations is Q8MatKind.DEQUANT
     assert knobs == Knobs(fuse_quant=False, activations="dequant")
+
+
+def test_true_is_not_taken_for_one():
+    with pytest.raises(ShimsError, match="threads cannot be True: it takes a number"):
+        Knobs(threads=True)

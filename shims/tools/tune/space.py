@@ -15,7 +15,12 @@ def choices(knobs: BaseModel, name: str) -> list[object]:
         return list(listed)
     if name == "threads" and isinstance(now, int):
         return list(dict.fromkeys(max(1, now >> halvings) for halvings in range(3)))
-    return [value.value if isinstance(value, Enum) else value for value in _values(field.annotation)]
+    return every_value(field.annotation)
+
+
+def every_value(annotation: object) -> list[object]:
+    """Of a bool, an enum or a literal, as a file of knobs would hold it. Other types have no fixed set."""
+    return [value.value if isinstance(value, Enum) else value for value in _values(annotation)]
 
 
 def _values(annotation: object) -> Iterator[object]:
