@@ -8,9 +8,9 @@ import numpy as np
 from registry import idioms
 from registry.canonical.pattern import LARGEST_TABLE, Facts, either_way, pattern
 from registry.classes import ClassId
-from registry.idioms import broadcast_to, dims, rank_of, reshape, swapaxes, transpose
+from registry.idioms import broadcast_to, dims, isnan, rank_of, reduce_sum, reshape, swapaxes, transpose, where
 from registry.node import Value
-from registry.ops import Add, Broadcast, MaskedAttention, MatMul, Op, Reshape, Softmax, Transpose, Where
+from registry.ops import Add, Broadcast, Equal, MaskedAttention, MatMul, Not, Op, Reshape, Softmax, Transpose, Where
 
 DEEPEST = 8
 
@@ -35,7 +35,11 @@ def _matrices(x: Value) -> Value:
 def spelled_attention(op: Op, facts: Facts) -> Value | None:
     """softmax(queries @ transpose(keys) * scale + mask) @ values"""
     weights, values = _matrices(op.operands[0]), op.operands[1]
-    if not isinstance(weights, Softmax) or weights.axis != rank_of(weights) - 1 or weights in facts.shared:
+    guarded = _without_nan(weights, facts)
+    if weights in facts.shared:
+        return None
+    weights = guarded or weights
+    if not isinstance(weights, Softmax) or weights.axis != rank_of(weights) - 1:
         return None
     scores = _scores(weights.x, facts, DEEPEST)
     if scores is None or math.prod(dims(op)[:-1]) != math.prod(scores.shape[:-1]):
@@ -55,7 +59,16 @@ def spelled_attention(op: Op, facts: Facts) -> Value | None:
         causal=scores.causal,
         safe=False,
     )
-    return reshape(mixed, dims(op))
+    mixed = reshape(mixed, dims(op))
+    return where(isnan(mixed), reduce_sum(values * 0, -2, keepdims=True), mixed) if guarded else mixed
+
+
+def _without_nan(weights: Value, facts: Facts) -> Value | None:
+    """The softmax, if this is where(isnan(softmax), 0, softmax). Its rows are NaN throughout or nowhere."""
+    match weights:
+        case Where(Not(Equal(a, b)), zero, softmax) if a is b is softmax and facts.number(zero) == 0:
+            return softmax
+    return None
 
 
 def _scores(x: Value, facts: Facts, depth: int) -> _Scores | None:
@@ -82,7 +95,7 @@ def _causally(x: Where, facts: Facts) -> Value | None:
     for seen, hidden, when in (x.a, x.b, True), (x.b, x.a, False):
         if seen.type == x.type and facts.number(hidden) == -math.inf:
             chosen = facts.values(x.condition, LARGEST_TABLE)
-            if chosen is not None and ((chosen == when) == np.tri(*dims(x)[-2:], dtype=bool)).all():
+            if chosen is not None and ((chosen == when) == np.tri(dims(x)[-2], dims(x)[-1])).all():
                 return seen
     return None
 

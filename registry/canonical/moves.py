@@ -43,7 +43,8 @@ def _keeps_memory(x: Value, order: Sequence[int]) -> bool:
 def transposed(x: Value, order: Sequence[int]) -> Value:
     """In one step from what `x` itself transposes, and as a reshape if that will do."""
     if isinstance(x, Transpose):
-        x, order = x.x, [x.order[axis] for axis in order]
+        order = [x.order[axis] for axis in order]
+        x = x.x
     return reshape(x, [dims(x)[axis] for axis in order]) if _keeps_memory(x, order) else transpose(x, order)
 
 

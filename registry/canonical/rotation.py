@@ -58,7 +58,7 @@ def _repeats(x: Value, axis: int, facts: Facts, depth: int) -> bool:
     match x:
         case Constant():
             values = facts.values(x, LARGEST_TABLE)
-            return values is not None and np.array_equal(*np.split(values, 2, axis))
+            return values is not None and np.array_equal(values, np.roll(values, dims(x)[axis] // 2, axis))
         case Concat(pieces, along) if along - rank_of(x) == axis:
             return pieces[: len(pieces) // 2] == pieces[len(pieces) // 2 :]
         case Transpose(source, order):

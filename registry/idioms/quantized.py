@@ -88,7 +88,10 @@ def int_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | 
         return squeeze(int_matmul(a, unsqueeze(b, 1), a_zero, b_zero), -1)
     if rank_of(a) == 1:
         return squeeze(int_matmul(unsqueeze(a, 0), b, a_zero, b_zero), -2)
-    product, a_zero, b_zero = _codes_product(a, b), _offset(a_zero), _offset(b_zero)
+    a_zero, b_zero = _offset(a_zero), _offset(b_zero)
+    if b_zero and a.type.dtype is b.type.dtype is DType.U8:  # centred, its sums are half as large, and chips like that
+        b, b_zero = cast(b - 128, DType.I8), _offset(b_zero - 128)
+    product = _codes_product(a, b)
     if a_zero is not None:
         a_zero = unsqueeze(a_zero, 1) if rank_of(a_zero) == 1 else a_zero
         columns = reduce_sum(cast(b, DType.I32), -2, keepdims=rank_of(b) > 2)

@@ -228,6 +228,8 @@ def test_integer_products_are_exact(b_shape):
     a, b = integers(2, 3, 5, low=0, high=255, dtype=np.uint8), integers(*b_shape, low=-128, high=127, dtype=np.int8)
     a_zero, b_zero = np.array([3, 200, 128], np.uint8), np.array([-128, 0, 5, 127], np.int8)
     same(through(ix.int_matmul, a, b, a_zero, b_zero), (a.astype("i4") - a_zero[:, None]) @ (b.astype("i4") - b_zero))
+    b, b_zero = b.view(np.uint8), b_zero.view(np.uint8)
+    same(through(ix.int_matmul, a, b, None, b_zero), a @ (b.astype("i4") - b_zero))
 
 
 def test_quantizing_rounds_to_even_and_saturates():

@@ -1,0 +1,109 @@
+"""The record that the prepare stage keeps, what holds it back, and the constants that it folds."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from registry import idioms as ix
+from registry.canonical import PATTERNS
+from shims import ClassId, Refuse, Tensor, WeightFormat, ops, plan
+from shims.planner.folding import fold_constants
+from tests.docs.pages import DOCS, blocks
+from tests.planner.test_scale import calls_to_plan, graph_of_size
+from tests.support.canonical import weight
+from tests.support.graphs import Scripted, decided, graph_of, mnemonics, normal
+
+X = normal(3, 128)
+
+
+def silu(b, x):
+    with b.scope("mlp"):
+        return x * ops.Sigmoid(x)
+
+
+def test_a_rewrite_is_on_record():
+    made = plan(graph_of(silu, x=X), Scripted())
+    assert (made.decisions[0].stage, str(made.decisions[0])) == ("prepare", "fired spelled_silu at mlp")
+    assert [op.name for op in made.graph.ops] == ["mlp"]
+
+
+def test_a_chip_is_not_given_a_class_that_it_does_not_run():
+    made = plan(graph_of(silu, x=X), Scripted(answers={ClassId.ACTIVATION: Refuse("no tables")}))
+    assert decided(made, "spelled_silu") == [("refused", "the chip does not run ACTIVATION whole")]
+    assert mnemonics(made) == ["chain"]
+
+
+def test_a_pattern_can_be_held():
+    made = plan(graph_of(silu, x=X), Scripted(), held=["spelled_silu"])
+    assert decided(made, "spelled_silu") == [("held", "")]
+    assert mnemonics(made) == ["chain"]
+
+
+def test_the_manual_runs_and_names_every_pattern():
+    names = {}
+    for _, block in blocks("importing.md"):
+        exec(block, names)
+    page = (DOCS / "importing.md").read_text("utf-8")
+    assert [pattern.name for pattern in PATTERNS if f"`{pattern.name}`" not in page] == []
+
+
+@pytest.mark.parametrize(("added", "kept"), [(0, False), (-1, True)])
+def test_a_mask_of_zeros_is_dropped(added, kept):
+    def attending(b, x):
+        return ix.attention(x, x, x, ix.constant(np.tri(3, dtype=np.float32) * added))
+
+    made = plan(graph_of(attending, x=X), Scripted())
+    assert [op.mask is not None for op in made.graph.ops if isinstance(op, ops.MaskedAttention)] == [kept]
+
+
+def test_no_weight_is_read():
+    def forbidden(start, stop):
+        raise AssertionError("read")
+
+    def model(b, x):
+        matrix = b.constant(Tensor((128, 64), WeightFormat.F32, forbidden))
+        return ix.matmul(x, matrix) * weight(64) * ix.reduce_max(matrix) * ix.reduce_sum(matrix, 0)
+
+    assert "fold_scale x1" in plan(graph_of(model, x=X), Scripted()).explain()
+
+
+def test_plans_of_two_shapes_fold_equal_weights():
+    def folded(rows, scale=2.0):
+        def model(b, x):
+            return ix.matmul(x, matrix) * ix.constant(np.full(64, scale, np.float32))
+
+        return plan(graph_of(model, x=X[:rows]), Scripted()).graph.ops[0].weight.tensor
+
+    matrix = weight(128, 64)
+    assert folded(2) == folded(3) != folded(3, scale=3.0)
+
+
+@pytest.mark.parametrize("change", [np.transpose, np.negative], ids=["moved", "computed"])
+def test_a_folded_weight_is_not_kept_once_it_is_read(change):
+    values = normal(700, 500)
+    source = ix.constant(values)
+    graph = graph_of(lambda b: ix.transpose(source) if change is np.transpose else -source)
+    tensor = fold_constants(graph).outputs["y"].tensor
+    np.testing.assert_array_equal(tensor.values(), change(values))
+    tracemalloc.start()
+    try:
+        fresh = fold_constants(graph).outputs["y"].tensor
+        fresh.values()
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < values.nbytes / 10
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(tensor.values(), change(values))
+
+
+def test_rewriting_is_linear():
+    def spelled(b, x, size):
+        x = ix.transpose(x)
+        for _ in range(size // 8):
+            x = ix.transpose(ix.matmul(x * ops.Sigmoid(x), weight(2, 2)) * weight(2) + x) * 1
+        return x
+
+    small, large = (calls_to_plan(graph_of_size(spelled, size), Scripted()) for size in (128, 512))
+    assert large < 4.5 * small
