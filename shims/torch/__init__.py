@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from shims.torch.archive import load
     from shims.torch.compiling import backend
     from shims.torch.custom import direct, register_op
+    from shims.torch.device import register_device
     from shims.torch.exporting import export
     from shims.torch.program import FallbackWarning
     from shims.torch.segment import plans
@@ -32,7 +33,8 @@ _MODULES = {
     "export": "exporting",
     "load": "archive",
     "plans": "segment",
+    "register_device": "device",
     "register_op": "custom",
 }
 
-__all__ = ["FallbackWarning", "backend", "direct", "export", "load", "plans", "register_op"]
+__all__ = ["FallbackWarning", "backend", "direct", "export", "load", "plans", "register_device", "register_op"]

@@ -7,11 +7,13 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config, partitioners
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._guards import TracingContext
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 
 from numerics.errors import ShimsError, unknown
 from shims.chips import catalog
+from shims.planner.chip import QUESTIONS
 from shims.planner.split import with_fallback
 from shims.protocol import Shim
 from shims.torch.program import Program, Target
@@ -52,6 +54,12 @@ def backend(
 
 
 def _target(chip: object, knobs: object, fallback: object) -> Target:
+    if (
+        isinstance(fallback, str)
+        and ":" not in fallback
+        and fallback not in (known := ["torch", *catalog.registered()])
+    ):
+        raise ShimsError(unknown("fallback", fallback, known))
     second = None if fallback in (None, "torch") else _chip(fallback, None)
     return Target(with_fallback(_chip(chip, knobs), second, None), fallback == "torch")
 
@@ -60,18 +68,15 @@ def _chip(chip: Any, knobs: object) -> Shim:
     if knobs is not None and not (isinstance(chip, str) and isinstance(knobs, Mapping)):
         raise ShimsError('knobs are a dictionary, for a chip given by name: {"chip": "lane", "knobs": {"threads": 2}}')
     shim: Shim = catalog.find(chip).build(knobs) if isinstance(chip, str) else chip
+    if isinstance(shim, type) or not all(hasattr(shim, question) for question in QUESTIONS):
+        raise ShimsError(f'{chip!r:.60} is not a chip: give a name such as "lane", or a shim such as LaneShim(Knobs())')
     return shim
-
-
-def _traced() -> Any:
-    """What AOT autograd has found out about the inputs of the graph at hand."""
-    return TracingContext.get().fw_metadata
 
 
 def _steady(inputs: Sequence[object]) -> list[int]:
     """The places of the parameters and buffers that the graph itself does not write to."""
-    traced = _traced()
-    if traced.tokens or len(traced.input_info) != len(inputs):  # torch has added inputs, and the places are off
+    traced: Any = TracingContext.get().fw_metadata
+    if len(traced.input_info) != len(inputs):  # torch has added inputs, and the places are off
         return []
     places = set(traced.static_input_indices) - set(traced.mutated_inp_runtime_indices)
     return sorted(place for place in places if isinstance(inputs[place], torch.Tensor))
@@ -82,18 +87,15 @@ def _partition(joint: fx.GraphModule, inputs: Any, **keywords: Any) -> tuple[fx.
 
     The backward pass then computes the activations again, which it cannot where they were random or inputs change.
     """
-    ops = (node.target for node in joint.graph.nodes if node.op == "call_function")
-    random = any(torch.Tag.nondeterministic_seeded in op.tags and not _attends(op) for op in ops if _is_operator(op))
-    if random or _traced().mutated_inp_runtime_indices or _traced().tokens:
+    results = joint.graph.output_node().meta["desc"]
+    if any(isinstance(each, InputMutationAOTOutput) for each in results) or not all(map(_repeats, joint.graph.nodes)):
         return partitioners.default_partition(joint, inputs, **keywords)
     with config.patch(activation_memory_budget=0.0):
         return partitioners.min_cut_rematerialization_partition(joint, inputs, **keywords)
 
 
-def _is_operator(target: object) -> bool:
-    return isinstance(target, OpOverload)
-
-
-def _attends(op: OpOverload) -> bool:
-    """It is tagged as random for its dropout, which the CPU's kernel never takes."""
-    return "flash_attention_for_cpu" in str(op)
+def _repeats(node: fx.Node) -> bool:
+    """Attention is tagged as random for its dropout, which the CPU's kernel never takes."""
+    if not isinstance(op := node.target, OpOverload):
+        return not isinstance(op, HigherOrderOperator)
+    return torch.Tag.nondeterministic_seeded not in op.tags or "flash_attention_for_cpu" in str(op)

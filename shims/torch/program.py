@@ -35,9 +35,8 @@ class Target:
 
 
 class Program:
-    _boxed_call = True  # torch hands over the arguments as one list
-
     def __init__(self, module: fx.GraphModule, weights: Collection[int], target: Target, purpose: str) -> None:
+        self._boxed_call = True  # asks torch to hand over the arguments as one list
         self._module, self._target, self._purpose = module, target, purpose
         self._nodes = list(module.graph.nodes)
         self._inputs = [node for node in self._nodes if node.op == "placeholder"]
@@ -121,7 +120,7 @@ class Program:
         try:
             plan(TensorGraph(inputs, outputs), self._target.shim)
         except PlanError as error:
-            raise Unsupported(str(error)) from None
+            raise Unsupported(f"{error.refusals[0].chip}: {error.refusals[0].why}" if error.refusals else str(error)) from None
 
 
 def _is_free(node: fx.Node) -> bool:

@@ -1,0 +1,48 @@
+"""Tiny random versions of the models that torch.compile must run, each with its inputs."""
+
+import torch
+import transformers as hf
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+WORDS = {"vocab_size": 100, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def _text():
+    mask = torch.ones(2, 9, dtype=torch.long)
+    mask[1, 6:] = 0
+    return {"input_ids": torch.randint(0, 100, (2, 9)), "attention_mask": mask}
+
+
+def _image():
+    return {"pixel_values": torch.randn(2, 3, 32, 32)}
+
+
+def _whisper():
+    sizes = {"d_model": 24, "encoder_ffn_dim": 32, "max_source_positions": 10, "num_mel_bins": 8, "encoder_layers": 2}
+    return hf.models.whisper.modeling_whisper.WhisperEncoder(hf.WhisperConfig(**sizes))
+
+
+MODELS = {
+    "bert": (lambda: hf.BertModel(hf.BertConfig(**WORDS, **SMALL)), _text),
+    "gpt2": (lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**WORDS, n_embd=32, n_layer=2, n_head=2)), _text),
+    "llama": (lambda: hf.LlamaForCausalLM(hf.LlamaConfig(num_key_value_heads=1, **WORDS, **SMALL)), _text),
+    "vit": (lambda: hf.ViTForImageClassification(hf.ViTConfig(image_size=32, patch_size=8, **SMALL)), _image),
+    "resnet": (
+        lambda: hf.ResNetForImageClassification(
+            hf.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1])
+        ),
+        _image,
+    ),
+    "whisper": (_whisper, lambda: {"input_features": torch.randn(1, 8, 20)}),
+}
+
+
+def tiny(name):
+    """Biases, gains and running statistics are random too: as initialized, dropping one would go unseen."""
+    torch.manual_seed(0)
+    make, inputs = MODELS[name]
+    model = make().eval()
+    for key, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            tensor += torch.rand_like(tensor) if "running_var" in key else 0.1 * torch.randn_like(tensor)
+    return model, inputs()
