@@ -42,6 +42,11 @@ def prepare(
     return graph if folded is graph else folded.rebuilt(Shared())
 
 
+def with_final_weights(graph: TensorGraph) -> TensorGraph:
+    """With constant products as `Linear`, and their weights folded, so that these can be stored in another format."""
+    return simplify(canonical(graph, None, []))
+
+
 def simplify(graph: TensorGraph) -> TensorGraph:
     """Dead ops need no pass: a graph holds only what its results read."""
     return fold_constants(graph).rebuilt(Shared())

@@ -1,15 +1,16 @@
 """Sharing equal expressions, and the driver of the patterns that bring a graph to its canonical form."""
 
 from collections.abc import Container, Hashable
-from functools import cache
+from functools import cache, lru_cache
 
 from registry import ops
 from registry.canonical import PATTERNS
 from registry.canonical.pattern import Facts, Pattern
+from registry.classes import ClassId
 from registry.graph import TensorGraph
 from registry.node import Constant, Node, Pick, named, walk
 from registry.ops import Op, as_op
-from registry.types import Rows
+from registry.types import Rows, Shape
 from shims.planner.chip import Chip
 from shims.planner.folding import is_constant
 from shims.planner.record import Decision, Outcome
@@ -47,8 +48,11 @@ class Shared:
         return constant or x in self._constants, constant, self._rank[x]
 
 
-def canonical(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
-    """Pass over the graph until no pattern fires. A later pass knows better which values have one reader."""
+def canonical(graph: TensorGraph, chip: Chip | None, record: list[Decision]) -> TensorGraph:
+    """Pass over the graph until no pattern fires. A later pass knows better which values have one reader.
+
+    With no chip, no class is brought in but that of products.
+    """
     for _ in range(MOST_PASSES):
         sweep = _Pass(graph, chip)
         graph = sweep.result
@@ -67,7 +71,7 @@ def _patterns_on(kind: type) -> list[Pattern]:
 class _Pass:
     """Operands first, so a pattern sees them in canonical form."""
 
-    def __init__(self, graph: TensorGraph, chip: Chip) -> None:
+    def __init__(self, graph: TensorGraph, chip: Chip | None) -> None:
         self.fired: list[Decision] = []
         self.declined: list[Decision] = []
         self._chip, self._facts = chip, Facts()
@@ -104,7 +108,7 @@ class _Pass:
 
     def _rewritten(self, op: Op) -> Node | None:
         patterns = _patterns_on(type(op))
-        if not patterns or not all(map(_is_plain, (op, *op.operands))):
+        if not patterns or not all(_is_plain(x.type.shape) for x in (op, *op.operands)):
             return None
         with named(op.name, op.place):
             for pattern in patterns:
@@ -114,17 +118,21 @@ class _Pass:
         return None
 
     def _decide(self, op: Op, pattern: Pattern) -> bool:
-        outcome: Outcome = "fired"
-        reason = ""
+        if self._chip is None:
+            return self._note(op, pattern, "fired" if pattern.builds in (None, ClassId.PRODUCT) else "held")
         if pattern.name in self._chip.held:
-            outcome = "held"
-        elif pattern.builds and all(side.supports(pattern.builds) != Native() for side in self._chip.sides):
-            outcome, reason = "refused", f"the chip does not run {pattern.builds.name} whole"
+            return self._note(op, pattern, "held")
+        if pattern.builds and all(side.supports(pattern.builds) != Native() for side in self._chip.sides):
+            return self._note(op, pattern, "refused", f"the chip does not run {pattern.builds.name} whole")
+        return self._note(op, pattern, "fired")
+
+    def _note(self, op: Op, pattern: Pattern, outcome: Outcome, reason: str = "") -> bool:
         decisions = self.fired if outcome == "fired" else self.declined
         decisions.append(Decision.about(op, "prepare", outcome, pattern.name, reason))
         return outcome == "fired"
 
 
-def _is_plain(x: Node) -> bool:
+@lru_cache(256)
+def _is_plain(shape: Shape) -> bool:
     """Patterns take fixed shapes that are not empty."""
-    return not any(isinstance(dim, Rows) or not dim for dim in x.type.shape)
+    return not any(isinstance(dim, Rows) or not dim for dim in shape)

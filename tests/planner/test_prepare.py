@@ -10,6 +10,7 @@ from registry import idioms as ix
 from registry.canonical import PATTERNS
 from shims import ClassId, Refuse, Tensor, WeightFormat, ops, plan
 from shims.planner.folding import fold_constants
+from shims.planner.prepare import with_final_weights
 from tests.docs.pages import DOCS, blocks
 from tests.planner.test_scale import calls_to_plan, graph_of_size
 from tests.support.canonical import weight
@@ -39,6 +40,11 @@ def test_a_pattern_can_be_held():
     made = plan(graph_of(silu, x=X), Scripted(), held=["spelled_silu"])
     assert decided(made, "spelled_silu") == [("held", "")]
     assert mnemonics(made) == ["chain"]
+
+
+def test_weights_are_made_final_before_any_chip_is_known():
+    graph = with_final_weights(graph_of(lambda b, x: silu(b, ix.matmul(x, weight(128, 4)) * weight(4)), x=X))
+    assert [op.mnemonic for op in graph.ops] == ["linear", "sigmoid", "mul"]
 
 
 def test_the_manual_runs_and_names_every_pattern():
