@@ -16,7 +16,7 @@ from shims.importing import blamed, imported, is_reference
 from shims.models.model import load
 from shims.models.subject import GraphSubject, ModelSubject, Subject
 from shims.models.weights import encodable, reencoded
-from shims.planner.prepare import prepare
+from shims.planner.prepare import with_final_weights
 
 _BINDING = re.compile(r"(?P<name>.+?)\s*=\s*\[?(?P<sizes>[0-9]{1,18}(\s*[xX,]\s*[0-9]{1,18})*)\]?")
 
@@ -89,8 +89,7 @@ def _built(reference: str) -> TensorGraph:
 
 def _with_weights(graph: TensorGraph, format: WeightFormat) -> TensorGraph:
     """With the weights of its products stored in `format`. Other tables, such as rotary angles, are left alone."""
-    if not graph.states:  # an imported product reads its weight as a constant matrix only once it is prepared
-        graph = prepare(graph, None)
+    graph = with_final_weights(graph)
     weights = (op.operands[1] for op in graph.ops if isinstance(op, Linear | ExpertLinear))
     matrices = {weight.tensor for weight in weights if isinstance(weight, Constant)}
 

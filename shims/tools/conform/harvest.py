@@ -22,7 +22,7 @@ from shims.tools.conform.rewrites import Match, optimized
 
 def harvest(subject: Subject, chip: Chip, seed: int) -> Iterator[Case]:
     for name, source in subject.graphs.items():
-        graph = prepare(source, chip.contract)
+        graph = prepare(source, chip, [])
         inputs, random = subject.inputs(source, seed), np.random.default_rng(seed)
         if isinstance(subject, ModelSubject):  # the last rows of a full cache, so that attention has all to see
             later = subject.context - len(inputs["tokens"])
