@@ -1,7 +1,7 @@
 """The lane's answers."""
 
 from collections.abc import Iterable, Sequence
-from typing import assert_never
+from typing import TYPE_CHECKING, Any, Generic, assert_never, cast
 
 from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Contract
 from numerics.dtypes import DType
@@ -12,11 +12,27 @@ from registry.graph import TensorGraph
 from registry.ops import AttentionQuant, DecodeAttention, ExpandedAttention, LatentAttention, Op, Quantize, Reshape
 from registry.rules import SHARED
 from registry.rules.rule import Rewrite, rule
+from shims.chips.lane import limits
 from shims.chips.lane.cpu.answers import CpuAnswers
+from shims.chips.lane.cuda.knobs import CudaKnobs
 from shims.chips.lane.forms import GEMV_ROWS, GemvForm, Latent, form_of, latent_of
-from shims.chips.lane.knobs import Knobs, Q8MatKind
+from shims.chips.lane.knobs import Knobs, LaneKnobs, Q8MatKind
 from shims.planner.chip import as_names, check_held
-from shims.protocol import After, Before, ChipRule, Fits, Launch, Link, Native, Position, Refuse, Support
+from shims.protocol import After, Before, ChipRule, Decompose, Fits, Launch, Link, Native, Position, Refuse, Support
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    from shims.chips.lane.cuda.answers import CudaAnswers
+
+    K = TypeVar("K", Knobs, CudaKnobs, default=Knobs)
+else:
+    from typing import TypeVar
+
+    K = TypeVar("K", Knobs, CudaKnobs)
+
+ROWS_A_WARP = "rows_a_warp"
+"""Held, it keeps a GPU's `per_warp` at one. It rewrites nothing, so the planner never hears of it."""
 
 ULP = 2.0**-23
 ARITHMETIC = Arithmetic(
@@ -51,18 +67,30 @@ def latent_expanded(op: Op, g: TensorGraph) -> Rewrite:
     return None
 
 
-class LaneShim:
-    """Tuned numba kernels for every class. With `batch`, each row is its own sequence. `held` rules do not fire."""
+class LaneShim(Generic[K]):
+    """Numba kernels for this machine's CPU, or with `CudaKnobs` for a GPU.
 
-    def __init__(self, knobs: Knobs | None = None, batch: bool = False, held: Iterable[str] = ()) -> None:
-        if not isinstance(knobs, Knobs | None):
-            raise ShimsError(f"LaneShim takes Knobs(...), not {type(knobs).__name__}")
+    With `batch`, each row is its own sequence. Rules that are `held`, here or in the knobs, do not fire.
+    """
+
+    def __init__(self, knobs: K | None = None, batch: bool = False, held: Iterable[str] = ()) -> None:
+        if not isinstance(knobs, Knobs | CudaKnobs | None):
+            raise ShimsError(f"LaneShim takes Knobs(...) or CudaKnobs(...), not {type(knobs).__name__}")
         if batch not in (False, True):
             raise ShimsError(f"batch is True or False, not {batch!r}; the rules to hold go in held=")
-        self.knobs = knobs or Knobs()
+        chosen = knobs or Knobs()
+        self.knobs: K = cast(K, chosen)
         self.batch = batch
-        self._answers = CpuAnswers(self.knobs, batch)
-        self.held = check_held(as_names(held), [*SHARED, *(own for _, own in self.rules())])
+        names = [*as_names(held), *chosen.held]
+        self._answers: CpuAnswers | CudaAnswers
+        if isinstance(chosen, CudaKnobs):
+            from shims.chips.lane.cuda import answers  # with its kernels
+
+            self._answers = answers.CudaAnswers(chosen, four_rows=ROWS_A_WARP not in names)
+            names = [name for name in names if name != ROWS_A_WARP]
+        else:
+            self._answers = CpuAnswers(chosen, batch)
+        self.held = check_held(names, [*SHARED, *(own for _, own in self.rules())])
 
     def name(self) -> str:
         return f"{self._answers.name()}:{self.knobs.activations.label}"
@@ -73,14 +101,16 @@ class LaneShim:
                 ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
                 | ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM
                 | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION
-                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
                 | ClassId.ADD_NORM | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ELEMENTWISE_CHAIN
-                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.LATENT_ATTENTION | ClassId.PRODUCT_CHAIN
-                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
-                | ClassId.CUSTOM
+                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.LATENT_ATTENTION | ClassId.CUSTOM
             ):  # fmt: skip
                 return Native()
+            case (
+                ClassId.CAUSAL_CONV | ClassId.GATED_DELTA | ClassId.CONVOLUTION | ClassId.POOLING
+                | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT | ClassId.PRODUCT_CHAIN
+            ):  # fmt: skip
+                return Native() if isinstance(self._answers, CpuAnswers) else Decompose()
             case ClassId.PREFILL_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return Refuse("the rows of a batch share no keys") if self.batch else Native()
             case ClassId.NORM_QUANT | ClassId.GATED_QUANT | ClassId.ATTENTION_QUANT:
@@ -89,7 +119,37 @@ class LaneShim:
                 assert_never(cls)
 
     def fits(self, op: Op, g: TensorGraph) -> Fits | Refuse:
-        why = self._answers.limit(op) or (self._stays_absorbed(op) if isinstance(op, ExpandedAttention) else None)
+        """The limits that hold on a CPU and on a GPU alike, and then the target's own."""
+        cls = op.cls
+        match cls:
+            case (
+                ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
+                | ClassId.SCATTER | ClassId.ACTIVATION | ClassId.RMS_NORM | ClassId.LAYER_NORM | ClassId.ROTATION
+                | ClassId.ATTENTION | ClassId.TOP_K | ClassId.ADD_NORM | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA | ClassId.CONVOLUTION | ClassId.POOLING
+                | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
+            ):  # fmt: skip
+                why = None
+            case ClassId.SOFTMAX:
+                why = limits.last_axis(op)
+            case ClassId.QUANTIZE | ClassId.NORM_QUANT:
+                why = limits.whole_blocks(op)
+            case (
+                ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
+                | ClassId.EXPERT_PRODUCT
+            ):  # fmt: skip
+                why = limits.packed_weights(op) or limits.whole_blocks(op)
+            case ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT:
+                why = (None if self.batch else limits.few_rows(op)) or limits.whole_blocks(op)
+            case ClassId.PREFILL_ATTENTION:
+                why = limits.tiled(op)
+            case ClassId.LATENT_ATTENTION:
+                why = limits.latent_heads(op)
+            case ClassId.EXPANDED_ATTENTION:
+                why = limits.latent_heads(op) or limits.tiled(op)
+            case _:
+                assert_never(cls)
+        why = limits.dtypes(op) or why or self._answers.limit(op) or self._stays_absorbed(op)
         return Refuse(why) if why else Fits()
 
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
@@ -124,14 +184,14 @@ class LaneShim:
             cache=self.knobs.cache_precision,
             state=self.knobs.recurrent_state,
             attention=self.attention(self.knobs.activations),
-            default=ARITHMETIC,
+            default=ARITHMETIC if isinstance(self._answers, CpuAnswers) else self._answers.arithmetic,
         )
 
     def link(self) -> Link:
-        return self._answers.link(self)
+        return self._answers.link(cast(Any, self))
 
     def per_warp(self, p: GemvForm) -> int:
-        """Output rows that one group of lanes takes: on a CPU, the rows that are packed together. 8, 16 or 32."""
+        """Output rows that one group of lanes takes: 1, 2 or 4 on a GPU; on a CPU, the 8, 16 or 32 packed together."""
         return self._answers.per_warp(p)
 
     def on_tensor_cores(self, p: GemvForm) -> bool:
@@ -142,21 +202,25 @@ class LaneShim:
     def latent_launches(self, l: Latent) -> tuple[Launch, Launch, Launch] | None:  # noqa: E741
         """Latent attention expanded: every head's keys, their values, then attention in tiles.
 
-        `None` when a core's L2 cache cannot hold one head.
+        `None` when fast memory cannot hold one head: a core's L2 cache, or a block's shared memory.
         """
         return self._answers.latent_launches(l)
 
     def _stays_absorbed(self, op: Op) -> str | None:
+        if not isinstance(op, ExpandedAttention):
+            return None
         if self.knobs.activations is Q8MatKind.DEQUANT:
             return "activations are not quantized"
-        if self.latent_launches(form := latent_of(op)) is None:
+        if self.latent_launches(form := latent_of(op)) is not None:
+            return None
+        if isinstance(self._answers, CpuAnswers):
             return f"latent_launches() answered None: one head takes {form.head_bytes:,} bytes of a core's L2 cache"
-        return None
+        return ": ".join(filter(None, ("latent_launches() answered None", self._answers.latent_limit(form))))
 
     @staticmethod
     def attention(activations: Q8MatKind | str) -> AttentionNumerics | None:
         """How attention reads its operands in a chunk wider than the GEMV's rows."""
-        kind = Knobs(activations=activations, threads=1).activations
+        kind = LaneKnobs(activations=activations).activations
         match kind:
             case Q8MatKind.TWO_PASS_INT8:
                 two, three = (QuantFormat(scale_by="row", words=words) for words in (2, 3))

@@ -1,0 +1,1 @@
+"""The lane on NVIDIA GPUs."""

@@ -1,0 +1,83 @@
+"""NVIDIA's driver, through `cuda.bindings`, with its failures as errors of ours."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from registry.meaning import RunError
+from shims.chips.lane.cuda.profiles import OLDEST, Profile
+
+EXTRA = "the CUDA lane needs its extra: pip install 'chip-shims[cuda]'"
+
+
+class NoGpu(RunError):
+    """There is no driver, no device, or none that is new enough."""
+
+
+class Driver:
+    """The primary context of the first visible GPU. `api` stands in for `cuda.bindings.driver`."""
+
+    def __init__(self, api: Any = None) -> None:
+        try:
+            self.api = api or import_module("cuda.bindings.driver")
+        except ImportError:
+            raise NoGpu(EXTRA) from None
+        try:
+            self("cuInit", 0)
+            self._device = self("cuDeviceGet", 0)
+        except RunError as error:
+            raise NoGpu(f"there is no GPU to use ({error})") from None
+        except (RuntimeError, OSError):
+            raise NoGpu("there is no GPU to use (no NVIDIA driver is installed)") from None
+        self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+        if self.capability < OLDEST:
+            raise NoGpu(
+                "the GPU has compute capability {}.{}, and the kernels need {}.{}".format(*self.capability, *OLDEST)
+            )
+        self._context = self("cuDevicePrimaryCtxRetain", self._device)
+
+    def __call__(self, function: str, *arguments: object) -> Any:
+        """What the function gives besides its status."""
+        status, *results = getattr(self.api, function)(*arguments)
+        if status != self.api.CUresult.CUDA_SUCCESS:
+            raise RunError(f"{function} gave {status.name}")
+        return results[0] if results else None
+
+    @contextmanager
+    def current(self) -> Iterator["Driver"]:
+        """A context is current in one thread. Any that the caller had is put back."""
+        self("cuCtxPushCurrent", self._context)
+        try:
+            yield self
+        finally:
+            self.api.cuCtxPopCurrent()
+
+    def release(self) -> None:
+        self("cuDevicePrimaryCtxRelease", self._device)
+
+    def profile(self) -> Profile:
+        model = self("cuDeviceGetName", 256, self._device).partition(b"\0")[0].decode(errors="replace").lower()
+        transfers = 2 * 1000 * self._attribute("MEMORY_CLOCK_RATE")  # two a cycle, and the clock is in kHz
+        return Profile(
+            name="-".join(word for word in re.findall("[a-z0-9]+", model) if word not in ("nvidia", "geforce")),
+            capability=self.capability,
+            multiprocessors=self._attribute("MULTIPROCESSOR_COUNT"),
+            shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            memory=self("cuDeviceTotalMem", self._device),
+            bandwidth=transfers * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
+        )
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self("cuDeviceGetAttribute", attribute, self._device))
+
+
+def describe() -> None:
+    """Print the GPU's profile, or exit with the reason why there is none."""
+    try:
+        print(Driver().profile().model_dump_json())
+    except RunError as error:
+        sys.exit(str(error))

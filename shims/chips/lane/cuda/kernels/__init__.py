@@ -1,0 +1,1 @@
+"""The CUDA lane's kernels, in the language of `simt`."""

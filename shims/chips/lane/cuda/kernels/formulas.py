@@ -1,0 +1,134 @@
+"""Graphs of elementwise ops, as arithmetic on registers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import assert_never, cast
+
+import numpy as np
+
+from numerics.dtypes import DType
+from registry import ops
+from registry.node import Constant, Input, Node, Value, walk
+from registry.ops.composite import Activation
+from registry.types import TensorType
+from shims.chips.lane.cuda.simt import (
+    BOOL,
+    F32,
+    I64,
+    Val,
+    clamp,
+    exp,
+    function,
+    held_as,
+    maximum,
+    minimum,
+    rounded,
+    value,
+    where,
+)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Two are equal when they take the same steps, whatever their shapes, and so share a program."""
+
+    steps: tuple[object, ...]
+    inputs: tuple[Value, ...] = field(compare=False)
+    output: Value = field(compare=False)
+
+    @staticmethod
+    def of(inputs: Sequence[Value], output: Value) -> "Formula":
+        nodes = [*inputs, *walk([output], stop=dict.fromkeys(inputs))]
+        numbers = {node: number for number, node in enumerate(nodes)}
+        steps = [
+            (type(node), node.type.dtype, getattr(node, "kind", None), *(numbers[x] for x in node.operands))
+            for node in nodes[len(inputs) :]
+        ]
+        return Formula((*steps, numbers[output]), tuple(inputs), output)
+
+    def __call__(self, *operands: Val) -> Val:
+        known: dict[Node, Val] = dict(zip(self.inputs, operands, strict=True))
+        for node in walk([self.output], stop=known):
+            if isinstance(node, Constant):  # a number in an activation's parts; a chain's own are inputs
+                known[node] = value(float(node.tensor.values()))
+            elif isinstance(node, ops.Activate):
+                known[node] = activation(node.kind)(known[node.x])
+            else:
+                op = cast(ops.Elementwise, node)
+                result = _computed(op, [known[x] for x in op.operands])
+                known[node] = rounded(result, op.type.dtype) if op.type.dtype.is_integer else result
+        return known[self.output]
+
+
+@cache
+def activation(kind: Activation) -> Formula:
+    x = Input("x", TensorType((), F32))
+    return Formula.of([x], ops.Activate(x, kind).parts()[0])
+
+
+def _computed(op: ops.Elementwise, operands: Sequence[Val]) -> Val:
+    a, b = operands[0], operands[-1]
+    match op:
+        case ops.Add():
+            return a + b
+        case ops.Sub():
+            return a - b
+        case ops.Mul():
+            return a * b
+        case ops.Div():
+            return a / b if a.dtype is F32 else _quotient(a, b)
+        case ops.Maximum():
+            return maximum(a, b)
+        case ops.Minimum():
+            return minimum(a, b)
+        case ops.Neg():
+            return -a
+        case ops.Abs():
+            return abs(a)
+        case ops.Less():
+            return a < b
+        case ops.Equal():
+            return a.equals(b)
+        case ops.And():
+            return a & b
+        case ops.Or():
+            return a | b
+        case ops.Not():
+            return ~a
+        case ops.Where():
+            return where(*operands)
+        case (
+            ops.Exp()
+            | ops.Log()
+            | ops.Sqrt()
+            | ops.Tanh()
+            | ops.Erf()
+            | ops.Sin()
+            | ops.Cos()
+            | ops.Floor()
+            | ops.Round()
+        ):
+            return function(op.mnemonic, a)
+        case ops.Sigmoid():
+            small = exp(-abs(a))
+            return where(a >= 0, 1, small) / (small + 1)
+        case ops.Cast(_, dtype):
+            return _cast(a, dtype)
+        case _:
+            assert_never(op)
+
+
+def _quotient(a: Val, b: Val) -> Val:
+    size = abs(a) // where(b.equals(0), 1, abs(b))
+    return where(b.equals(0), 0, where((a ^ b) < 0, -size, size))
+
+
+def _cast(x: Val, dtype: DType) -> Val:
+    converted = x.to(held_as(dtype))
+    if dtype.is_float:
+        return rounded(converted, dtype)
+    if x.dtype is not F32 or dtype is BOOL:
+        return converted
+    limits = np.iinfo(dtype.numpy)
+    return where(x.equals(x), converted if dtype is I64 else clamp(converted, limits.min, limits.max), 0)

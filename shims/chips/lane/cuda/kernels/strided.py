@@ -1,0 +1,75 @@
+"""Kernels over arrays of any rank. An array is a pointer, and its stride along each axis of a shape."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import add, mul
+from typing import TypeAlias
+
+from registry.ops.base import Reduction
+from shims.chips.lane.cuda.kernels.formulas import Formula
+from shims.chips.lane.cuda.kernels.together import Combine, across_lanes
+from shims.chips.lane.cuda.simt import (
+    F32,
+    Ptr,
+    Val,
+    Var,
+    block,
+    held_as,
+    loop,
+    maximum,
+    minimum,
+    thread,
+    threads,
+    value,
+    when,
+)
+
+Strided: TypeAlias = tuple[Ptr, Sequence[Val]]
+
+COMBINE: dict[Reduction, Combine] = {"sum": add, "mean": add, "max": maximum, "min": minimum}
+
+
+def everyone(lanes: int = 1) -> Val:
+    """The number, in the whole grid, of this thread's run of `lanes` threads."""
+    return block() * (threads() // lanes) + thread() // lanes
+
+
+def elements(shape: Sequence[Val]) -> Val:
+    return reduce(mul, shape, value(1))
+
+
+def located(number: Val, shape: Sequence[Val], arrays: Sequence[Strided]) -> Iterator[Ptr]:
+    """Each array's element at this place in the shape, counted row by row."""
+    indices = []
+    for size in reversed(shape[1:]):
+        number, index = divmod(number, size)
+        indices.append(index)
+    indices = [number, *reversed(indices)][: len(shape)]
+    return (start + sum(map(mul, indices, strides)) for start, strides in arrays)
+
+
+def pointwise(shape: Sequence[Val], arrays: Sequence[Strided], formula: Formula | None) -> None:
+    """The last array is the result. With no formula it is a copy."""
+    with when(everyone() < elements(shape)):
+        *operands, out = located(everyone(), shape, arrays)
+        out[0] = formula(*(x[0] for x in operands)) if formula else operands[0][0]
+
+
+def last_row(x: Ptr, rows: Val, width: Val, out: Ptr) -> None:
+    with when(everyone() < width):
+        out[everyone()] = x.row(rows - 1, width)[everyone()]
+
+
+def reduction(
+    shape: Sequence[Val], arrays: Sequence[Strided], count: Val, steps: Sequence[Val], kind: Reduction, lanes: int
+) -> None:
+    """Each result combines `count` terms, shared among `lanes` threads. A term is the product of the other arrays."""
+    combine, first = COMBINE[kind], thread() % lanes
+    with when(everyone(lanes) < elements(shape)):
+        *operands, out = located(everyone(lanes), shape, arrays)
+        result = Var(value(0, held_as(out.dtype)) if combine is add else operands[0][0])
+        for at in loop(first, count, lanes):
+            result.set(combine(result, reduce(mul, (x[at * step] for x, step in zip(operands, steps, strict=True)))))
+        total = across_lanes(result, combine, lanes)
+        with when(first.equals(0)):
+            out[0] = total / count.to(F32) if kind == "mean" else total

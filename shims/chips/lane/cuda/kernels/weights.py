@@ -1,0 +1,116 @@
+"""Reading the rows of `layouts.PlanarRows`. A *quad* is four codes in a register, and a *level* a code's integer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from numerics.dtypes import DType
+from numerics.formats import WeightFormat
+from shims.chips.lane.cuda.layouts import low_bits, weight_pitch
+from shims.chips.lane.cuda.simt import F32, I32, Ptr, Val, fma, from_bits, permute, where, widened
+from shims.chips.lane.families import FAMILIES, TABLES, Codes
+from shims.chips.lane.limits import BLOCK
+
+ONES = 0x01010101
+QUADS = BLOCK // 4
+
+
+class Factors(NamedTuple):
+    """A weight is scale * level + offset."""
+
+    scale: Val
+    offset: Val | None
+
+    def applied(self, products: Val, total: Val | None) -> Val:
+        """From the integer sums of level * code and of the codes, the sum of weight * code."""
+        if self.offset is None or total is None:
+            return products.to(F32) * self.scale
+        return fma(products.to(F32), self.scale, total.to(F32) * self.offset)
+
+
+@dataclass(frozen=True)
+class WeightRow:
+    start: Ptr
+    k: Val
+    format: WeightFormat
+
+    @staticmethod
+    def of(matrix: Ptr, row: Val, k: Val, format: WeightFormat) -> "WeightRow":
+        return WeightRow(matrix.row(row, weight_pitch(k, format)), k, format)
+
+    def levels(self, block: Val) -> list[Val]:
+        """A block's quads, as signed bytes."""
+        fields = [(width, units.load(width)) for width, units in self._fields(block)]
+        return [
+            self._signed([_field(width, quad, units.__getitem__) for width, units in fields]) for quad in range(QUADS)
+        ]
+
+    def factors(self, block: Val) -> list[Factors]:
+        """The block's, or those of each of its halves."""
+        (codes, scales), blocks = FAMILIES[self.format], self.k // BLOCK
+        outer = self.start + blocks * (4 * codes.bits)
+        own = outer + (blocks // 8 * (4 * scales.nested) + block * scales.nbytes)
+        if not scales.nested:
+            if scales.nbytes == 1:
+                return [Factors(_power_of_two(own[0]), None)]
+            scale, *offset = own.view(DType.F16).load(scales.nbytes // 2)
+            return [Factors(scale, offset[0] if offset else None)]
+        scale, floor = (outer.view(DType.F16) + block // 8 * 2).load(2)
+        small = own.view(DType.I8).load(scales.nbytes)
+        if not scales.floored:
+            return [Factors(scale * each.to(F32), None) for each in small]
+        pairs = [[both & 15, both >> 4 & 15] for both in small] if scales.halved else [small]
+        return [Factors(scale * times.to(F32), -floor * floors.to(F32)) for times, floors in pairs]
+
+    def values(self, at: Val) -> list[Val]:
+        """The four weights from `at`, a multiple of four below k. Past k, they are zeros."""
+        if not self.format.quantized:
+            return (self.start.view(DType(self.format)) + at).load(4)
+        block, quad = divmod(at // 4, QUADS)
+        levels = self._signed([_field(width, quad, units.__getitem__) for width, units in self._fields(block)])
+        (scale, offset), *others = self.factors(block)
+        for second in others:
+            scale = where(quad < QUADS // 2, scale, second.scale)
+            offset = (
+                None if offset is None or second.offset is None else where(quad < QUADS // 2, offset, second.offset)
+            )
+        return [
+            fma(widened(levels >> 8 * byte, DType.I8).to(F32), scale, -0.0 if offset is None else offset)
+            for byte in range(4)
+        ]
+
+    def _fields(self, block: Val) -> list[tuple[int, Ptr]]:
+        """The width in bits of each field of the codes, low first, and where the block's units of it are."""
+        bits, units = FAMILIES[self.format].codes.bits, self.start.view(I32)
+        low = low_bits(bits)
+        high = [(bits - low, units + (self.k // BLOCK * low + block * (bits - low)))] if bits > low else []
+        return [(low, units + block * low), *high]
+
+    def _signed(self, fields: list[Val]) -> Val:
+        codes = FAMILIES[self.format].codes
+        quad = fields[0] | fields[1] << low_bits(codes.bits) if fields[1:] else fields[0]
+        if codes.table in TABLES:
+            return _looked_up(quad, codes)
+        return quad + (128 - codes.zero) * ONES ^ 128 * ONES if codes.zero else quad  # so that no byte borrows
+
+
+def _field(width: int, quad: Val | int, unit: Callable[..., Val]) -> Val:
+    if width == 8:
+        return unit(quad)
+    return unit(quad // (8 // width)) >> quad % (8 // width) * width & ((1 << width) - 1) * ONES
+
+
+def _looked_up(quad: Val, codes: Codes) -> Val:
+    """Three bits choose among eight bytes, in each half of the table, and the fourth chooses the half."""
+    table = np.array(TABLES[codes.table], np.int8).view(np.int32).tolist()
+    low = quad & 7 * ONES
+    selector = permute(low | low >> 4, 0, 0x4420)
+    upper = (quad >> 3 & ONES) * 0xFF
+    return permute(table[0], table[1], selector) & ~upper | permute(table[2], table[3], selector) & upper
+
+
+def _power_of_two(exponent: Val) -> Val:
+    """2 ** (exponent - 128)"""
+    return from_bits(where(exponent < 2, 0x200000 << (exponent & 1), exponent - 1 << 23))

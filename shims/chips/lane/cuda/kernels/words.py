@@ -1,0 +1,42 @@
+"""Quantizing to int8 words, and the rows of `layouts.WordRows`."""
+
+from shims.chips.lane.cuda.kernels.together import across_lanes
+from shims.chips.lane.cuda.layouts import word_pitch
+from shims.chips.lane.cuda.simt import F32, I32, RAW, Ptr, Val, clamp, function, lane, maximum, when, where
+from shims.chips.lane.limits import BLOCK
+
+
+def word_scale(largest: Val) -> Val:
+    """The largest magnitude of the warp, over 127. It is NaN unless that is finite."""
+    most = across_lanes(largest, maximum)
+    return most / 127 + (most - most)
+
+
+def words_of(x: Val, scale: Val, words: int) -> list[Val]:
+    """It divides, because the reciprocal of a tiny scale overflows."""
+    steps = clamp(x / where(scale > 0, scale, 1), -127, 127)
+    if words == 1:
+        return [function("round", steps).to(I32)]
+    code = function("round", steps * 128).to(I32)
+    first = code + 64 >> 7
+    return [first, code - (first << 7)]
+
+
+def put(out: Ptr, row: Val, column: Val, width: Val, x: Val, words: int) -> None:
+    """Write a result: as a float, or with `words` as part of a block, which the whole warp must then write at once."""
+    if not words:
+        out.row(row, width)[column] = x
+        return
+    codes, scale = out.view(RAW[1]).row(row, word_pitch(width, words)), word_scale(abs(x))
+    for number, word in enumerate(words_of(x, scale, words)):
+        codes[width * number + column] = word
+    with when(lane().equals(0)):
+        (codes + width * words).view(F32)[column // BLOCK] = scale
+
+
+def quantized_block(x: Ptr, row: Val, width: Val, words: int, number: Val) -> tuple[list[list[Val]], Val]:
+    """For each word, a block's codes, four to a register; and what the last word counts in."""
+    codes = x.row(row, word_pitch(width, words))
+    quads = [(codes + (width * word + number * BLOCK)).view(I32).load(BLOCK // 4) for word in range(words)]
+    scale = (codes + width * words).view(F32)[number]
+    return quads, scale * 128.0 ** (1 - words) if words > 1 else scale

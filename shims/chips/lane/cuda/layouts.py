@@ -1,0 +1,125 @@
+"""How quantized activations and packed weights lie in a GPU's memory. Rows start at multiples of 16 bytes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from numerics.dtypes import Array, Bytes, DType
+from numerics.formats import WeightFormat
+from numerics.quant import QuantFormat
+from numerics.tensor import Tensor
+from registry.types import TensorType
+from shims.chips.lane.cuda.simt import Val
+from shims.chips.lane.families import FAMILIES, code_units, scale_planes
+from shims.chips.lane.limits import BLOCK
+from shims.runtime.layouts import Plain
+
+N = TypeVar("N", int, Val)
+"""A size, on the host or in a kernel."""
+
+
+def rounded_up(size: N, power_of_two: int) -> N:
+    return size + (power_of_two - 1) & -power_of_two
+
+
+def word_pitch(width: N, words: int) -> N:
+    """The bytes of a row of `WordRows`."""
+    return rounded_up(width * words + width // BLOCK * 4, 16)
+
+
+def low_bits(bits: int) -> int:
+    return bits if bits == 8 else 4 if bits >= 4 else 2
+
+
+def weight_pitch(k: N, format: WeightFormat) -> N:
+    """The bytes of a row of `PlanarRows`."""
+    if not format.quantized:
+        return rounded_up(k * format.nbytes(1), 16)
+    codes, scales = FAMILIES[format]
+    return rounded_up(k // BLOCK * (4 * codes.bits + scales.nbytes) + k // (8 * BLOCK) * (4 * scales.nested), 16)
+
+
+def _side_by_side(planes: list[Array], pitch: int) -> Bytes:
+    rows = np.concatenate([np.ascontiguousarray(plane).view(np.uint8) for plane in planes], axis=-1)
+    return np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, pitch - rows.shape[-1])])
+
+
+@dataclass(frozen=True)
+class WordRows:
+    """A row is the first i8 word of each value, then any second, then an f32 scale for each 32 values."""
+
+    type: TensorType
+    format: QuantFormat
+
+    def __str__(self) -> str:
+        return f"{self.format} planes"
+
+    @property
+    def nbytes(self) -> int:
+        return self._bytes.nbytes
+
+    def extent(self, rows: int) -> int:
+        return self._bytes.extent(rows)
+
+    def pack(self, values: Array) -> Bytes:
+        blocks = np.asarray(values, np.float64).reshape(*values.shape[:-1], values.shape[-1] // BLOCK, BLOCK)
+        with np.errstate(all="ignore"):
+            scale = self.format.scales(blocks)[..., :1] if blocks.size else blocks[..., :1]
+            codes = np.rint(np.nan_to_num(self.format.round(blocks) / scale) * self.format.refinement)
+            scales = np.where(np.isfinite(scale), scale, np.nan)[..., 0].astype(np.float32)
+        first = np.floor(codes / self.format.refinement + 0.5)
+        words = [first, codes - first * self.format.refinement][: self.format.words]
+        planes = [word.reshape(values.shape).astype(np.int8) for word in words]
+        return self._bytes.pack(_side_by_side([*planes, scales], self._bytes.type.capacity[-1]))
+
+    def unpack(self, data: Bytes, rows: int) -> Array:
+        width, words, stored = self.type.capacity[-1], self.format.words, self._bytes.unpack(data, rows)
+        planes = stored[..., : words * width].view(np.int8).reshape(*stored.shape[:-1], words, width)
+        scales = np.ascontiguousarray(stored[..., words * width :][..., : width // BLOCK * 4]).view(np.float32)
+        with np.errstate(invalid="ignore"):
+            return np.asarray(128.0 ** -np.arange(words) @ planes * np.repeat(scales, BLOCK, axis=-1))
+
+    def pieces(self, tensor: Tensor) -> Iterator[Bytes]:
+        yield self.pack(tensor.values())
+
+    @property
+    def _bytes(self) -> Plain:
+        pitch = word_pitch(self.type.capacity[-1], self.format.words)
+        return Plain.of(TensorType((*self.type.shape[:-1], pitch), DType.U8))
+
+
+@dataclass(frozen=True)
+class PlanarRows:
+    """Weights, a row after another, with nothing lost. A row of floats is as it is stored.
+
+    A row of blocks is cut into planes, so that neighbouring lanes read neighbouring blocks with wide loads: the units
+    of each block's low 8, 4 or 2 bits; the units of any bits that are left; if scales are nested, two f16 factors for
+    each eight blocks; and each block's scales. `families` says how units and scales are ordered.
+    """
+
+    rows: int
+    k: int
+    format: WeightFormat
+
+    def __str__(self) -> str:
+        return f"{self.format} in planar rows"
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * weight_pitch(self.k, self.format)
+
+    def pieces(self, tensor: Tensor) -> Iterator[Bytes]:
+        for start, stop in tensor.pieces() if self.nbytes else ():
+            planes = [plane.reshape(stop - start, -1) for plane in self._planes(tensor.read(start, stop)) if plane.size]
+            yield _side_by_side(planes, weight_pitch(self.k, self.format)).reshape(-1)
+
+    def _planes(self, stored: Bytes) -> list[Array]:
+        if not self.format.quantized:
+            return [stored]
+        (codes, scales), fields = FAMILIES[self.format], self.format.fields(stored)
+        units = code_units(np.ascontiguousarray(fields.codes).view(np.uint32).reshape(-1, 8), codes.bits)
+        floor = np.zeros_like(fields.scale) if fields.floor is None else fields.floor
+        factors = [np.hstack([fields.scale, floor])] if scales.nested else []
+        return [*np.hsplit(units, [low_bits(codes.bits)]), *factors, scale_planes(fields, scales)]

@@ -1,0 +1,123 @@
+"""The CUDA lane's link: which layout each value takes, and which kernels run each op."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import TYPE_CHECKING, assert_never, cast
+
+from numerics.errors import ShimsError
+from registry import ops
+from registry.classes import ClassId
+from registry.ops import Op
+from registry.ops.composite import Attending
+from registry.ops.latent import LatentAttending
+from registry.types import Rows, TensorType
+from shims.chips.lane.cuda import lower_attention, lower_general, lower_latent, lower_products, lower_rows
+from shims.chips.lane.cuda.device import CudaDevice
+from shims.chips.lane.cuda.knobs import CudaKnobs
+from shims.chips.lane.cuda.launches import CudaLaunch
+from shims.chips.lane.cuda.layouts import PlanarRows, WordRows
+from shims.chips.lane.cuda.profiles import Profile
+from shims.chips.lane.cuda.simulated import SimulatedDevice
+from shims.chips.lane.forms import form_of, stored_format, weights_of
+from shims.protocol import Device, Launch, Packing, Site
+from shims.runtime.layouts import Plain
+
+if TYPE_CHECKING:
+    from shims.chips.lane.shim import LaneShim
+
+ALIGNMENT = 256
+CUSTOM_KERNELS = ("cuda",)
+
+
+class CudaLink:
+    def __init__(self, lane: "LaneShim[CudaKnobs]", profile: Profile) -> None:
+        self.lane, self.profile = lane, profile
+
+    def lowers(self, cls: ClassId) -> bool:
+        return True
+
+    def layout(self, type: TensorType) -> Plain | WordRows:
+        return Plain.of(type) if type.quant is None else WordRows(type, type.quant)
+
+    @staticmethod
+    def packed_operands(op: Op) -> Sequence[int]:
+        """A table is packed as a product would pack it, so that a tied embedding is held once."""
+        if isinstance(op, LatentAttending):
+            return lower_latent.WEIGHTS
+        if isinstance(op, ops.Gather):
+            return [0] if stored_format(op.table) else []
+        return range(1, 1 + len(weights_of(op))) if form_of(op) else []
+
+    def packing(self, consumer: Op, operand: int) -> Packing:
+        value = consumer.operands[operand]
+        if operand in self.packed_operands(consumer) and (format := stored_format(value, len(value.type.shape))):
+            *rows, k = value.type.capacity
+            return PlanarRows(prod(rows), k, format)
+        return self.layout(value.type)
+
+    def scratch(self, op: Op) -> int:
+        if isinstance(op, LatentAttending):
+            return sum(lower_latent.areas(op, self.lane))
+        return sum(lower_attention.areas(op, self.lane)) if isinstance(op, Attending) else 0
+
+    def alignment(self) -> int:
+        return ALIGNMENT
+
+    def device(self) -> Device:
+        return SimulatedDevice(self.profile) if self.lane.knobs.simulate else CudaDevice(self.profile)
+
+    def lower(self, op: Op, at: Site) -> Sequence[Launch]:
+        if isinstance(op, ops.Custom):
+            return op.launches(at, *CUSTOM_KERNELS)
+        if not any(type.size for type in op.types) and not op.indices():
+            return []
+        dims = (dim for type in (*op.types, *(x.type for x in op.operands)) for dim in type.shape)
+        most = max((dim.most for dim in dims if isinstance(dim, Rows)), default=1)
+        return [replace(launch, most_rows=most) for launch in self._launches(op, at) if launch.grid_at(most)]
+
+    def _launches(self, op: Op, at: Site) -> list[CudaLaunch]:
+        if isinstance(op, ops.Elementwise | ops.Activate | ops.Chain):
+            return lower_general.elementwise(op, at)
+        if isinstance(op, ops.Move):
+            return lower_general.move(op, at)
+        match op:
+            case ops.Reduce():
+                return lower_general.reduce(op, at)
+            case ops.MatMul():
+                return lower_general.matmul(op, at)
+            case ops.Linear() | ops.LinearEpilogue() | ops.MergedLinear() | ops.GatedLinear():
+                if (form := form_of(op)) is None:
+                    return lower_general.matmul(cast(ops.Linear, op), at)
+                return lower_products.product(op, at, form, self.lane)
+            case ops.ExpertLinear():
+                return lower_products.experts(op, at, self.lane)
+            case ops.Gather():
+                return lower_rows.gather(op, at)
+            case ops.Scatter():
+                return lower_rows.scatter(op, at)
+            case ops.TopK():
+                return lower_rows.top_k(op, at)
+            case ops.Quantize():
+                return lower_rows.quantize(op, at)
+            case ops.Softmax():
+                return lower_rows.softmax(op, at)
+            case ops.RmsNorm() | ops.AddNorm() | ops.NormQuant():
+                return lower_rows.norm(op, at)
+            case ops.LayerNorm():
+                return lower_rows.layer_norm(op, at)
+            case ops.Rotate() | ops.RotateWrite():
+                return lower_rows.rotate(op, at)
+            case ops.Attention() | ops.DecodeAttention() | ops.AttentionQuant() | ops.PrefillAttention():
+                return lower_attention.attention(op, at, self.lane)
+            case ops.LatentAttention():
+                return lower_latent.absorbed(op, at, self.lane)
+            case ops.ExpandedAttention():
+                return lower_latent.expanded(op, at, self.lane)
+            case (
+                ops.CausalConv() | ops.GatedDelta() | ops.Conv() | ops.Pool() | ops.MaskedAttention()
+                | ops.IntLinear() | ops.ChainedProduct() | ops.Custom()
+            ):  # fmt: skip
+                raise ShimsError(f"{op.mnemonic} has no CUDA kernel")
+            case _:
+                assert_never(op)

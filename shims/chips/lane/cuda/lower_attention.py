@@ -1,0 +1,131 @@
+"""Launches and scratch for attention."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from numerics.dtypes import DType
+from numerics.errors import ShimsError
+from registry import ops
+from registry.ops.composite import Attending
+from registry.ops.latent import LatentAttending
+from registry.types import Dim
+from shims.chips.lane.cuda.kernels import decode, prefill
+from shims.chips.lane.cuda.kernels.decode import Bundle
+from shims.chips.lane.cuda.kernels.rounding import Rounded, round_cache
+from shims.chips.lane.cuda.knobs import CudaKnobs
+from shims.chips.lane.cuda.launches import THREADS, Argument, Arguments, Blocks, CudaLaunch, Fixed
+from shims.chips.lane.cuda.lower_rows import words_in
+from shims.chips.lane.forms import GEMV_ROWS, KEY_TILE
+from shims.chips.lane.knobs import Q8MatKind
+from shims.planner.arena import aligned
+from shims.protocol import Site
+from shims.runtime.launches import Pointer
+
+if TYPE_CHECKING:
+    from shims.chips.lane.shim import LaneShim
+
+
+def tile_words(lane: "LaneShim[CudaKnobs]") -> int | None:
+    """What the tensor cores read: 2 words, or 0 for f16. `None` where attention stays in f32."""
+    from shims.chips.lane.shim import LaneShim
+
+    words = {Q8MatKind.TWO_PASS_INT8: 2, Q8MatKind.INT8_ACT: 0, Q8MatKind.DEQUANT: None}
+    known, numerics = {LaneShim.attention(kind): n for kind, n in words.items()}, lane.attention(lane.knobs.activations)
+    if numerics not in known:
+        raise ShimsError(f"no kernel reads attention's operands as {numerics}")
+    return known[numerics]
+
+
+def bundle_of(op: Attending) -> Bundle:
+    _, groups, width = op.keys.type.capacity
+    return Bundle.of(op.queries.type.capacity[1] // groups, width, op.values.type.capacity[2])
+
+
+def rounded_of(op: Attending, words: int) -> Rounded:
+    return Rounded.of(words, op.keys.type.capacity[2], op.values.type.capacity[2])
+
+
+def tiled_bytes(rounded: Rounded) -> int:
+    return 4 * sum(prefill.staged(rounded))
+
+
+def splits_of(op: Attending | LatentAttending, batch: bool) -> int:
+    """A wide chunk has blocks enough. A batch's rows are split as they would be alone."""
+    rows, slots = op.queries.type.capacity[0], op.operands[1].type.capacity[0]
+    return max(1, min(decode.MOST_SPLITS, -(-slots // decode.SLOTS))) if batch or rows <= GEMV_ROWS else 1
+
+
+def partial_bytes(op: Attending | LatentAttending, width: int, batch: bool) -> int:
+    rows, heads, _ = op.queries.type.capacity
+    return aligned(4 * rows * heads * splits_of(op, batch) * (width + 2), 16)
+
+
+def rounded_bytes(rounded: Rounded, slots: int, groups: int) -> list[int]:
+    return [4 * groups * -(-slots // KEY_TILE) * words for words in (rounded.key_tile, rounded.value_tile)]
+
+
+def _rounding(op: Attending, lane: "LaneShim[CudaKnobs]") -> Rounded | None:
+    words = tile_words(lane) if isinstance(op, ops.PrefillAttention) else None
+    return None if words is None else rounded_of(op, words)
+
+
+def areas(op: Attending, lane: "LaneShim[CudaKnobs]") -> list[int]:
+    """Bytes of scratch: for the rounded keys and values, or else for the partial results."""
+    slots, groups, width = op.values.type.capacity
+    rounded = _rounding(op, lane)
+    return rounded_bytes(rounded, slots, groups) if rounded else [partial_bytes(op, width, lane.batch)]
+
+
+def carved(at: Site, sizes: Sequence[int], dtype: DType) -> list[Pointer]:
+    starts = accumulate(sizes, initial=0)
+    return [Pointer(at.scratch.part(start, size), dtype) for start, size in zip(starts, sizes, strict=False)]
+
+
+def spans_of(op: Attending | LatentAttending, at: Site) -> Argument:
+    return at[op.start], at[op.stop], op.queries.type.shape[0], op.operands[1].type.shape[0]
+
+
+def by_row(
+    attend: Arguments, rows: Dim, heads: int, width: int, splits: int, bundle: Bundle, out: Arguments
+) -> list[CudaLaunch]:
+    """Attention over each split of the cache, and their merging into `out`."""
+    attend = {**attend, "heads": heads, "value_width": width, "splits": splits, "bundle": Fixed(bundle)}
+    merge: Arguments = {
+        **{name: attend[name] for name in ("partial", "spans", "heads", "splits")},
+        "width": width,
+        **out,
+    }
+    blocks = Blocks((rows, heads // bundle.heads, splits))
+    return [
+        CudaLaunch(decode.attend_split, attend, (blocks,), decode.SLOTS, 4 * sum(bundle.staged)),
+        CudaLaunch(decode.merge_splits, merge, (Blocks((rows, heads, width), THREADS),)),
+    ]
+
+
+def in_tiles(attend: Arguments, rows: Dim, heads: int, rounded: Rounded, label: str) -> CudaLaunch:
+    blocks = Blocks((rows,), prefill.BAND), Blocks((heads, rounded.value_room // prefill.columns_of(rounded)))
+    arguments: Arguments = {**attend, "heads": heads, "rounded": Fixed(rounded)}
+    return CudaLaunch(prefill.attend_tiles, arguments, blocks, prefill.THREADS, tiled_bytes(rounded), label)
+
+
+def attention(op: Attending, at: Site, lane: "LaneShim[CudaKnobs]") -> list[CudaLaunch]:
+    rows, (_, heads, key_width), (slots, groups, width) = (
+        op.type.shape[0],
+        op.queries.type.capacity,
+        op.values.type.capacity,
+    )
+    sizes: Arguments = {"spans": spans_of(op, at), "groups": groups, "key_width": key_width, "value_width": width}
+    cache: Arguments = {"keys": at[op.keys], "values": at[op.values]}
+    scores: Arguments = {"queries": at[op.queries], "scale": float(op.scale), "cap": op.cap and float(op.cap)}
+    if (rounded := _rounding(op, lane)) is None:
+        (partial,) = carved(at, areas(op, lane), DType.F32)
+        attend: Arguments = {**sizes, **cache, **scores, "value_pitch": width, "partial": partial}
+        out: Arguments = {"out": at.results[0], "words": Fixed(words_in(op.type))}
+        return by_row(attend, rows, heads, width, splits_of(op, lane.batch), bundle_of(op), out)
+    sizes |= dict(zip(("key_tiles", "value_tiles"), carved(at, areas(op, lane), DType.I32), strict=True))
+    name, blocks = "two words" if rounded.words else "f16", (Blocks((groups,)), Blocks((slots,), KEY_TILE))
+    return [
+        CudaLaunch(round_cache, {**sizes, **cache, "rounded": Fixed(rounded)}, blocks, label=f"round_cache[{name}]"),
+        in_tiles({**sizes, **scores, "out": at.results[0]}, rows, heads, rounded, f"attend_mma[{name}]"),
+    ]

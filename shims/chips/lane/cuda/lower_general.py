@@ -1,0 +1,120 @@
+"""Launches for the ops that work on tensors of any rank."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import assert_never
+
+from numerics.dtypes import DType
+from registry import ops
+from registry.ops.base import Reduction
+from registry.types import Dim, Shape, most
+from shims.chips.lane.cpu.loops import Loops, strides
+from shims.chips.lane.cuda.kernels import strided, tiles
+from shims.chips.lane.cuda.kernels.formulas import Formula
+from shims.chips.lane.cuda.launches import THREADS, Arguments, Blocks, CudaLaunch, Fixed
+from shims.chips.lane.cuda.simt import RAW, WARP
+from shims.protocol import Placed, Site
+from shims.runtime.launches import Count, Pointer
+from shims.runtime.layouts import Plain
+
+Strided = tuple[Pointer, Sequence[int]]
+
+NARROWEST_TILE = 8
+"""A product with fewer rows or columns than this is a reduction for each result."""
+
+
+def raw(placed: Placed, offset: int = 0) -> Pointer:
+    """To elements that are only moved."""
+    return Pointer(placed.buffer, RAW[placed.type.dtype.itemsize], offset)
+
+
+def _over(shape: Shape, arrays: Sequence[Strided]) -> tuple[tuple[Count, ...], Arguments]:
+    loops = Loops.over(shape, *(steps for _, steps in arrays))
+    pointers = (pointer for pointer, _ in arrays)
+    return loops.shape, {"shape": loops.shape, "arrays": tuple(zip(pointers, loops.strides, strict=True))}
+
+
+def _pointwise(shape: Shape, arrays: Sequence[Strided], formula: Formula | None = None) -> CudaLaunch:
+    sizes, arguments = _over(shape, arrays)
+    arguments["formula"] = Fixed(formula)
+    return CudaLaunch(strided.pointwise, arguments, (Blocks(sizes, THREADS),), label="" if formula else "copy")
+
+
+def elementwise(op: ops.Elementwise | ops.Activate | ops.Chain, at: Site) -> list[CudaLaunch]:
+    inputs = tuple(dict.fromkeys(op.operands))
+    placed = *(at[x] for x in inputs), *at.results
+    arrays = [(Pointer.to(each), strides(each.type, len(op.type.shape))) for each in placed]
+    return [_pointwise(op.type.shape, arrays, Formula.of(inputs, op.parts()[0] if isinstance(op, ops.Chain) else op))]
+
+
+def move(op: ops.Move, at: Site) -> list[CudaLaunch]:
+    x, out = at.operands[0], at.results[0]
+    steps, whole = strides(x.type), strides(op.type)
+
+    def copy(shape: Shape, source: Strided, offset: int = 0) -> CudaLaunch:
+        return _pointwise(shape, [source, (raw(out, offset), whole)])
+
+    match op:
+        case ops.Copy() | ops.Relayout() | ops.Reshape():
+            return [copy(op.type.shape, (raw(x), whole))]
+        case ops.Broadcast(_, shape):
+            return [copy(shape, (raw(x), strides(x.type, len(shape))))]
+        case ops.Transpose(_, order):
+            return [copy(op.type.shape, (raw(x), [steps[axis] for axis in order]))]
+        case ops.Slice(_, axis, start, _, step):
+            stepping = [
+                each * (step if number == axis and op.type.shape[axis] != 1 else 1) for number, each in enumerate(steps)
+            ]
+            return [copy(op.type.shape, (raw(x, start * steps[axis]), stepping))]
+        case ops.Concat(_, axis):
+            starts = accumulate((piece.type.capacity[axis] for piece in at.operands), initial=0)
+            return [
+                copy(piece.type.shape, (raw(piece), strides(piece.type)), start * whole[axis])
+                for piece, start in zip(at.operands, starts, strict=False)
+            ]
+        case ops.LastRow():
+            arguments: Arguments = {"x": raw(x), "rows": x.type.shape[0], "width": op.type.size, "out": raw(out)}
+            return [CudaLaunch(strided.last_row, arguments, (Blocks((op.type.size,), THREADS),))]
+        case _:
+            assert_never(op)
+
+
+def _reduction(
+    shape: Shape, arrays: Sequence[Strided], count: Dim, steps: tuple[int, ...], kind: Reduction
+) -> CudaLaunch:
+    """A warp shares the terms of one result where they lie side by side, and else takes neighbouring results."""
+    lanes = WARP if most(count) >= WARP and set(steps) == {1} else 1
+    sizes, arguments = _over(shape, arrays)
+    arguments |= {"count": count, "steps": steps, "kind": Fixed(kind), "lanes": Fixed(lanes)}
+    return CudaLaunch(strided.reduction, arguments, (Blocks(sizes, THREADS // lanes),))
+
+
+def reduce(op: ops.Reduce, at: Site) -> list[CudaLaunch]:
+    x, dtype = op.x.type, DType.U8 if op.type.dtype is DType.BOOL else op.type.dtype
+    arrays = [(Pointer(each.buffer, dtype), strides(each.type)) for each in (*at.operands, *at.results)]
+    return [_reduction(op.type.shape, arrays, x.shape[op.axis], (Plain.of(x).strides[op.axis],), op.kind)]
+
+
+def matmul(op: ops.Linear | ops.MatMul, at: Site) -> list[CudaLaunch]:
+    """Either is a batch of a[m, k] by b[n, k], with any strides."""
+    (a, b), (out,) = at.operands, at.results
+    *batch, m, n = shape = (1,) * (2 - len(op.type.shape)) + op.type.shape
+    k = a.type.shape[-1]
+    (*a_batch, a_line, a_step), (*b_batch, b_line, b_step), (*out_batch, pitch, _) = (
+        strides(each.type, len(shape)) for each in (a, b, out)
+    )
+    if isinstance(op, ops.MatMul):
+        b_line, b_step = b_step, b_line
+    pointers = [Pointer.to(each) for each in (a, b, out)]
+    if min(most(m), most(n)) < NARROWEST_TILE:
+        by_result = [*a_batch, a_line, 0], [*b_batch, 0, b_line], [*out_batch, pitch, 1]
+        return [
+            replace(
+                _reduction(shape, list(zip(pointers, by_result, strict=True)), k, (a_step, b_step), "sum"), label="dots"
+            )
+        ]
+    sizes, arguments = _over(tuple(batch), list(zip(pointers, (a_batch, b_batch, out_batch), strict=True)))
+    arguments |= {"sizes": (m, n, k), "steps": ((a_line, a_step), (b_line, b_step)), "pitch": pitch}
+    blocks = Blocks(sizes), Blocks((m,), tiles.TILE), Blocks((n,), tiles.TILE)
+    return [CudaLaunch(tiles.matmul, arguments, blocks, shared=4 * sum(tiles.FLOAT_STAGE))]

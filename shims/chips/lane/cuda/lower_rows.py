@@ -1,0 +1,109 @@
+"""Launches for the ops that work along rows, or choose among them."""
+
+from collections.abc import Callable
+from math import prod
+
+from registry import ops
+from registry.types import TensorType
+from shims.chips.lane.cpu.loops import Loops, count, strides
+from shims.chips.lane.cuda.kernels import indexing, rows
+from shims.chips.lane.cuda.kernels.together import SPARE
+from shims.chips.lane.cuda.launches import THREADS, Arguments, Blocks, CudaLaunch, Fixed
+from shims.chips.lane.cuda.layouts import PlanarRows
+from shims.chips.lane.cuda.lower_general import raw
+from shims.chips.lane.cuda.simt import WARP
+from shims.protocol import Site
+
+
+def words_in(type: TensorType) -> int:
+    """0 for floats."""
+    return type.quant.words if type.quant else 0
+
+
+def _by_row(kernel: Callable[..., None], arguments: Arguments, x: TensorType, axes: int = 1) -> list[CudaLaunch]:
+    """A block for each row, which is the last `axes` of x."""
+    return [CudaLaunch(kernel, arguments, (Blocks((count(x.shape[: len(x.shape) - axes]),)),), shared=4 * SPARE)]
+
+
+def quantize(op: ops.Quantize, at: Site) -> list[CudaLaunch]:
+    sizes = count(op.type.shape[:-1]), op.type.shape[-1]
+    arguments: Arguments = {"x": at[op.x], "rows": sizes[0], "width": sizes[1], "out": at.results[0]}
+    return [CudaLaunch(rows.quantize, {**arguments, "words": Fixed(op.format.words)}, (Blocks(sizes, THREADS),))]
+
+
+def norm(op: ops.RmsNorm | ops.AddNorm | ops.NormQuant, at: Site) -> list[CudaLaunch]:
+    residual, out = None if isinstance(op, ops.RmsNorm) else op.residual, at.results[-1]
+    arguments: Arguments = {
+        "x": at[op.x],
+        "residual": None if residual is None else at[residual],
+        "gain": at[op.gain],
+        "width": op.x.type.shape[-1],
+        "eps": float(op.eps),
+        "both": None if residual is None else at.results[0],
+        "out": out,
+        "words": Fixed(words_in(out.type)),
+    }
+    return _by_row(rows.rms_norm, arguments, op.x.type)
+
+
+def layer_norm(op: ops.LayerNorm, at: Site) -> list[CudaLaunch]:
+    operands: Arguments = {"x": at[op.x], "gain": at[op.gain], "bias": at[op.bias], "eps": float(op.eps)}
+    return _by_row(rows.layer_norm, {**operands, "width": op.type.shape[-1], "out": at.results[0]}, op.type)
+
+
+def softmax(op: ops.Softmax, at: Site) -> list[CudaLaunch]:
+    sizes: Arguments = {"width": op.type.shape[-1], "pitch": op.type.capacity[-1]}
+    return _by_row(rows.softmax, {**sizes, "x": at[op.x], "out": at.results[0]}, op.type)
+
+
+def rotate(op: ops.Rotate | ops.RotateWrite, at: Site) -> list[CudaLaunch]:
+    x = op.types[0]
+    angles: Arguments = {"cos": at[op.cos], "sin": at[op.sin], "half": x.capacity[2] // 2}
+    both: Arguments = {**angles, "heads": x.shape[1], "out": at.results[0]}
+    if isinstance(op, ops.Rotate):
+        return [CudaLaunch(rows.rotate, {**both, "x": at[op.x]}, (Blocks(x.shape[:1]),))]
+    caches: Arguments = {
+        "queries": at[op.queries],
+        "keys": at[op.keys],
+        "values": at[op.values],
+        "slots": at[op.slots],
+        "rows": x.shape[0],
+        "size": op.indices()[op.slots],
+        "groups": op.keys.type.shape[1],
+        "value_width": op.values.type.shape[2],
+        "key_cache": at.results[1],
+        "value_cache": at.results[2],
+    }
+    return _by_row(rows.rotate_write, {**both, **caches}, x, axes=2)
+
+
+def scatter(op: ops.Scatter, at: Site) -> list[CudaLaunch]:
+    size, *row = op.type.capacity
+    sizes: Arguments = {"count": op.index.type.shape[0], "size": size, "width": prod(row)}
+    arguments: Arguments = {**sizes, "index": at[op.index], "rows": at[op.rows], "target": at.results[0]}
+    return _by_row(indexing.scatter, arguments, op.index.type, axes=0)
+
+
+def gather(op: ops.Gather, at: Site) -> list[CudaLaunch]:
+    (table, index), (out,) = at.operands, at.results
+    size, *row = table.type.capacity
+    loops, runs = Loops.over(index.type.shape, strides(index.type)), max(1, -(-prod(row) // indexing.GATHERED))
+    format = table.layout.format if isinstance(table.layout, PlanarRows) else None
+    arguments: Arguments = {
+        "shape": loops.shape,
+        "index": index,
+        "strides": loops.strides[0],
+        "table": table if format else raw(table),
+        "size": size,
+        "width": prod(row),
+        "runs": runs,
+        "out": out if format else raw(out),
+        "format": Fixed(format),
+    }
+    return [CudaLaunch(indexing.gather, arguments, (Blocks((*loops.shape, runs), THREADS),))]
+
+
+def top_k(op: ops.TopK, at: Site) -> list[CudaLaunch]:
+    lines, width = count(op.type.shape[:-1]), op.x.type.shape[-1]
+    arguments: Arguments = {"x": at[op.x], "rows": lines, "width": width, "k": op.k, "out": at.results[0]}
+    return [CudaLaunch(indexing.top_k, arguments, (Blocks((lines,), THREADS // WARP),))]

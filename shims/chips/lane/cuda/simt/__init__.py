@@ -1,0 +1,40 @@
+"""The language of the CUDA lane's kernels.
+
+A kernel is a Python function that says what one thread does. It is called once, with values that record what is done
+to them, and so leaves a `Program`. Python's own `if` and `for` shape that program; `when` and `loop` run on the GPU.
+`compiler` turns a program into a cubin, and `simulator` runs the same program on the CPU.
+"""
+
+from shims.chips.lane.cuda.simt.instructions import WARP
+from shims.chips.lane.cuda.simt.memory import RAW, Ptr, held_as, rounded, shared, widened
+from shims.chips.lane.cuda.simt.operations import (
+    barrier,
+    bits,
+    block,
+    butterfly,
+    clamp,
+    dp4a,
+    exp,
+    fail,
+    fma,
+    from_bits,
+    function,
+    lane,
+    loop,
+    maximum,
+    minimum,
+    mma,
+    pair,
+    permute,
+    thread,
+    threads,
+    warp,
+    when,
+)
+from shims.chips.lane.cuda.simt.values import BOOL, F32, I32, I64, Operand, Val, Var, value, where
+
+__all__ = [
+    "BOOL", "F32", "I32", "I64", "RAW", "WARP", "Operand", "Ptr", "Val", "Var", "barrier", "bits", "block", "butterfly",
+    "clamp", "dp4a", "exp", "fail", "fma", "from_bits", "function", "held_as", "lane", "loop", "maximum", "minimum",
+    "mma", "pair", "permute", "rounded", "shared", "thread", "threads", "value", "warp", "when", "where", "widened",
+]  # fmt: skip

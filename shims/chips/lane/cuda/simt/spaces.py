@@ -1,0 +1,97 @@
+"""Simulated memory, which checks every access."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from numerics.dtypes import Array, Bytes
+from shims.chips.lane.cuda.simt.program import Access
+
+SPACING = 44
+"""Buffers lie 2**44 bytes apart, so an address says which one it was derived from."""
+
+
+class Fault(Exception):
+    """A kernel did what a GPU leaves undefined."""
+
+
+def _runs(data: Bytes, access: Access, offsets: Array, name: str) -> tuple[Array, Array]:
+    """The memory as a table of runs, and the row of each offset."""
+    size = access.nbytes
+    every = int(np.bitwise_or.reduce(offsets))
+    if every % size:
+        raise Fault(f"an access of {size} bytes to {name} is not aligned")
+    if every < 0 or (every + size > len(data) and int(offsets.max()) + size > len(data)):
+        stray = offsets.min() if every < 0 else offsets.max()
+        raise Fault(f"an access at byte {stray} lies outside {name}, which has {len(data)}")
+    table = data[: len(data) - len(data) % size].view(access.dtype.numpy).reshape(-1, access.length)
+    return table, offsets >> size.bit_length() - 1
+
+
+class GlobalMemory:
+    """The buffers of one launch."""
+
+    def __init__(self) -> None:
+        self._buffers: list[tuple[str, Bytes]] = [("the null pointer", np.zeros(0, np.uint8))]
+
+    def address(self, name: str, data: Bytes) -> int:
+        if data.size and data.ctypes.data % 16:
+            raise Fault(f"{name} is not aligned to 16 bytes")
+        self._buffers.append((name, data))
+        return len(self._buffers) - 1 << SPACING
+
+    def load(self, access: Access, addresses: Array) -> Array:
+        runs = np.empty((len(addresses), access.length), access.dtype.numpy)
+        for chosen, table, rows in self._located(access, addresses):
+            runs[chosen] = table.take(rows, axis=0)
+        return runs
+
+    def store(self, access: Access, addresses: Array, runs: Array) -> None:
+        for chosen, table, rows in self._located(access, addresses):
+            table[rows] = runs[chosen]
+
+    def _located(self, access: Access, addresses: Array) -> Iterator[tuple[Array | slice, Array, Array]]:
+        numbers = addresses + (1 << SPACING - 1) >> SPACING
+        alone = not np.count_nonzero(numbers != numbers[0])
+        for number in (numbers[:1] if alone else np.unique(numbers)).tolist():
+            if not 0 <= number < len(self._buffers):
+                raise Fault("an address lies in no buffer")
+            (name, data), chosen = self._buffers[number], slice(None) if alone else numbers == number
+            yield chosen, *_runs(data, access, addresses[chosen] + (access.offset - (number << SPACING)), name)
+
+
+class SharedMemory:
+    """That of several blocks. It starts as NaN, and remembers who used each word since the last barrier."""
+
+    def __init__(self, blocks: int, threads: int, nbytes: int) -> None:
+        self._data = np.full(blocks * nbytes, 0xFF, np.uint8)
+        self._nbytes, self._threads = nbytes, threads
+        self._reads: list[tuple[Array, Array, int]] = []
+        self._writes: list[tuple[Array, Array, int]] = []
+
+    def load(self, threads: Array, access: Access, addresses: Array) -> Array:
+        table, rows = self._located(threads, access, addresses)
+        self._reads.append((threads, rows, access.length))
+        return table.take(rows, axis=0)
+
+    def store(self, threads: Array, access: Access, addresses: Array, runs: Array) -> None:
+        table, rows = self._located(threads, access, addresses)
+        self._writes.append((threads, rows, access.length))
+        table[rows] = runs
+
+    def settle(self) -> None:
+        """At a barrier, and at the end: a word that one thread wrote, no other may have used."""
+        if self._writes:
+            writers = np.full(len(self._data) // 4, -1, np.int32)
+            for threads, rows, length in self._writes:
+                writers.reshape(-1, length)[rows] = threads[:, None]
+            for threads, rows, length in self._writes + self._reads:
+                found = writers.reshape(-1, length).take(rows, axis=0)
+                if ((found >= 0) & (found != threads[:, None])).any():
+                    raise Fault("a thread wrote shared memory that another used, with no barrier between them")
+        self._reads, self._writes = [], []
+
+    def _located(self, threads: Array, access: Access, addresses: Array) -> tuple[Array, Array]:
+        _, rows = _runs(self._data[: self._nbytes], access, addresses + access.offset, "shared memory")
+        table = self._data.view(access.dtype.numpy).reshape(-1, access.length)
+        return table, rows + threads // self._threads * (self._nbytes // access.nbytes)
