@@ -25,7 +25,7 @@ from registry.node import Value
 from registry.ops import Op
 from registry.rules.rule import Rewrite, rule
 from registry.types import Dim, GraphError, Rows, TensorType
-from shims.chips.lane import GemvForm, Knobs, LaneShim, Latent, Q8MatKind
+from shims.chips.lane import CudaKnobs, GemvForm, Knobs, LaneShim, Latent, Q8MatKind
 from shims.chips.reference import ReferenceShim
 from shims.custom import CustomOp, c_function, find_op, load_ops
 from shims.models import Decoder, Model, Statistics, load
@@ -131,6 +131,7 @@ __all__ = [
     "Count",
     "CubeKnobs",
     "CubeShim",
+    "CudaKnobs",
     "CustomOp",
     "DType",
     "Decision",

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from numerics.errors import ShimsError, unknown
 from shims.chips.knobs import validated
+from shims.chips.lane import CudaKnobs
 from shims.importing import blamed, imported
 from shims.planner.chip import QUESTIONS
 from shims.protocol import Shim
@@ -23,7 +24,10 @@ SHIPPED = {
     "lane": ("shims.chips.lane", "LaneShim"),
     "reference": ("shims.chips.reference", "ReferenceShim"),
     "cube": ("shims.chips.cube", "CubeShim"),
+    "cuda": ("shims.chips.lane", "LaneShim"),
 }
+OTHER_KNOBS = {"cuda": CudaKnobs}
+"""For a name under which a class takes knobs other than the first that it declares."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ def find(name: str) -> ChipKind:
     if missing := [question for question in QUESTIONS if not callable(getattr(cls, question, None))]:
         raise ShimsError(f"{name} is not a chip: it lacks {', '.join(missing)}")
     with blamed(f"{name}: cannot tell its knobs"):
-        return ChipKind(name, cast(Callable[..., Shim], cls), _declared_knobs(cls))
+        return ChipKind(name, cast(Callable[..., Shim], cls), OTHER_KNOBS.get(name) or _declared_knobs(cls))
 
 
 def survey() -> dict[str, ChipKind | ShimsError]:
@@ -103,7 +107,8 @@ def _declared_knobs(cls: type) -> type[BaseModel] | None:
     owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
     alone = SimpleNamespace(__annotations__={"knobs": first.annotation})
     hint = get_type_hints(alone, vars(sys.modules[owner.__module__]), dict(vars(owner)))["knobs"]
-    for option in get_args(hint) or [hint]:
+    options = get_args(hint) or [hint]
+    for option in (each for given in options for each in getattr(given, "__constraints__", [given])):
         if isinstance(option, type) and issubclass(option, BaseModel):
             return option
     if first.default is first.empty:

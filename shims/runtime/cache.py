@@ -1,17 +1,15 @@
 """Machine code for kernels: from this process's memory, from the cache on disk, or compiled."""
 
-import hashlib
 import os
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from numerics.errors import ShimsError
 from registry.meaning import RunError
 from shims import progress
 from shims.runtime import store
@@ -19,9 +17,6 @@ from shims.runtime.fingerprint import fingerprint
 from shims.target import Target, host
 from shims.vector.backend import Kind, machine, object_code
 from shims.vector.frontend import Numba, Routine
-
-MAGIC = b"shims kernel 1\n"
-"""An entry is this, then the SHA-256 of its key and its code, then an object file."""
 
 
 class Variant(NamedTuple):
@@ -49,7 +44,7 @@ def addresses(variants: Iterable[Variant]) -> dict[Variant, int]:
         with progress.task("compiling kernels", len(missing)) as advance:
             for key, variant in missing.items():
                 code = object_code(*variant, symbol=f"kernel_{key}")
-                _write(key, code)
+                store.write_kernel(key, code)
                 _load(key, code)
                 advance(1)
         if missing:
@@ -73,7 +68,7 @@ def _found(key: str) -> bool:
         record.add(key)
     elif key in _addresses:
         return True
-    return _load(key, _read(key))
+    return _load(key, store.read_kernel(key))
 
 
 @cache
@@ -87,24 +82,3 @@ def _load(key: str, code: bytes | None) -> bool:
         _engine().finalize_object()
         _addresses[key] = _engine().get_function_address(f"kernel_{key}")
     return code is not None
-
-
-def _header(key: str, code: bytes) -> bytes:
-    return MAGIC + hashlib.sha256(key.encode() + code).digest()
-
-
-def _read(key: str) -> bytes | None:
-    """An entry that is missing, damaged or in another format is just not there."""
-    try:
-        with store.reading("kernels", key) as file:
-            entry = file.read()
-    except OSError:
-        return None
-    code = entry[len(_header(key, b"")) :]
-    return code if entry.startswith(_header(key, code)) else None
-
-
-def _write(key: str, code: bytes) -> None:
-    """If the folder cannot be written, the next process compiles again."""
-    with suppress(OSError, ShimsError), store.writing("kernels", key) as file:
-        file.write(_header(key, code) + code)

@@ -3,6 +3,7 @@
 An entry is one file, named by its key. Its time of modification is when it was last used.
 """
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -11,12 +12,15 @@ from pathlib import Path
 from time import time
 from typing import BinaryIO, Literal, NamedTuple, TypeAlias, get_args
 
+from numerics.errors import ShimsError
 from shims.report import replacing
 from shims.runtime.machine import cache_folder, cache_limit
 
 Shelf: TypeAlias = Literal["kernels", "weights"]
 SHELVES: tuple[Shelf, ...] = get_args(Shelf)
 
+MAGIC = b"shims kernel 1\n"
+"""A kernel's entry is this, then the SHA-256 of its key and its code, then its code."""
 KEY_LENGTH = 40
 ABANDONED_SECONDS = 24 * 3600
 _KEY, _DRAFT = re.compile(f"[0-9a-f]{{{KEY_LENGTH}}}"), re.compile(r"\.[0-9a-f]{16}\.part")
@@ -48,6 +52,27 @@ def writing(shelf: Shelf, key: str) -> Iterator[BinaryIO]:
     (folder := cache_folder() / shelf).mkdir(mode=0o700, parents=True, exist_ok=True)
     with replacing(folder / key) as file:
         yield file
+
+
+def _header(key: str, code: bytes) -> bytes:
+    return MAGIC + hashlib.sha256(key.encode() + code).digest()
+
+
+def read_kernel(key: str) -> bytes | None:
+    """An entry that is missing, damaged or in another format is just not there."""
+    try:
+        with reading("kernels", key) as file:
+            entry = file.read()
+    except OSError:
+        return None
+    code = entry[len(_header(key, b"")) :]
+    return code if entry.startswith(_header(key, code)) else None
+
+
+def write_kernel(key: str, code: bytes) -> None:
+    """If the folder cannot be written, the next process compiles again."""
+    with suppress(OSError, ShimsError), writing("kernels", key) as file:
+        file.write(_header(key, code) + code)
 
 
 def entries(shelf: Shelf) -> list[Entry]:

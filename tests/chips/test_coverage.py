@@ -20,7 +20,7 @@ def method_at(file, line):
 def test_mypy_names_the_new_member_in_each_answer(tmp_path):
     copy_source(tmp_path)
     add_a_class(tmp_path)
-    files = [find(name).cls.__module__.replace(".", "/") + ".py" for name in SHIPPED]
+    files = {find(name).cls.__module__.replace(".", "/") + ".py" for name in SHIPPED}
     (tmp_path / "mypy.ini").write_text(SETTINGS)
     output = subprocess.run([sys.executable, "-m", "mypy", *files], cwd=tmp_path, capture_output=True, text=True).stdout
     errors = re.findall(rf'^(.+):(\d+): error: .*"assert_never".*Literal\[ClassId\.{MEMBER}\]', output, re.MULTILINE)
