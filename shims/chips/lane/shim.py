@@ -125,9 +125,10 @@ class LaneShim(Generic[K]):
             case (
                 ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
                 | ClassId.SCATTER | ClassId.ACTIVATION | ClassId.RMS_NORM | ClassId.LAYER_NORM | ClassId.ROTATION
-                | ClassId.ATTENTION | ClassId.TOP_K | ClassId.ADD_NORM | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
-                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA | ClassId.CONVOLUTION | ClassId.POOLING
-                | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
+                | ClassId.ATTENTION | ClassId.TOP_K | ClassId.ADD_NORM | ClassId.ROTATE_WRITE
+                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA | ClassId.CONVOLUTION | ClassId.ELEMENTWISE_CHAIN
+                | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT | ClassId.PRODUCT_CHAIN
+                | ClassId.CUSTOM
             ):  # fmt: skip
                 why = None
             case ClassId.SOFTMAX:
