@@ -8,10 +8,17 @@ from shims.chips.lane.forms import GEMV_ROWS
 from shims.protocol import Placed, Site
 from shims.runtime.launches import Argument, Arguments, KernelLaunch, Pointer
 from shims.target import Target
+from shims.vector import Routine
 
 
 def _operand(placed: Placed, order: tuple[int, int, int] = (0, 1, 2)) -> Argument:
     return Pointer.to(placed), *(strides(placed.type)[axis] for axis in order)
+
+
+def _masking(op: ops.MaskedAttention) -> Routine:
+    if op.mask is None:
+        return masked.unmasked
+    return masked.masked_by_slot if op.mask.type.shape[2] == 1 else masked.masked_by_row
 
 
 def attention(op: ops.MaskedAttention, at: Site, target: Target) -> list[KernelLaunch]:
@@ -33,4 +40,5 @@ def attention(op: ops.MaskedAttention, at: Site, target: Target) -> list[KernelL
     }
     if thin:
         return [KernelLaunch(masked.thin_attention, arguments, parts)]
-    return [KernelLaunch(masked.tiled_attention, arguments | {"tile": tile_argument(high, lanes, lanes)}, parts)]
+    arguments |= {"masking": _masking(op), "tile": tile_argument(high, lanes, lanes)}
+    return [KernelLaunch(masked.tiled_attention, arguments, parts)]

@@ -16,7 +16,9 @@ from shims.vector import (
     F32,
     I64,
     LANES,
+    ONE,
     Ptr,
+    Routine,
     Vec,
     exp,
     filled,
@@ -27,7 +29,9 @@ from shims.vector import (
     load,
     load_rows,
     load_some,
+    prefetch,
     routine,
+    spread,
     stack,
     store,
     store_at,
@@ -44,11 +48,19 @@ SLOTS = 96
 """In a block: a multiple of `LANES`, and of the rows of every tile."""
 HEAD = WIDEST_TILED_HEAD + LANES
 HEAD_ROOM, BLOCK_ROOM, STATE = HEAD * WIDEST, SLOTS * WIDEST, 3 * WIDEST
+VALUE_ROOM = SLOTS * WIDEST_TILED_HEAD
 
 
 @routine
 def head_of(operand: Operand, sequence: int, row: int, head: int) -> Ptr:
     return operand[0] + sequence * operand[1] + row * operand[2] + head * operand[3]
+
+
+@routine
+def fetch_rows(p: Ptr, stride: int, rows: int, width: int) -> None:
+    for at in range(0, width, LANES):
+        for row in range(rows):
+            prefetch(p + row * stride + at)
 
 
 @routine
@@ -63,7 +75,35 @@ def divisor(weight: Vec, safe: int) -> Vec:
 
 
 @routine
-def weigh(scores: Ptr, added: Ptr, masked: bool, scale: float, hidden: int, count: int, lanes: int, state: Ptr) -> None:
+def unmasked(mask: Ptr, pitch: int, count: int, start: int, taken: int, scores: Ptr, scale: float, tile: Tile) -> float:
+    """One of three ways to scale and mask `taken` slots of `count` queries. Each gives what is left of the scale."""
+    return scale
+
+
+@routine
+def masked_by_slot(
+    mask: Ptr, pitch: int, count: int, start: int, taken: int, scores: Ptr, scale: float, tile: Tile
+) -> float:
+    lanes = tile[1]
+    for slot in range(taken):
+        at = scores + slot * lanes
+        store(at, fma(load(at, lanes), scale, spread(mask + start + slot, 0, ONE, lanes)))
+    return 1.0
+
+
+@routine
+def masked_by_row(
+    mask: Ptr, pitch: int, count: int, start: int, taken: int, scores: Ptr, scale: float, tile: Tile
+) -> float:
+    lanes, added = tile[1], stack(F32, BLOCK_ROOM)
+    panel_of_rows(mask, pitch, 0, count, start, taken, added, tile)
+    for at in range(0, taken * lanes, LANES):
+        store(scores + at, fma(load(scores + at), scale, load(added + at)))
+    return 1.0
+
+
+@routine
+def weigh(scores: Ptr, scale: float, hidden: int, count: int, lanes: int, state: Ptr) -> None:
     """Turns the scores of `LANES` queries into weights. The query in lane i sees no slot above i + `hidden`.
 
     `state` has a row each for their largest scores, their sums of weights, and what earlier sums shrink by.
@@ -71,7 +111,7 @@ def weigh(scores: Ptr, added: Ptr, masked: bool, scale: float, hidden: int, coun
     before = most = load(state)
     for slot in range(count):
         at = slot * lanes
-        score = fma(load(scores + at), scale, load(added + at)) if masked else load(scores + at) * scale
+        score = load(scores + at) * scale
         if slot > hidden:
             score = where(lane_numbers() < slot - hidden, -math.inf, score)
         store(scores + at, score)
@@ -100,15 +140,16 @@ def tiled_attention(
     scale: float,
     causal: int,
     safe: int,
+    masking: Routine,
     tile: Tile,
 ) -> None:
     """A query to a lane, so that both products take their other operand where it lies, and no sum crosses lanes."""
     batch, rows, slots, heads, sharing, width, value_width = sizes
     high, lanes = tile[0], tile[1]
     asked, mixed = stack(F32, HEAD_ROOM), stack(F32, HEAD_ROOM)
-    scores, added = stack(F32, BLOCK_ROOM), stack(F32, BLOCK_ROOM)
+    scores, near = stack(F32, BLOCK_ROOM), stack(F32, VALUE_ROOM)
     offsets, state = stack(I64, LANES), stack(F32, STATE)
-    panels, masked = (rows + lanes - 1) // lanes, not is_null(mask[0])
+    panels, pitch = (rows + lanes - 1) // lanes, value_width + -value_width % LANES
     first, stop = share(chunk, chunks, batch * heads * panels)
     for unit in range(first, stop):
         sequence, head, top = unit // panels // heads, unit // panels % heads, unit % panels * lanes
@@ -124,18 +165,21 @@ def tiled_attention(
             for slot in range(0, taken, high):
                 list_evenly(offsets, high, taken - slot, keys[2])
                 key = head_of(keys, sequence, start + slot, head // sharing)
+                value = head_of(values, sequence, start + slot, head // sharing)
+                fetch_rows(key + high * keys[2], keys[2], high, width)
+                fetch_rows(value, values[2], high, value_width)
                 block = tile_sums(zeros(F32, high, lanes), key, offsets, 1, asked, 0, width, asked, 0, fma, tile)
                 store_rows(scores + slot * lanes, lanes, block, lanes)
-            if masked:
-                panel_of_rows(head_of(mask, sequence, top, head), mask[2], 0, count, start, taken, added, tile)
+                for row in range(min(high, taken - slot)):
+                    copy(value + row * values[2], near + (slot + row) * pitch, value_width)
+            left = masking(head_of(mask, sequence, top, head), mask[2], count, start, taken, scores, scale, tile)
             for lane in range(0, count, LANES):
                 hidden = top + lane - start if causal else SLOTS
-                weigh(scores + lane, added + lane, masked, scale, hidden, taken, lanes, state + lane)
+                weigh(scores + lane, left, hidden, taken, lanes, state + lane)
             for at in range(0, value_width, high):
                 list_evenly(offsets, high, value_width - at, 1)
-                value = head_of(values, sequence, start, head // sharing) + at
                 block = load_rows(mixed + at * lanes, lanes, lanes, high, lanes) * load(state + 2 * WIDEST, lanes)
-                block = tile_sums(block, value, offsets, values[2], scores, 0, taken, scores, 0, fma, tile)
+                block = tile_sums(block, near + at, offsets, pitch, scores, 0, taken, scores, 0, fma, tile)
                 store_rows(mixed + at * lanes, lanes, block, lanes)
         for lane in range(0, count, LANES):
             list_evenly(offsets, LANES, count - lane, out[2])
