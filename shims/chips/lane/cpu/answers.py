@@ -37,7 +37,7 @@ class CpuAnswers:
         return f"cpu-lane:{target(self.knobs.isa).name}"
 
     def limit(self, op: Op) -> str | None:
-        """Why the kernels cannot run this op, if they cannot."""
+        """Why the kernels cannot run an op that is within the limits of both lanes, if they cannot."""
         cls = op.cls
         match cls:
             case (
@@ -45,26 +45,14 @@ class CpuAnswers:
                 | ClassId.SCATTER | ClassId.ACTIVATION | ClassId.RMS_NORM | ClassId.ROTATION | ClassId.ATTENTION
                 | ClassId.LAYER_NORM | ClassId.ADD_NORM | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
                 | ClassId.TOP_K | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.INTEGER_PRODUCT
+                | ClassId.EXPERT_PRODUCT | ClassId.SOFTMAX | ClassId.QUANTIZE | ClassId.NORM_QUANT
+                | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
+                | ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT | ClassId.PREFILL_ATTENTION
+                | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION
             ):  # fmt: skip
                 why = None
-            case ClassId.EXPERT_PRODUCT:
-                why = limits.packed_weights(op)
             case ClassId.CAUSAL_CONV | ClassId.GATED_DELTA:
                 why = limits.delta_keys(op)
-            case ClassId.SOFTMAX:
-                why = limits.last_axis(op)
-            case ClassId.QUANTIZE | ClassId.NORM_QUANT:
-                why = limits.whole_blocks(op)
-            case ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT:
-                why = limits.packed_weights(op) or limits.whole_blocks(op)
-            case ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT:
-                why = (None if self.batch else limits.few_rows(op)) or limits.whole_blocks(op)
-            case ClassId.PREFILL_ATTENTION:
-                why = limits.tiled(op)
-            case ClassId.LATENT_ATTENTION:
-                why = limits.latent_heads(op)
-            case ClassId.EXPANDED_ATTENTION:
-                why = limits.latent_heads(op) or limits.tiled(op)
             case ClassId.MASKED_ATTENTION:
                 why = _masked(op)
             case ClassId.PRODUCT_CHAIN:
@@ -74,7 +62,7 @@ class CpuAnswers:
                 why = op.refusal(*CUSTOM_KERNELS)
             case _:
                 assert_never(cls)
-        return limits.dtypes(op) or why
+        return why
 
     def in_registers(self, form: GemvForm) -> bool:
         """Whether a product by packed weights takes the dense kernel, whose tile fills the registers."""
