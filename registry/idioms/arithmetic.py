@@ -1,6 +1,7 @@
 """Rounding, division, powers and shifts."""
 
 import math
+from itertools import product
 
 import numpy as np
 
@@ -72,13 +73,23 @@ def trunc_divide(a: Operand, b: Operand) -> Value:
 
 
 def fmod(a: Operand, b: Operand) -> Value:
-    """The remainder with the sign of `a`. Floats go through f64: for f32, that is exact up to a quotient of 2**29."""
+    """The remainder with the sign of `a`. For floats it is exact while the type holds the whole quotient."""
     a, b = alike(a, b)
     if not a.type.dtype.is_float:
         return where(equal(b, 0), 0, a - a / b * b)
-    top, bottom = Abs(cast(a, DType.F64)), Abs(cast(b, DType.F64))
-    rest = cast(clamp(top - Floor(top / bottom) * bottom, 0, bottom), a.type.dtype)
-    return where(less(top, bottom), a, where(signbit(a), -rest, rest))
+    top, bottom = Abs(widened(a)), Abs(widened(b))
+    rest: Value = top
+    for times, piece in product(_halves(Floor(top / bottom)), _halves(bottom)):
+        rest -= times * piece
+    rest = clamp(where(less(rest, 0), rest + bottom, rest), 0, bottom)  # the quotient may have been rounded up
+    return where(less(top, bottom), a, cast(where(signbit(a), -rest, rest), a.type.dtype))
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    """Two that add up to it, with half its digits each, so that a product of two such is exact."""
+    factor = 2**27 + 1 if x.type.dtype is DType.F64 else 2**12 + 1
+    high = where(less(x, x.type.dtype.largest / factor / 2), x * factor - (x * factor - x), x)
+    return high, x - high
 
 
 def _wrong_side(rest: Value, b: Value) -> Value:
@@ -104,19 +115,25 @@ def floor_divide(a: Operand, b: Operand) -> Value:
 def power(x: Value, exponent: Operand) -> Value:
     """In the dtype of `x`, whatever that of the exponent."""
     dtype = x.type.dtype
-    if not isinstance(exponent, Value):
-        exponent = constant(exponent, DType.I64 if isinstance(exponent, int) else DType.F64)
-    values = known(exponent, most=1)
-    if values is not None and values.size == 1 and (found := _constant_power(widened(x), values.item())):
+    wide = widened(x) if dtype.is_float else cast(x, DType.F32)
+    if isinstance(exponent, Value):
+        number = None if (values := known(exponent, most=1)) is None or values.size != 1 else values.item()
+    else:
+        number, exponent = exponent, constant(exponent, DType.I64 if isinstance(exponent, int) else wide.type.dtype)
+    if number is not None and (found := _constant_power(widened(x), number)):
         return expand(cast(found, dtype), dims(exponent))
     if not dtype.is_float and not exponent.type.dtype.is_float:
         return _integer_power(x, cast(exponent, DType.I64))
-    result = _float_power(cast(x, DType.F64), cast(exponent, DType.F64))
+    real = cast(exponent, wide.type.dtype)
     if dtype.is_float:
-        return cast(result, dtype)
-    near = less(Abs(Round(result) - result), Abs(result) * 1e-14)  # so that 9 ** 0.5 is not cut down to 2
-    inexact = cast(where(near, Round(result), result), dtype)
-    return where(equal(Floor(exponent), exponent), _integer_power(x, cast(exponent, DType.I64)), inexact)
+        return cast(_float_power(wide, real), dtype)
+    inexact = cast(snapped(_float_power(wide, real), 32), dtype)  # so that 9 ** 0.5 is not cut down to 2
+    return where(equal(Floor(real), real), _integer_power(x, cast(exponent, DType.I64)), inexact)
+
+
+def snapped(x: Value, roundings: int) -> Value:
+    """The nearest whole number, where it is no more than so many roundings away."""
+    return where(less(Abs(Round(x) - x), Abs(x) * (roundings * x.type.dtype.unit_roundoff)), Round(x), x)
 
 
 def _constant_power(x: Value, exponent: float) -> Value | None:
@@ -127,6 +144,8 @@ def _constant_power(x: Value, exponent: float) -> Value | None:
         return Sqrt(x) if exponent > 0 else rsqrt(x)
     if floats and exponent in (-1, -2):
         return 1 / (x if exponent == -1 else x * x)
+    if floats and math.isfinite(exponent) and exponent != int(exponent):
+        return Exp(Log(where(equal(x, -math.inf), math.inf, x)) * exponent)
     if not 0 < exponent <= (MOST_MULTIPLIED if floats else 2**63) or exponent != int(exponent):
         return None
     result = x
@@ -138,21 +157,30 @@ def _constant_power(x: Value, exponent: float) -> Value | None:
 def _integer_power(x: Value, exponent: Value) -> Value:
     """Any result that fits its type has an exponent below 64, or a base of -1, 0 or 1, for which parity decides."""
     size = Abs(exponent)
-    bits = minimum(size, And(*alike(size, 1)) + 64)
-    result, square = full((), 1, x.type.dtype), x
-    for bit in range(7):
-        result = where(equal(And(*alike(bits, 1 << bit)), 0), result, result * square)
-        square = square * square
+    result = _by_squaring(x, minimum(size, And(*alike(size, 1)) + 64), 7)
     return where(And(less(exponent, 0), not_equal(Abs(x), 1)), 0, result)
 
 
+def _by_squaring(x: Value, exponent: Value, bits: int) -> Value:
+    """For a whole exponent from 0 up to 2 ** bits."""
+    squares = [x]
+    while len(squares) < bits:
+        squares.append(squares[-1] * squares[-1])
+    result = full((), 1, x.type.dtype)
+    for bit in reversed(range(bits)):
+        unset = less(exponent, 1 << bit)
+        result, exponent = where(unset, result, result * squares[bit]), where(unset, exponent, exponent - (1 << bit))
+    return result
+
+
 def _float_power(x: Value, exponent: Value) -> Value:
-    one = Or(Or(equal(exponent, 0), equal(x, 1)), And(equal(x, -1), isinf(exponent)))
-    size = Exp(where(one, 0, exponent * Log(Abs(x))))
+    """Small whole exponents multiply, so that 2 ** 3 is just 8."""
+    size = Exp(where(Or(equal(x, 1), And(equal(x, -1), isinf(exponent))), 0, exponent * Log(Abs(x))))
     whole = equal(Floor(exponent), exponent)
     odd = And(whole, not_equal(Floor(exponent * 0.5) * 2, exponent))
     undefined = And(And(less(x, 0), isfinite(x)), Not(whole))
-    return where(undefined, math.nan, where(And(signbit(x), odd), -size, size))
+    general = where(undefined, math.nan, where(And(signbit(x), odd), -size, size))
+    return where(And(whole, _within(exponent, 32)), _by_squaring(x, exponent, 5), general)
 
 
 def shift_left(a: Operand, b: Operand) -> Value:
@@ -169,8 +197,8 @@ def shift_right(a: Operand, b: Operand) -> Value:
     return where(_within(b, bits), floor_divide(a, _two_to(b, bits)), -cast(less(a, 0), a.type.dtype))
 
 
-def _within(count: Value, bits: int) -> Value:
-    return And(greater_equal(count, 0), less(count, bits))
+def _within(x: Value, stop: int) -> Value:
+    return And(greater_equal(x, 0), less(x, stop))
 
 
 def _two_to(count: Value, bits: int) -> Value:

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
+import numpy as np
+
 from numerics.dtypes import DType
-from registry.idioms.arithmetic import widened
+from registry.idioms.arithmetic import snapped, widened
+from registry.idioms.constants import constant
 from registry.idioms.logic import Operand, clamp, equal, greater, less, maximum, minimum, signbit, where
 from registry.idioms.shapes import axis_of
 from registry.node import Value
-from registry.ops import Abs, Activate, Cos, Exp, Log, Reduce, Sin, Softmax, Sqrt, Tanh
+from registry.ops import Abs, Activate, Cos, Exp, Gather, Log, Reduce, Round, Sin, Softmax, Sqrt, Tanh
 from registry.ops.elementwise import alike, cast
 
 P = ParamSpec("P")
@@ -110,17 +113,24 @@ def log1p(x: Value) -> Value:
     return where(equal(grown, 1), x, where(less(Abs(x), 1), Log(grown) * (x / (grown - 1)), Log(grown)))
 
 
+@rounded_once
 def log2(x: Value) -> Value:
-    """Through f64, so that a power of two gives a whole number. So too `log10` and `exp2`."""
-    return cast(Log(cast(x, DType.F64)) / math.log(2), x.type.dtype)
+    """A power of two gives a whole number, as a power of ten does in `log10`."""
+    return snapped(Log(x) / math.log(2), 4)
 
 
+@rounded_once
 def log10(x: Value) -> Value:
-    return cast(Log(cast(x, DType.F64)) / math.log(10), x.type.dtype)
+    return snapped(Log(x) / math.log(10), 4)
 
 
+@rounded_once
 def exp2(x: Value) -> Value:
-    return cast(Exp(cast(x, DType.F64) * math.log(2)), x.type.dtype)
+    """The whole part is looked up, so it adds no error."""
+    most = 1022 if x.type.dtype is DType.F64 else 126
+    whole = clamp(Round(x), -most, most)
+    powers = constant(np.exp2(np.arange(-most, most + 1)), x.type.dtype)
+    return Gather(powers, cast(whole + most, DType.I32)) * Exp((x - whole) * math.log(2))
 
 
 @rounded_once

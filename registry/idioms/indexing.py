@@ -32,6 +32,7 @@ from registry.ops.elementwise import cast
 from registry.types import GraphError
 
 Combine: TypeAlias = Literal["sum", "prod", "max", "min"]
+DIGIT_BITS = 22
 MOST_COMBINED = 1 << 27
 """A scatter that combines compares each update with each place that may be written, up to this many times."""
 
@@ -176,17 +177,24 @@ def one_hot(index: Value, depth: int, axis: int = -1) -> Value:
 def top_k(x: Value, k: int, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
     """The values and their indices, in order. Of equals the first comes first; NaN counts as +inf."""
     rows = moveaxis(x, axis, -1)
-    if k == 0:
-        order = broadcast_to(iota(0), (*dims(rows)[:-1], 0))
-    elif x.type.dtype is DType.I64:  # no float holds it, so by its low half and then by its high one
-        high = rows / (1 << 32)
-        by_low = _ranked(rows - high * (1 << 32), dims(rows)[-1], largest)
-        order = take_along_axis(by_low, _ranked(take_along_axis(high, by_low, -1), k, largest), -1)
-    else:
-        order = _ranked(rows, k, largest)
+    order = _ranked(_sort_keys(rows), k, largest) if k else broadcast_to(iota(0), (*dims(rows)[:-1], 0))
     return moveaxis(take_along_axis(rows, order, -1), -1, axis), moveaxis(order, -1, axis)
 
 
-def _ranked(x: Value, k: int, largest: bool) -> Value:
-    keys = widened(x) if x.type.dtype.is_float else cast(x, DType.F32 if x.type.dtype.itemsize < 4 else DType.F64)
-    return cast(TopK(keys if largest else where(isnan(keys), -np.inf, -keys), k), DType.I64)
+def _sort_keys(x: Value) -> list[Value]:
+    """Floats that order it, the most significant first. A wide integer is split into digits that f32 holds."""
+    if x.type.dtype.is_float:
+        return [widened(x)]
+    digits: list[Value] = []
+    for _ in range(8 * x.type.dtype.itemsize // DIGIT_BITS):
+        high = x / (1 << DIGIT_BITS)
+        x, digits = high, [x - high * (1 << DIGIT_BITS), *digits]
+    return [cast(digit, DType.F32) for digit in (x, *digits)]
+
+
+def _ranked(keys: Sequence[Value], k: int, largest: bool) -> Value:
+    first, *rest = keys
+    if rest:
+        order = _ranked(rest, dims(first)[-1], largest)
+        return take_along_axis(order, _ranked([take_along_axis(first, order, -1)], k, largest), -1)
+    return cast(TopK(first if largest else where(isnan(first), -np.inf, -first), k), DType.I64)

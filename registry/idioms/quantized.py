@@ -52,7 +52,7 @@ def quantize(x: Value, scale: Value, zero: Value | None, dtype: DType, axis: int
     """x / scale + zero, rounded to even and saturated."""
     steps = widened(cast(x, scale.type.dtype) / _spread(scale, x, axis, block))
     if dtype.is_integer:
-        steps = Round(cast(steps, DType.F64) if dtype.itemsize > 2 else steps)
+        steps = Round(steps)
     if zero is not None:
         steps += cast(_spread(zero, x, axis, block), steps.type.dtype)
     return cast(clamp(steps, -dtype.largest, dtype.largest) if dtype.is_float else steps, dtype)

@@ -102,7 +102,7 @@ def resize(
         weights = np.where((taps >= 0) & (taps < size), weights, 0)
     totals = weights.sum(0)
     weights = weights / np.where(totals == 0, 1, totals)
-    source = moveaxis(widened(x) if x.type.dtype.is_float else cast(x, DType.F64), axis, 0)
+    source = moveaxis(widened(x) if x.type.dtype.is_float else cast(x, DType.F32), axis, 0)
     neighbours = take(source, constant(taps.clip(0, size - 1), DType.I64), wrap=False)
     factors = constant(weights.reshape(weights.shape + (1,) * (rank_of(x) - 1)), source.type.dtype)
     mixed = moveaxis(reduce_sum(neighbours * factors, 0), 0, axis)

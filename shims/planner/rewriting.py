@@ -107,7 +107,8 @@ class _Pass:
         return self._settled[node]
 
     def _rewritten(self, op: Op) -> Node | None:
-        patterns = _patterns_on(type(op))
+        kind: type = type(op)
+        patterns = _patterns_on(kind)
         if not patterns or not all(_is_plain(x.type.shape) for x in (op, *op.operands)):
             return None
         with named(op.name, op.place):

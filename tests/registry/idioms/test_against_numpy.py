@@ -7,7 +7,7 @@ import pytest
 
 from numerics.dtypes import DType
 from registry import idioms as ix
-from registry.meaning import RunError
+from registry.meaning import RunError, meaning, values_of
 from registry.types import GraphError
 from tests.support.idioms import doubles, integers, same, through
 
@@ -103,6 +103,27 @@ def test_constant_powers(exponent):
     same(through(ix.power, x, exponent), x**exponent)
 
 
+def test_f32_stays_f32_and_whole_results_whole():
+    """Chips refuse f64, and the meaning would hide a rounding, so each step is rounded here."""
+
+    def in_f32(idiom, *arrays):
+        def rounded(op, operands, rows):
+            assert op.type.dtype is not DType.F64
+            return [op.type.dtype.round(y) if op.type.dtype.is_float else y for y in meaning(op, operands, rows)]
+
+        return values_of([idiom(*(ix.constant(x, DType.F32) for x in arrays))], {}, compute=rounded)[0]
+
+    a, b = (np.exp(doubles(2000, seed=n) * 2).astype(np.float32) for n in (0, 1))
+    np.testing.assert_array_equal(in_f32(ix.fmod, a, b), np.fmod(a, b))
+    np.testing.assert_array_equal(
+        in_f32(ix.mod, [1, -1, 6e6], [0.1, 0.1, 7]), np.float32([1, -1, 6e6]) % np.float32([0.1, 0.1, 7])
+    )
+    counts = np.arange(-100, 100)
+    np.testing.assert_array_equal(in_f32(ix.exp2, counts), 2.0**counts)
+    np.testing.assert_array_equal(in_f32(ix.log2, 2.0**counts), counts)
+    np.testing.assert_array_equal(in_f32(ix.power, [2, -3, 10], [24, 5, 7]), [2**24, -243, 10**7])
+
+
 def test_powers_of_integers_are_exact():
     x, exponent = np.array([2, 3, -3, -1, -1, 0, 1, 5, -1]), np.array([62, 39, 5, 1001, 1000, 0, -4, -1, -3])
     same(through(ix.power, x, exponent), [2**62, 3**39, -243, -1, 1, 1, 1, 0, -1])
@@ -120,7 +141,15 @@ def test_searches_break_ties_as_asked(dtype):
 
 @pytest.mark.parametrize("largest", [True, False])
 @pytest.mark.parametrize("k", [0, 3, 7])
-@pytest.mark.parametrize("x", [doubles(7, 2), integers(7, 2, dtype=np.int8), integers(7, 2) + (integers(7, 1) << 58)])
+@pytest.mark.parametrize(
+    "x",
+    [
+        doubles(7, 2),
+        integers(7, 2, dtype=np.int8),
+        integers(7, 2, dtype=np.int32) + (1 << 30),
+        integers(7, 2) + (integers(7, 1) << 58),
+    ],
+)
 def test_top_k(x, k, largest):
     values, places = through(ix.top_k, x, k, 0, largest)
     same(places, np.argsort(-x if largest else x, 0, kind="stable")[:k])
