@@ -19,7 +19,6 @@ from shims.chips.lane.cuda.simt import (
     BOOL,
     F32,
     I32,
-    Operand,
     Ptr,
     Val,
     Var,
@@ -47,6 +46,8 @@ BAND = 64
 THREADS = 128
 LINE_PITCH = LINE + 4
 THREE_WORDS = 127 * 128 * 128
+SLOTS = [eight + i for eight in range(0, KEY_TILE, 8) for i in range(2)]
+"""Those of a tile whose scores a lane holds, counted from 2t."""
 
 Fragments: TypeAlias = Sequence[Sequence[Sequence[Val]]]
 """Registers by plane of words, and by step along k."""
@@ -54,18 +55,18 @@ Fragments: TypeAlias = Sequence[Sequence[Sequence[Val]]]
 
 def columns_of(rounded: Rounded) -> int:
     """Of the values, in a block: as many as its registers hold beside the queries, in equal shares."""
-    most = 128 if rounded.key_room <= 128 else 64
-    return max(size for size in range(32, most + 1, 32) if rounded.value_room % size == 0)
+    sizes = (32, 64, 96, 128) if rounded.key_room <= 128 else (32, 64)
+    return max(size for size in sizes if rounded.value_room % size == 0)
 
 
 def staged(rounded: Rounded) -> tuple[int, ...]:
-    """The keys, or at first the queries; the values' scales, and their lines."""
-    return rounded.key_tile, KEY_TILE, columns_of(rounded) * LINE_PITCH, SPARE
+    """The queries, the keys, the values' scales and their lines."""
+    return rounded.key_tile, rounded.key_tile, KEY_TILE, columns_of(rounded) * LINE_PITCH, SPARE
 
 
-def _fragments(start: Ptr, words: int, planes: int, downs: Sequence[int]) -> Fragments:
+def _fragments(start: Ptr, words: int, planes: int, downs: Sequence[int] = (0,)) -> Fragments:
     """From a line of so many words. A takes its own and one further down, and B only its own."""
-    each = words // planes
+    each, start = words // planes, start.view(I32)
     return [
         [[start[plane * each + step + run + down] for run in (0, 4) for down in downs] for step in range(0, each, 8)]
         for plane in range(planes)
@@ -116,6 +117,25 @@ def _not_finite(halves: Val) -> Val:
     return (((halves & 0x7C007C00) + 0x04000400) >> 15 & 0x00010001) * 0xFFFF
 
 
+class _Row:
+    """One row's softmax so far. Four lanes share it, each with its own part of the sum."""
+
+    def __init__(self, number: Val, top: Val, seen: Spans) -> None:
+        self.number, (self.first, self.last) = number, seen.of(minimum(top + number, seen.rows - 1))
+        self.best, self.total = Var(LOWEST), Var(0.0)
+
+    def sees(self, base: Val) -> list[Val]:
+        return [(self.first - base <= slot) & (self.last - base > slot) for slot in SLOTS]
+
+    def weights(self, scores: Sequence[Val]) -> tuple[list[Val], Val]:
+        """Those of a tile's scores, and the factor by which all before them shrink."""
+        best = maximum(self.best, across_lanes(reduce(maximum, scores), maximum, 4))
+        weights, shrink = [exp(score - best) for score in scores], exp(self.best - best)
+        self.best.set(best)
+        self.total.set(fma(self.total, shrink, reduce(add, weights)))
+        return weights, shrink
+
+
 def attend_tiles(
     queries: Ptr,
     key_tiles: Ptr,
@@ -135,86 +155,81 @@ def attend_tiles(
     band, head = divmod(rest, heads)
     top, left, (g, t) = band * BAND, part * columns, divmod(lane(), 4)
     first_tile = head // (heads // groups) * ((seen.slots + (KEY_TILE - 1)) // KEY_TILE)
-    keys, value_scales, lines, spare = shared(staged(rounded))
-    codes, key_scales, lines = keys.view(I32), keys + rounded.key_room // 2, lines.view(I32)
+    asking, keys, value_scales, lines, spare = shared(staged(rounded))
+    words = rounded.key_room // 2
 
     def query(row: Val, column: Val) -> Val:
-        return queries.row((top + row) * heads + head, key_width).get(
-            column, (top + row < seen.rows) & (column < key_width)
-        )
+        inside = (top + row < seen.rows) & (column < key_width)
+        return queries.row((top + row) * heads + head, key_width).get(column, inside)
 
     def values_of(tile: Val) -> Ptr:
         return value_tiles.row(first_tile + tile, rounded.value_tile)
 
-    write_keys(query, keys, rounded)
-    barrier()
-    own = [warp() * 16 + g, warp() * 16 + g + 8]
-    asked = _fragments(codes + (own[0] * pitch + t), rounded.key_room // 2, rounded.planes, (0, 8 * pitch))
-    factors = [key_scales[row * pitch] * scale for row in own]
-    edges = [seen.of(minimum(top + row, seen.rows - 1)) for row in own]
-    best, total = ([Var(initial) for _ in own] for initial in (LOWEST, 0.0))
+    write_keys(query, asking, rounded)
+    rows = [_Row(warp() * 16 + g + down, top, seen) for down in (0, 8)]
     mixed, stained = [[Var(0.0) for _ in range(4)] for _ in range(columns // 8)], Var(0)
-
     lowest, highest = seen_between(seen, top, top + BAND)
     for tile in loop(lowest // KEY_TILE, where(lowest < highest, (highest + (KEY_TILE - 1)) // KEY_TILE, 0)):
-        barrier()
         for at in loop(thread() * 4, rounded.key_tile, THREADS * 4):
-            (codes + at).store((key_tiles.row(first_tile + tile, rounded.key_tile) + at).load(4))
-        _stage_values(values_of(tile), left, value_scales, lines, stained, rounded)
+            (keys.view(I32) + at).store((key_tiles.row(first_tile + tile, rounded.key_tile) + at).load(4))
+        with when(thread() < KEY_TILE):
+            value_scales[thread()] = values_of(tile).view(F32)[thread()]
         barrier()
 
-        slots = [2 * t + (8 * j + i) for j in range(KEY_TILE // 8) for i in range(2)]
-        dots = [
-            _product(
-                asked, _fragments(codes + 8 * j * pitch + (g * pitch + t), rounded.key_room // 2, rounded.planes, [0])
-            )
-            for j in range(KEY_TILE // 8)
-        ]
+        # These branches skip little. They keep the assembler from overlapping so many products that it spills.
+        asked = _fragments(asking + (rows[0].number * pitch + t), words, rounded.planes, (0, 8 * pitch))
+        dots = [[Var(0.0) for _ in range(4)] for _ in range(KEY_TILE // 8)]
+        for sixteen in range(0, len(dots), 2):
+            with when(tile * KEY_TILE + 8 * sixteen < highest):
+                for j in sixteen, sixteen + 1:
+                    eight = _fragments(keys + 8 * j * pitch + (g * pitch + t), words, rounded.planes)
+                    for dot, found in zip(dots[j], _product(asked, eight), strict=True):
+                        dot.set(found)
         weights, shrinks = [], []
-        for r, (first, last) in enumerate(edges):
-            scores = [dot[2 * r + i] for dot in dots for i in range(2)]
-            if rounded.words:
-                scores = [score * key_scales[slot * pitch] for score, slot in zip(scores, slots, strict=True)]
-            sees = [(first - tile * KEY_TILE <= slot) & (slot < last - tile * KEY_TILE) for slot in slots]
-            scores = [
-                where(ok, soft_capped(x * factors[r], cap), -math.inf) for x, ok in zip(scores, sees, strict=True)
-            ]
-            peak = maximum(best[r], across_lanes(reduce(maximum, scores), maximum, 4))
-            row = [exp(score - peak) for score in scores]
-            shrinks.append(exp(best[r] - peak))
-            best[r].set(peak)
-            total[r].set(fma(total[r], shrinks[r], reduce(add, row)))
-            if rounded.words:
-                row = [where(ok, x * value_scales[slot], 0) for x, ok, slot in zip(row, sees, slots, strict=True)]
-            weights.append(row)
-
-        steps: Sequence[Operand]
-        given, steps = _as_words(weights) if rounded.words else (_as_halves(weights), (1.0, 1.0))
-        for j, sums in enumerate(mixed):
-            more = _product(
-                given, _fragments(lines + 8 * j * LINE_PITCH + (g * LINE_PITCH + t), LINE, rounded.planes, [0])
+        for r, row in enumerate(rows):
+            scores, factor = (
+                [dot[2 * r + i] for dot in dots for i in range(2)],
+                asking[row.number * pitch + words] * scale,
             )
-            for i, each in enumerate(sums):
-                each.set(fma(more[i], steps[i // 2], each * shrinks[i // 2]))
+            if rounded.words:
+                scores = [
+                    x * (keys + words + 2 * t * pitch)[slot * pitch] for x, slot in zip(scores, SLOTS, strict=True)
+                ]
+            sees = row.sees(tile * KEY_TILE + 2 * t)
+            own, shrink = row.weights(
+                [where(ok, soft_capped(x * factor, cap), -math.inf) for x, ok in zip(scores, sees, strict=True)]
+            )
+            if rounded.words:
+                own = [
+                    where(ok, x * (value_scales + 2 * t)[slot], 0) for x, ok, slot in zip(own, sees, SLOTS, strict=True)
+                ]
+            weights.append(own)
+            shrinks.append(shrink)
 
-    suspect = across_block([stained.to(BOOL).to(I32)], maximum, spare)[0] > 0
-    for r, (first, last) in enumerate(edges):
-        weight = across_lanes(total[r], add, 4)
-        with when(top + own[r] < seen.rows):
-            result = out.row((top + own[r]) * heads + head, value_width)
+        given, steps = _as_words(weights) if rounded.words else (_as_halves(weights), [value(1.0)] * 2)
+        _stage_values(values_of(tile), left, lines.view(I32), stained, rounded)
+        barrier()
+        for j, sums in enumerate(mixed):
+            with when(left + 8 * j < value_width):
+                eight = _fragments(lines + 8 * j * LINE_PITCH + (g * LINE_PITCH + t), LINE, rounded.planes)
+                for i, (each, more) in enumerate(zip(sums, _product(given, eight), strict=True)):
+                    each.set(fma(more, steps[i // 2], each * shrinks[i // 2]))
+
+    suspect = None if rounded.words else across_block([stained.to(BOOL).to(I32)], maximum, spare)[0] > 0
+    for r, row in enumerate(rows):
+        inverse = 1 / across_lanes(row.total, add, 4)
+        with when(top + row.number < seen.rows):
+            result = out.row((top + row.number) * heads + head, value_width)
             for j, i in product(range(columns // 8), range(2)):
-                column = left + 2 * t + (8 * j + i)
-                with when(column < value_width):
-                    result[column] = where(first < last, mixed[j][2 * r + i] / weight, 0)
-            if not rounded.words:
+                with when(8 * j + i < value_width - (left + 2 * t)):
+                    (result + (left + 2 * t))[8 * j + i] = where(row.first < row.last, mixed[j][2 * r + i] * inverse, 0)
+            if suspect is not None:
                 with when(suspect):
-                    _restore(result, left + 2 * t, minimum(left + columns, value_width), first, last, values_of)
+                    _restore(result, left + 2 * t, minimum(left + columns, value_width), row, values_of)
 
 
-def _stage_values(tile: Ptr, left: Val, scales: Ptr, lines: Ptr, stained: Var, rounded: Rounded) -> None:
+def _stage_values(tile: Ptr, left: Val, lines: Ptr, stained: Var, rounded: Rounded) -> None:
     """A zero weight would not keep an f16 NaN out of the rows that do not see it. So it is left out, and noted."""
-    with when(thread() < KEY_TILE):
-        scales[thread()] = tile.view(F32)[thread()]
     for at in loop(thread() * 4, columns_of(rounded) * LINE, THREADS * 4):
         run = (tile + KEY_TILE + (left * LINE + at)).load(4)
         if not rounded.words:
@@ -223,11 +238,11 @@ def _stage_values(tile: Ptr, left: Val, scales: Ptr, lines: Ptr, stained: Var, r
         (lines + (at // LINE * LINE_PITCH + at % LINE)).store(run)
 
 
-def _restore(result: Ptr, begin: Val, end: Val, first: Val, last: Val, values_of: Callable[[Val], Ptr]) -> None:
+def _restore(result: Ptr, begin: Val, end: Val, row: _Row, values_of: Callable[[Val], Ptr]) -> None:
     """Add what `_stage_values` left out to this lane's columns of a row that sees it."""
     for pair_at in loop(begin, end, 8):
         for column in loop(pair_at, minimum(pair_at + 2, end)):
-            for slot in loop(first, last):
+            for slot in loop(row.first, row.last):
                 x = (values_of(slot // KEY_TILE) + KEY_TILE + column * LINE).view(DType.F16)[slot % KEY_TILE]
                 with when(~(abs(x) < math.inf)):
                     result[column] = math.nan
