@@ -16,7 +16,7 @@ from shims.chips.lane.cuda.simt.memory import held_as
 from shims.chips.lane.cuda.simt.program import Access, Program, Step
 from shims.chips.lane.cuda.simt.spaces import Fault, GlobalMemory, SharedMemory
 
-WAVE = 8192
+WAVE = 16384
 """The most threads that run together."""
 
 Mask: TypeAlias = Array | None

@@ -1,11 +1,14 @@
 """Simulated memory, which checks every access."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 
 from numerics.dtypes import Array, Bytes
 from shims.chips.lane.cuda.simt.program import Access
+
+Address = TypeVar("Address", int, Array)
 
 SPACING = 44
 """Buffers lie 2**44 bytes apart, so an address says which one it was derived from."""
@@ -15,10 +18,9 @@ class Fault(Exception):
     """A kernel did what a GPU leaves undefined."""
 
 
-def _runs(data: Bytes, access: Access, offsets: Array, name: str) -> tuple[Array, Array]:
-    """The memory as a table of runs, and the row of each offset."""
+def _runs(name: str, data: Bytes, access: Access, offsets: Array, every: int) -> tuple[Array, Array]:
+    """The memory as a table of runs, and the row of each offset. `every` has the bits of all the offsets."""
     size = access.nbytes
-    every = int(np.bitwise_or.reduce(offsets))
     if every % size:
         raise Fault(f"an access of {size} bytes to {name} is not aligned")
     if every < 0 or (every + size > len(data) and int(offsets.max()) + size > len(data)):
@@ -41,23 +43,39 @@ class GlobalMemory:
         return len(self._buffers) - 1 << SPACING
 
     def load(self, access: Access, addresses: Array) -> Array:
+        if located := self._located(access, addresses):
+            return located[0].take(located[1], axis=0)
         runs = np.empty((len(addresses), access.length), access.dtype.numpy)
-        for chosen, table, rows in self._located(access, addresses):
-            runs[chosen] = table.take(rows, axis=0)
+        for chosen in _by_buffer(addresses):
+            runs[chosen] = self.load(access, addresses[chosen])
         return runs
 
     def store(self, access: Access, addresses: Array, runs: Array) -> None:
-        for chosen, table, rows in self._located(access, addresses):
-            table[rows] = runs[chosen]
+        if located := self._located(access, addresses):
+            located[0][located[1]] = runs
+        else:
+            for chosen in _by_buffer(addresses):
+                self.store(access, addresses[chosen], runs[chosen])
 
-    def _located(self, access: Access, addresses: Array) -> Iterator[tuple[Array | slice, Array, Array]]:
-        numbers = addresses + (1 << SPACING - 1) >> SPACING
-        alone = not np.count_nonzero(numbers != numbers[0])
-        for number in (numbers[:1] if alone else np.unique(numbers)).tolist():
-            if not 0 <= number < len(self._buffers):
-                raise Fault("an address lies in no buffer")
-            (name, data), chosen = self._buffers[number], slice(None) if alone else numbers == number
-            yield chosen, *_runs(data, access, addresses[chosen] + (access.offset - (number << SPACING)), name)
+    def _located(self, access: Access, addresses: Array) -> tuple[Array, Array] | None:
+        """`None` if they belong to several buffers."""
+        number = _number(int(addresses[0]))
+        offsets = addresses + (access.offset - (number << SPACING))
+        every = int(np.bitwise_or.reduce(offsets))
+        if (every < 0 or _number(every)) and (_number(addresses) != number).any():
+            return None
+        if not 0 <= number < len(self._buffers):
+            raise Fault("an address lies in no buffer")
+        return _runs(*self._buffers[number], access, offsets, every)
+
+
+def _number(address: Address) -> Address:
+    return address + (1 << SPACING - 1) >> SPACING
+
+
+def _by_buffer(addresses: Array) -> Iterator[Array]:
+    numbers = _number(addresses)
+    return (numbers == number for number in np.unique(numbers))
 
 
 class SharedMemory:
@@ -92,6 +110,9 @@ class SharedMemory:
         self._reads, self._writes = [], []
 
     def _located(self, threads: Array, access: Access, addresses: Array) -> tuple[Array, Array]:
-        _, rows = _runs(self._data[: self._nbytes], access, addresses + access.offset, "shared memory")
+        offsets = addresses + access.offset
+        _, rows = _runs(
+            "shared memory", self._data[: self._nbytes], access, offsets, int(np.bitwise_or.reduce(offsets))
+        )
         table = self._data.view(access.dtype.numpy).reshape(-1, access.length)
         return table, rows + threads // self._threads * (self._nbytes // access.nbytes)
