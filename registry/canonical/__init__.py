@@ -1,6 +1,6 @@
 """The patterns that bring a graph to one form however it was spelled, in the order in which they are tried."""
 
-from registry.canonical.attention import fold_into_attention, spelled_attention
+from registry.canonical.attention import attend_by_group, fold_into_attention, spelled_attention
 from registry.canonical.elementwise import drop_identity, spelled_gelu, spelled_relu, spelled_silu
 from registry.canonical.moves import merge_moves, sink_reshape, sink_transpose
 from registry.canonical.norms import fold_into_norm, spelled_layer_norm, spelled_rms_norm, spelled_softmax
@@ -22,6 +22,7 @@ PATTERNS: tuple[Pattern, ...] = (
     spelled_rotation,
     spelled_attention,
     fold_into_attention,
+    attend_by_group,
     linear_product,
     pointwise_conv,
     fold_scale,

@@ -119,6 +119,27 @@ def fold_into_attention(op: Op, facts: Facts) -> Value | None:
     return None
 
 
+@pattern(MaskedAttention)
+def attend_by_group(op: Op, facts: Facts) -> Value | None:
+    """keys and values that lie heads first stay there, with each group as a batch of its own"""
+    match op:
+        case MaskedAttention(queries, Transpose(keys, (0, 2, 1, 3)), Transpose(values, (0, 2, 1, 3)), mask):
+            (batch, rows, heads, _), (_, groups, slots, _) = dims(queries), dims(keys)
+            if rows * heads >= slots * groups and not isinstance(queries, Transpose):
+                return None
+            each, count = heads // groups, batch * groups
+            queries = reshape(
+                swapaxes(reshape(queries, [batch, rows, groups, each, -1]), 1, 2), [count, rows, each, -1]
+            )
+            keys, values = (reshape(x, [count, slots, 1, -1]) for x in (keys, values))
+            if mask and dims(mask)[:2] != (1, 1):
+                spread = broadcast_to(mask, [batch, max(groups, dims(mask)[1]), *dims(mask)[2:]])
+                mask = reshape(spread, [count, -1, *dims(mask)[2:]])
+            mixed = replace(op, queries=queries, keys=keys, values=values, mask=mask)
+            return reshape(swapaxes(reshape(mixed, [batch, groups, rows, -1]), 1, 2), dims(op))
+    return None
+
+
 def _unscaled(x: Value, facts: Facts, depth: int = DEEPEST) -> tuple[Value, float] | None:
     if isinstance(x, Reshape | Transpose) and depth and (found := _unscaled(x.x, facts, depth - 1)):
         return x.reading([found[0]]), found[1]

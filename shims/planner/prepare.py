@@ -25,17 +25,10 @@ READ_AS_KEPT: Mapping[type, tuple[int, ...]] = {
 
 
 def prepare(
-    graph: TensorGraph,
-    chip: Chip | Contract | None,
-    record: list[Decision] | Mapping[str, Contract | None] | None = None,
-    homes: Mapping[str, bool] | None = None,
+    graph: TensorGraph, chip: Chip, record: list[Decision], homes: Mapping[str, bool] | None = None
 ) -> TensorGraph:
     """`homes` says of each state that already has a place whether the fallback holds it."""
     graph.check()
-    if not isinstance(chip, Chip):
-        elsewhere = record if isinstance(record, Mapping) else {}
-        return simplify(keep_state(graph, lambda state: elsewhere.get(state.key, chip)))
-    assert isinstance(record, list)
     graph = keep_state(graph, lambda state: chip.sides[(homes or {}).get(state.key, False)].contract)
     graph = canonical(graph, chip, record)
     folded = fold_constants(graph)

@@ -158,3 +158,16 @@ def test_heads_that_are_tiled_are_not_taken_for_repeated():
         return ix.attention(ix.swapaxes(q, 1, 2), *(ix.tile(ix.swapaxes(x, 1, 2), [2, 1, 1]) for x in (k, v)))
 
     assert prepared(tiled, **HEADS).count("broadcast") == 2
+
+
+@pytest.mark.parametrize(("mask", "before"), [((1, 1, 1, 7), ""), ((2, 4, 1, 7), ""), ((2, 1, 1, 7), "broadcast ")])
+def test_a_cache_that_lies_heads_first_is_not_moved(mask, before):
+    def step(q, k, v, mask):
+        return ix.attention(q, k, v, mask)
+
+    cache = {"k": normal(2, 2, 7, 8), "v": normal(2, 2, 7, 6), "mask": normal(*mask)}
+    assert prepared(step, q=normal(2, 4, 1, 8), **cache) == f"{before}masked_attention"
+    chunk = prepared(lambda **given: ix.swapaxes(step(**given), 1, 2), q=normal(2, 4, 3, 8), **cache)
+    assert chunk == f"transpose {before}masked_attention transpose"
+    wide = prepared(lambda q, **rest: step(ix.swapaxes(q, 1, 2), **rest), q=normal(2, 9, 4, 8), **cache)
+    assert wide == "transpose transpose masked_attention transpose"
