@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
+import numpy as np
 from onnx import ValueInfoProto
 
-from numerics.dtypes import DType
+from numerics.dtypes import Array, DType
 from numerics.errors import unknown, whole
 from registry.types import TensorType, show
 from shims.onnx.errors import OnnxError, blaming
 from shims.onnx.tensors import dtype_of
 
-Shapes: TypeAlias = Mapping[str, int | Sequence[int]]
+Shapes: TypeAlias = Mapping[str, int | Sequence[int] | Array]
 """The size of a named dimension, or the whole shape of an input."""
 
 Declared: TypeAlias = list[int | str | None]
@@ -72,7 +73,8 @@ def _sorted_out(
     names = dict.fromkeys(dim for dims in declared.values() for dim in dims or () if isinstance(dim, str))
     sizes: dict[int | str | None, int] = {}
     whole_shapes = {}
-    for name, given in shapes.items():
+    for name, value in shapes.items():
+        given = value.tolist() if isinstance(value, np.ndarray) else value
         if name in names and not isinstance(given, Sequence):
             sizes[name] = whole(f"the size of {name!r}", given, least=0)
         elif name in declared:

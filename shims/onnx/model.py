@@ -24,6 +24,7 @@ from shims.onnx.importer import Importer, Scope
 from shims.onnx.nodes import label, opsets_of, reads
 from shims.onnx.survey import survey
 from shims.onnx.tensors import Storage
+from shims.onnx.widening import widened
 from shims.onnx.wire import Span, skeleton
 from shims.planner.feed import converted
 
@@ -91,6 +92,8 @@ class Model:
     def bind(self, shapes: Shapes, arrays: Mapping[str, Array]) -> Bound:
         graph, folder = self._proto.graph, Folder(arrays)
         with named(""), blaming(self.name):
+            if not isinstance(shapes, Mapping):
+                raise OnnxError(f"shapes are given by name, as in {{'batch': 1}}, not as {shapes!r:.60}")
             taken = [info for name, info in self._declared.items() if name in arrays or name not in self._weights]
             readers = {
                 name: label(node) for node in reversed(graph.node) for name in reads(node) if name in self._declared
@@ -103,4 +106,4 @@ class Model:
         if folder.bound:
             outputs = whole.replaced({x: ix.constant(array, x.type.dtype) for x, array in folder.bound.items()}).outputs
             whole = TensorGraph([x for x in whole.inputs if x not in folder.bound], outputs)
-        return Bound(whole, {x.key: array for x, array in folder.bound.items()})
+        return Bound(widened(whole), {x.key: array for x, array in folder.bound.items()})

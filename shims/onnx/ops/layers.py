@@ -100,7 +100,7 @@ def attention(
     """The plain form stays one op. With a cache, a cap, a window or further outputs it is spelled out."""
     special = softcap or softmax_precision or max(left_window_size, right_window_size) >= 0 or any(node.outputs[1:])
     short_mask = mask is not None and ix.dims(mask)[-1:] != ix.dims(k)[-2:-1]
-    odd_types = q.type.dtype is not DType.F32 or (mask is not None and mask.type.dtype.is_integer)
+    odd_types = v.type.dtype is not q.type.dtype or (mask and mask.type.dtype not in (DType.BOOL, q.type.dtype))
     if special or any(cache) or short_mask or odd_types:
         return node.expanded()
     merged = len(ix.dims(q)) == 3

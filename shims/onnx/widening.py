@@ -1,0 +1,30 @@
+"""Half-precision models compute in f32, as checkpoints do: f16 and bf16 are ways of storing its values."""
+
+from dataclasses import replace
+
+from numerics.dtypes import DType
+from numerics.formats import WeightFormat
+from registry import ops
+from registry.graph import TensorGraph
+from registry.node import Constant, Node, Value, named
+from registry.ops.elementwise import cast
+
+HALVES = DType.F16, DType.BF16
+
+
+def widened(graph: TensorGraph) -> TensorGraph:
+    """Inputs, outputs, casts and custom ops keep their types. What is rounded between them is for the chip to say."""
+    if not any(type.dtype in HALVES for node in graph.nodes for type in node.types):
+        return graph
+    new: dict[Node, Value] = {}
+    for node in graph.nodes:
+        with named(node.name):
+            match node:
+                case Constant(tensor) if tensor.dtype in HALVES:
+                    made: Node = Constant(replace(tensor, format=WeightFormat(tensor.dtype)))
+                case ops.Custom():
+                    made = node.reading(cast(new[x], x.type.dtype) for x in node.operands)
+                case _:
+                    made = node.over(new)
+            new[node] = cast(made, DType.F32) if len(made.types) == 1 and made.type.dtype in HALVES else made
+    return TensorGraph(graph.inputs, {name: cast(new[x], x.type.dtype) for name, x in graph.outputs.items()})
