@@ -1,0 +1,83 @@
+"""A real encoder from its ONNX files, on real text, against onnxruntime."""
+
+import numpy as np
+import onnx
+import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from shims import ClassId, CubeKnobs, CubeShim, Knobs, LaneShim, check, plan
+from shims.onnx import Backend, load
+from shims.planner.split import with_fallback
+from tests.onnx.models import peer
+
+NAME = "Xenova/all-MiniLM-L6-v2"
+
+
+@pytest.fixture(scope="module")
+def sentences():
+    tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
+    tokenizer.enable_padding(length=24)
+    encoded = tokenizer.encode_batch(["Why is the sky blue?", "Air scatters short waves of light more than long ones."])
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    return {name: np.array([getattr(each, field) for each in encoded]) for name, field in fields.items()}
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return hf_hub_download(NAME, "onnx/model.onnx")
+
+
+@pytest.fixture(scope="module")
+def quantized():
+    return hf_hub_download(NAME, "onnx/model_quantized.onnx")
+
+
+def cosines(ours, theirs, mask):
+    a, b = ((states * mask[..., None]).sum(1) for states in (ours, theirs))
+    return (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+
+
+def test_f32_matches(plain, sentences):
+    np.testing.assert_allclose(Backend.run_model(plain, sentences)[0], peer(plain, sentences)[0], rtol=0, atol=1e-4)
+
+
+def test_int8_matches_on_the_integer_kernels(quantized, sentences):
+    prepared = Backend.prepare(quantized)
+    assert cosines(prepared.run(sentences)[0], peer(quantized, sentences)[0], sentences["attention_mask"]).min() > 0.99
+    (made,) = prepared.plans
+    assert not any(launch.emulated for launch in made.launches)
+    assert "decomposed INTEGER_PRODUCT" not in made.summary()
+
+
+def test_every_integer_product_is_exact_on_onnxruntimes_own_operands(quantized, sentences):
+    """The oracle is int64 arithmetic: without VNNI, onnxruntime's own products may saturate."""
+    model = onnx.load(quantized)
+    products = [node for node in model.graph.node if node.op_type == "MatMulInteger"]
+    weights = {each.name: each for each in model.graph.initializer}
+    computed = list(dict.fromkeys(name for node in products for name in node.input if name not in weights))
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, computed))
+    values = dict(zip(computed, peer(model, sentences)[1:], strict=True))
+    graph = onnx.helper.make_graph(
+        products,
+        "products",
+        [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.UINT8, x.shape) for name, x in values.items()],
+        [onnx.helper.make_empty_tensor_value_info(node.output[0]) for node in products],
+        [weights[name] for node in products for name in node.input if name in weights],
+    )
+    results = Backend.run_model(onnx.helper.make_model(graph, opset_imports=model.opset_import), values)
+    values |= {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
+    assert len(products) == 36
+    for node, result in zip(products, results, strict=True):
+        a, b, a_zero, b_zero = (values[name].astype(np.int64) for name in node.input)
+        np.testing.assert_array_equal(result, (a - a_zero) @ (b - b_zero))
+
+
+def test_it_keeps_the_cubes_contract_with_the_lane_as_fallback(plain, sentences):
+    inputs = {name: array[:1, :12] for name, array in sentences.items()}
+    graph, chip = load(plain, inputs=inputs), with_fallback(CubeShim(CubeKnobs()), LaneShim(Knobs()), None)
+    made = plan(graph, chip)
+    products = [launch for launch in made.launches if launch.cls is ClassId.PRODUCT and launch.engine == "cube"]
+    assert len(products) >= 36
+    assert cosines(made.run(inputs)["last_hidden_state"], peer(plain, inputs)[0], inputs["attention_mask"]) > 0.999
+    assert check(graph, chip, inputs=inputs).ok

@@ -1,0 +1,29 @@
+"""Seeded samples of ONNX's node cases. `make onnx-nodes` runs them all on the lane, where most cost a compile."""
+
+import random
+
+import pytest
+
+from benchmarks.onnx_nodes import FAULTS, LEAST_PASSING, cases, outcome
+from registry import ops
+from shims.onnx.ops import CONVERTERS
+
+
+@pytest.fixture(scope="module")
+def every():
+    return cases()
+
+
+@pytest.mark.parametrize(("chip", "count"), [("lane", 30), ("reference", 500)])
+def test_each_case_passes_or_is_refused(every, chip, count):
+    # The reference rounds nothing, and so does not meet the tie in f32 that one quantizer's case was built on.
+    fair = [case for case in every if chip == "lane" or "dynamicquantize" not in case.name]
+    outcomes = {case.name: outcome(case, chip) for case in random.Random(chip).sample(fair, count)}
+    assert {name: why for name, (verdict, why) in outcomes.items() if verdict in FAULTS} == {}
+    assert [verdict for verdict, _ in outcomes.values()].count("passed") > count * LEAST_PASSING / len(every)
+
+
+@pytest.mark.parametrize(("converter", "verdict"), [(ops.Sub, "wrong"), (lambda a, b: a.missing, "crashed")])
+def test_a_faulty_converter_is_noticed(every, monkeypatch, converter, verdict):
+    monkeypatch.setitem(CONVERTERS, "Add", converter)
+    assert outcome(next(case for case in every if case.name == "test_add"), "reference")[0] == verdict
