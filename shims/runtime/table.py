@@ -24,7 +24,6 @@ from shims.vector.backend import OUT_OF_RANGE, RAISED, Kind
 from shims.vector.frontend import Builtin, Routine
 
 Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-USLEEP = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value or 0
 CLOCK_GETTIME = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
 STATUSES = {OUT_OF_RANGE: "an index is out of range", RAISED: "it raised an exception"}
 Slot: TypeAlias = int | tuple[Buffer, int]
@@ -45,7 +44,7 @@ class LaunchTable:
         self._launches = tuple(launches)  # and so any ctypes callback among them stays alive
         self._threads = min(threads, max(launch.chunks for launch in launches)) or 1
         blocks = [list(_slots(launch)) for launch in launches]
-        walker = Variant(replay.replay, (DType.I64, int, DType.I64, int, int, int), host())
+        walker = Variant(replay.replay, (DType.I64, int), host())
         variants = [variant(launch) if isinstance(launch, KernelLaunch) else None for launch in launches]
         if missing := [form for form in (walker, *variants) if form and form not in entries]:
             entries.update(addresses(missing))
@@ -91,10 +90,8 @@ class LaunchTable:
         return [int(nanoseconds) / 1e9 for nanoseconds in np.diff(ends)]
 
     def _run(self, board: "ctypes.Array[ctypes.c_int64]", rows: int) -> None:
-        integers = 2 * len(self._launches), ctypes.addressof(board), 2 * self._threads, 2 * rows, 2 * USLEEP
-        arguments = (ctypes.c_int64 * 6)(self._table_address, *integers)
-        # A late worker still reads the table and the board, so its job holds on to them.
-        pool.together(lambda thread: (self._walk(arguments, thread, rows), board), self._threads)
+        board[: replay.CLOCK] = self._table_address, len(self._launches), self._threads, rows
+        pool.together(self._walk, pool.Run(board, self))
         if failed := board[replay.FAILED]:
             raise self._failure(failed - 1, board[replay.STATUS])
 

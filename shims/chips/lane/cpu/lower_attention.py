@@ -13,14 +13,15 @@ from shims.chips.lane.shim import LaneShim
 from shims.protocol import Site
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.target import Static
-from shims.vector import LANES, Routine
+from shims.vector import Routine
 
 ROUNDINGS = {
     LaneShim.attention(Q8MatKind.TWO_PASS_INT8): ("two words", prefill.two_word_row, prefill.three_word_weights),
     LaneShim.attention(Q8MatKind.INT8_ACT): ("f16", prefill.half_row, prefill.half_weights),
     LaneShim.attention(Q8MatKind.DEQUANT): ("f32", prefill.exact_row, prefill.exact_weights),
 }
-SPARE_ROWS = 4
+BUNDLE_WIDTH = 320
+SPARE_ROWS = 8
 """A tile reads up to this many rows past the last key, and ignores them."""
 
 
@@ -33,6 +34,16 @@ def rounding(numerics: AttentionNumerics | None) -> tuple[str, Routine, Routine]
 
 def heads_together(sharing: int) -> Static:
     return Static(max(size for size in range(1, decode.MOST_HEADS + 1) if sharing % size == 0))
+
+
+def bundle(heads: int, groups: int, key_width: int) -> int:
+    """The heads of one chunk: neighbouring groups, so that it reads the cache in long runs, or part of a large one."""
+    together, sharing = heads_together(heads // groups).value, heads // groups
+    if sharing * key_width > BUNDLE_WIDTH * decode.MOST_HEADS:
+        return together
+    return sharing * max(
+        n for n in range(1, groups + 1) if groups % n == 0 and (n == 1 or n * key_width <= BUNDLE_WIDTH)
+    )
 
 
 def _splits(op: Attending) -> int:
@@ -73,11 +84,12 @@ def _scores(op: Attending, at: Site) -> Arguments:
 def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
     rows, heads, _ = op.queries.type.capacity
     together, splits = heads_together(heads // op.keys.type.capacity[1]), _splits(op)
+    bundled = bundle(heads, *op.keys.type.capacity[1:])
     both: Arguments = {**_spans(op, at), "heads": heads, "partial": Pointer(at.scratch, DType.F32), "splits": splits}
     operands: Arguments = {**_scores(op, at), "keys": at[op.keys], "values": at[op.values]}
     attend: Arguments = {**both, **_cache(op), **operands, "together": together}
-    attend["value_pitch"] = op.values.type.shape[2]
-    parts = chunks(op.type.size)
+    attend |= {"value_pitch": op.values.type.shape[2], "bundle": bundled}
+    parts = chunks(splits * op.type.size, rows)
     merge: Arguments = {
         **both,
         "chunks": parts,
@@ -86,7 +98,7 @@ def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
         "put": put(op.type.quant),
     }
     return [
-        KernelLaunch(decode.attend_split, attend, rows * heads // together.value * splits),
+        KernelLaunch(decode.attend_split, attend, rows * heads // bundled * splits),
         KernelLaunch(decode.merge_splits, merge, parts),
     ]
 
@@ -94,7 +106,7 @@ def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
 def tiled(op: Attending, at: Site, numerics: AttentionNumerics | None) -> list[KernelLaunch]:
     name, round_row, round_weights = rounding(numerics)
     rows, heads, _ = op.queries.type.capacity
-    bands, parts = -(-rows // LANES), chunks(op.keys.type.size, 16)
+    bands, parts = -(-rows // prefill.BAND), chunks(op.keys.type.size, 16)
     codes: Arguments = {
         "key_codes": Pointer(at.scratch, DType.F32),
         "value_codes": Pointer(at.scratch, DType.F32, _rounded(op)[0]),

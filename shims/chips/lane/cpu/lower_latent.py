@@ -74,7 +74,7 @@ def absorbed(op: ops.LatentAttention, at: Site, batch: bool) -> list[KernelLaunc
     both: Arguments = {**_spans(op, at), "partial": partial, "splits": splits}
     attend: Arguments = {**both, "queries": queries, "keys": at[op.latents], "values": at[op.latents], "groups": 1}
     attend |= {"key_width": rank + rotated, "value_width": rank, "value_pitch": rank + rotated}
-    attend |= {"scale": float(op.scale), "cap": 0.0, "together": together}
+    attend |= {"scale": float(op.scale), "cap": 0.0, "together": together, "bundle": together.value}
     absorb: Arguments = {**key_weights, "rotated": rotated, "queries": at[op.queries], "out": queries}
     merge: Arguments = {**both, "chunks": parts, "width": rank, "out": mixed, "put": put(None)}
     return [
@@ -91,7 +91,7 @@ def expanded(op: ops.ExpandedAttention, at: Site, lane: LaneShim) -> list[Kernel
     (rows, heads, _), (plain, rotated, rank, value) = op.type.capacity, op.widths
     _, round_row, round_weights = rounding(lane.attention(lane.knobs.activations))
     key_codes, value_codes = _areas(op, at, batch=False)
-    bands, parts = -(-rows // LANES), chunks(op.latents.type.size * heads)
+    bands, parts = -(-rows // prefill.BAND), chunks(op.latents.type.size * heads)
     both: Arguments = {**_spans(op, at), "round_row": round_row}
     cache: Arguments = {**both, "chunks": parts, "latents": at[op.latents], "stride": rank + rotated}
     keys, values = (cache | _weights(at.operands[number]) for number in WEIGHTS)

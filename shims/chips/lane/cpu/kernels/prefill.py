@@ -19,12 +19,12 @@ from shims.vector import (
     F32,
     I32,
     LANES,
+    ONE,
     Ptr,
     Routine,
     Vec,
     convert,
     exp,
-    filled,
     fma,
     largest,
     load,
@@ -32,21 +32,26 @@ from shims.vector import (
     load_some,
     maximum,
     nearest,
+    prefetch,
     routine,
+    sized,
     spread,
     stack,
     store,
     store_rows,
     store_some,
+    transposed,
     where,
     zeros,
 )
 
 FOUR = Static(4)
 ROW = WIDEST_TILED_HEAD + 1
-TRANSPOSED = WIDEST_TILED_HEAD * LANES
-SCORES = KEY_TILE * LANES
+BAND = 2 * LANES
+"""The rows of a chunk."""
+SQUARE, TRANSPOSED, SCORES, EDGES = LANES * ROW, WIDEST_TILED_HEAD * BAND, KEY_TILE * BAND, 2 * BAND
 THREE_WORDS = 127 * 128 * 128
+TINY = 2.0**-64
 
 
 @routine
@@ -85,7 +90,9 @@ def half_weights(weights: Vec, most: Vec) -> Vec:
 
 @routine
 def three_word_weights(weights: Vec, most: Vec) -> Vec:
-    return nearest(weights / where(most > 0, most, 1) * THREE_WORDS) * (most / THREE_WORDS)
+    """Tiny weights are raised first, since their reciprocal would overflow."""
+    raised = where(most < TINY, most - most + 1 / TINY, 1)
+    return nearest(weights * raised * (THREE_WORDS / where(most > 0, most * raised, 1))) * (most / THREE_WORDS)
 
 
 @routine
@@ -125,18 +132,79 @@ def round_cache(
 
 
 @routine
-def score(queries: Ptr, steps: Vec, keys: Ptr, width: int, count: int, scores: Ptr) -> None:
-    """scores[key, lane], four keys at a time. Up to three past `count` are junk."""
-    for j in range(0, count, 4):
-        key, dots = keys + j * (width + 1), zeros(F32, FOUR)
-        for at in range(width):
-            dots = fma(spread(key + at, width + 1, FOUR), load(queries + at * LANES), dots)
-        store_rows(scores + j * LANES, LANES, dots * spread(key + width, width + 1, FOUR) * steps, LANES)
+def tile_shape() -> tuple[int, int]:
+    """Keys, or columns of the values, by lanes of queries. Their sums take half of the registers."""
+    return sized(4, 8), sized(LANES, BAND)
 
 
 @routine
-def sees(first: Vec, last: Vec, slot: int) -> Vec:
-    return (first <= slot) & (last > slot)
+def turn_queries(
+    queries: Ptr, stride: int, count: int, width: int, round_row: Routine, turned: Ptr, steps: Ptr
+) -> None:
+    """turned[width, lane] and steps[lane], from `count` rows. The last is repeated to fill the lanes."""
+    square, lanes = stack(F32, SQUARE), tile_shape()[1]
+    for top in range(0, lanes, LANES):
+        for lane in range(LANES):
+            round_row(queries + min(top + lane, count - 1) * stride, square + lane * ROW, width)
+            steps[top + lane] = square[lane * ROW + width]
+        for at in range(0, width, LANES):
+            store_rows(turned + at * lanes + top, lanes, transposed(load_rows(square + at, ROW, LANES, LANES)), LANES)
+
+
+@routine
+def score(queries: Ptr, steps: Vec, keys: Ptr, width: int, count: int, scores: Ptr, ahead: Ptr) -> None:
+    """scores[key, lane]. Up to a tile's height past `count` are junk. Meanwhile the rows `ahead` are fetched."""
+    high, lanes = tile_shape()
+    for j in range(0, count, high):
+        key, dots = keys + j * (width + 1), zeros(F32, high, lanes)
+        for at in range(width):
+            prefetch(ahead + j * (width + 1) + at * high)
+            dots = fma(spread(key + at, width + 1, high, lanes), load(queries + at * lanes, lanes), dots)
+        store_rows(scores + j * lanes, lanes, dots * spread(key + width, width + 1, high, lanes) * steps, lanes)
+
+
+@routine
+def sees(edges: Ptr, slot: int) -> Vec:
+    """`edges` has each lane's first slot, and `BAND` later its stop."""
+    lanes = tile_shape()[1]
+    return (load(edges, lanes) <= slot) & (load(edges + BAND, lanes) > slot)
+
+
+@routine
+def mix(
+    weights: Ptr,
+    values: Ptr,
+    width: int,
+    begin: int,
+    common: int,
+    count: int,
+    edges: Ptr,
+    shrink: Vec,
+    mixed: Ptr,
+    ahead: Ptr,
+) -> None:
+    """mixed[width, lane] = mixed * shrink + values by weights. Every lane sees the first `common` of the values."""
+    high, lanes = tile_shape()
+    for at in range(0, width, high):
+        sums = load_rows(mixed + at * lanes, lanes, lanes, high, lanes) * shrink
+        for j in range(common):
+            prefetch(ahead + at * KEY_TILE + j * high)
+            sums = fma(spread(values + j * (width + 1) + at, 1, high, lanes), load(weights + j * lanes, lanes), sums)
+        for j in range(common, count):  # a zero weight would not keep a NaN out of the lanes that do not see it
+            more = fma(spread(values + j * (width + 1) + at, 1, high, lanes), load(weights + j * lanes, lanes), sums)
+            sums = where(sees(edges, begin + j), more, sums)
+        store_rows(mixed + at * lanes, lanes, sums, lanes)
+
+
+@routine
+def put_rows(mixed: Ptr, width: int, count: int, out: Ptr, stride: int) -> None:
+    """out[count, width] from mixed[width, lane]."""
+    square, lanes = stack(F32, SQUARE), tile_shape()[1]
+    for top in range(0, count, LANES):
+        for at in range(0, width, LANES):
+            store_rows(square + at, ROW, transposed(load_rows(mixed + at * lanes + top, lanes, LANES, LANES)), LANES)
+        for lane in range(min(LANES, count - top)):
+            copy(square + lane * ROW, out + (top + lane) * stride, width)
 
 
 @routine
@@ -160,65 +228,55 @@ def attend_tiles(
     round_row: Routine,
     round_weights: Routine,
 ) -> None:
-    """A chunk is one head of `LANES` rows. Key tiles start at multiples of `KEY_TILE`."""
-    head, top = chunk // bands, (bands - 1 - chunk % bands) * LANES
-    count, base, pitch = min(LANES, rows - top), head * groups // heads * slots, value_width + 1
-    if count <= 0:
-        return
-    row, turned, mixed = stack(F32, ROW), stack(F32, TRANSPOSED), stack(F32, TRANSPOSED)
-    scores, edges = stack(F32, SCORES), stack(I32, 32)
+    """A chunk is one head of `BAND` rows. Key tiles start at multiples of `KEY_TILE`."""
+    head, band, (high, lanes) = chunk // bands, (bands - 1 - chunk % bands) * BAND, tile_shape()
+    base, key_pitch, pitch = head * groups // heads * slots, key_width + 1, value_width + 1
+    turned, mixed, scores, edges = stack(F32, TRANSPOSED), stack(F32, TRANSPOSED), stack(F32, SCORES), stack(I32, EDGES)
+    for top in range(band, min(band + BAND, rows), lanes):
+        count, index = min(lanes, rows - top), top * heads + head
 
-    # Some lane sees each slot in [lowest, highest); every lane sees those in [common_first, common_last).
-    lowest, highest, common_first, common_last = slots, 0, 0, slots
-    for lane in range(LANES):
-        at = top + min(lane, count - 1)
-        begin, end = span(start, stop, at, slots)
-        edges[lane], edges[LANES + lane] = begin, end
-        common_first, common_last = max(common_first, begin), min(common_last, end)
-        if begin < end:
-            lowest, highest = min(lowest, begin), max(highest, end)
-        round_row(queries + (at * heads + head) * key_width, row, key_width)
-        scores[lane] = row[key_width]
-        for at in range(key_width):
-            turned[at * LANES + lane] = row[at]
-    first, last, steps = load(edges), load(edges + LANES), load(scores) * scale
+        # Some lane sees each slot in [lowest, highest); every lane sees those in [common_first, common_last).
+        lowest, highest, common_first, common_last = slots, 0, 0, slots
+        for lane in range(lanes):
+            begin, end = span(start, stop, top + min(lane, count - 1), slots)
+            edges[lane], edges[BAND + lane] = begin, end
+            common_first, common_last = max(common_first, begin), min(common_last, end)
+            if begin < end:
+                lowest, highest = min(lowest, begin), max(highest, end)
+        turn_queries(queries + index * key_width, heads * key_width, count, key_width, round_row, turned, scores)
+        steps, none = load(scores, lanes) * scale, zeros(F32, ONE, lanes)
 
-    best, weight = filled(LOWEST), zeros(F32)
-    for at in range(value_width + 3 & ~3):
-        store(mixed + at * LANES, zeros(F32))
-    for tile in range(lowest - lowest % KEY_TILE, highest, KEY_TILE):
-        begin = max(tile, lowest)
-        keys, values = min(tile + KEY_TILE, highest) - begin, value_codes + (base + begin) * pitch
-        score(turned, steps, key_codes + (base + begin) * (key_width + 1), key_width, keys, scores)
-        soft_cap(scores, keys * LANES, cap)
-        before, most = best, zeros(F32)
-        for j in range(keys):
-            seen = where(sees(first, last, begin + j), load(scores + j * LANES), -math.inf)
-            store(scores + j * LANES, seen)
-            best = where(seen > best, seen, best)
-        shrink = exp(before - best)
-        weight *= shrink
-        for j in range(keys):
-            weights = exp(load(scores + j * LANES) - best)
-            weight += weights
-            weights = where(sees(first, last, begin + j), weights * values[j * pitch + value_width], 0)
-            store(scores + j * LANES, weights)
-            most = where(weights > most, weights, most)
-        for j in range(keys):
-            store(scores + j * LANES, round_weights(load(scores + j * LANES), most))
-        for at in range(0, value_width, 4):
-            sums = load_rows(mixed + at * LANES, LANES, LANES, FOUR) * shrink
-            if common_first <= begin and begin + keys <= common_last:
-                for j in range(keys):
-                    sums = fma(spread(values + j * pitch + at, 1, FOUR), load(scores + j * LANES), sums)
-            else:  # a zero weight would not keep a NaN out of the lanes that do not see it
-                for j in range(keys):
-                    more = fma(spread(values + j * pitch + at, 1, FOUR), load(scores + j * LANES), sums)
-                    sums = where(sees(first, last, begin + j), more, sums)
-            store_rows(mixed + at * LANES, LANES, sums, LANES)
+        best, weight = none + LOWEST, none
+        for at in range(value_width + high - 1 & -high):
+            store(mixed + at * lanes, none)
+        for tile in range(lowest - lowest % KEY_TILE, highest, KEY_TILE):
+            begin = max(tile, lowest)
+            keys, values = min(tile + KEY_TILE, highest) - begin, value_codes + (base + begin) * pitch
+            common, key = (
+                min(max(common_last - begin, 0), keys) * (common_first <= begin),
+                key_codes + (base + begin) * key_pitch,
+            )
+            score(turned, steps, key, key_width, keys, scores, values)
+            soft_cap(scores, keys * lanes, cap)
+            for j in range(common, keys):
+                store(scores + j * lanes, where(sees(edges, begin + j), load(scores + j * lanes, lanes), -math.inf))
+            before, most = best, none
+            for j in range(keys):
+                seen = load(scores + j * lanes, lanes)
+                best = where(seen > best, seen, best)
+            shrink = exp(before - best)
+            weight *= shrink
+            for j in range(keys):
+                weights = exp(load(scores + j * lanes, lanes) - best)
+                weight += weights
+                weights *= values[j * pitch + value_width]
+                store(scores + j * lanes, weights)
+                most = where(weights > most, weights, most)
+            for j in range(keys):
+                store(scores + j * lanes, round_weights(load(scores + j * lanes, lanes), most))
+            mix(scores, values, value_width, begin, common, keys, edges, shrink, mixed, key + keys * key_pitch)
 
-    for at in range(value_width):
-        store(mixed + at * LANES, where(first < last, load(mixed + at * LANES) / weight, 0))
-    for lane in range(count):
+        sees_any = load(edges, lanes) < load(edges + BAND, lanes)
         for at in range(value_width):
-            out[((top + lane) * heads + head) * value_width + at] = mixed[at * LANES + lane]
+            store(mixed + at * lanes, where(sees_any, load(mixed + at * lanes, lanes) / weight, 0))
+        put_rows(mixed, value_width, count, out + index * value_width, heads * value_width)

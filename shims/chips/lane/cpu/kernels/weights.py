@@ -30,7 +30,7 @@ Form: TypeAlias = tuple[tuple[int, int, int], tuple[int, int, int, int], int]
 NONLINEAR_TABLE, E2M1_TABLE = Known(TABLES[NONLINEAR]), Known(TABLES[E2M1])
 EACH_BYTE = 0x01010101
 LINE = 64
-AHEAD = 2048
+AHEAD = 8192
 """How far ahead of its reads a product asks for memory, in bytes."""
 
 
