@@ -5,7 +5,7 @@ from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from registry import ops
 from registry.ops.composite import Attending
-from shims.chips.lane.cpu.kernels import decode, prefill
+from shims.chips.lane.cpu.kernels import decode, prefill, rounding
 from shims.chips.lane.cpu.loops import chunks
 from shims.chips.lane.cpu.lower_rows import put
 from shims.chips.lane.knobs import Q8MatKind
@@ -16,16 +16,16 @@ from shims.target import Static
 from shims.vector import Routine
 
 ROUNDINGS = {
-    LaneShim.attention(Q8MatKind.TWO_PASS_INT8): ("two words", prefill.two_word_row, prefill.three_word_weights),
-    LaneShim.attention(Q8MatKind.INT8_ACT): ("f16", prefill.half_row, prefill.half_weights),
-    LaneShim.attention(Q8MatKind.DEQUANT): ("f32", prefill.exact_row, prefill.exact_weights),
+    LaneShim.attention(Q8MatKind.TWO_PASS_INT8): ("two words", rounding.two_word_row, rounding.three_word_weights),
+    LaneShim.attention(Q8MatKind.INT8_ACT): ("f16", rounding.half_row, rounding.half_weights),
+    LaneShim.attention(Q8MatKind.DEQUANT): ("f32", rounding.exact_row, rounding.exact_weights),
 }
 BUNDLE_WIDTH = 320
 SPARE_ROWS = 8
 """A tile reads up to this many rows past the last key, and ignores them."""
 
 
-def rounding(numerics: AttentionNumerics | None) -> tuple[str, Routine, Routine]:
+def rounders(numerics: AttentionNumerics | None) -> tuple[str, Routine, Routine]:
     """Its name, and the routines that round a row and the weights."""
     if numerics not in ROUNDINGS:
         raise ShimsError(f"no kernel reads attention's operands as {numerics}")
@@ -104,7 +104,7 @@ def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
 
 
 def tiled(op: Attending, at: Site, numerics: AttentionNumerics | None) -> list[KernelLaunch]:
-    name, round_row, round_weights = rounding(numerics)
+    name, round_row, round_weights = rounders(numerics)
     rows, heads, _ = op.queries.type.capacity
     bands, parts = -(-rows // prefill.BAND), chunks(op.keys.type.size, 16)
     codes: Arguments = {
@@ -116,6 +116,6 @@ def tiled(op: Attending, at: Site, numerics: AttentionNumerics | None) -> list[K
     attend: Arguments = {**both, **_scores(op, at), "bands": bands, "heads": heads}
     attend |= {"out": at.results[0], "round_weights": round_weights}
     return [
-        KernelLaunch(prefill.round_cache, cache, parts, label=f"round_cache[{name}]"),
+        KernelLaunch(rounding.round_cache, cache, parts, label=f"round_cache[{name}]"),
         KernelLaunch(prefill.attend_tiles, attend, heads * bands, label=f"attend_tiles[{name}]"),
     ]

@@ -9,7 +9,7 @@ from registry.ops.latent import LatentAttending
 from shims.chips.lane.cpu.kernels import decode, latent, prefill
 from shims.chips.lane.cpu.layouts import ByHead
 from shims.chips.lane.cpu.loops import chunks
-from shims.chips.lane.cpu.lower_attention import SPARE_ROWS, heads_together, rounding
+from shims.chips.lane.cpu.lower_attention import SPARE_ROWS, heads_together, rounders
 from shims.chips.lane.cpu.lower_products import reading
 from shims.chips.lane.cpu.lower_rows import put
 from shims.chips.lane.forms import GEMV_ROWS, latent_of
@@ -89,7 +89,7 @@ def expanded(op: ops.ExpandedAttention, at: Site, lane: LaneShim) -> list[Kernel
     if (launches := lane.latent_launches(latent_of(op))) is None:
         raise ShimsError("latent_launches() answered None")
     (rows, heads, _), (plain, rotated, rank, value) = op.type.capacity, op.widths
-    _, round_row, round_weights = rounding(lane.attention(lane.knobs.activations))
+    _, round_row, round_weights = rounders(lane.attention(lane.knobs.activations))
     key_codes, value_codes = _areas(op, at, batch=False)
     bands, parts = -(-rows // prefill.BAND), chunks(op.latents.type.size * heads)
     both: Arguments = {**_spans(op, at), "round_row": round_row}

@@ -42,8 +42,8 @@ from shims.vector import (
     zeros,
 )
 
-Rows: TypeAlias = tuple[Ptr, int]
-"""The first, and how far apart they lie."""
+Tile: TypeAlias = tuple[Ptr, int, int]
+"""Keys or values: the first, how far apart they lie, and how many. Whoever reads them prefetches the next as many."""
 
 MOST_HEADS = 4
 SCORES = MOST_HEADS * KEY_TILE
@@ -94,63 +94,54 @@ def weigh(scores: Ptr, count: int, running: Ptr) -> Number:
 
 
 @routine
-def add_products(
-    queries: Ptr, width: int, keys: Rows, ahead: Rows, count: int, at: int, left: int, sums: Ptr, together: int
-) -> None:
-    """sums[head, key, lane] += queries * keys, over `WIDE` columns from `at`, of which `left` exist."""
-    (key, stride), (later, step) = keys, ahead
-    q0, q1 = load_rows(queries + at, width, left, together), load_rows(queries + at + 16, width, left - 16, together)
-    q2, q3 = (
-        load_rows(queries + at + 32, width, left - 32, together),
-        load_rows(queries + at + 48, width, left - 48, together),
-    )
-    for j in range(count):
-        prefetch_row(later + j * step + at, WIDE)
-        k, dots = (
-            key + j * stride + at,
-            load_rows(sums + j * LANES, SQUARE, LANES, together) if at else zeros(F32, together),
-        )
+def add_products(queries: Ptr, width: int, keys: Tile, top: int, at: int, left: int, sums: Ptr, heads: int) -> None:
+    """sums[head, key, lane] += queries * keys, for `LANES` keys from `top` and `WIDE` columns from `at`, or `left`."""
+    (first, stride, count), q = keys, queries + at
+    q0, q1 = load_rows(q, width, left, heads), load_rows(q + 16, width, left - 16, heads)
+    q2, q3 = load_rows(q + 32, width, left - 32, heads), load_rows(q + 48, width, left - 48, heads)
+    for j in range(min(LANES, count - top)):
+        k = first + (top + j) * stride + at
+        prefetch_row(k + count * stride, WIDE)
+        dots = load_rows(sums + j * LANES, SQUARE, LANES, heads) if at else zeros(F32, heads)
         dots = fma(q1, load_some(k + 16, left - 16), fma(q0, load_some(k, left), dots))
         dots = fma(q3, load_some(k + 48, left - 48), fma(q2, load_some(k + 32, left - 32), dots))
         store_rows(sums + j * LANES, SQUARE, dots, LANES)
 
 
 @routine
-def score(
-    queries: Ptr, width: int, keys: Rows, ahead: Rows, count: int, scale: float, scores: Ptr, together: int
-) -> None:
-    """scores[head, key], with junk up to the end of the last vector. Meanwhile the rows `ahead` are fetched."""
+def score(queries: Ptr, width: int, keys: Tile, scale: float, scores: Ptr, heads: int) -> None:
+    """scores[head, key], with junk up to the end of the last vector."""
     sums, whole = stack(F32, SQUARES), width - width % WIDE
-    for top in range(0, count, LANES):
-        some, later, taken = skipping(keys, top), skipping(ahead, top), min(LANES, count - top)
+    for top in range(0, keys[2], LANES):
         for at in range(0, whole, WIDE):
-            add_products(queries, width, some, later, taken, at, WIDE, sums, together)
+            add_products(queries, width, keys, top, at, WIDE, sums, heads)
         if whole < width or not width:
-            add_products(queries, width, some, later, taken, whole, width - whole, sums, together)
-        for h in range(together):
-            store(
-                scores + h * KEY_TILE + top, totals_by_lane(load_rows(sums + h * SQUARE, LANES, LANES, LANES)) * scale
-            )
+            add_products(queries, width, keys, top, whole, width - whole, sums, heads)
+        for h in range(heads):
+            dots = totals_by_lane(load_rows(sums + h * SQUARE, LANES, LANES, LANES))
+            store(scores + h * KEY_TILE + top, dots * scale)
 
 
 @routine
-def skipping(rows: Rows, count: int) -> Rows:
-    return rows[0] + count * rows[1], rows[1]
-
-
-@routine
-def mix(
-    weights: Ptr, values: Rows, ahead: Rows, count: int, at: int, left: int, shrink: Ptr, out: Rows, together: int
-) -> None:
-    """out = out * shrink + weights by values, for each head, over a few registers of columns from `at`."""
-    (value, stride), (later, step), lanes = values, ahead, sized(LANES, WIDE)
-    mixed = load_rows(out[0] + at, out[1], left, together, lanes) * spread(shrink, 1, together, lanes)
+def mix_columns(weights: Ptr, values: Tile, at: int, left: int, shrink: Ptr, out: Ptr, pitch: int, heads: int) -> None:
+    (first, stride, count), lanes = values, sized(LANES, WIDE)
+    mixed = load_rows(out + at, pitch, left, heads, lanes) * spread(shrink, 1, heads, lanes)
     for j in range(count):
-        prefetch_row(later + j * step + at, lanes)
-        mixed = fma(
-            spread(weights + j, KEY_TILE, together, lanes), load_some(value + j * stride + at, left, lanes), mixed
-        )
-    store_rows(out[0] + at, out[1], mixed, left)
+        value = first + j * stride + at
+        prefetch_row(value + count * stride, lanes)
+        mixed = fma(spread(weights + j, KEY_TILE, heads, lanes), load_some(value, left, lanes), mixed)
+    store_rows(out + at, pitch, mixed, left)
+
+
+@routine
+def mix(weights: Ptr, values: Tile, width: int, shrink: Ptr, out: Ptr, heads: int) -> None:
+    """Each head's partial result shrinks, and gains its weights by the values."""
+    lanes = sized(LANES, WIDE)
+    whole = width - width % lanes
+    for at in range(0, whole, lanes):
+        mix_columns(weights, values, at, lanes, shrink, out, width + 2, heads)
+    if whole < width:
+        mix_columns(weights, values, whole, width - whole, shrink, out, width + 2, heads)
 
 
 @routine
@@ -187,18 +178,8 @@ def attend_split(
     first, last = first + split * length, min(last, first + (split + 1) * length)
     if first >= last:
         return
-    pitch, key_stride, value_stride, sharing = (
-        value_width + 2,
-        groups * key_width,
-        groups * value_pitch,
-        heads // groups,
-    )
-    results, scores, shrink = (
-        partial + (row * splits + split) * heads * pitch,
-        stack(F32, SCORES),
-        stack(F32, MOST_HEADS),
-    )
-    spanned = (lowest + bundle - 1) // sharing - lowest // sharing + 1
+    pitch, sharing, scores, shrink = value_width + 2, heads // groups, stack(F32, SCORES), stack(F32, MOST_HEADS)
+    results, spanned = partial + (row * splits + split) * heads * pitch, -(-bundle // sharing)
     for slot in range(first, min(first + KEY_TILE, last)):
         prefetch_row(keys + (slot * groups + lowest // sharing) * key_width, spanned * key_width)
         prefetch_row(values + (slot * groups + lowest // sharing) * value_pitch, spanned * value_width)
@@ -210,36 +191,13 @@ def attend_split(
         count = min(KEY_TILE, last - tile)
         for head in range(lowest, lowest + bundle, together):
             kept, out = tile * groups + head // sharing, results + head * pitch
-            key, value = (keys + kept * key_width, key_stride), (values + kept * value_pitch, value_stride)
-            score(
-                queries + (row * heads + head) * key_width,
-                key_width,
-                key,
-                skipping(key, count),
-                count,
-                scale,
-                scores,
-                together,
-            )
+            its_keys = keys + kept * key_width, groups * key_width, count
+            its_values = values + kept * value_pitch, groups * value_pitch, count
+            score(queries + (row * heads + head) * key_width, key_width, its_keys, scale, scores, together)
             for h in range(together):
                 soft_cap(scores + h * KEY_TILE, count, cap)
                 shrink[h] = weigh(scores + h * KEY_TILE, count, out + h * pitch + value_width)
-            lanes = sized(LANES, WIDE)
-            whole = value_width - value_width % lanes
-            for at in range(0, whole, lanes):
-                mix(scores, value, skipping(value, count), count, at, lanes, shrink, (out, pitch), together)
-            if whole < value_width:
-                mix(
-                    scores,
-                    value,
-                    skipping(value, count),
-                    count,
-                    whole,
-                    value_width - whole,
-                    shrink,
-                    (out, pitch),
-                    together,
-                )
+            mix(scores, its_values, value_width, shrink, out, together)
 
 
 @routine

@@ -5,12 +5,13 @@ Weights lie as `layouts.ByHead`: `pitch` is the length of a packed row, and `unp
 """
 
 from shims.chips.lane.cpu.kernels.indexing import copy
-from shims.chips.lane.cpu.kernels.prefill import FOUR, seen_by_any
+from shims.chips.lane.cpu.kernels.rounding import seen_by_any
 from shims.chips.lane.cpu.kernels.strided import share
 from shims.chips.lane.cpu.kernels.sums import float_block
 from shims.chips.lane.cpu.kernels.weights import Form, block_at, block_bytes, decode_block, read_ahead
 from shims.chips.lane.cpu.kernels.words import BLOCK
 from shims.chips.lane.limits import WIDEST_TILED_HEAD
+from shims.target import Static
 from shims.vector import (
     F32,
     LANES,
@@ -27,7 +28,7 @@ from shims.vector import (
     zeros,
 )
 
-BAND = 32
+BAND, FOUR = 32, Static(4)
 HEAD = WIDEST_TILED_HEAD
 BAND_OF_HEADS, BAND_OF_BLOCKS, HEAD_OF_BLOCKS, ONE_BLOCK = BAND * HEAD, BAND * BLOCK, HEAD * BLOCK, BLOCK * LANES
 
@@ -148,7 +149,7 @@ def expand(
     codes: Ptr,
     round_row: Routine,
 ) -> None:
-    """Every head's keys, or values, for the slots that any row sees, as `prefill.round_cache` would leave them.
+    """Every head's keys, or values, for the slots that any row sees, as `rounding.round_cache` would leave them.
 
     A key has the rest of its latent row `appended`.
     """
