@@ -55,7 +55,7 @@ def test_the_earlier_rule_wins(place, result):
         ([(After, add_negative)], [], "rules() answered <class"),
         ([(End(), add_negative.propose)], [], "rules() answered <function"),
         ([add_negative], [], "each rule with its place"),
-        ([(End(), add_negative)], "nothing", "gated_quant, add_negative."),
+        ([(End(), add_negative)], "nothing", "gated_quant, add_negative, drop_identity"),
     ],
 )
 def test_a_bad_table(rules, held, message):

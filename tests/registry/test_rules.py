@@ -110,7 +110,7 @@ CASES = [
         "product_chain",
         "chained_product",
         lambda b: ops.Exp(ops.Conv(b.reshape(b.x, (3, 8, 4)), b.weight(6, 3, 2), ops.Window((3,))) + b.weight(6)),
-        lambda b: b.activate(b.matmul(b.x, b.transpose(b.r, (1, 0))), "relu"),
+        lambda b: b.activate(b.matmul(b.x, b.reshape(b.r, (32, -1))), "relu"),
     ),
     Case("rotate_write", "rotate_write", Kit.attend, lambda b: b.attend(key_sin=-b.sin)),
     Case("decode_attention", "decode_attention", Kit.attend, lambda b: b.softmax(b.x)),

@@ -134,7 +134,8 @@ def test_a_product_of_whole_numbers_is_exact_in_any_tiles(products):
 def test_its_rules_spare_a_transposition(name, hit, miss):
     inputs = {key: np.rint(normal(m, 20) * 4) for key, m in (("x", 5), ("w", 20))}
     fired, held, missed = (
-        plan(graph_of(function, **inputs), cube(), held=held) for function, held in ((hit, ()), (hit, name), (miss, ()))
+        plan(graph_of(function, **inputs), cube(), held=["linear_product", *held])
+        for function, held in ((hit, []), (hit, [name]), (miss, []))
     )
     transposes = ["transpose_fractals" in [each.kernel for each in made.launches] for made in (fired, held, missed)]
     assert transposes == [False, True, True]
