@@ -44,11 +44,8 @@ def finish_routine(body: TensorGraph, steps: Sequence[tuple[int, int]]) -> vecto
         start = f"arrays[{n}][0]" + f" + (row + r) * arrays[{n}][1]" * bool(pitch)
         load = f"load_some({start} + column + at, count - at)" if step else f"spread({start})"
         (each if pitch else once).append(f"x{n + 1} = {load}")
-        if pitch and step:
-            each.append(f"prefetch({start} + rows * arrays[{n}][1] + column + at)")
     statements, result = _statements(body.inputs, *body.outputs.values())
-    out = "out = arrays[-1][0] + (row + r) * arrays[-1][1] + column + at"
-    each += [*statements, out, "prefetch(out + rows * arrays[-1][1])", f"store_some(out, {result}, count - at)"]
+    each += [*statements, f"store_some(arrays[-1][0] + (row + r) * arrays[-1][1] + column + at, {result}, count - at)"]
     lines = ["for at in range(0, count, LANES):", *_indented([*once, "for r in range(rows):", *_indented(each)])]
     return _routine("finish(sums, stride, arrays, row, rows, column, count)", tuple(lines))
 

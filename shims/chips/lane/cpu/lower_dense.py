@@ -26,6 +26,8 @@ from shims.vector import LANES, Routine, fma
 UNIT = 1 << 19
 """Multiply-adds in a unit of work: a few microseconds, so that threads finish close together."""
 MOST_UNITS = 1024
+TALLEST = 8
+"""Rows of a tile. More would run out of registers for their addresses."""
 THIN_UNIT = 1 << 15
 """Weights that a thin product reads in a unit."""
 ONCE, ALONE = Loops((), ((),)).padded(), Loops((), ((),) * 4).padded()
@@ -40,13 +42,10 @@ BYTE_PRODUCTS = {
 
 
 def tile_of(target: Target, spare: int = 2) -> tuple[int, int]:
-    """Rows and lanes: as many sums as leave registers for a row of the panel, and some to spare.
-
-    More than 8 rows would run out of registers for their addresses.
-    """
+    """Rows and lanes: as many sums as leave registers for a row of the panel, and some to spare."""
     lanes = max(LANES, 2 * target.register_lanes)
     across = lanes // target.register_lanes
-    return max(1, min(8, (target.registers - across - spare) // across)), lanes
+    return max(1, min(TALLEST, (target.registers - across - spare) // across)), lanes
 
 
 def tile_argument(rows: int, lanes: int, group: int) -> tuple[Static, ...]:
@@ -108,6 +107,8 @@ class _Matrices:
 
     def tiled(self, label: str, tile: tuple[int, int], epilogue: Epilogue) -> KernelLaunch:
         (high, lanes), k = tile, most(self.run) * prod(size.times for size in self.runs.shape)
+        if high == TALLEST and 0 == self.most_rows % (high - 1) != self.most_rows % high:
+            high -= 1  # the images of many models are multiples of 7 wide
         bands = -(-self.most_rows // dense.BAND)
         band = aligned(-(-self.most_rows // bands), high)
         span = lanes * max(1, UNIT // max(1, band * k * lanes))

@@ -35,8 +35,8 @@ from shims.vector import (
 Arrays: TypeAlias = tuple[tuple[Ptr, int], ...]
 """Each with the distance between its rows."""
 
-BAND = 288
-"""The most rows that go by one panel."""
+BAND = 168
+"""The most rows that go by one panel: a multiple of the rows of every tile."""
 DEPTH = 768
 """The most terms of a panel."""
 SPAN = 1024
