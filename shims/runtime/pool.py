@@ -12,7 +12,7 @@ from shims.runtime import replay
 
 Replay: TypeAlias = Callable[[int, int, int], object]
 """`replay.replay`, compiled: it takes its argument block, a thread's number and a board's address."""
-LIBC = [ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0 for name in ("usleep", "sched_yield")]
+LIBC = {replay.USLEEP: "usleep", replay.YIELD: "sched_yield", replay.CLOCK: "clock_gettime"}
 THIRD_ARGUMENT = 3
 """The slot that stands for an entry point's last argument, which elsewhere is the row count."""
 
@@ -26,7 +26,8 @@ class Run(NamedTuple):
 class _Pool:
     def __init__(self) -> None:
         self._desk = (ctypes.c_int64 * replay.DESK_WORDS)()
-        self._desk[replay.USLEEP], self._desk[replay.YIELD] = LIBC
+        for word, name in LIBC.items():
+            self._desk[word] = ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value or 0
         self._arguments = (ctypes.c_int64 * 2)(ctypes.addressof(self._desk), THIRD_ARGUMENT)
         self._alarms: list[SimpleQueue[Replay]] = []
         self._hiring = threading.Lock()

@@ -10,16 +10,20 @@ from shims.vector.threads import acquire, call_address, fetch_add, pause, releas
 
 ENTRY = 3
 """Words of the table for one launch: its function, its argument block and its number of chunks."""
-TABLE, LAUNCHES, THREADS, ROWS, CLOCK, STAMPS, FAILED, STATUS, ENDED = range(9)
-"""Words of a board: the run, two addresses if it is timed, 1 + the launch that failed and its status, and a flag."""
-COUNTERS = 16
-DOOR, BOARD, CALLERS, USLEEP, YIELD, DESK_WORDS = range(6)
+TABLE, LAUNCHES, THREADS, ROWS, STAMPS, FAILED, STATUS, ENDED = range(8)
+"""Words of a board: the run, an address if it is timed, 1 + the launch that failed and its status, and a flag."""
+COUNTERS, GAP = 16, 20
+"""Where the rows of counters start, and the words between them. A thread reads the clock into the gap after its own."""
+DOOR, BOARD, CALLERS, USLEEP, YIELD, CLOCK, DESK_WORDS = range(7)
 """Words of the desk. The door counts the workers that are at a board, and in `TURN`s its openings and closings."""
 TURN = 1 << 16
 TIMESPEC = 16
 SPINS, YIELDS = 1000, 1000
 """How often a thread that waits pauses, and then offers its core to others, before it sleeps."""
-NAP_MICROSECONDS = 20
+NAP, LONGEST_NAP = 20, 500
+"""Microseconds. Naps grow, so that the system sees an idle core and brings over the thread that is being waited for."""
+STINT_NANOSECONDS = 250_000
+"""A worker offers its core this often, while it holds no chunk. So it is seldom put aside while it holds one."""
 
 
 @routine
@@ -36,7 +40,7 @@ def replay(thread: int, desk: Ptr, address: int) -> None:
         fetch_add(desk + DOOR, TURN)
     elif calls:
         fetch_add(desk + CALLERS, -1)
-    walk(0, board, desk)
+    walk(0, address, desk)
     if helped:
         fetch_add(desk + DOOR, TURN)
         fetch_add(desk + CALLERS, -1)
@@ -51,9 +55,9 @@ def serve(thread: int, desk: Ptr) -> None:
         turn = acquire(desk + DOOR) // TURN
         if turn & 1 and turn != seen:
             seen = fetch_add(desk + DOOR, 1) // TURN
-            board = pointer(acquire(desk + BOARD), I64)
-            if seen & 1 and thread < board[THREADS]:
-                walk(thread, board, desk)
+            address = acquire(desk + BOARD)
+            if seen & 1 and thread < pointer(address, I64)[THREADS]:
+                walk(thread, address, desk)
                 waited = 0
             fetch_add(desk + DOOR, -1)
         waited = wait(waited, desk)
@@ -66,12 +70,19 @@ def wait(waited: int, desk: Ptr) -> int:
     elif waited < SPINS + YIELDS:
         call_address(desk[YIELD])
     else:
-        call_address(desk[USLEEP], NAP_MICROSECONDS)
+        call_address(desk[USLEEP], min(NAP * (1 + waited - SPINS - YIELDS), LONGEST_NAP))
     return waited + 1
 
 
 @routine
-def walk(thread: int, board: Ptr, desk: Ptr) -> None:
+def nanoseconds(desk: Ptr, timespec: int) -> int:
+    call_address(desk[CLOCK], CLOCK_MONOTONIC, timespec)
+    seconds_and_rest = pointer(timespec, I64)
+    return int(seconds_and_rest[0] * 10**9 + seconds_and_rest[1])
+
+
+@routine
+def walk(thread: int, address: int, desk: Ptr) -> None:
     """Each thread claims the chunks of its own share of a launch in order, then helps with the other shares.
 
     The barrier counts finished chunks, not threads, so a thread that is late or descheduled holds up nothing
@@ -79,10 +90,12 @@ def walk(thread: int, board: Ptr, desk: Ptr) -> None:
 
     In a timed run, a thread reads the clock when its part of a launch is done, into its own row of the stamps.
     """
+    board = pointer(address, I64)
     table, launches, threads, rows = pointer(board[TABLE], I64), board[LAUNCHES], board[THREADS], board[ROWS]
-    stride = launches + 8
+    stride = launches + GAP
+    timespec, offered = address + 8 * (COUNTERS + (2 + thread) * stride - GAP // 2), 0
     finished = board + COUNTERS
-    clock, stamps = board[CLOCK], board[STAMPS] + thread * launches * TIMESPEC
+    stamps = board[STAMPS] + thread * launches * TIMESPEC
     for launch in range(launches):
         entry = table + launch * ENTRY
         function, arguments, chunks = entry[0], entry[1], entry[2]
@@ -100,9 +113,12 @@ def walk(thread: int, board: Ptr, desk: Ptr) -> None:
                         release(board + FAILED, launch + 1)
                     done += 1
         if done:
-            if clock:
-                call_address(clock, CLOCK_MONOTONIC, stamps + launch * TIMESPEC)
+            if board[STAMPS]:
+                call_address(desk[CLOCK], CLOCK_MONOTONIC, stamps + launch * TIMESPEC)
             fetch_add(finished + launch, done)
+            if thread and nanoseconds(desk, timespec) > offered + STINT_NANOSECONDS:
+                call_address(desk[YIELD])
+                offered = nanoseconds(desk, timespec)
         waited = 0
         while acquire(finished + launch) < chunks:
             waited = wait(waited, desk)
@@ -111,4 +127,4 @@ def walk(thread: int, board: Ptr, desk: Ptr) -> None:
 
 
 def board_words(launches: int, threads: int) -> int:
-    return COUNTERS + (1 + threads) * (launches + 8)
+    return COUNTERS + (1 + threads) * (launches + GAP)

@@ -24,7 +24,6 @@ from shims.vector.backend import OUT_OF_RANGE, RAISED, Kind
 from shims.vector.frontend import Builtin, Routine
 
 Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-CLOCK_GETTIME = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
 STATUSES = {OUT_OF_RANGE: "an index is out of range", RAISED: "it raised an exception"}
 Slot: TypeAlias = int | tuple[Buffer, int]
 """A word of an argument block: a number, or the address so many bytes into a buffer."""
@@ -83,14 +82,14 @@ class LaunchTable:
     def timed(self, rows: int) -> list[float]:
         """Each launch's seconds, from the end of the launch before to the end of its own last chunk."""
         board, stamps = self._board(), np.zeros((self._threads, len(self._launches), 2), np.int64)
-        board[replay.CLOCK], board[replay.STAMPS] = CLOCK_GETTIME, stamps.ctypes.data
+        board[replay.STAMPS] = stamps.ctypes.data
         began = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         self._run(board, rows)
         ends = np.maximum.accumulate([began, *(stamps @ (10**9, 1)).max(0)])
         return [int(nanoseconds) / 1e9 for nanoseconds in np.diff(ends)]
 
     def _run(self, board: "ctypes.Array[ctypes.c_int64]", rows: int) -> None:
-        board[: replay.CLOCK] = self._table_address, len(self._launches), self._threads, rows
+        board[: replay.STAMPS] = [self._table_address, len(self._launches), self._threads, rows]
         pool.together(self._walk, pool.Run(board, self))
         if failed := board[replay.FAILED]:
             raise self._failure(failed - 1, board[replay.STATUS])
