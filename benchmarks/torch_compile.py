@@ -3,8 +3,8 @@
     python -m benchmarks.torch_compile [--models bert vit resnet] [--peers eager inductor] [--batch 1] [--tokens 128]
 
 The contenders take turns, on the same number of threads. Before each turn there is a pause in which the threads of the
-last one stop spinning, and a call that is not timed. The peers get their own copy of the weights, aligned in memory;
-ours are as transformers maps them from the file, where watching them for changes costs most.
+last one stop spinning, and a call that is not timed. Each has its own copy of the weights. With --mapped they are as
+transformers maps them from the file instead: maybe misaligned for the peers, and for us costlier to watch for changes.
 
 The time to compile is that of the first call, with whatever the caches on disk hold. For a cold start, point
 SHIMS_CACHE and TORCHINDUCTOR_CACHE_DIR at empty folders. Inductor needs a C++ compiler.
@@ -36,10 +36,10 @@ def inputs_for(name, batch, tokens):
     return {"pixel_values": torch.randn(batch, 3, 224, 224)}
 
 
-def contender(kind, model, threads):
+def contender(kind, model, options):
+    model = model if options.mapped else copy.deepcopy(model)
     if kind == "shims":
-        return torch.compile(model, backend="shims", fullgraph=True, options={"knobs": {"threads": threads}})
-    model = copy.deepcopy(model)
+        return torch.compile(model, backend="shims", fullgraph=True, options={"knobs": {"threads": options.threads}})
     return model if kind == "eager" else torch.compile(model, fullgraph=True)
 
 
@@ -52,7 +52,7 @@ def seconds(model, inputs):
 def compare(name, options):
     source, auto = MODELS[name]
     model, inputs = auto.from_pretrained(source).eval(), inputs_for(name, options.batch, options.tokens)
-    models = {kind: contender(kind, model, options.threads) for kind in ["shims", *options.peers]}
+    models = {kind: contender(kind, model, options) for kind in ["shims", *options.peers]}
     first = {kind: seconds(each, inputs) for kind, each in models.items()}
     expected = model(**inputs)[0]
     errors = {kind: (each(**inputs)[0] - expected).abs().max().item() for kind, each in models.items()}
@@ -83,6 +83,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--calls", type=int, default=4, help="timed calls in each turn")
     parser.add_argument("--no-freezing", action="store_true", help="keep inductor from treating weights as constants")
+    parser.add_argument("--mapped", action="store_true", help="leave the weights in the mapped file")
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)

@@ -19,7 +19,7 @@ from registry.types import TensorType
 from shims.importing import blamed
 from shims.torch.aten import TABLE
 from shims.torch.tensors import Unsupported, constant_of, type_of
-from shims.torch.translation import Known, lacking, listed, translate
+from shims.torch.translation import ASSERTIONS, Known, lacking, listed, translate
 
 
 def export(
@@ -59,6 +59,7 @@ def _graph_of(program: ExportedProgram) -> TensorGraph:
     outputs = [node for spec, node in results if spec.kind is OutputKind.USER_OUTPUT]
     by_name = {name: node for node, name in names.items()}
     written = {by_name[spec.target]: node for spec, node in results if spec.target in by_name}
+    weights |= {node: constant_of(tensors[names[node]].clone()) for node in written if node in weights}
     named_outputs = dict(zip(output_names(program.call_spec.out_spec), outputs, strict=True))
     return assembled(program.graph, names, weights, named_outputs, written)
 
@@ -108,4 +109,6 @@ def assembled(
     updates: dict[State, Value] = {state: known[written[node]] for node, state in states.items()}
     if updates:
         updates[started] = ix.full((), True, DType.BOOL)
+    for node in (node for node in nodes if node.target in ASSERTIONS):  # a graph keeps only what leaves it
+        updates[State(node.name, known[node].type)] = known[node]
     return TensorGraph(inputs, {name: x for name, x in values.items() if isinstance(x, Node)}, updates)

@@ -1,7 +1,7 @@
 """A traced graph as steps: segments on the chip, and between them what torch does.
 
-Torch always takes the views that leave the graph, which cost nothing and so alias what they would in eager mode.
-It computes only where it is the fallback.
+Torch always takes the views that leave the graph, which cost nothing and so alias what they would in eager mode,
+and it raises the assertions. It computes only where it is the fallback.
 """
 
 import operator
@@ -21,7 +21,7 @@ from shims.planner.record import PlanError
 from shims.protocol import Shim
 from shims.torch.segment import Segment
 from shims.torch.tensors import Unsupported
-from shims.torch.translation import SIZES, Known, attribute, is_arithmetic, lacking, listed
+from shims.torch.translation import ASSERTIONS, SIZES, Known, attribute, is_arithmetic, lacking, listed
 
 
 class FallbackWarning(UserWarning):
@@ -84,7 +84,7 @@ class Program:
                 in_torch.add(node)
             elif node not in in_torch and (source in free or (source is None and _is_free(node))):
                 free.add(node)
-        real = {*self._nodes[-1].all_input_nodes, *(node for node in free if not node.users and is_arithmetic(node))}
+        real = {*self._nodes[-1].all_input_nodes, *(node for node in free if not node.users)}
         steps: list[Segment | fx.Node] = []
         for by_torch, run in groupby(reversed(body), in_torch.__contains__):
             nodes = list(run)
@@ -120,10 +120,12 @@ class Program:
         try:
             plan(TensorGraph(inputs, outputs), self._target.shim)
         except PlanError as error:
-            raise Unsupported(f"{error.refusals[0].chip}: {error.refusals[0].why}" if error.refusals else str(error)) from None
+            raise Unsupported(
+                f"{error.refusals[0].chip}: {error.refusals[0].why}" if error.refusals else str(error)
+            ) from None
 
 
 def _is_free(node: fx.Node) -> bool:
     """Whether it computes no element."""
     is_view = isinstance(node.target, OpOverload) and node.target.is_view
-    return is_view or node.op == "get_attr" or node.target in SIZES or is_arithmetic(node)
+    return is_view or node.op == "get_attr" or node.target in (*SIZES, *ASSERTIONS) or is_arithmetic(node)

@@ -58,6 +58,7 @@ class Segment:
     ) -> None:
         self.nodes, self.inputs, self.outputs, self._shim = nodes, inputs, outputs, shim
         self._weights = [place for place, node in enumerate(inputs) if node in weights]
+        self._parameters: Sequence[int] | None = None
         self._orders = [memory_order(node.meta["val"]) for node in outputs]
         self._back = [None if order == sorted(order) else inverse(order) for order in self._orders]
         self._dtypes = [node.meta["val"].dtype for node in outputs]
@@ -75,7 +76,10 @@ class Segment:
         return list(map(_restored, [results[node.name] for node in self.outputs], self._back, self._dtypes))
 
     def _instance(self, args: Sequence[Any]) -> _Instance:
-        key = tuple([id(args[place]) for place in self._weights])
+        """Its parameters tell a module from another. A buffer that is replaced merely counts as changed."""
+        if self._parameters is None:
+            self._parameters = [place for place in self._weights if isinstance(args[place], torch.nn.Parameter)]
+        key = tuple([id(args[place]) for place in self._parameters])
         old = self._instances.get(key)
         if old is None:
             packed = self._weights
@@ -86,7 +90,7 @@ class Segment:
             return old
         forget = _forgetting(weakref.ref(self), key)
         self._instances[key] = _Instance(
-            alive=[weakref.ref(args[place], forget) for place in self._weights],
+            alive=[weakref.ref(args[place], forget) for place in self._parameters],
             constants={place: constant_of(args[place]) for place in packed},
             watches={place: Watch(args[place]) for place in packed},
             fed=sorted(set(range(len(args))) - set(packed)),

@@ -80,10 +80,10 @@ def peek(tensor: torch.Tensor) -> Array:
         "data": (address_of(tensor), True),
         "shape": tuple(tensor.shape),
         "strides": tuple(stride * size for stride in tensor.stride()),
-        "typestr": f"|V{size}",  # which NumPy never copies for alignment
+        "typestr": f"=u{size}",
     }
     if not tensor.numel():
-        return np.empty(tensor.shape, f"V{size}")
+        return np.empty(tensor.shape, f"u{size}")
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor))
 
 

@@ -11,9 +11,11 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
+from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from registry import idioms as ix
-from registry.node import Input, Node, Value, named
+from registry import ops
+from registry.node import Input, Node, Value, current_name, named
 from registry.types import GraphError, TensorType
 from shims.torch.aten import lower
 from shims.torch.aten.table import aten
@@ -26,6 +28,7 @@ SIZES: Mapping[object, Callable[..., int]] = {
     aten.sym_size.int: lambda x, axis: ix.dims(x)[axis],
     aten.sym_numel.default: lambda x: x.type.size,
 }
+ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 _BY_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
@@ -105,11 +108,19 @@ def _translated(node: fx.Node, known: Known) -> Any:
         return op(*args, **kwargs)
     if op in SIZES:
         return SIZES[op](*args)
+    if op in ASSERTIONS:
+        return _asserted(*args)
     if not isinstance(op, OpOverload):
         raise Unsupported("it is no operator on tensors", op)
     if op in _BY_STORAGE:
         return _by_storage(node, op, args, kwargs)
     return _as_traced(op, lower(op, args, kwargs), node.meta.get("val"))
+
+
+def _asserted(condition: Value, message: str = "a condition") -> Value:
+    """An index that is out of range unless the condition holds, which every chip checks."""
+    with named(f"{current_name()} asserts {message!r}"):
+        return ops.Gather(ix.constant([0], DType.I32), ix.cast(ix.equal(ix.reshape(condition, (1,)), 0), DType.I32))
 
 
 def _by_storage(node: fx.Node, op: OpOverload, args: Any, kwargs: Any) -> Any:

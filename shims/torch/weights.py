@@ -35,10 +35,12 @@ class Watch:
     """What a tensor held when the watch began. It does not keep the tensor alive."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._digest = _digest(tensor)
+        self._address, self._digest = address_of(tensor), _digest(tensor)
         self._arm(tensor)
 
     def changed(self, tensor: torch.Tensor) -> bool:
+        if address_of(tensor) != self._address:
+            return True
         if self._mark(tensor) == self._marked:
             return False
         if _digest(tensor) != self._digest:
@@ -53,31 +55,20 @@ class Watch:
             with suppress(RuntimeError):
                 tensor.detach()._lazy_clone()
                 self._storage.seals += 1
-        self._counted = not tensor.is_inference()
-        self._sampled = None if _is_sealed(tensor) and storage.resizable() else _sampled(tensor)
+        self._samples = [] if _is_sealed(tensor) and storage.resizable() else _samples(peek(tensor.detach()))
         self._marked = self._mark(tensor)
 
     def _mark(self, tensor: torch.Tensor) -> object:
-        address, sample = address_of(tensor), None
-        if self._sampled and address == self._sampled[0]:
-            _, elements, places = self._sampled
-            sample = (elements if places is None else elements.take(places)).tobytes()
-        version = self._counted and not tensor.is_inference() and tensor._version
-        return address, tensor.shape, version, _is_sealed(tensor), self._storage.seals, sample
+        version = None if tensor.is_inference() else tensor._version
+        return tensor.shape, version, _is_sealed(tensor), self._storage.seals, [x.tobytes() for x in self._samples]
 
 
-def _sampled(tensor: torch.Tensor) -> tuple[int, Array, Array | None]:
-    """Its address, its memory, and the places to look at: a diagonal that wraps around the shorter side."""
-    data = tensor.detach()
-    if data.numel() <= WHOLE:
-        return address_of(data), peek(data), None
-    sizes, strides = data.shape, data.stride()
-    rows = sizes[0] if len(sizes) > 2 and sizes[0] > 1 else sizes[:-1].numel()
-    width = data.numel() // rows
-    steps = np.arange(max(rows, width))
-    places = np.dot(strides, np.unravel_index(steps % rows * width + steps % width, sizes))
-    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return address_of(data), peek(data.as_strided((span,), (1,))), np.sort(places)
+def _samples(bits: Array) -> list[Array]:
+    """A line along each axis, through the middle. Whatever changes a whole row, column or filter crosses one."""
+    if bits.size <= WHOLE:
+        return [bits]
+    middle = [size // 2 for size in bits.shape]
+    return [bits[*middle[:axis], :, *middle[axis + 1 :]] for axis, size in enumerate(bits.shape) if size > 1]
 
 
 def _digest(tensor: torch.Tensor) -> object:

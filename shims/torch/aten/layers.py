@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf
+from typing import Any
 
 from numerics.dtypes import DType
 from registry import idioms as ix
@@ -196,3 +197,29 @@ def scores(queries: Value, keys: Value, mask: Value | None, causal: bool, scale:
         seen = ix.less_equal(ix.arange(0, slots, 1, DType.I32), ix.unsqueeze(ix.arange(0, rows, 1, DType.I32), 1))
         result = ix.where(seen, result, -inf)
     return result if mask is None else result + mask
+
+
+@lowers(aten._transformer_encoder_layer_fwd)
+@in_f32
+def encoder_layer(x: Value, width: int, heads: int, *rest: Any) -> Value:
+    """What `nn.TransformerEncoderLayer` calls in inference. Its mask is not 0 where a key is hidden."""
+    qkv, qkv_bias, out, out_bias, gelu, norm_first, eps, *norms, up, up_bias, down, down_bias, mask, mask_kind = rest
+    batch, rows, _ = ix.dims(x)
+    if mask is not None:
+        mask = ix.equal(ix.reshape(mask, (batch, 1, 1, rows)) if mask_kind == 1 else mask, 0)
+
+    def attend(x: Value) -> Value:
+        projected = ix.reshape(ix.linear(x, qkv, qkv_bias), (batch, rows, 3, heads, width // heads))
+        queries, keys, values = (ix.swapaxes(ix.select(projected, 2, part), 1, 2) for part in range(3))
+        mixed = ix.attention(queries, keys, values, mask, safe=False)
+        return ix.linear(ix.reshape(ix.swapaxes(mixed, 1, 2), ix.dims(x)), out, out_bias)
+
+    def feed_forward(x: Value) -> Value:
+        return ix.linear(ops.Activate(ix.linear(x, up, up_bias), "gelu" if gelu else "relu"), down, down_bias)
+
+    for block, gain, bias in (attend, norms[0], norms[1]), (feed_forward, norms[2], norms[3]):
+        if norm_first:
+            x = x + block(ix.layer_norm(x, -1, gain, bias, eps))
+        else:
+            x = ix.layer_norm(x + block(x), -1, gain, bias, eps)
+    return x

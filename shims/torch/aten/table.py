@@ -29,7 +29,9 @@ def lowers(*ops: OpOverload | OpOverloadPacket) -> Callable[[F], F]:
 
     def enter(entry: F) -> F:
         for op in ops:
-            overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in cast(Any, op).overloads()]
+            overloads = (
+                [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in cast(Any, op).overloads()]
+            )
             TABLE.update((overload, entry) for overload in overloads if not overload._schema.is_mutable)
         return entry
 
