@@ -155,7 +155,8 @@ def _graph_of(program: schema.Program, archive: _Archive, shapes: Mapping[str, i
         written[node.args[0]] = node.args[1]
         graph.erase_node(node)
     named = dict(zip(graph.find_nodes(op="placeholder"), names.values(), strict=True))
-    outputs = dict(zip(map(output_name, _paths(structure)), graph.output_node().args[0], strict=True))
+    returned: Any = graph.output_node().args[0]
+    outputs = dict(zip(map(output_name, _paths(structure)), returned, strict=True))
     return assembled(graph, named, {x: weights[name] for x, name in named.items() if name in weights}, outputs, written)
 
 

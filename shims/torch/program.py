@@ -21,7 +21,7 @@ from shims.planner.record import PlanError
 from shims.protocol import Shim
 from shims.torch.segment import Segment
 from shims.torch.tensors import Unsupported
-from shims.torch.translation import ASSERTIONS, SIZES, Known, attribute, is_arithmetic, lacking, listed
+from shims.torch.translation import ASSERTIONS, SIZES, Known, arguments, attribute, is_arithmetic, lacking, listed
 
 
 class FallbackWarning(UserWarning):
@@ -70,9 +70,9 @@ class Program:
                 known[step] = attribute(step)
             else:
                 call: Any = step.target
-                positional, keywords = fx.map_arg((step.args, step.kwargs), known.__getitem__)
+                positional, keywords = arguments(step, known)
                 known[step] = call(*positional, **keywords)
-        return fx.map_arg(self._nodes[-1].args[0], known.__getitem__)
+        return arguments(self._nodes[-1], known)[0][0]
 
     def _divided(self, lacks: Collection[fx.Node]) -> list[Segment | fx.Node]:
         """From the end backwards, since only what a later step reads has to become a tensor."""

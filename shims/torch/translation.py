@@ -83,6 +83,10 @@ def is_arithmetic(node: fx.Node) -> bool:
     return all(each.op != "get_attr" and isinstance(each.meta.get("val"), numbers) for each in (node, *inputs))
 
 
+def arguments(node: fx.Node, known: Known) -> Any:
+    return fx.map_arg((node.args, node.kwargs), known.__getitem__)
+
+
 def attribute(node: fx.Node) -> Any:
     return reduce(getattr, str(node.target).split("."), node.graph.owning_module)
 
@@ -102,7 +106,7 @@ def _translated(node: fx.Node, known: Known) -> Any:
     if node.op == "get_attr":
         held = attribute(node)
         return constant_of(held) if isinstance(held, torch.Tensor) else held
-    args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+    args, kwargs = arguments(node, known)
     op: Any = node.target
     if op is operator.getitem or is_arithmetic(node):
         return op(*args, **kwargs)

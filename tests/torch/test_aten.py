@@ -44,7 +44,7 @@ class Compared(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         results = op(*args, **kwargs or {})
-        if not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags or "attention" in str(op):
+        if (not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags) or "attention" in str(op):
             self.calls.append(
                 (op, *tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs or {}, results)))
             )
