@@ -1,5 +1,6 @@
 """`shims tune`: the fastest knobs within an accuracy."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -12,13 +13,13 @@ from shims.models.subject import ModelSubject
 from shims.tools import tune as tool
 from shims.tools.resolve import resolve
 
+OUTPUT = Path("tuned.toml")
+
 
 def tune(
     source: options.Source,
     max_kl: Annotated[float, Option(metavar="X", help="The greatest mean KL divergence from the float64 run.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The knobs, for --knobs.")] = Path(
-        "tuned.toml"
-    ),
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The knobs, for --knobs.")] = OUTPUT,
     prompt: Annotated[int | None, Option(metavar="N", help="Tokens in the timed prompt: by default 256.")] = None,
     answer: Annotated[int, Option(metavar="N", help="Tokens in its answer.")] = tool.ANSWER,
     rounds: Annotated[int, Option(metavar="N", help="Times that each setting races the best so far.")] = tool.ROUNDS,
@@ -33,15 +34,17 @@ def tune(
 
     Knobs that are given stay as they are.
     """
-    if output.is_dir() or not output.parent.is_dir():
-        raise ShimsError(f"cannot write {output}: it is a folder, or its folder does not exist")
+    if output.is_dir() or not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
+        raise ShimsError(f"cannot write {output}: it is a folder, or its folder does not exist or is read-only")
     fixed, subject = settings(knobs, knob or ()), resolve(source, weights, None, context)
     if not isinstance(subject, ModelSubject):
         raise ShimsError(f"{source} is a graph, which has no KL divergence. Compare knobs with: shims check --sweep")
     report = tool.tune(
         subject.model, chip, max_kl=max_kl, fixed=fixed, prompt=prompt, answer=answer, context=context, rounds=rounds
     )
-    print(report.to_json() if as_json else report)
-    report.write(output)
+    try:
+        report.write(output)
+    finally:  # minutes of work survive a full disk, or a closed pipe
+        print(report.to_json() if as_json else report)
     if not as_json:
         print(f"Use it with: --knobs {output}")

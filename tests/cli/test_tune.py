@@ -1,14 +1,20 @@
 """`shims tune`, on a paper chip whose clock the test sets."""
 
 import json
+import math
 import tomllib
+from itertools import chain, repeat
+from types import SimpleNamespace
 from typing import Literal
 
 import pytest
 from pydantic import BaseModel, Field
 
 from shims import Arithmetic, Contract, Decoder, Fits, Knobs, LaneShim, Native, ReferenceShim, load
-from shims.tools.tune import timing
+from shims.chips.knobs import settings
+from shims.tools.check.trial import ModelRun
+from shims.tools.tune import TuneReport, timing
+from shims.tools.tune.report import Attempt
 from shims.tools.tune.space import choices
 
 CHIP = f"{__name__}:Tunable"
@@ -75,6 +81,7 @@ def test_it_writes_the_fastest_setting_within_the_accuracy(tune, shims, model, p
     ("words", "message"),
     [
         (["--max-kl", "1e-30"], "no setting keeps the KL within 1e-30: the least is"),
+        (["--max-kl", 1, "--prompt", 1], "prompt must be an integer of at least 2"),
         (["--max-kl", "nan"], "is a positive number"),
         (["--max-kl", 1, "--chip", "reference"], "no knobs to tune"),
         (["--max-kl", 1, "-o", "nowhere/k.toml"], "its folder does not exist"),
@@ -92,3 +99,31 @@ def test_the_lane_offers_its_knobs_and_takes_held_rules_from_them(model):
     assert choices(knobs, "activations") == ["two_pass_int8", "int8_act", "dequant"]
     assert choices(knobs, "threads") == [6, 3, 1]
     assert load(model).decoder(LaneShim(Knobs(held=["add_norm"]))).plans["narrow"].held == ("add_norm",)
+
+
+def test_it_ends_when_every_setting_gives_nan(tune, monkeypatch):
+    runs = iter(range(40))
+    monkeypatch.setattr(ModelRun, "agreements", lambda run: {next(runs): SimpleNamespace(kl=math.inf)})
+    assert "the least is inf" in tune("--max-kl", 1).err
+
+
+def laps(*seconds):
+    return SimpleNamespace(lap=chain(seconds, repeat(seconds[-1])).__next__)
+
+
+def test_one_lucky_race_is_not_enough():
+    assert timing.race(laps(1), laps(0.5, 0.5, 0.5, 1), 3) == (1, False)
+    assert timing.race(laps(1), laps(0.5), 3) == (2, True)
+
+
+def test_the_start_is_kept_if_the_best_loses_to_it_in_the_end(tune, project, monkeypatch):
+    monkeypatch.setattr("shims.tools.tune.race", lambda holder, challenger, rounds: (challenger.lap(), True))
+    assert tune("--max-kl", 10, "--knob", "operands=f16", "--knob", "tile=8", "--knob", "held=[]").status == 0
+    assert "slow" not in tomllib.loads((project / "tuned.toml").read_text())
+
+
+@pytest.mark.parametrize("value", [None, {"rows": 8}, [1, None]])
+def test_a_value_that_toml_cannot_hold_is_read_back_all_the_same(value, tmp_path):
+    best = Attempt(knobs={"tile": value}, change="", kl=0, speedup=1, verdict="")
+    TuneReport(model="m", chip="c", max_kl=1, prompt=2, answer=1, attempts=(), best=best).write(tmp_path / "k.toml")
+    assert settings(tmp_path / "k.toml", ()) == {"tile": value}

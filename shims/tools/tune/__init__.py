@@ -15,13 +15,15 @@ from shims.chips import catalog
 from shims.chips.knobs import validated
 from shims.models.model import Model
 from shims.tools.check.trial import ModelTrial
-from shims.tools.tune.timing import Runner, race
 from shims.tools.tune.report import Attempt, TuneReport
 from shims.tools.tune.space import choices
+from shims.tools.tune.timing import Runner, race
 
 __all__ = ["TuneReport", "tune"]
 
 PROMPT, ANSWER, ROUNDS = 256, 128, 5
+CLOSER = 0.9
+"""A change that leaves the KL too great is kept if it takes it below this share of what it was."""
 
 
 def tune(
@@ -46,10 +48,10 @@ def tune(
     kind, context = catalog.find(chip), model.context(context)
     if kind.knobs is None:
         raise ShimsError(f"{chip} has no knobs to tune")
-    trial = ModelTrial(model, max(2, min(PROMPT, context // 2)) if prompt is None else prompt, context, seed=0)
-    start = validated(kind.knobs, fixed or {})
+    prompt = max(2, min(PROMPT, context // 2)) if prompt is None else whole("prompt", prompt, least=2)
+    trial, start = ModelTrial(model, prompt, context, seed=0), validated(kind.knobs, fixed or {})
     search = _Search(kind, trial, start, max_kl, whole("answer", answer, least=0), whole("rounds", rounds, least=3))
-    search.run()
+    best = search.run()
     return TuneReport(
         model=model.name,
         chip=search.best.run.plans["narrow"].chip,
@@ -57,7 +59,7 @@ def tune(
         prompt=trial.prompt,
         answer=answer,
         attempts=tuple(search.attempts),
-        best=search.outcome(),
+        best=best,
     )
 
 
@@ -74,7 +76,7 @@ class _Search:
         self.best.lap()
         self.attempts = [self._attempt(self.knobs, "none", self.best, 1, "the start")]
 
-    def run(self) -> None:
+    def run(self) -> Attempt:
         free = [name for name in type(self.start).model_fields if name not in self.given]
         changes = [{name: cast(JsonValue, value)} for name in free for value in choices(self.start, name)]
         while self.best.kl > self.max_kl:
@@ -85,13 +87,16 @@ class _Search:
             for change in chain(changes, self._holding(rules)):
                 self._try(change)
                 advance(1)
+        return self._outcome()
 
-    def outcome(self) -> Attempt:
+    def _outcome(self) -> Attempt:
         """The best beside the start once more: the rounds in which it won may have flattered it."""
         speedup = 1.0
         if self.knobs != self.given:
             first = self._runner(self.given)
             speedup = median(first.lap() / self.best.lap() for _ in range(self.rounds))
+            if speedup <= 1 and first.kl <= self.max_kl:
+                self.knobs, self.best, speedup = self.given, first, 1.0
         return self._attempt(self.knobs, "all that were kept", self.best, speedup, "the best")
 
     def _fired(self) -> list[str]:
@@ -101,7 +106,9 @@ class _Search:
         )
 
     def _holding(self, rules: list[str]) -> Iterator[dict[str, JsonValue]]:
-        return ({"held": [*cast(list[JsonValue], self.knobs.get("held", [])), rule]} for rule in rules)
+        for rule in rules:
+            if rule in self._fired():  # a change that was kept may have left it nothing to match
+                yield {"held": [*cast(list[JsonValue], self.knobs.get("held", [])), rule]}
 
     def _try(self, change: dict[str, JsonValue]) -> bool:
         knobs, ((name, value),) = self.knobs | change, change.items()
@@ -114,7 +121,7 @@ class _Search:
                 runner = self._runner(knobs)
             if seeking or runner.kl > self.max_kl:
                 runner.lap()
-                kept = seeking and runner.kl <= max(self.max_kl, 0.9 * self.best.kl)
+                kept = seeking and (runner.kl <= self.max_kl or runner.kl < CLOSER * self.best.kl)
                 verdict = "kept: more accurate" if kept else "not accurate enough"
             else:
                 speedup, kept = race(self.best, runner, self.rounds)

@@ -1,7 +1,9 @@
 """What a tuning found: as Python values, as text, and as a file of knobs."""
 
 import json
+import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
@@ -39,15 +41,18 @@ class TuneReport(Report):
     """Its speedup is over the first attempt, and was timed afresh."""
 
     def write(self, path: str | PathLike[str]) -> None:
-        """For `--knobs`: JSON if the name ends in .json, and else TOML."""
+        """For `--knobs`: JSON if the name ends in .json or TOML cannot hold a value, and else TOML."""
         knobs, path = {"version": VERSION, **self.best.knobs}, Path(path)
-        lines = [f"# {printable(self.model)} on {printable(self.chip)}: {self._outcome}"]
-        lines += [
-            f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in knobs.items() if value is not None
-        ]
-        text = json.dumps(knobs, indent=2) if path.suffix.lower() == ".json" else "\n".join(lines)
+        toml = None if path.suffix.lower() == ".json" else self._toml(knobs)
         with replacing(path) as file:
-            file.write(f"{text}\n".encode())
+            file.write(f"{toml or json.dumps(knobs, indent=2)}\n".encode())
+
+    def _toml(self, knobs: Mapping[str, JsonValue]) -> str | None:
+        lines = [f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in knobs.items()]
+        text = "\n".join([f"# {printable(self.model)} on {printable(self.chip)}: {self._outcome}", *lines])
+        with suppress(tomllib.TOMLDecodeError):
+            return text if tomllib.loads(text) == knobs else None
+        return None
 
     @property
     def _outcome(self) -> str:

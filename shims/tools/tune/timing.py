@@ -13,6 +13,7 @@ STEPS = 12
 MARGIN = 1.03
 """A change is taken if it is this much faster, and loses no more than one round."""
 HOPELESS = 0.85
+"""A race ends early when no round has reached this speedup."""
 
 
 @dataclass
@@ -39,7 +40,16 @@ class Runner:
 
 
 def race(holder: Runner, challenger: Runner, rounds: int) -> tuple[float, bool]:
-    """How many times as fast the challenger is, and whether that is more than noise. They take turns to go first."""
+    """How many times as fast the challenger is, and whether that is more than noise.
+
+    Among dozens of challengers some win by luck, so a winner must win again.
+    """
+    speedup, won = _heat(holder, challenger, rounds)
+    return _heat(holder, challenger, rounds) if won else (speedup, False)
+
+
+def _heat(holder: Runner, challenger: Runner, rounds: int) -> tuple[float, bool]:
+    """They take turns to go first."""
     ratios: list[float] = []
     for number in range(rounds):
         first, second = (holder, challenger)[:: -1 if number % 2 else 1]
