@@ -7,12 +7,13 @@ from typer import Argument
 from numerics.errors import ShimsError, unknown
 from shims.cli import options
 from shims.runtime import store
+from shims.runtime.machine import cache_folder
 from shims.tools.cache import CacheReport
 
 
 def cache(
-    action: Annotated[str, Argument(metavar="[show|clear]", help="By default, show.")] = "show",
-    shelf: Annotated[str | None, Argument(metavar="[kernels|weights]", help="What to clear; by default both.")] = None,
+    action: Annotated[str, Argument(metavar="show|clear", help="What to do.")] = "show",
+    shelf: Annotated[str | None, Argument(metavar="kernels|weights", help="What to clear; by default both.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show the compiled kernels and packed weights that are kept, or clear them."""
@@ -21,6 +22,9 @@ def cache(
     if shelf not in (None, *store.SHELVES):
         raise ShimsError(unknown("part of the cache", shelf, store.SHELVES))
     if action == "clear":
-        store.remove(entry for each in store.SHELVES if shelf in (None, each) for entry in store.entries(each))
+        try:
+            store.remove(entry for each in store.SHELVES if shelf in (None, each) for entry in store.entries(each))
+        except OSError as error:
+            raise ShimsError(f"cannot clear {cache_folder()}: {error.strerror}") from None
     report = CacheReport.whole()
     print(report.to_json() if as_json else report)

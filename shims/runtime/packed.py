@@ -1,7 +1,7 @@
 """Weights that `shims warm` has packed ahead of time.
 
-An entry is `MAGIC`, then blocks of the packed bytes, each after its CRC-32. Its key covers the file that the weight
-came from, all that was done to it since, the packing, and our own source.
+An entry is `MAGIC`, then blocks of the packed bytes, each after a CRC-32 of its key, its offset and itself. The key
+covers the file that the weight came from, all that was done to it since, the packing, and our own source.
 """
 
 import hashlib
@@ -30,9 +30,8 @@ def key_of(packing: Packing, tensor: Tensor) -> str | None:
     """`None` if it cannot be kept. We cannot tell when the code of another package's packing has changed."""
     if packing.nbytes < SMALLEST or not type(packing).__module__.startswith("shims.") or tensor.origin is None:
         return None
-    return hashlib.sha256(_source() + f"{host().name} {packing!r} {tensor.origin}".encode()).hexdigest()[
-        : store.KEY_LENGTH
-    ]
+    made_of = _source() + f"{host().name} {packing!r} {tensor.origin}".encode()
+    return hashlib.sha256(made_of).hexdigest()[: store.KEY_LENGTH]
 
 
 def pieces(packing: Packing, tensor: Tensor) -> Iterator[Bytes]:
@@ -58,7 +57,7 @@ def keep(key: str, packing: Packing, tensor: Tensor) -> None:
             while len(waiting) < size and (piece := next(source, None)) is not None:
                 waiting += piece.tobytes()
             block = waiting[:size].ljust(size, b"\0")  # a packing need not write the zeros at its end
-            file.write(_checksum(block) + block)
+            file.write(_checksum(key, start, block) + block)
             del waiting[:size]
 
 
@@ -69,14 +68,14 @@ def _kept(key: str, nbytes: int) -> Generator[Bytes, None, int]:
         sound = file.read(len(MAGIC)) == MAGIC
         while sound and done < nbytes:
             checksum, block = file.read(4), file.read(size := min(BLOCK, nbytes - done))
-            if sound := len(block) == size and checksum == _checksum(block):
+            if sound := len(block) == size and checksum == _checksum(key, done, block):
                 yield np.frombuffer(block, np.uint8)
                 done += size
     return done
 
 
-def _checksum(block: bytes | bytearray) -> bytes:
-    return zlib.crc32(block).to_bytes(4, "little")
+def _checksum(key: str, offset: int, block: bytes | bytearray) -> bytes:
+    return zlib.crc32(block, zlib.crc32(f"{key} {offset}".encode())).to_bytes(4, "little")
 
 
 @cache

@@ -1,6 +1,6 @@
 """Compile and pack ahead of time, so that a later process does neither."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 from numerics.errors import ShimsError
@@ -17,9 +17,22 @@ from shims.runtime.machine import cache_folder, cache_limit
 from shims.tools.cache import CacheReport, Holding
 
 
+class WarmReport(CacheReport):
+    """One model's share of the cache."""
+
+    unkept: int
+    """Bytes of weights that each process still packs for itself."""
+
+    def __str__(self) -> str:
+        rest = (
+            f"not kept {size(self.unkept)}, packed at each start: computed tables, graphs' weights, plug-ins' layouts"
+        )
+        return "\n".join([super().__str__(), *([rest] if self.unkept else [])])
+
+
 def warm(
     subject: Model | TensorGraph, shim: Shim, *, context: int | None = None, held: Iterable[str] = ()
-) -> CacheReport:
+) -> WarmReport:
     """Keep the kernels of every plan that serving may use, and the packed weights. Returns what they take."""
     from shims.runtime.cache import recording  # this loads numba
 
@@ -29,7 +42,8 @@ def warm(
         plans = [plan(subject, shim, held=held)]
     else:
         raise ShimsError(f"warm() takes a Model or a TensorGraph, not {type(subject).__name__}")
-    weights = _weights(plans)
+    keys = {weight: packed.key_of(*weight) for weight in _weights(plans)}
+    weights = {key: weight for weight, key in keys.items() if key}
     nbytes = sum(packing.nbytes for packing, _ in weights.values())
     _require_room(nbytes)
     try:
@@ -52,17 +66,16 @@ def warm(
             f"{cache_folder()} did not keep all that the model needs: it cannot be written (set SHIMS_CACHE), or its"
             f" limit of {size(cache_limit())} is too small (set SHIMS_CACHE_LIMIT)"
         )
-    return CacheReport(kernels=Holding.of(kept["kernels"]), weights=Holding.of(kept["weights"]))
+    unkept = sum(packing.nbytes for (packing, _), key in keys.items() if not key)
+    return WarmReport(kernels=Holding.of(kept["kernels"]), weights=Holding.of(kept["weights"]), unkept=unkept)
 
 
-def _weights(plans: Iterable[Plan]) -> dict[str, tuple[Packing, Tensor]]:
-    found = {}
+def _weights(plans: Iterable[Plan]) -> Iterator[tuple[Packing, Tensor]]:
+    """Those that are large enough to be worth keeping."""
     for step in (step for each in plans for step in each.schedule.steps):
         for x, placed in zip(step.op.operands, step.site.operands if step.site else (), strict=False):
-            packing = cast(Packing, placed.layout)
-            if isinstance(x, Constant) and (key := packed.key_of(packing, x.tensor)):
-                found[key] = packing, x.tensor
-    return found
+            if isinstance(x, Constant) and (packing := cast(Packing, placed.layout)).nbytes >= packed.SMALLEST:
+                yield packing, x.tensor
 
 
 def _require_room(nbytes: int) -> None:

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from shims import LaneShim, load
+from shims import GraphBuilder, LaneShim, load, ops, warm
 from shims.runtime import packed, store
 from shims.runtime.machine import cache_folder, cache_limit
 from tests.support.checkpoints import save_llama
@@ -54,6 +54,7 @@ def test_after_warm_a_new_process_neither_compiles_nor_packs(shims, cache, wide)
     assert "it compiled a kernel, or encoded" in subprocess.run(serve, capture_output=True, text=True).stderr
     report = json.loads(shims("warm", wide, "--weights", "q8_0", "--json").out)
     assert report["weights"]["count"] == len(list((cache / "weights").iterdir())) > 0 < report["kernels"]["count"]
+    assert report["unkept"] == 2 * 256 * 32 * 4  # the rotary tables
     served = subprocess.run(serve, capture_output=True, text=True)
     assert (served.returncode, served.stderr) == (0, "")
 
@@ -72,6 +73,10 @@ def test_kept_weights_are_never_stale_or_wrong(shims, cache, wide, monkeypatch):
     assert shims("warm", wide, "--weights", "q8_0").status == 0
     assert {file: file.read_bytes() for file in sound} == sound
 
+    one, another, *_ = sorted(sound, key=lambda file: len(sound[file]))
+    one.write_bytes(sound[another])
+    np.testing.assert_array_equal(logits(wide), before)
+
     stored = bytearray((file := wide / "model.safetensors").read_bytes())
     stored[-400_000:] = bytes(400_000)
     file.write_bytes(stored)
@@ -88,6 +93,12 @@ def test_warm_says_when_the_cache_cannot_keep_the_model(shims, wide, tmp_path, m
     monkeypatch.setenv("SHIMS_CACHE_LIMIT", "20 kB")
     refused = shims("warm", wide)
     assert refused.status == 1 and "the cache's limit is 20" in refused.err
+
+
+def test_warm_says_which_weights_it_cannot_keep(cache):
+    b = GraphBuilder()
+    graph = b.build({"y": ops.Linear(b.input("x", (1, 128)), b.constant(np.ones((128, 128), np.float32)))})
+    assert "not kept 65.5 kB, packed at each start" in str(warm(graph, LaneShim()))
 
 
 def put(shelf, digit, used):
