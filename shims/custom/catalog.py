@@ -37,6 +37,11 @@ def lookup(name: str) -> "CustomOp | None":
     return _defined.get(name)
 
 
+def ops_in(namespace: str) -> list["CustomOp"]:
+    _load(namespace)
+    return [op for name, op in _defined.items() if name.startswith(f"{namespace}::")]
+
+
 def find_op(name: str) -> "CustomOp":
     """The op of this name, such as `demo::muladd`, whether it has been defined already or is in a package."""
     if (op := lookup(str(name))) is None:

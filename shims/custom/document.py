@@ -1,5 +1,6 @@
 """A YAML file as plain data, with the line on which each part of it stands."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,7 +37,9 @@ class Document:
             mark = getattr(error, "problem_mark", None)
             line = mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1
             problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-            raise ShimsError(f"{path}, line {line}: not valid YAML: {problem}") from None
+            bracketed = re.search(r": +\[", "".join(text.split("\n")[line - 1 : line]))
+            advice = ". Put a formula that starts with [ in quotes" if bracketed else ""
+            raise ShimsError(f"{path}, line {line}: not valid YAML: {problem}{advice}") from None
 
     def place(self, where: Sequence[str | int]) -> str:
         """Of that part, or of the nearest one around it that is there."""

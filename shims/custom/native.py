@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -64,8 +65,8 @@ def c_function(library: str | os.PathLike[str], prototype: str) -> Callable[...,
         raise ShimsError(f"{prototype!r:.80} is not a prototype that returns void or int, such as {EXAMPLE!r}")
     returns, name, listed = found.groups()
     parameters = [_parameter(text.strip()) for text in listed.split(",")]
-    try:
-        function = ctypes.CDLL(os.fspath(library))[name]
+    try:  # a `Path` drops its "./", and a bare name is looked for only among the system's libraries
+        function = ctypes.CDLL(library if isinstance(library, str) else str(Path(library).absolute()))[name]
     except (OSError, AttributeError) as error:
         raise ShimsError(f"cannot load {name}: {error}") from None
     function.restype = ctypes.c_int if returns == "int" else None

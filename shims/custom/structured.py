@@ -93,19 +93,19 @@ class _Reader:
             schema = Schema.parse(entry.text)
         shape, functions = self._shape(schema, entry, where), {}
         for role in "kernel", "meaning", "parts", "error", "sample", "backward":
-            if reference := getattr(entry, role):
+            if (reference := getattr(entry, role)) is not None:
                 with at(*where, role):
                     functions[role] = self._function(reference)
                     if role in ("meaning", "parts", "error"):
                         schema.extras(role, functions[role])
-        kernel, backward = functions.pop("kernel", None), functions.pop("backward", None)
+        kernel, backward = functions.pop("kernel"), functions.pop("backward", None)
         with at(*where):
             op = CustomOp(entry.text, shape=shape, origin=self._document.place(where), **functions)
         self._undo.callback(op.remove)
         with at(*where, "dtypes"):
             dtypes = [DType.of(name.lower()) for name in entry.dtypes]
         with at(*where, "kernel"):
-            op.kernel(dtypes=dtypes)(kernel or self._function(entry.kernel))
+            op.kernel(dtypes=dtypes)(kernel)
         if backward:
             with at(*where, "backward"):
                 op.backward(backward)
@@ -137,7 +137,10 @@ class _Reader:
             try:
                 if unmet := [text for text, holds in conditions.items() if not holds(scope)]:
                     raise ShimsError(f"it requires {unmet[0]}")
-                return [TensorType(size(scope), dtype(scope)) for size, dtype in outputs]
+                types = [TensorType(size(scope), dtype(scope)) for size, dtype in outputs]
+                if not all(isinstance(type.shape, tuple) for type in types):
+                    raise ShimsError("a size is a list, such as [k] or x.shape[:1]")
+                return types
             except (ShimsError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
                 raise ShimsError(f"{error} ({place})") from None
 

@@ -7,15 +7,24 @@ from functools import partial
 from numerics.errors import ShimsError
 from registry.node import Value
 from shims.custom import CustomOp, lookup
+from shims.custom.catalog import ops_in
 
 Converter = Callable[[Sequence[Value | None], Mapping[str, object]], Sequence[Value]]
 
 
 def converter(domain: str, op_type: str) -> Converter | None:
-    """`RowSums` in the domain `com.acme` is `com_acme::RowSums`, or else `com_acme::row_sums`."""
-    namespace, snake = re.sub(r"\W", "_", domain), re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", op_type).lower()
-    op = lookup(f"{namespace}::{op_type}") or lookup(f"{namespace}::{snake}")
-    return None if op is None else partial(_built, op)
+    """`RowSums` in the domain `com.acme` is `com_acme::RowSums`, or else the same but for case and underscores."""
+    namespace = re.sub(r"\W", "_", domain)
+    if op := lookup(name := f"{namespace}::{op_type}"):
+        return partial(_built, op)
+    alike = [op for op in ops_in(namespace) if _letters(op.name) == _letters(name)]
+    if len(alike) > 1:
+        raise ShimsError(f"{op_type} could be {' or '.join(op.name for op in alike)}: give one of them its very name")
+    return partial(_built, alike[0]) if alike else None
+
+
+def _letters(name: str) -> str:
+    return name.replace("_", "").lower()
 
 
 def _built(op: CustomOp, inputs: Sequence[Value | None], attributes: Mapping[str, object]) -> Sequence[Value]:

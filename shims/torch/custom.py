@@ -22,7 +22,8 @@ def register_op(op: CustomOp | str) -> Any:
     if _registered.get(op.name) is not op:
         if op.name not in _registered and hasattr(getattr(torch.ops, namespace), name):
             raise ShimsError(f"torch.ops.{namespace}.{name} exists already: give {op.name} at {op.origin} another name")
-        _Dispatched(op).register()
+        with blamed(f"torch does not take {op.schema}"):
+            _Dispatched(op).register()
         _registered[op.name] = op
     return getattr(getattr(torch.ops, namespace), name)
 

@@ -2,6 +2,7 @@
 
 import re
 from ctypes.util import find_library
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,3 +58,9 @@ def test_arguments_are_checked_before_the_call(arguments, message):
 def test_a_function_that_cannot_be_bound(library, prototype, message):
     with pytest.raises(ShimsError, match=re.escape(message)):
         c_function(library, prototype)
+
+
+def test_a_path_is_a_file_even_with_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ShimsError, match=re.escape(str(tmp_path / LIBC))):
+        c_function(Path(LIBC), COPY)

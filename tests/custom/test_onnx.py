@@ -35,3 +35,13 @@ def test_a_node_becomes_the_op(convert):
 def test_a_node_that_disagrees_with_the_schema(convert, inputs, attributes, message):
     with pytest.raises(ShimsError, match=re.escape(message)):
         convert([GraphBuilder().input("x", (2,))] * inputs, attributes)
+
+
+def test_case_and_underscores_do_not_count_unless_two_ops_differ_in_nothing_else():
+    for name in "rms_norm", "conv2d":
+        CustomOp(f"test::{name}(Tensor x) -> Tensor")
+    assert converter("test", "RMSNorm") and converter("test", "Conv2D")
+    CustomOp("test::rmsnorm(Tensor x) -> Tensor")
+    assert converter("test", "rmsnorm")
+    with pytest.raises(ShimsError, match="RMSNorm could be test::rms_norm or test::rmsnorm"):
+        converter("test", "RMSNorm")

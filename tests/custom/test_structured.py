@@ -71,6 +71,8 @@ def test_an_entry_however_it_is_saved(load, saved):
         ("x.shape[:-1]", "x", 5, "x is a tensor: write x.shape"),
         ("[k]", "[k", 5, "is not a formula"),
         ("[k]", "[k]" + " + []" * 100, 5, "at most 200 characters"),
+        ("x.shape[:-1] + [k]", "[x.shape[0], k]", 5, "Put a formula that starts with [ in quotes"),
+        ("their_kernels.py:head", '""', 8, "is not of the form module:attribute"),
         ("x.dtype", "f33", 6, "unknown dtype 'f33'"),
         ("py:head", "py:hed", 8, "Did you mean 'head'?"),
         ("py:head", "py:short", 8, "its kernel disagrees with its schema: it takes (x)"),
@@ -135,3 +137,8 @@ def test_any_edit_gives_an_op_or_a_clear_error(load):
             op.remove()
 
     edited()
+
+
+def test_a_size_that_is_no_list(load):
+    with pytest.raises(ShimsError, match=r"a size is a list, such as \[k\] .*ops.yaml, line 3"):
+        load(ENTRY.replace("x.shape[:-1] + [k]", "k"))["test::head"].run(X, 2)

@@ -86,3 +86,8 @@ def test_a_direct_call_takes_only_cpu_tensors():
         function([1.0])
     with fails("move it to the CPU"):
         function(X.to("meta"))
+
+
+def test_a_default_that_torch_cannot_read():
+    with pytest.raises(ShimsError, match=r"torch does not take test::floored\(Tensor x, float least=-inf\)"):
+        register_op(CustomOp("test::floored(Tensor x, float least=-inf) -> Tensor"))

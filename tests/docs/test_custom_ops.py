@@ -9,7 +9,7 @@ from tests.support.custom import forgetting
 
 def test_the_page(tmp_path):
     page = {}
-    (tmp_path / "kernels.py").write_text("def head(x, k, out): out[...] = x[..., :k]")
+    (tmp_path / "my_kernels.py").write_text("def head(x, k, out): out[...] = x[..., :k]")
     with forgetting(tmp_path):
         for language, block in blocks("custom-ops.md"):
             if language == "python":
