@@ -8,7 +8,7 @@ import torch
 
 from shims.planner.chip import Chip
 from shims.protocol import Shim
-from shims.torch.device import kernels, mends, private
+from shims.torch.device import guard, kernels, mends, private
 from shims.torch.device.errors import DeviceError, OutOfMemory, Refused
 from shims.torch.device.module import DeviceModule, Fallback
 from shims.torch.device.session import Session
@@ -33,7 +33,7 @@ def register_device(shim: Shim, name: str = "lane", fallback: Literal["cpu"] | N
         raise DeviceError(f'a torch device is one chip, not {chip.name} with {chip.fallback.name}: use fallback="cpu"')
     session = Session(chip, name, fallback)  # all that can fail comes before what cannot be undone
     module = DeviceModule(session)
-    _kept.append(private.set_up(name, module, mends.device_type))
+    _kept.append(private.set_up(name, module, guard.TYPE))
     _kept.append(kernels.install(session))
     mends.mend(session.storages)
     return module

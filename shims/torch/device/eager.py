@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 
 from numerics.errors import ShimsError
 from shims.planner.record import PlanError
-from shims.torch.device import host, schemas
+from shims.torch.device import guard, host, schemas
 from shims.torch.device.errors import DeviceError, Refused
 from shims.torch.device.private import tensor_over
 from shims.torch.device.recipe import Recipe
@@ -37,6 +37,8 @@ class Operator:
         self._single = len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if guard.thread.caught:
+            guard.raise_caught()
         return self._call(args, kwargs, self._lifts)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], lift: bool) -> Any:

@@ -36,9 +36,7 @@ def run(session: Session, op: OpOverload, args: Sequence[Any], kwargs: Mapping[s
     ours = [x for x in tensors_in((args, kwargs)) if x.device == storages.device]
     copies = {id(x): storages.to_host(x) for x in ours}
     targets = tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in schemas.written(op)])
-    for x in targets:
-        if id(x) in copies and x.numel() and any(x is out for out in kwargs.values()):
-            copies[id(x)] = copies[id(x)].clone()  # so that torch may resize it
+    copies |= {id(x): copies[id(x)].clone() for x in targets if id(x) in copies}  # so that torch may resize them
 
     def on_host(x: Any) -> Any:
         return torch.device("cpu") if isinstance(x, torch.device) else copies.get(id(x), x)

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
 from shims.torch.aten import TABLE
-from shims.torch.device import host, optimizers, private, schemas  # noqa: F401
+from shims.torch.device import entries, host, private, recurrent, schemas  # noqa: F401
 from shims.torch.device.eager import Operator
 from shims.torch.device.errors import Refused
 from shims.torch.device.schemas import aten
@@ -34,6 +34,9 @@ def install(session: Session) -> object:
     for packet in WHOLE:
         for key in private.KEY, private.AUTOGRAD_KEY:
             ops.impl(packet.default, _whole(session, packet.default), key, with_keyset=True)
+    for op, cell in recurrent.CELLS.items():
+        for key in private.KEY, private.AUTOGRAD_KEY:
+            ops.impl(op, cell, key)
 
     @cache
     def kernel_of(op: OpOverload) -> Kernel:

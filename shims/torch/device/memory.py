@@ -1,11 +1,10 @@
 """A caching allocator over a chip's `Device`. Torch knows each block by an address."""
 
 from bisect import bisect, insort
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
+from itertools import chain
 from math import lcm
 from typing import cast
+from weakref import ref
 
 import numpy as np
 
@@ -24,26 +23,21 @@ NUMBERS = 1024
 
 
 class Lease:
-    """A block, for as long as this lives. The collector may end it on any thread, so that takes no lock."""
+    """A block, for as long as this lives. Its end runs no Python, which could be on any thread or be interrupted."""
 
-    __slots__ = "_memory", "_size", "address"
-
-    def __init__(self, memory: "Memory", address: int, size: int) -> None:
-        self._memory, self.address, self._size = memory, address, size
-        memory.allocated += size
-
-    def __del__(self) -> None:
-        self._memory.allocated -= self._size
-        self._memory.idle[self._size].append(self.address)
+    __slots__ = "__weakref__", "address"
+    address: int
 
 
 class Memory:
     """A device that has no addresses of its own borrows them from host memory that nothing touches."""
 
     def __init__(self, residence: Residence) -> None:
-        self.allocated = self.peak = self.reserved = self.allocations = 0
+        self._allocated = self.peak = self.reserved = self.allocations = 0
         self.alignment = lcm(residence.alignment, 8)
-        self.idle: defaultdict[int, list[int]] = defaultdict(list)
+        self._idle: dict[int, list[int]] = {}
+        self._leased: dict[ref[Lease], tuple[int, int]] = {}
+        self._ended: list[ref[Lease]] = []
         self._residence, self._earlier_peak = residence, 0
         self._regions: dict[int, Region] = {}
         self._starts: list[int] = []
@@ -57,15 +51,24 @@ class Memory:
     def lease(self, nbytes: int) -> Lease:
         """Sizes are rounded up by at most an eighth, so that a tensor that grows can reuse blocks."""
         size = aligned(nbytes or 1, max(self._smallest, 1 << nbytes.bit_length() >> 4))
-        try:
-            address = self.idle[size].pop()
-        except IndexError:
-            address = self._fresh(size)
-        lease = Lease(self, address, size)
-        self.allocations += 1
-        if self.allocated > self.peak:
-            self.peak = self.allocated
+        lease = Lease()
+        with self._residence.lock:
+            if self._ended:
+                self._collect()
+            idle = self._idle.get(size)
+            lease.address = address = idle.pop() if idle else self._fresh(size)
+            self._leased[ref(lease, self._ended.append)] = address, size
+            self.allocations += 1
+            self._allocated += size
+            if self._allocated > self.peak:
+                self.peak = self._allocated
         return lease
+
+    @property
+    def allocated(self) -> int:
+        with self._residence.lock:
+            self._collect()
+            return self._allocated
 
     def numbers(self, values: list[bytes]) -> list[int]:
         """Addresses that hold these bytes until the next call. The caller holds the residence's lock."""
@@ -101,28 +104,34 @@ class Memory:
     def trim(self) -> None:
         """Give the idle blocks back to the device."""
         with self._residence.lock:
-            for size in list(self.idle):
-                for address in _drained(self.idle[size]):
-                    region = self._regions.pop(address)
-                    del self._starts[bisect(self._starts, address) - 1]
-                    self._residence.release(region)
-                    if self._stand_in:
-                        self._stand_in.free(region)
-                    self.reserved -= size
+            self._collect()
+            idle, self._idle = self._idle, {}
+            for address in chain(*idle.values()):
+                region = self._regions.pop(address)
+                del self._starts[bisect(self._starts, address) - 1]
+                self.reserved -= region.nbytes
+                self._residence.release(region)
+                if self._stand_in:
+                    self._stand_in.free(region)
+
+    def _collect(self) -> None:
+        while self._ended:
+            address, size = self._leased.pop(self._ended.pop())
+            self._allocated -= size
+            self._idle.setdefault(size, []).append(address)
 
     def _fresh(self, size: int) -> int:
-        with self._residence.lock:
-            if self.reserved + size > SPARE + 2 * max(self.peak, self._earlier_peak):
-                self.trim()
-            try:
-                return self._reserve(size)
-            except (ShimsError, MemoryError):
-                self.trim()
-            capacity, chip = self._residence.capacity, self._residence.chip.name
-            if capacity is not None and self._residence.resident_bytes + size > capacity:
-                used = f"{self._residence.resident_bytes:,} of its {capacity:,}"
-                raise OutOfMemory(f"{chip} is out of memory: {size:,} bytes are wanted, and {used} are in use")
+        if self.reserved + size > SPARE + 2 * max(self.peak, self._earlier_peak):
+            self.trim()
+        try:
             return self._reserve(size)
+        except (ShimsError, MemoryError):
+            self.trim()
+        capacity, chip = self._residence.capacity, self._residence.chip.name
+        if capacity is not None and self._residence.resident_bytes + size > capacity:
+            used = f"{self._residence.resident_bytes:,} of its {capacity:,}"
+            raise OutOfMemory(f"{chip} is out of memory: {size:,} bytes are wanted, and {used} are in use")
+        return self._reserve(size)
 
     def _reserve(self, size: int) -> int:
         region = Region("a tensor", size)
@@ -135,10 +144,3 @@ class Memory:
         insort(self._starts, address)
         self.reserved += size
         return address
-
-
-def _drained(addresses: list[int]) -> Iterator[int]:
-    """Other threads may take and return blocks meanwhile."""
-    with suppress(IndexError):
-        while True:
-            yield addresses.pop()

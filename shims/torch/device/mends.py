@@ -1,49 +1,22 @@
 """Where torch takes a C++ back end for granted. Each mend replaces one Python name, and leaves other devices alone."""
 
-import threading
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, _tensor_str
+from torch.utils import backend_registration
 
 from shims.torch.device.errors import DeviceError
+from shims.torch.device.guard import Engine
 from shims.torch.device.storage import Storages
-
-_C: Any = torch._C
-_DEVICE_TYPE = _C._autograd.DeviceType.PrivateUse1
-_interrupted = threading.local()
 
 
 def mend(storages: Storages) -> None:
     _mend_storages(storages)
     _mend_printing(storages)
-    torch.autograd.Variable._execution_engine = _Engine()
-
-
-def device_type() -> object:
-    """The guard's answer, for which C++ asks even while a backward hook's exception is on its way out.
-
-    Python would then fail this call, inside a destructor, and abort. So the exception is taken aside for `_Engine`.
-    """
-    try:
-        _C.get_default_dtype()  # any call into C notices an exception that is pending
-    except SystemError as noticed:
-        _interrupted.error = noticed.__cause__
-    return _DEVICE_TYPE
-
-
-class _Engine(_C._ImperativeEngine):  # type: ignore[misc]
-    """Runs backward on the calling thread: torch starts its device threads once, perhaps before this device came."""
-
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-        _interrupted.error = None
-        try:
-            with torch.autograd.set_multithreading_enabled(False):
-                return super().run_backward(*args, **kwargs)
-        except Exception:
-            if (error := vars(_interrupted).pop("error", None)) is None:
-                raise
-        raise error
+    torch.autograd.Variable._execution_engine = Engine()
+    # Under the device's own name, attention layers would take it for a GPU, and call fused kernels that only GPUs have.
+    backend_registration._privateuse1_backend_name = "privateuseone"
 
 
 def _mend_storages(storages: Storages) -> None:
@@ -52,7 +25,7 @@ def _mend_storages(storages: Storages) -> None:
     construct, new, resize = kind.__new__, kind.new, kind.resize_
 
     def is_ours(device: Any) -> bool:
-        return isinstance(device, str | torch.device) and torch.device(device).type == storages.device.type
+        return device is not None and torch.device(device).type == storages.device.type
 
     def constructed(cls: type, *args: Any, **kwargs: Any) -> Any:
         if not is_ours(kwargs.get("device")):

@@ -24,11 +24,11 @@ def check_torch() -> None:
         raise DeviceError(f"torch has room for one added device in a process, and {taken!r} has it")
 
 
-def set_up(name: str, module: object, device_type: Callable[[], object]) -> object:
+def set_up(name: str, module: object, device_type: property) -> object:
     """Name the dispatch key, and give it hooks, a module and a guard. The guard must be kept alive."""
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-    guard = type("Guard", (_C._acc.DeviceGuard,), {"type_": staticmethod(device_type)})()
+    guard = type("Guard", (_C._acc.DeviceGuard,), {"type_": device_type})()
     accelerator = _C._accelerator_getAccelerator()
     _setup_privateuseone_for_python_backend(name, module, device_guard=guard)
     _C._accelerator_getAccelerator = lambda: accelerator  # or CPU code would pin memory and fork seeds through us

@@ -1,7 +1,7 @@
 """Kernels that are more than one plan, or none: storage, views, copies, and ops whose values the host must see."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -59,7 +59,13 @@ def _copies(session: Session) -> Kernels:
             within(target, source.clone() if overlaps else source)
         return target
 
+    def arange(*bounds: float, out: Tensor) -> Tensor:
+        """In a graph it is a constant, so a plan for each length would only upload it too."""
+        values = aten.arange(*bounds, dtype=out.dtype, device="cpu")
+        return copy(storages.resize(out, values.shape), values)
+
     return {
+        aten.arange.start_out: arange,
         aten.copy_.default: copy,
         aten._copy_from.default: lambda source, target, non_blocking=False: copy(target, source),
         aten._to_copy.default: lambda x, non_blocking=False, **options: converted(x, **options),
@@ -92,11 +98,20 @@ def _masks(session: Session) -> Kernels:
         return put(x, unmasked(x, indices), values, accumulate)
 
     def masked_select(x: Tensor, mask: Tensor) -> Tensor:
-        x, mask = torch.broadcast_tensors(torch.atleast_1d(x), mask)  # type: ignore[no-untyped-call]
+        x, mask = torch.broadcast_tensors(x if x.dim() else x[None], mask)  # type: ignore[no-untyped-call]
         return x[mask]
 
-    return {
-        aten.nonzero.default: lambda x: host.run(session, aten.nonzero.default, [x], {}),
+    def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+        target = x if x.dim() else x[None]
+        places = unmasked(target, [mask.expand_as(target)])
+        put(target, places, source.reshape(-1)[: len(cast(Tensor, places[0]))], False)
+        return x
+
+    def on_host(op: OpOverload) -> Callable[..., Any]:
+        return lambda *args, **kwargs: host.run(session, op, args, kwargs)
+
+    return {op: on_host(op) for op in (aten.nonzero.default, aten.nonzero.out, aten.repeat_interleave.Tensor)} | {
+        aten.masked_scatter_.default: masked_scatter,
         aten.index.Tensor: lambda x, indices: index(x, unmasked(x, indices)),
         aten.index_put.default: lambda x, *rest: index_put(x.clone(), *rest),
         aten.index_put_.default: index_put,

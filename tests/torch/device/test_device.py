@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.docs.pages import blocks
+
 HERE = Path(__file__).parent
 
 
@@ -14,3 +16,10 @@ def test_in_a_process_of_its_own(checks):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", "python_files=check_*.py"]
     done = subprocess.run([*command, HERE / checks], cwd=HERE.parents[2], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_page_and_a_tensor_that_is_used_at_exit():
+    early = "import atexit\natexit.register(lambda: print((x * 0).sum().abs().item()))\n"
+    script = early + "".join(block for _, block in blocks("torch-device.md"))
+    done = subprocess.run([sys.executable, "-c", script], cwd=HERE.parents[2], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "0.0\n"), done.stderr

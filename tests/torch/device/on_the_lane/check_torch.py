@@ -1,8 +1,12 @@
 """The rest of torch: what crashes without a C++ back end, and CPU code, which must not notice the device."""
 
+import _thread
 import copy
 import io
+import operator
 import pickle
+from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
@@ -10,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from shims import LaneShim, ShimsError
-from shims.torch.device import register_device
-from tests.torch.device.inside import normal
+from shims.torch import register_device
+from tests.torch.device.inside import normal, same
 from tests.torch.device.on_the_lane.device import lane
 
 X = normal(3, 4)
@@ -128,3 +132,22 @@ def test_cpu_code_goes_on_as_before():
 def test_there_is_room_for_one_device():
     with pytest.raises(ShimsError, match="room for one added device in a process, and 'lane' has it"):
         register_device(LaneShim(), "other")
+
+
+def test_ctrl_c_that_lands_in_the_device_guard_is_raised_later():
+    """Called through `map`, no Python runs between the signal and torch's first question to the guard."""
+    x = X.to("lane").requires_grad_()
+    with pytest.raises(KeyboardInterrupt):
+        list(map(operator.call, [_thread.interrupt_main, partial(torch.mul, x, x)]))
+    (x * x).sum().backward()
+    assert torch.equal(x.grad.cpu(), 2 * X)
+
+
+def test_a_custom_op_runs_with_its_gradient():
+    import_module("examples.custom_ops.library_backward")
+
+    def function(x, gain):
+        y = torch.ops.learned.scaled_square(x, gain.requires_grad_())
+        return y.detach(), torch.autograd.grad(y.sum(), gain)
+
+    same(function, X, X[0])

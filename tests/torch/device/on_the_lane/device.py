@@ -3,7 +3,7 @@
 import torch
 
 from shims import LaneShim
-from shims.torch.device import register_device
+from shims.torch import register_device
 
 torch.ones(1, requires_grad=True).backward()
 lane = register_device(LaneShim())

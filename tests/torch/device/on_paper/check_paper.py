@@ -1,0 +1,62 @@
+"""A chip with no kernels. Nothing is compiled for it, so the layers that take many ops are checked here."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from shims import ReferenceShim
+from shims.torch import register_device
+from shims.torch.device.recipe import Recent
+from tests.torch.device.inside import normal, same
+
+paper = register_device(ReferenceShim(), "paper")
+TOKENS = torch.tensor([[1, 2, 2, 7]])
+LAYERS = {
+    "lstm": (nn.LSTM(4, 5), normal(3, 2, 4)),
+    "gru": (nn.GRU(4, 5), normal(3, 2, 4)),
+    "transformer": (nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True), normal(2, 3, 8)),
+    "convolution": (
+        nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2)),
+        normal(2, 2, 6, 6),
+    ),
+    "embedding": (nn.Sequential(nn.Embedding(9, 4), nn.LayerNorm(4), nn.GELU(), nn.RMSNorm(4)), TOKENS),
+}
+
+
+@pytest.mark.parametrize(("layer", "x"), LAYERS.values(), ids=LAYERS)
+def test_a_layer_and_its_gradients(layer, x):
+    def function(x):
+        module = copy.deepcopy(layer).to(x.device)
+        y = module(x)[0]
+        y.sin().sum().backward()
+        with torch.no_grad():
+            return y.detach(), module.eval()(x), [each.grad for each in module.parameters()], list(module.buffers())
+
+    same(function, x, device="paper", atol=1e-4, rtol=1e-4)
+
+
+OPS = {
+    "doubles": lambda x: (x.double() * 0.1).cumsum(0),
+    "isin": lambda x: torch.isin((x * 9).long(), torch.arange(-20, 20, 2, device=x.device), invert=True),
+    "masked_scatter": lambda x: x.masked_scatter(x[0] > 0, -x),
+    "repeat_interleave": lambda x: x.repeat_interleave((x[:, 0] > 0) + 1, 0),
+    "lerp": lambda x: [x.lerp(-3 * x, weight) for weight in (0, 0.25, 0.75, 1, x.sigmoid())],
+    "vmap and grad": torch.func.vmap(torch.func.grad(lambda row: row @ row.exp())),
+    "jvp": lambda x: torch.func.jvp(lambda x: nn.functional.linear(x, x), (x,), (x,)),
+}
+
+
+@pytest.mark.parametrize("function", OPS.values(), ids=OPS)
+def test_an_op(function):
+    same(function, normal(3, 4), device="paper")
+
+
+def test_the_cache_keeps_what_is_used_and_stays_bounded():
+    cache = Recent(most=8)
+    cache.put("often", 1)
+    for number in range(100):
+        cache.put(number, number)
+        assert cache.get("often") == 1 and len(cache) <= 8
+    assert cache.get(0) is None and cache.get(99) == 99
