@@ -15,7 +15,7 @@ from shims.torch.device.storage import Storages
 class Session:
     def __init__(self, chip: Chip, name: str, fallback: Literal["cpu"] | None) -> None:
         self.name, self.fallback = name, fallback
-        self.residence = Residence(chip, closed_at_exit=False)  # tensors may be used to the very end
+        self.residence = Residence(chip, closed_at_exit=False)  # another thread may still be running an op
         self.memory = Memory(self.residence)
         self.storages = Storages(self.memory, name)
         self.plans: Recent[Recipe | str] = Recent()

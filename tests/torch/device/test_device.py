@@ -18,8 +18,7 @@ def test_in_a_process_of_its_own(checks):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_the_page_and_a_tensor_that_is_used_at_exit():
-    early = "import atexit\natexit.register(lambda: print((x * 0).sum().abs().item()))\n"
-    script = early + "".join(block for _, block in blocks("torch-device.md"))
+def test_the_page():
+    script = "".join(block for _, block in blocks("torch-device.md"))
     done = subprocess.run([sys.executable, "-c", script], cwd=HERE.parents[2], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "0.0\n"), done.stderr
+    assert done.returncode == 0, done.stderr

@@ -38,19 +38,29 @@ def test_a_layer_and_its_gradients(layer, x):
 
 
 OPS = {
+    "promotion": lambda x: (x.int() + 2.5, x.half() * 0.1, x.sum().half() * 3.0, x > 0.5, x.long() // 2),
+    "two outs": lambda x: tuple(torch.max(x, 1, out=(x.new_empty(0), x.new_empty(0).long()))),
+    "out is an operand": lambda x: torch.cumsum(x, 0, out=x),
+    "factories": lambda x: (torch.arange(2, 9, 3, device=x.device), torch.eye(3, device=x.device), x.new_ones(2)),
+    "a long integer": lambda x: x.long().fill_(1e12),
+    "masks": lambda x: (x[x > 0], x[:, (x > 0)[0]], x.masked_select(x[0] > 1), (x > 1).nonzero()),
+    "CPU indices": lambda x: x[torch.tensor([2, -1]), :, [0, 1]],
+    "bits": lambda x: x.view(torch.int32) & 0xFF,
+    "channels last": lambda x: x[None].contiguous(memory_format=torch.channels_last).add_(2),
+    "lists": lambda x: (torch.cat([x, x[:, :0], x[:, :2]], 1), torch.stack(x.unbind(1)), x.split(3)[1]),
     "doubles": lambda x: (x.double() * 0.1).cumsum(0),
     "isin": lambda x: torch.isin((x * 9).long(), torch.arange(-20, 20, 2, device=x.device), invert=True),
     "masked_scatter": lambda x: x.masked_scatter(x[0] > 0, -x),
-    "repeat_interleave": lambda x: x.repeat_interleave((x[:, 0] > 0) + 1, 0),
+    "repeat_interleave": lambda x: x.repeat_interleave((x[:, 0, 0] > 0) + 1, 0),
     "lerp": lambda x: [x.lerp(-3 * x, weight) for weight in (0, 0.25, 0.75, 1, x.sigmoid())],
-    "vmap and grad": torch.func.vmap(torch.func.grad(lambda row: row @ row.exp())),
-    "jvp": lambda x: torch.func.jvp(lambda x: nn.functional.linear(x, x), (x,), (x,)),
+    "vmap and grad": torch.func.vmap(torch.func.grad(lambda part: (part @ part.exp().T).sum())),
+    "jvp": lambda x: torch.func.jvp(lambda x: nn.functional.linear(x, x[0]), (x,), (x,)),
 }
 
 
 @pytest.mark.parametrize("function", OPS.values(), ids=OPS)
 def test_an_op(function):
-    same(function, normal(3, 4), device="paper")
+    same(function, normal(4, 6, 5), device="paper")
 
 
 def test_the_cache_keeps_what_is_used_and_stays_bounded():

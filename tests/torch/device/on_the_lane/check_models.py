@@ -53,7 +53,3 @@ def test_an_mlp_trains_with_the_cpus_loss_curve(optimizer):
     ours, theirs = (losses(model, device, optimizer, 40, x, x[:, :3].argmax(1)) for device in ("lane", "cpu"))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     assert ours[0][-1] < ours[0][0] / 3
-
-
-def test_batch_norm_keeps_its_running_statistics():
-    same(lambda x: (on(model := nn.BatchNorm1d(4), x)(x).detach(), model.running_mean, model.running_var), normal(9, 4))

@@ -46,21 +46,11 @@ def test_any_strides_read_as_on_the_cpu():
 
 
 OPS = {
-    "promotion": lambda x: (x.int() + 2.5, x.half() * 0.1, x.sum().half() * 3.0, x > 0.5, x.long() // 2),
     "a CPU number": lambda x: x * torch.tensor(3.0),
     "signed zeros": lambda x: (1 / (x * 0.0), 1 / (x * -0.0)),
     "out": lambda x: torch.add(x, x, out=x.new_empty(0)),
-    "two outs": lambda x: tuple(torch.max(x, 1, out=(x.new_empty(0), x.new_empty(0).long()))),
-    "out is an operand": lambda x: torch.cumsum(x, 0, out=x),
-    "factories": lambda x: (torch.arange(2, 9, 3, device=x.device), torch.eye(3, device=x.device), x.new_ones(2)),
-    "a long integer": lambda x: x.long().fill_(1e12),
-    "masks": lambda x: (x[x > 0], x[:, (x > 0)[0]], x.masked_select(x[0] > 1), (x > 1).nonzero()),
     "masked write": lambda x: x.index_put_([x > 0], -x[x > 0]),
-    "CPU indices": lambda x: x[torch.tensor([2, -1]), :, [0, 1]],
     "shifted in place": lambda x: x[:, 1:].copy_(x[:, :-1].clone()),
-    "bits": lambda x: x.view(torch.int32) & 0xFF,
-    "channels last": lambda x: x[None].contiguous(memory_format=torch.channels_last).add_(2),
-    "lists": lambda x: (torch.cat([x, x[:, :0], x[:, :2]], 1), torch.stack(x.unbind(1)), x.split(3)[1]),
     "values": lambda x: (x[0, 0, 1].item(), x[1].tolist(), torch.equal(x, x), torch.equal(x, -x)),
 }
 

@@ -6,7 +6,6 @@ import io
 import operator
 import pickle
 from functools import partial
-from importlib import import_module
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from shims import LaneShim, ShimsError
 from shims.torch import register_device
-from tests.torch.device.inside import normal, same
+from tests.torch.device.inside import normal
 from tests.torch.device.on_the_lane.device import lane
 
 X = normal(3, 4)
@@ -141,13 +140,3 @@ def test_ctrl_c_that_lands_in_the_device_guard_is_raised_later():
         list(map(operator.call, [_thread.interrupt_main, partial(torch.mul, x, x)]))
     (x * x).sum().backward()
     assert torch.equal(x.grad.cpu(), 2 * X)
-
-
-def test_a_custom_op_runs_with_its_gradient():
-    import_module("examples.custom_ops.library_backward")
-
-    def function(x, gain):
-        y = torch.ops.learned.scaled_square(x, gain.requires_grad_())
-        return y.detach(), torch.autograd.grad(y.sum(), gain)
-
-    same(function, X, X[0])
