@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -123,6 +124,36 @@ def test_threads_may_run_one_plan_or_several_at_once():
         results = list(callers.map(lambda n: plans[n % 3 % 2].run({"x": inputs[n % 8]})["y"], range(200)))
     for n, result in enumerate(results):
         np.testing.assert_array_equal(result, alone[n % 8])
+
+
+def test_a_launch_may_run_another_plan():
+    inner, x, found = two_products(), {"x": np.ones((40, 512))}, []
+    expected = inner.run(x)["y"]
+
+    @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+    def run_inner(arguments, chunk, rows):
+        found.append(inner.run(x)["y"])
+        return 0
+
+    device = HostDevice(2)
+    device.replay(device.bind([CLaunch("inner", run_inner, (), 4)]), 1)
+    np.testing.assert_array_equal(found, [expected] * 4)
+
+
+def test_a_program_is_let_go_once_no_worker_can_be_reading_it():
+    device = HostDevice(2)
+    launches = [KernelLaunch(step, {"source": cells(device), "out": cells(device), "fails_at": -1}, CELLS)]
+    first, second = device.bind(launches), device.bind(launches)
+    device.replay(first, 1)
+    table = weakref.ref(first[0].run.__self__)
+    del first
+    assert table() is not None
+    for _ in range(100):
+        time.sleep(0.01)
+        device.replay(second, 1)
+        if table() is None:
+            return
+    pytest.fail("the pool still holds it")
 
 
 IN_A_PROCESS = """

@@ -48,6 +48,14 @@ def test_attention_agrees_with_torch(lane, held):
         np.testing.assert_allclose(y, expected, atol=2e-6, rtol=0, equal_nan=False)
 
 
+@pytest.mark.parametrize("shape", [(6, 2, 64), (18, 6, 144), (12, 2, 256)], ids=str)
+def test_heads_of_several_registers_and_groups_in_several_bundles(shape):
+    for start, stop in SPANS.values():
+        inputs, expected = operands(start, stop, *shape)
+        y = attention(LaneShim(Knobs(activations="dequant")), len(start), *shape).run(inputs)["y"]
+        np.testing.assert_allclose(y, expected, atol=4e-6, rtol=0, equal_nan=False)
+
+
 def test_tiles_round_as_the_contract_says(lane):
     inputs, expected = operands(*SPANS["causal after a cache"])
     errors = {}

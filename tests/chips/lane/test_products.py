@@ -20,11 +20,16 @@ from shims import (
 )
 from tests.chips.lane.conftest import AnyLane
 from tests.support.checkpoints import random_blocks
-from tests.support.kernels import ISAS
+from tests.support.kernels import EVERY_ISA, ISAS
 
 WORDS = {"two_pass_int8": TWO_WORDS, "int8_act": ONE_WORD, "dequant": None}
 BLOCK_FORMATS = [format for format in WeightFormat if format.quantized]
 COMMON_FORMATS = ["q8_0", "q4_0"]
+OWN_SPELLINGS = {
+    "avx_vnni": [("iq4_nl", "int8_act")],
+    "avx2": [("q8_0", "two_pass_int8"), ("q6_k", "int8_act"), ("q4_k", "int8_act")],
+    "i8mm": [("q8_0", "int8_act"), ("q6_k", "int8_act")],
+}
 
 
 def stored(format, n, k):
@@ -57,7 +62,19 @@ def settings():
     for f, format in enumerate(BLOCK_FORMATS):
         for (a, activations), (i, isa) in itertools.product(enumerate(WORDS), enumerate(ISAS)):
             if format in COMMON_FORMATS or (f + a) % len(ISAS) == i or os.environ.get("EVERY_KERNEL"):
-                yield pytest.param(format, activations, *getattr(isa, "values", [isa]), marks=getattr(isa, "marks", ()))
+                yield setting(format, activations, isa)
+    for isa in (isa for isa in EVERY_ISA if isa not in ISAS):
+        everything = itertools.product(BLOCK_FORMATS, WORDS)
+        for format, activations in everything if os.environ.get("EVERY_KERNEL") else OWN_SPELLINGS[name_of(isa)]:
+            yield setting(format, activations, isa)
+
+
+def name_of(isa):
+    return getattr(isa, "values", [isa])[0]
+
+
+def setting(format, activations, isa):
+    return pytest.param(format, activations, name_of(isa), marks=getattr(isa, "marks", ()))
 
 
 @pytest.mark.parametrize(("format", "activations", "isa"), list(settings()))
@@ -117,6 +134,20 @@ def test_a_row_is_bit_identical_in_any_company_and_on_any_threads(activations):
     expected = np.concatenate([alone.run({"x": row[None]})["y"] for row in x])
     for threads, rows in (1, 300), (2, 131), (5, 3):
         p = product(LaneShim(Knobs(activations=activations, threads=threads)), weights, Rows(1, 300))
+        np.testing.assert_array_equal(p.run({"x": x[:rows]})["y"], expected[:rows])
+
+
+@pytest.mark.parametrize(("tile_rows", "row_group"), [(None, None), (2, 8), (6, 16)])
+def test_neither_the_tile_nor_the_rows_left_over_change_a_bit(tile_rows, row_group):
+    weights, _ = stored("q8_0", 45, 64)
+    x = np.random.default_rng(2).standard_normal((17, 64))
+    alone = product(LaneShim(), weights, 1)
+    expected = np.concatenate([alone.run({"x": row[None]})["y"] for row in x])
+    p = product(LaneShim(Knobs(tile_rows=tile_rows, row_group=row_group)), weights, Rows(1, 17))
+    if tile_rows:
+        assert p.schedule.steps[-1].launches[0].arguments["tile"].value == tile_rows
+        assert f"in groups of {row_group} rows" in str(p.stages["load"])
+    for rows in range(1, 18):
         np.testing.assert_array_equal(p.run({"x": x[:rows]})["y"], expected[:rows])
 
 

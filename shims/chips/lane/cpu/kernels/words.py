@@ -59,7 +59,7 @@ def block_codes(record: Ptr, a: Vec, b: Vec, words: int) -> tuple[Vec, Vec]:
     """The codes of a block. Its scale and their sums go into the record."""
     scale, steps = word_scale(maximum(magnitude_bits(a), magnitude_bits(b))), 1 << 7 * (words - 1)
     first, second = nearest_ints(in_steps(a, scale) * steps), nearest_ints(in_steps(b, scale) * steps)
-    view(record + BLOCK * words, F32)[0] = largest(scale)
+    store_some(view(record + BLOCK * words, F32), scale, 1)
     sums = view(record + BLOCK * words, I32) + 1
     sums[0], sums[1] = total(first), total(first + second)
     return first, second
