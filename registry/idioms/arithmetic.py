@@ -73,16 +73,23 @@ def trunc_divide(a: Operand, b: Operand) -> Value:
 
 
 def fmod(a: Operand, b: Operand) -> Value:
-    """The remainder with the sign of `a`. For floats it is exact while the type holds the whole quotient."""
+    """The remainder with the sign of `a`. For floats it is exact, or else NaN: past a quotient of 2**44 in f32."""
     a, b = alike(a, b)
     if not a.type.dtype.is_float:
         return where(equal(b, 0), 0, a - a / b * b)
     top, bottom = Abs(widened(a)), Abs(widened(b))
-    rest: Value = top
+    stride = 2.0 ** (51 if top.type.dtype is DType.F64 else 22)
+    rest = where(less(top / bottom, stride * stride), _reduced(_reduced(top, bottom * stride), bottom), math.nan)
+    return where(less(top, bottom), a, cast(where(signbit(a), -rest, rest), a.type.dtype))
+
+
+def _reduced(top: Value, bottom: Value) -> Value:
+    """The remainder of positive floats, exact if their type holds the whole quotient."""
+    rest = top
     for times, piece in product(_halves(Floor(top / bottom)), _halves(bottom)):
         rest -= times * piece
     rest = clamp(where(less(rest, 0), rest + bottom, rest), 0, bottom)  # the quotient may have been rounded up
-    return where(less(top, bottom), a, cast(where(signbit(a), -rest, rest), a.type.dtype))
+    return where(less(top, bottom), top, rest)
 
 
 def _halves(x: Value) -> tuple[Value, Value]:
@@ -109,7 +116,8 @@ def floor_divide(a: Operand, b: Operand) -> Value:
     over = cast(_wrong_side(rest, b), dtype)
     if not dtype.is_float:
         return a / b - over
-    return where(equal(b, 0), a / b, cast(Round((widened(a) - widened(rest)) / widened(b)), dtype) - over)
+    no_remainder = Or(equal(b, 0), And(not_equal(rest, rest), isfinite(a)))
+    return where(no_remainder, a / b, cast(Round((widened(a) - widened(rest)) / widened(b)), dtype) - over)
 
 
 def power(x: Value, exponent: Operand) -> Value:
