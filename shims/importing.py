@@ -6,7 +6,9 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 
 from numerics.errors import ShimsError, unknown
 
@@ -18,21 +20,39 @@ def is_reference(text: str) -> bool:
     return _REFERENCE.fullmatch(text) is not None
 
 
-def imported(reference: str) -> object:
+def module_of(source: str) -> ModuleType:
     """A module is looked for in the current folder first, and a file's neighbours can be imported by it."""
+    file = Path(source).absolute() if source.endswith(".py") else None
+    if file and not file.is_file():
+        raise ShimsError(f"{source}: no such file")
+    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+        sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    with blamed(f"cannot import {source}"):
+        return _from_file(file.stem, file) if file else importlib.import_module(source)
+
+
+def _from_file(name: str, file: Path) -> ModuleType:
+    """Where another module has its name, as with two files called ops.py, it takes a longer one."""
+    while module := sys.modules.get(name):
+        if Path(getattr(module, "__file__", None) or "").resolve() == file.resolve():
+            return module
+        name += "_"
+    spec = spec_from_file_location(name, file)
+    assert spec and spec.loader
+    sys.modules[name] = module = module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def imported(reference: str) -> object:
     if (parts := _REFERENCE.fullmatch(reference)) is None:
         raise ShimsError(f"{reference!r} is not of the form module:attribute")
-    folder, name = Path.cwd(), parts["module"]
-    if name.endswith(".py"):
-        file = Path(name).absolute()
-        if not file.is_file():
-            raise ShimsError(f"{name}: no such file")
-        folder, name = file.parent, file.stem
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-    importlib.invalidate_caches()
-    with blamed(f"{reference}: cannot import {name}"):
-        found: object = importlib.import_module(name)
+    found: object = module_of(name := parts["module"])
     origin = getattr(found, "__file__", None) or name
     for attribute in parts["attribute"].split("."):
         if not hasattr(found, attribute):

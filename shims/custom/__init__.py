@@ -6,7 +6,7 @@ from pathlib import Path
 from shims.custom.catalog import find_op, lookup
 from shims.custom.native import c_function
 from shims.custom.op import CustomOp
-from shims.importing import imported, is_reference
+from shims.importing import is_reference, module_of
 
 __all__ = ["CustomOp", "c_function", "define_ops", "find_op", "load_ops", "lookup"]
 
@@ -21,6 +21,6 @@ def load_ops(path: str | os.PathLike[str]) -> dict[str, CustomOp]:
 def define_ops(source: str) -> None:
     """From a YAML file, a Python file or a module."""
     if source.endswith(".py") or (is_reference(f"{source}:op") and not source.lower().endswith((".yaml", ".yml"))):
-        imported(f"{source}:__name__")
+        module_of(source)
     else:
         load_ops(source)

@@ -1,6 +1,5 @@
 """Ops from a YAML file, for kernels that need only their outputs allocated."""
 
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -150,11 +149,7 @@ class _Reader:
         """A file is looked for beside the YAML file."""
         source, _, attribute = reference.rpartition(":")
         if source.endswith(".py"):
-            file = self._folder / source
-            other = sys.modules.get(file.stem)
-            if other and Path(getattr(other, "__file__", None) or "").resolve() != file.resolve():
-                raise ShimsError(f"{other!r} has been imported under the same name as {file}. Rename one of them")
-            reference = f"{file}:{attribute}"
+            reference = f"{self._folder / source}:{attribute}"
         if not callable(found := imported(reference)):
             raise ShimsError(f"{reference} is not a function")
         return found

@@ -161,3 +161,9 @@ def test_the_command_takes_ops_from_a_file(tmp_path, capsys):
         with pytest.raises(SystemExit, match="1"):
             main([*before, *words])
         assert said in "".join(capsys.readouterr())
+
+
+def test_an_op_that_is_named_is_tested_beside_a_class():
+    op = CustomOp("test::neg(Tensor x) -> Tensor", parts=lambda x: -x)
+    op.kernel()(lambda x: x + 1)
+    assert not conform(LaneShim(), parts=["softmax"], ops=[op], max_cases=2).ok

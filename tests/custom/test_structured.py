@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shims import DType, ShimsError, TensorType, load_ops
-from shims.custom import lookup
+from shims.custom import define_ops, lookup
 from shims.custom.formula import formula
 
 ENTRY = """\
@@ -72,13 +72,11 @@ def test_an_entry_however_it_is_saved(load, saved):
         ("[k]", "[k", 5, "is not a formula"),
         ("[k]", "[k]" + " + []" * 100, 5, "at most 200 characters"),
         ("x.shape[:-1] + [k]", "[x.shape[0], k]", 5, "Put a formula that starts with [ in quotes"),
-        ("their_kernels.py:head", '""', 8, "is not of the form module:attribute"),
         ("x.dtype", "f33", 6, "unknown dtype 'f33'"),
         ("py:head", "py:hed", 8, "Did you mean 'head'?"),
         ("py:head", "py:short", 8, "its kernel disagrees with its schema: it takes (x)"),
         ("py:head", "py:constant", 8, "is not a function"),
         ("their_kernels.py:head", "absent.py:head", 8, "no such file"),
-        ("their_kernels.py:head", "re.py:head", 8, "has been imported under the same name"),
         ("their_kernels.py:head", "", 8, "not of the form module:attribute"),
         ("head\n", "head\n    meaning: their_kernels.py:short\n", 9, "its meaning disagrees"),
         ("head\n", "head\n" + ENTRY.partition("ops:\n")[2], 9, "test::head is defined twice"),
@@ -142,3 +140,14 @@ def test_any_edit_gives_an_op_or_a_clear_error(load):
 def test_a_size_that_is_no_list(load):
     with pytest.raises(ShimsError, match=r"a size is a list, such as \[k\] .*ops.yaml, line 3"):
         load(ENTRY.replace("x.shape[:-1] + [k]", "k"))["test::head"].run(X, 2)
+
+
+def test_a_file_whose_name_another_module_has(load, tmp_path):
+    (tmp_path / "re.py").write_text(KERNELS)
+    assert load(ENTRY.replace("their_kernels", "re"))["test::head"].run(X, 1).tolist() == [[0], [3]]
+    for name in "a", "b":
+        (file := tmp_path / name / "their_ops.py").parent.mkdir()
+        file.write_text(f"import shims; shims.CustomOp('test::{name}(Tensor x) -> Tensor')")
+        define_ops(str(file))
+        define_ops(str(file))
+        assert lookup(f"test::{name}")

@@ -76,12 +76,12 @@ def conform(
     `parts` names classes, `"coverage"` or `"rules"`; by default, all. The cases are generated from `seed`, or taken
     from `source`, or read from the files in `replay`. Each part has at most `max_cases`, each cut to `max_elements`
     a tensor and given `timeout` seconds. The first failure of each kind is shrunk, and written to the folder `save`.
-    `ops` are the custom ops to test, in place of all that are defined or installed and of the other parts.
+    `ops` are the custom ops to test, in place of all that are defined or installed; other parts run only if named.
     With a `baseline`, only what is worse than in that file fails.
     """
     require_single(shim, TOOL)
     customs = [op if isinstance(op, CustomOp) else find_op(op) for op in ([ops] if isinstance(ops, str) else ops)]
-    parts = [ClassId.CUSTOM] if customs and parts is None else parts
+    parts = [*as_names(parts or ()), ClassId.CUSTOM] if customs else parts
     chip, chosen, seed = Chip(shim, held), _chosen(parts), whole("seed", seed, least=0)
     max_cases = None if max_cases is None else whole("max_cases", max_cases, least=1)
     max_elements = None if max_elements is None else whole("max_elements", max_elements, least=1)
