@@ -122,6 +122,7 @@ def main():
     parser.add_argument("--encoders", action="store_true", help="BERT and ResNet-50, in place of decoding")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     register_device(LaneShim())
     small_ops(options.rounds)
     memory()
