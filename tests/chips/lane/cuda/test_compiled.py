@@ -1,0 +1,126 @@
+"""Every kernel compiles for sm_86 and sm_90, within the limits that the answers assume."""
+
+import re
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shims import CudaKnobs, GraphBuilder, LaneShim, Rows, WeightFormat, ops, plan
+from shims.chips.lane import cuda
+from shims.chips.lane.cuda.profiles import PROFILES
+from shims.tools.conform.draw import Draw, Situation
+from tests.chips.lane.cuda.mock import compiled
+
+REGISTERS_OF_A_BLOCK = 1 << 16
+INT8_MMA, F16_MMA = (f"mma.sync.aligned.{each}" for each in ("m16n8k32.row.col.s32.s8.s8", "m16n8k16.row.col.f32.f16"))
+WIDE = Rows(2, 256)
+draw = Draw(Situation("any", (1,)), np.random.default_rng(0))
+
+
+def launches(build, activations="two_pass_int8"):
+    b, names = GraphBuilder(), count()
+    results = build(lambda *shape, dtype="f32": b.input(str(next(names)), shape, dtype))
+    graph = b.build({str(n): y for n, op in enumerate(results) for y in op.results[:1]})
+    made = plan(graph, LaneShim(CudaKnobs(activations=activations)))
+    return [launch for step in made.schedule.steps for launch in step.launches]
+
+
+def products(rows, format):
+    return lambda x: [ops.Linear(x(rows, 256), draw.weight(2048, 256, WeightFormat(format)))]
+
+
+def mlp(rows):
+    def build(x):
+        gate, up, down = (draw.weight(*shape, WeightFormat.Q4_K) for shape in ((1024, 256), (1024, 256), (256, 1024)))
+        normed = ops.RmsNorm(x(rows, 256) + x(rows, 256), x(256), 1e-5)
+        return [ops.Linear(ops.Activate(ops.Linear(normed, gate), "silu") * ops.Linear(normed, up), down)]
+
+    return build
+
+
+def attention(rows, width, cap=None):
+    def build(x):
+        caches = (x(2048, 2, width, dtype="f16") for _ in range(2))
+        return [ops.Attention(x(rows, 8, width), *caches, x(rows, dtype="i32"), x(rows, dtype="i32"), 0.1, cap)]
+
+    return build
+
+
+def latent(rows):
+    """At DeepSeek-V3's widths."""
+
+    def build(x):
+        weights = (draw.weight(4 * 128, 512, WeightFormat.Q8_0) for _ in range(2))
+        edges = x(rows, dtype="i32"), x(rows, dtype="i32")
+        return [ops.LatentAttention(x(rows, 4, 192), x(2048, 576, dtype="f16"), *weights, *edges, 0.1)]
+
+    return build
+
+
+def others(x):
+    rows, index, angle, caches = (
+        x(WIDE, 64),
+        x(WIDE, dtype="i32"),
+        x(WIDE, 32),
+        (x(99, 2, 64, dtype="e4m3") for _ in range(2)),
+    )
+    return [
+        ops.Erf(ops.Sin(ops.Log(rows))),
+        ops.Transpose(rows, (1, 0)),
+        ops.LastRow(x(WIDE, 64)),
+        ops.Reduce(x(WIDE, 64, dtype="i64"), "max", 1),
+        ops.MatMul(rows, x(64, 64)),
+        ops.Gather(draw.weight(9, 256, WeightFormat.IQ4_XS), index),
+        ops.Scatter(x(99, 64, dtype="bf16"), index, rows),
+        ops.Softmax(rows, 1),
+        ops.LayerNorm(rows, x(64), x(64), 1e-5),
+        ops.Rotate(x(WIDE, 2, 64), angle, angle),
+        ops.RotateWrite(*(x(WIDE, 2, 64) for _ in range(3)), angle, angle, *caches, index),
+        ops.TopK(rows, 2),
+    ]
+
+
+CASES = {
+    "gemv q8_0": (products(1, "q8_0"), "two_pass_int8", "dp4a"),
+    "gemv q4_0, one word": (products(1, "q4_0"), "int8_act", "dp4a"),
+    "gemv q6_k": (products(1, "q6_k"), "two_pass_int8", "dp4a"),
+    "gemv f16": (products(1, "f16"), "two_pass_int8", "fma.rn"),
+    "mma q8_0, one word": (products(WIDE, "q8_0"), "int8_act", INT8_MMA),
+    "mma q6_k": (products(WIDE, "q6_k"), "two_pass_int8", "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8"),
+    "tile q4_0": (products(WIDE, "q4_0"), "dequant", "fma.rn"),
+    "narrow mlp": (mlp(1), "two_pass_int8", "dp4a"),
+    "wide mlp": (mlp(WIDE), "two_pass_int8", INT8_MMA),
+    "decode attention": (attention(1, 128), "two_pass_int8", "ex2.approx"),
+    "prefill in words": (attention(WIDE, 128), "two_pass_int8", INT8_MMA),
+    "prefill in f16, widest": (attention(WIDE, 256, cap=50.0), "int8_act", F16_MMA),
+    "absorbed": (latent(1), "two_pass_int8", "shfl.sync"),
+    "expanded": (latent(WIDE), "two_pass_int8", INT8_MMA),
+    "others": (others, "two_pass_int8", "shfl.sync"),
+}
+
+
+@pytest.mark.parametrize("chip", ["rtx3060", "h100"])
+@pytest.mark.parametrize("name", CASES)
+def test_it_compiles_within_its_limits(name, chip):
+    (build, activations, instruction), profile = CASES[name], PROFILES[chip]
+    for launch in launches(build, activations):
+        made = compiled(launch.program, profile.capability)
+        assert made.cubin[:4] == b"\x7fELF" and ".target sm_{}{}".format(*profile.capability) in made.ptx
+        assert not made.spilled and 0 < made.registers * launch.block <= REGISTERS_OF_A_BLOCK, launch.name
+        assert re.findall(r"(\.extern )?\.shared \.align", made.ptx) == [".extern "] * bool(launch.shared)
+        assert launch.program.shared == launch.shared <= profile.shared_bytes
+    assert instruction in made.ptx
+
+
+def test_those_are_all_the_kernels():
+    sources = Path(cuda.__file__).parent.glob("lower_*.py")
+    named = {
+        name
+        for source in sources
+        for name in re.findall(r"(?:CudaLaunch|_by_row)\(\s*(?:\w+\.)?(\w+),", source.read_text())
+    }
+    assert {
+        launch.kernel.__name__ for build, kind, _ in CASES.values() for launch in launches(build, kind)
+    } == named - {"kernel"}

@@ -1,0 +1,147 @@
+"""The real device and the compiled PTX, on a stand-in for the driver."""
+
+import gc
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from shims import ClassId, CudaKnobs, GraphBuilder, LaneShim, Rows, RunError, ShimsError, load, ops, plan
+from shims.chips.lane.cuda import device, profiles
+from shims.chips.lane.cuda.driver import Driver
+from shims.planner.chip import Chip
+from shims.tools.conform.examiner import Examiner
+from shims.tools.conform.shrink import within
+from shims.tools.conform.suite import Suite
+from tests.chips.lane.cuda import mock
+from tests.support.checkpoints import save_llama
+
+needs_no_gpu = pytest.mark.skipif(mock.has_driver(), reason="there is a driver")
+
+
+@pytest.fixture
+def api(monkeypatch, tmp_path):
+    monkeypatch.setenv("SHIMS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(mock.compiler, "compiled", mock.recorded)
+    return mock.Api()
+
+
+def doubling(chip, rows=3):
+    b = GraphBuilder()
+    return plan(b.build({"y": b.input("x", (rows, 2)) * 2}), chip)
+
+
+@pytest.mark.parametrize("activations", ["two_pass_int8", "int8_act"])
+def test_a_llama_decodes_from_compiled_code_with_one_graph_a_step(api, tmp_path, activations):
+    save_llama(tmp_path, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    model = load(tmp_path, "q8_0")
+    real, simulated = (
+        model.decoder(chip, context=16)
+        for chip in (
+            mock.MockLane(api, activations=activations),
+            LaneShim(CudaKnobs(simulate=True, activations=activations)),
+        )
+    )
+    for tokens in [5, 6, 7, 8, 9, 10], [11], [12]:
+        before, uploaded = api.calls.copy(), api.card.uploaded
+        np.testing.assert_allclose(
+            real.feed(tokens), simulated.feed(tokens), atol=1e-3 if activations == "two_pass_int8" else 0.1
+        )
+    step = api.calls - before
+    assert step["cuGraphLaunch"] == 1 and api.card.uploaded - uploaded == 12
+    assert not {"cuMemAlloc", "cuGraphCreate", "cuModuleLoadData"} & step.keys()
+
+
+@pytest.mark.parametrize("cls", [ClassId.ELEMENTWISE, ClassId.REDUCE, ClassId.PRODUCT, ClassId.GATHER, ClassId.SCATTER])
+def test_compiled_code_conforms(api, cls):
+    chip = Chip(mock.MockLane(api))
+    cases, examine = (within(case, 4000) for case in Suite(chip, seed=0, most=10).cases(cls)), Examiner(chip)
+    outcomes = [examine(case) for case in cases if case]
+    assert not [each.reason for each in outcomes if each.status == "failed"]
+    assert any(each.status == "kernel" for each in outcomes)
+
+
+def test_each_row_count_gets_a_graph_and_only_the_latest_are_kept(api, monkeypatch):
+    monkeypatch.setattr(device, "KEPT_GRAPHS", 2)
+    made = doubling(mock.MockLane(api), Rows(1, 300))
+    for rows in 1, 300, 1, 2, 1, 300:
+        x = np.arange(2 * rows).reshape(rows, 2)
+        assert np.array_equal(made.run({"x": x})["y"], 2 * x)
+    assert (api.calls["cuGraphInstantiate"], api.calls["cuGraphExecDestroy"]) == (4, 2)
+
+
+def test_a_stray_index_names_its_op_and_stops_later_launches(api):
+    b = GraphBuilder()
+    total = b.state("total", (1, 2))
+    with b.scope("lookup"):
+        row = ops.Gather(b.constant(np.array([[1, 2], [3, 4]], "f4")), b.input("index", (1,), "i32") - 1)
+    b.update(total, total + row + 10)
+    made = plan(b.build({"y": row}), mock.MockLane(api))
+    with pytest.raises(RunError, match=r"lookup:gather: .* an index is out of range"):
+        made.run({"index": [0]})
+    assert made.state("total").tolist() == [[0, 0]]
+    assert made.run({"index": [2]})["y"].tolist() == [[3, 4]] and made.state("total").tolist() == [[13, 14]]
+
+
+def test_any_thread_may_run_it_and_everything_is_given_back(api):
+    made = doubling(mock.MockLane(api))
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(made.run, [{"x": np.full((3, 2), n)} for n in range(4)]))
+    assert [each["y"][0, 0] for each in results] == [0, 2, 4, 6] and api.card.live
+    del made
+    gc.collect()
+    assert not api.card.live and not +api.card.pushed
+
+
+def test_cubins_are_cached_on_disk(api, monkeypatch):
+    doubling(mock.MockLane(api)).load()
+    monkeypatch.setattr(mock.compiler, "compiled", None)
+    assert doubling(mock.MockLane(mock.Api())).run({"x": np.ones((3, 2))})["y"].sum() == 12
+
+
+@pytest.mark.parametrize(
+    ("call", "status", "message"),
+    [
+        ("cuInit", "NO_DEVICE", r"no GPU to use \(cuInit gave CUDA_ERROR_NO_DEVICE\).*CudaKnobs\(simulate=True\)"),
+        ("cuModuleLoadData", "NO_BINARY_FOR_GPU", "cuModuleLoadData gave CUDA_ERROR_NO_BINARY_FOR_GPU"),
+        ("cuGraphInstantiate", "OUT_OF_MEMORY", "cuGraphInstantiate gave CUDA_ERROR_OUT_OF_MEMORY"),
+        ("cuGraphLaunch", "ILLEGAL_ADDRESS", "cuGraphLaunch gave CUDA_ERROR_ILLEGAL_ADDRESS"),
+    ],
+)
+def test_a_failure_of_the_driver_is_an_error_and_the_plan_can_run_again(api, call, status, message):
+    made, api.failing[call] = doubling(mock.MockLane(api)), status
+    with pytest.raises(RunError, match=message):
+        made.run({"x": np.ones((3, 2))})
+    api.failing.clear()
+    assert made.run({"x": np.ones((3, 2))})["y"].sum() == 12
+
+
+def test_memory_runs_out(api):
+    with pytest.raises(RunError, match=r"cannot allocate 16,777,216 bytes for arena .*OUT_OF_MEMORY"):
+        doubling(mock.MockLane(api), 1 << 20).load()
+
+
+def test_an_old_gpu_is_refused():
+    with pytest.raises(RunError, match=r"compute capability 7\.6, and the kernels need 8\.0"):
+        doubling(mock.MockLane(mock.Api(COMPUTE_CAPABILITY_MAJOR=7))).load()
+
+
+def test_a_detected_profile_is_the_cards(api):
+    found, known = Driver(api).profile(), profiles.PROFILES["rtx3060"]
+    assert (found.name, found.memory, found.bandwidth) == ("rtx-3060", 1 << 24, pytest.approx(known.bandwidth, 1e-3))
+    assert (found.capability, found.multiprocessors, found.shared_bytes) == ((8, 6), 28, known.shared_bytes)
+
+
+@needs_no_gpu
+def test_without_a_gpu_it_offers_simulation():
+    with pytest.raises(RunError, match=r"no NVIDIA driver is installed.*CudaKnobs\(simulate=True\)"):
+        doubling(LaneShim(CudaKnobs())).load()
+    with pytest.raises(ShimsError, match=r"cannot detect a GPU: there is no GPU to use.*rtx3060"):
+        LaneShim(CudaKnobs(chip="detect"))
+
+
+def test_without_the_extra_it_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
+    with pytest.raises(RunError, match=r"chip-shims\[cuda\].*simulate=True"):
+        doubling(LaneShim(CudaKnobs())).load()
