@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 export MODEL PROMPT
 
-.PHONY: run test lint bench onnx-nodes clean
+.PHONY: run test lint bench gpu onnx-nodes clean
 
 run: .venv/ready
 	@.venv/bin/shims run "$$MODEL" --weights q8_0 -p "$$PROMPT"
@@ -21,6 +21,10 @@ lint: .venv-test/ready
 # The peer is built from source, for this CPU. That needs a C++ compiler and several minutes, once.
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.llama_cpp_peer
+
+# Conformance, accuracy and speed of the CUDA lane, on the GPU that is present.
+gpu: .venv-test/ready
+	.venv-test/bin/python -m benchmarks.gpu
 
 # All of ONNX's node cases on the lane. The tests run a sample of them.
 onnx-nodes: .venv-test/ready
