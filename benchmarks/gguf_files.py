@@ -44,7 +44,7 @@ def model_file(folder: Path, size: Size, format: Format) -> Path:
 
 
 def _requantize(source: Path, path: Path) -> None:
-    """By llama.cpp's own quantizer, which chooses each tensor's type."""
+    """By llama.cpp's own quantizer, from Q8_0. It chooses each tensor's type."""
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype, settings.allow_requantize = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M, True
     if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):

@@ -8,8 +8,9 @@ import json
 import logging
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -48,6 +49,11 @@ class Row(NamedTuple):
     def __str__(self) -> str:
         return f"{self.size} {self.format} {self.work} {self.activations}"
 
+    @property
+    def setup(self) -> tuple[Size, Format, str]:
+        """Neighbouring rows with the same one share their loaded models."""
+        return self.size, self.format, "plain" if self.work in ("decode", "prompt") else self.work.partition("-")[0]
+
 
 def table() -> Iterator[Row]:
     for size in "135M", "360M":
@@ -58,8 +64,8 @@ def table() -> Iterator[Row]:
     yield Row("1B", "q4_k_m", "decode", DEFAULT, 1.1)
     yield Row("1B", "q4_k_m", "prompt", ONE_WORD, 1.1)
     yield Row("1B", "q4_k_m", "prompt", DEFAULT, None)
-    yield Row("135M", "q8_0", "long-decode", DEFAULT, 1.3)
     yield Row("135M", "q8_0", "long-prompt", ONE_WORD, 1.3)
+    yield Row("135M", "q8_0", "long-decode", DEFAULT, 1.3)
     yield Row("135M", "q8_0", "batch", ONE_WORD, 1.3)
     yield Row("135M", "q8_0", "contended", DEFAULT, 0.8)
 
@@ -113,38 +119,40 @@ def alternating(timers: dict[str, Timer], rounds: int) -> dict[str, list[float]]
 
 
 def compare(rows: list[Row], options: argparse.Namespace) -> Iterator[Result]:
-    """Rows of one file and one kind of work. On a contended machine, the peer is the lane's own single thread."""
-    size, format, work, *_ = rows[0]
+    """Rows of one setup. On a contended machine, the peer is the lane's own single thread."""
+    size, format, kind = rows[0].setup
     path, knobs = model_file(options.folder, size, format), partial(Knobs, isa=options.isa)
-    context = runners.LONG + runners.DEEP_DECODE * options.rounds if work.startswith("long") else 2048
-    room = (256, runners.SEQUENCES) if work == "batch" else (context, 1)
+    long = runners.LONG + runners.DEEP_DECODE * options.rounds
+    room = {"batch": (256, runners.SEQUENCES), "long": (long, 1)}.get(kind, (2048, 1))
     with ExitStack() as stack:
-        ours = {
-            row.activations: Lane(path, knobs(activations=row.activations, threads=options.threads), *room)
-            for row in rows
-            if options.only != "peer"
-        }
+        kinds = () if options.only == "peer" else dict.fromkeys(row.activations for row in rows)
+        ours = {name: Lane(path, knobs(activations=name, threads=options.threads), *room) for name in kinds}
         peers: dict[str, Runner] = {}
-        if work == "contended":
+        if kind == "contended":
             peers["one thread"] = Lane(path, knobs(threads=1), *room)
         elif options.only != "ours":
             for name, flash in ("plain", False), ("flash", True):
                 peers[name] = stack.enter_context(closing(Peer(path, options.threads, flash, *room)))
-        timers = {}
-        for name, runner in (peers | ours).items():
-            runner.feed(runners.TOKENS[:32])  # warms it up
+        for runner in (peers | ours).values():  # warm them up
+            runner.feed(runners.TOKENS[:32])
             runner.feed(runners.TOKENS[:1])
-            timers[name] = WORK[work](runner)
+        for _, alike in groupby(rows, lambda row: row.work):
+            yield from race(list(alike), ours, peers, options)
+
+
+def race(rows: list[Row], ours: dict[str, Lane], peers: dict[str, Runner], options: argparse.Namespace) -> list[Result]:
+    """Rows of one kind of work."""
+    work, wanted = rows[0].work, {row.activations for row in rows}
+    timers = {name: WORK[work](runner) for name, runner in (peers | ours).items() if name in peers or name in wanted}
+    with ExitStack() as stack:
         if work == "decode" and ours:
             timers["memory"] = stack.enter_context(runners.memory(options.threads))
-        with runners.busy_core() if work == "contended" else nullcontext():
-            rates = alternating(timers, options.rounds)
+        if work == "contended":
+            stack.enter_context(runners.busy_core())
+        rates = defaultdict(list, alternating(timers, options.rounds))
     best = max(peers, key=lambda name: median(rates[name]), default="")
-    for row in rows:
-        weights_read = ours[row.activations].decoder.plans["narrow"].memory.weights_read if ours else 0
-        yield Result(
-            row, rates.get(row.activations, []), rates.get(best, []), best, weights_read, rates.get("memory", [])
-        )
+    weight_bytes = max((lane.decoder.plans["narrow"].memory.weights_read for lane in ours.values()), default=0)
+    return [Result(row, rates[row.activations], rates[best], best, weight_bytes, rates["memory"]) for row in rows]
 
 
 def main() -> None:
@@ -174,7 +182,7 @@ def main() -> None:
     print("| Model | Weights | Work | `activations` | Lane | Peer | Its setting | Ratio | Of bandwidth | Target |")
     print("|---" * 10 + "|")
     results = []
-    for _, alike in groupby(rows, lambda row: row[:3]):
+    for _, alike in groupby(rows, lambda row: row.setup):
         for result in compare(list(alike), options):
             print(result, flush=True)
             results.append(result)

@@ -27,6 +27,8 @@ Timer: TypeAlias = Callable[[], float]
 
 
 class Runner(Protocol):
+    def cached(self) -> int: ...
+
     def reset(self) -> None: ...
 
     def feed(self, token_ids: Sequence[int], /) -> object: ...
@@ -39,6 +41,9 @@ class Lane:
     def __init__(self, path: Path, knobs: Knobs, context: int, sequences: int) -> None:
         self.decoder = load(path).decoder(LaneShim(knobs, batch=sequences > 1), context, slots=context * sequences)
         self.reset, self.feed = self.decoder.reset, self.decoder.feed
+
+    def cached(self) -> int:
+        return self.decoder.position
 
     def together(self, prompts: list[list[int]], steps: int) -> float:
         for answer in self.decoder.generate_ids(prompts, steps + 1, end_ids=()):
@@ -65,6 +70,9 @@ class Peer:
         llama_cpp.llama_batch_free(self.batch)
         llama_cpp.llama_free(self.context)
         llama_cpp.llama_model_free(self.model)
+
+    def cached(self) -> int:
+        return int(llama_cpp.llama_memory_seq_pos_max(llama_cpp.llama_get_memory(self.context), 0)) + 1
 
     def reset(self) -> None:
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
@@ -117,7 +125,8 @@ def prompt(runner: Runner) -> Timer:
 
 
 def long_decode(runner: Runner) -> Timer:
-    _rate(runner, [TOKENS])
+    if runner.cached() != LONG:
+        _rate(runner, [TOKENS])
     return lambda: _rate(runner, [[token] for token in TOKENS[:DEEP_DECODE]], afresh=False)
 
 
