@@ -37,6 +37,7 @@ def line_routine(body: TensorGraph, steps: Sequence[int]) -> vector.Routine:
 def finish_routine(body: TensorGraph, steps: Sequence[tuple[int, int]]) -> vector.Routine:
     """An epilogue for some rows and columns. The body's inputs are the sums, then arrays that have these steps by row
     and by column. The last array is the output. Sums lie in the dtype of their lanes, `stride` words from row to row.
+    That many columns on lies the next panel, whose part of each whole array is fetched meanwhile.
     """
     once: list[str] = []
     each = [f"x0 = load(view(sums + r * stride, {lane_dtype(body.inputs[0].type.dtype).name}) + at)"]
@@ -44,8 +45,11 @@ def finish_routine(body: TensorGraph, steps: Sequence[tuple[int, int]]) -> vecto
         start = f"arrays[{n}][0]" + f" + (row + r) * arrays[{n}][1]" * bool(pitch)
         load = f"load_some({start} + column + at, count - at)" if step else f"spread({start})"
         (each if pitch else once).append(f"x{n + 1} = {load}")
+        if pitch and step:
+            each.append(f"prefetch({start} + column + at + stride)")
     statements, result = _statements(body.inputs, *body.outputs.values())
-    each += [*statements, f"store_some(arrays[-1][0] + (row + r) * arrays[-1][1] + column + at, {result}, count - at)"]
+    each += [*statements, "out = arrays[-1][0] + (row + r) * arrays[-1][1] + column + at"]
+    each += ["prefetch(out + stride)", f"store_some(out, {result}, count - at)"]
     lines = ["for at in range(0, count, LANES):", *_indented([*once, "for r in range(rows):", *_indented(each)])]
     return _routine("finish(sums, stride, arrays, row, rows, column, count)", tuple(lines))
 

@@ -173,7 +173,9 @@ def _launches(product: Product, room: Buffer, target: Target) -> list[KernelLaun
             return lower_windows.depthwise(op, x, weight, epilogue, room)
         case ops.Conv():
             launches, x = Padding.under(op).applied(x, 0, room)
-            return [*launches, _convolution(op, x, weight).tiled("convolve", tile_of(target), epilogue)]
+            (high, lanes), matrices = tile_of(target), _convolution(op, x, weight)
+            narrow = op.groups > 1 and most(matrices.n) <= LANES
+            return [*launches, matrices.tiled("convolve", (high, LANES if narrow else lanes), epilogue)]
         case _:
             assert_never(op)
 

@@ -37,8 +37,8 @@ Arrays: TypeAlias = tuple[tuple[Ptr, int], ...]
 
 BAND = 168
 """The most rows that go by one panel: a multiple of the rows of every tile."""
-DEPTH = 768
-"""The most terms of a panel."""
+DEPTH, LINES = 768, 32
+"""The most terms of a panel, and the most runs that they come from."""
 SPAN = 1024
 """The most outputs that a thin product takes together."""
 BAND_ROOM, PANEL_ROOM = BAND * WIDEST, DEPTH * WIDEST
@@ -46,6 +46,16 @@ STRETCH = 4 * LANES
 WIDE = Static(STRETCH)
 AHEAD = 1024
 STREAMS = 8
+
+
+@routine
+def list_runs(lines: Ptr, done: int, runs: Sizes, strides: Sizes, run: int) -> tuple[int, int]:
+    """Where the terms of the next panel lie: several whole runs, or a part of one. Gives how many, and how long."""
+    first, along = divmod(done, max(run, 1))
+    taken = max(1, min(DEPTH // max(run, 1), elements(runs) - first, LINES))
+    for line in range(taken):
+        lines[line] = offset(first + line, runs, strides) + along
+    return taken, min(DEPTH, run - along)
 
 
 @routine
@@ -78,7 +88,7 @@ def tiled_product(
     A second way to `multiply` is taken if `small` points to a true value.
     """
     high, lanes, group = tile[0], tile[1], tile[2]
-    offsets, sums, room = stack(I64, BAND), stack(F32, BAND_ROOM), stack(F32, PANEL_ROOM)
+    offsets, lines, sums, room = stack(I64, BAND), stack(I64, LINES), stack(F32, BAND_ROOM), stack(F32, PANEL_ROOM)
     rows, k, quickly = elements(shape), elements(runs) * run, len(multiply) > 1 and not is_null(small) and small[0]
     bands, spans = (rows + band - 1) // band, (n + span - 1) // span
     first, stop = share(chunk, chunks, elements(batch) * bands * spans)
@@ -92,26 +102,28 @@ def tiled_product(
         out_row, out_column = top + offset(matrix, batch, starts[2]), offset(matrix, batch, starts[3])
         pace = (lanes + tiles - 1) // tiles
         for column in range(left, min(left + span, n), lanes):
-            count, ahead, term = min(lanes, n - column), w + (column + lanes) * pitch, 0
+            count, ahead, done = min(lanes, n - column), w + (column + lanes) * pitch, 0
             while True:
-                line, along = divmod(term, max(run, 1))
-                terms, source = min(DEPTH, run - along), a + offset(line, runs, run_strides) + along
-                panel, apart = panel_of(w, pitch, column, count, term, terms, room, tile), group * pitch
+                taken, terms = list_runs(lines, done, runs, run_strides, run)
+                panel, reached = (
+                    panel_of(w, pitch, column, count, done, taken * terms, room, tile),
+                    done + taken * terms,
+                )
                 for row in range(0, height, high):
-                    held, listed = sums + (row * lanes if terms < k else 0), offsets + row
-                    block = load_rows(held, lanes, lanes, high, lanes) if term else zeros(F32, high, lanes)
-                    if quickly:
-                        block = tile_sums(
-                            block, source, listed, 1, panel, apart, terms, ahead, pace, multiply[-1], tile
-                        )
-                    else:
-                        block = tile_sums(block, source, listed, 1, panel, apart, terms, ahead, pace, multiply[0], tile)
+                    held, listed = sums + (row * lanes if done or reached < k else 0), offsets + row
+                    block = load_rows(held, lanes, lanes, high, lanes) if done else zeros(F32, high, lanes)
+                    for line in range(taken):
+                        operands = a + lines[line], listed, 1, panel + line * terms * group, group * pitch
+                        if quickly:
+                            block = tile_sums(block, operands, terms, ahead, pace, multiply[-1], tile)
+                        else:
+                            block = tile_sums(block, operands, terms, ahead, pace, multiply[0], tile)
+                        ahead += terms * pace
                     store_rows(held, lanes, block, lanes)
-                    if term + terms == k:
+                    if reached == k:
                         finish(held, lanes, arrays, out_row + row, min(high, height - row), out_column + column, count)
-                    ahead += terms * pace
-                term += terms
-                if term == k:
+                done = reached
+                if done == k:
                     break
 
 

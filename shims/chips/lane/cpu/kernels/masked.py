@@ -168,7 +168,7 @@ def tiled_attention(
                 value = head_of(values, sequence, start + slot, head // sharing)
                 fetch_rows(key + high * keys[2], keys[2], high, width)
                 fetch_rows(value, values[2], high, value_width)
-                block = tile_sums(zeros(F32, high, lanes), key, offsets, 1, asked, 0, width, asked, 0, fma, tile)
+                block = tile_sums(zeros(F32, high, lanes), (key, offsets, 1, asked, 0), width, asked, 0, fma, tile)
                 store_rows(scores + slot * lanes, lanes, block, lanes)
                 for row in range(min(high, taken - slot)):
                     copy(value + row * values[2], near + (slot + row) * pitch, value_width)
@@ -179,7 +179,7 @@ def tiled_attention(
             for at in range(0, value_width, high):
                 list_evenly(offsets, high, value_width - at, 1)
                 block = load_rows(mixed + at * lanes, lanes, lanes, high, lanes) * load(state + 2 * WIDEST, lanes)
-                block = tile_sums(block, near + at, offsets, pitch, scores, 0, taken, scores, 0, fma, tile)
+                block = tile_sums(block, (near + at, offsets, pitch, scores, 0), taken, scores, 0, fma, tile)
                 store_rows(mixed + at * lanes, lanes, block, lanes)
         for lane in range(0, count, LANES):
             list_evenly(offsets, LANES, count - lane, out[2])

@@ -43,11 +43,7 @@ LOW_BITS = 0x7F7F7F7F
 @routine
 def tile_sums(
     sums: Vec,
-    x: Ptr,
-    offsets: Ptr,
-    step: int,
-    panel: Ptr,
-    apart: int,
+    operands: tuple[Ptr, Ptr, int, Ptr, int],
     terms: int,
     ahead: Ptr,
     pace: int,
@@ -58,7 +54,7 @@ def tile_sums(
 
     Meanwhile it fetches what will be needed next, from `ahead` on, `pace` elements with each term.
     """
-    rows, lanes, group, piece, pieces = tile
+    (x, offsets, step, panel, apart), (rows, lanes, group, piece, pieces) = operands, tile
     for term in range(terms):
         prefetch(ahead + term * pace)
         weights = side_by_side(load_rows(panel + term * group, apart, piece, pieces, piece))
