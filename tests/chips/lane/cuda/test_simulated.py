@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks import gpu
-from shims import ClassId, CudaKnobs, GraphBuilder, LaneShim, Q8MatKind, WeightFormat, check, conform, load
+from shims import ClassId, CudaKnobs, GraphBuilder, LaneShim, Q8MatKind, WeightFormat, check, conform, load, ops, plan
 from shims.tools.conform.draw import Draw, Situation
 from tests.models.oracle import logits_of, random_tokens, relative_error
 from tests.models.test_architectures import saved
@@ -89,3 +89,30 @@ def test_the_gpu_benchmark_rehearses(capsys, monkeypatch):
     assert gpu.main(["--simulate", "--max-cases", "4", "--repeats", "1"]) == 0
     printed = capsys.readouterr().out
     assert printed.count("cases pass") == 3 and printed.count("within") == 4 and "transformers, eager" in printed
+
+
+def attention(rows, slots, key_width, value_width):
+    """Causal, aligned bottom-right. Gives the graph and its inputs."""
+    random, b = np.random.default_rng(0), GraphBuilder()
+    shapes = {"queries": (rows, 2, key_width), "keys": (slots, 1, key_width), "values": (slots, 1, value_width)}
+    arrays = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    arrays |= {"start": np.zeros(rows, "i4"), "stop": np.arange(slots - rows, slots, dtype="i4") + 1}
+    operands = (b.input(name, array.shape, array.dtype) for name, array in arrays.items())
+    return b.build({"y": ops.Attention(*operands, key_width**-0.5)}), arrays
+
+
+@pytest.mark.parametrize("activations", ["two_pass_int8", "int8_act"])
+@pytest.mark.parametrize(("rows", "key_width", "value_width"), [(66, 128, 128), (5, 256, 256), (1, 576, 512)])
+def test_attention_at_the_widths_of_real_models(activations, rows, key_width, value_width):
+    graph, arrays = attention(rows, 140, key_width, value_width)
+    report = check(graph, lane(activations=activations), inputs=arrays)
+    assert report.ok and report.plans[0].end.drift < 1e-3, str(report)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 70_000])
+def test_in_f16_a_bad_value_reaches_only_its_column_of_the_rows_that_see_it(value):
+    graph, arrays = attention(8, 8, 32, 32)
+    arrays["values"][5, 0, 11] = value
+    spoiled = np.zeros((8, 2, 32), bool)
+    spoiled[5:, :, 11] = True
+    assert np.array_equal(~np.isfinite(plan(graph, lane(activations="int8_act")).run(arrays)["y"]), spoiled)
