@@ -21,6 +21,8 @@ TANH_UNDER = (7.996567e-07, 0.0003323655, 0.02596491, 0.4673379, 1.0)
 ERF_OVER = (2.0664693e-06, 0.0002850625, 0.0037383635, 0.052668136, 0.18966724, 1.1283791)
 ERF_UNDER = (3.8269995e-05, 0.0011573802, 0.014914312, 0.11381913, 0.501421, 1.0)
 """f(x) / x as a ratio of polynomials in x * x, fitted for the least relative error up to where f rounds to 1."""
+ERFC_ROOT = (-0.0035738373, 0.017530801, 0.018915391, -0.2824355, 0.51139318)
+"""The eighth root of 1 - erf(x), as a polynomial in x - 2, fitted from 2 to 4."""
 
 
 @routine
@@ -99,17 +101,18 @@ def sigmoid(x: Vec) -> Vec:
 
 
 @routine
-def saturating(x: Vec, over: tuple[float, ...], under: tuple[float, ...], limit: float) -> Vec:
-    """An odd function that rises to 1. Its fit has passed 1 by `limit`, so beyond that it is exactly 1."""
-    x = clamp(x, -limit, limit)
-    return clamp(x * polynomial(x * x, over) / polynomial(x * x, under), -1.0, 1.0)
-
-
-@routine
 def tanh(x: Vec) -> Vec:
-    return saturating(x, TANH_OVER, TANH_UNDER, 10.5)
+    """Its fit has passed 1 by 10.5, so beyond that it is exactly 1."""
+    x = clamp(x, -10.5, 10.5)
+    return clamp(x * polynomial(x * x, TANH_OVER) / polynomial(x * x, TANH_UNDER), -1.0, 1.0)
 
 
 @routine
 def erf(x: Vec) -> Vec:
-    return saturating(x, ERF_OVER, ERF_UNDER, 4.5)
+    """Beyond 2 it is 1 less a small tail, and so rounds well: GELU of a negative x is made of that tail alone."""
+    size = absolute(x)
+    root = polynomial(where(size > 4, 2, size - 2), ERFC_ROOT)
+    square = root * root
+    fourth = square * square
+    far = 1 - fourth * fourth
+    return where(size > 2, where(x < 0, -far, far), x * polynomial(x * x, ERF_OVER) / polynomial(x * x, ERF_UNDER))
