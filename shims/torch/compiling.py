@@ -79,7 +79,11 @@ def _steady(inputs: Sequence[object]) -> list[int]:
     if len(traced.input_info) != len(inputs):  # torch has added inputs, and the places are off
         return []
     places = set(traced.static_input_indices) - set(traced.mutated_inp_runtime_indices)
-    return sorted(place for place in places if isinstance(inputs[place], torch.Tensor))
+    return sorted(place for place in places if _has_a_fixed_shape(inputs[place]))
+
+
+def _has_a_fixed_shape(traced: object) -> bool:
+    return isinstance(traced, torch.Tensor) and all(isinstance(size, int) for size in (*traced.shape, *traced.stride()))
 
 
 def _partition(joint: fx.GraphModule, inputs: Any, **keywords: Any) -> tuple[fx.GraphModule, fx.GraphModule]:

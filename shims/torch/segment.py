@@ -16,7 +16,7 @@ from registry.graph import TensorGraph
 from registry.node import Input, Value
 from shims.planner.plan import Plan, plan
 from shims.protocol import Shim
-from shims.torch.tensors import as_array, as_tensor, constant_of, type_of
+from shims.torch.tensors import as_array, as_tensor, constant_of, dtype_of, peek, type_of
 from shims.torch.translation import Known, inverse, memory_order, translate
 from shims.torch.weights import Watch
 
@@ -39,9 +39,9 @@ class _Instance:
     """The plans for one module's weights. Modules of one class share a traced graph, and so a segment."""
 
     alive: Sequence[object]
-    watches: dict[int, Watch]
+    watch: Watch
     constants: dict[int, Value]
-    """Both by the weight's place among the inputs. The other inputs are fed."""
+    """By the weight's place among the inputs. The other inputs are fed."""
     fed: Sequence[int]
     calls_to_settle: int = 0
     plans: dict[Hashable, tuple[Plan, Sequence[int]]] = field(default_factory=dict)
@@ -72,7 +72,7 @@ class Segment:
             key = tuple([_signature(args[place]) for place in instance.fed])
             found = instance.plans.pop(key) if key in instance.plans else self._planned(instance, args)
             planned, fed = instance.plans[key] = found
-        results = planned.run({self.inputs[place].name: as_array(args[place]) for place in fed})
+        results = planned.run({self.inputs[place].name: _fed(args[place]) for place in fed})
         return list(map(_restored, [results[node.name] for node in self.outputs], self._back, self._dtypes))
 
     def _instance(self, args: Sequence[Any]) -> _Instance:
@@ -83,8 +83,8 @@ class Segment:
         old = self._instances.get(key)
         if old is None:
             packed = self._weights
-        elif changed := [place for place, watch in old.watches.items() if watch.changed(args[place])]:
-            packed = [place for place in old.watches if old.calls_to_settle <= 0 or place not in changed]
+        elif changed := old.watch.changed([args[place] for place in old.constants]):
+            packed = [place for at, place in enumerate(old.constants) if old.calls_to_settle <= 0 or at not in changed]
         else:
             old.calls_to_settle -= 1
             return old
@@ -92,7 +92,7 @@ class Segment:
         self._instances[key] = _Instance(
             alive=[weakref.ref(args[place], forget) for place in self._parameters],
             constants={place: constant_of(args[place]) for place in packed},
-            watches={place: Watch(args[place]) for place in packed},
+            watch=Watch([args[place] for place in packed]),
             fed=sorted(set(range(len(args))) - set(packed)),
             calls_to_settle=SETTLED if old else 0,
         )
@@ -133,6 +133,13 @@ def _signature(arg: Any) -> Hashable:
 
 def _number(arg: object) -> object:
     return ix.constant(as_array(arg)) if isinstance(arg, torch.Tensor) else arg
+
+
+def _fed(tensor: torch.Tensor) -> Array:
+    """A parameter that this plan is fed may be packed by another, whose watch must not take this for a write."""
+    if isinstance(tensor, torch.nn.Parameter) and tensor.is_cpu:
+        return peek(tensor).view(dtype_of(tensor.dtype).numpy)
+    return as_array(tensor)
 
 
 def _restored(array: Array, order: Sequence[int] | None, dtype: torch.dtype) -> torch.Tensor:

@@ -7,8 +7,11 @@ be sealed, and NumPy writes past a seal. There each call compares a sample that 
 """
 
 import hashlib
+import threading
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -20,57 +23,76 @@ _is_sealed = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 WHOLE = 4096
 """A weight of up to this many elements is its own sample."""
 
-
-class _Storage:
-    """Counts its seals, so that one watch does not hide a write from another by sealing it again."""
-
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage, self.seals = storage, 0
-
-
-_storages: weakref.WeakValueDictionary[int, _Storage] = weakref.WeakValueDictionary()
+_watches: weakref.WeakSet["Watch"] = weakref.WeakSet()
+_sealing = threading.Lock()
 
 
 class Watch:
-    """What a tensor held when the watch began. It does not keep the tensor alive."""
+    """What some tensors held when the watch began. It keeps their memory alive, but not them."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._address, self._digest = address_of(tensor), _digest(tensor)
-        self._arm(tensor)
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._data = [tensor.detach() for tensor in tensors]
+        self._addresses = list(map(address_of, tensors))
+        self._digests = list(map(_digest, tensors))
+        self._storages = [tensor.untyped_storage()._cdata for tensor in tensors]
+        self._counted = [place for place, tensor in enumerate(tensors) if not tensor.is_inference()]
+        self._doubted: set[int] = set()
+        self._arm(tensors)
 
-    def changed(self, tensor: torch.Tensor) -> bool:
-        if address_of(tensor) != self._address:
+    def changed(self, tensors: Sequence[torch.Tensor]) -> set[int]:
+        """The places of some that differ now. Unless there are none, the watch is of no further use."""
+        if (addresses := list(map(address_of, tensors))) != self._addresses:  # and samples may lie in freed memory
+            return set(_differing(range(len(tensors)), addresses, self._addresses))
+        if (marks := self._marks(tensors)) == self._marked and not self._doubted:
+            return set()
+        owners = range(len(tensors)), self._counted, self._sampled
+        suspects = self._doubted.union(*map(_differing, owners, marks, self._marked))
+        if not (changed := {place for place in suspects if _digest(tensors[place]) != self._digests[place]}):
+            self._arm(tensors)
+        return changed
+
+    def _arm(self, tensors: Sequence[torch.Tensor]) -> None:
+        with _sealing:
+            sealed = {storage for storage, tensor in zip(self._storages, tensors, strict=True) if _seal(tensor)}
+            for other in _watches:  # a new seal would hide from it whatever broke the old one
+                other._doubted |= {place for place, storage in enumerate(other._storages) if storage in sealed}
+            self._doubted = set()
+            _watches.add(self)
+        samples = [(place, sample) for place, data in enumerate(self._data) for sample in _samples(data)]
+        self._sampled, self._samples = [place for place, _ in samples], [sample for _, sample in samples]
+        self._marked = self._marks(tensors)
+
+    def _marks(self, tensors: Sequence[torch.Tensor]) -> tuple[list[object], ...]:
+        """A model has hundreds of weights, and the caches are cold, so no Python runs for each."""
+        return (
+            list(map(_is_sealed, tensors)),
+            list(map(attrgetter("_version"), map(tensors.__getitem__, self._counted))),
+            list(map(np.ndarray.tobytes, self._samples)),
+        )
+
+
+def _differing(places: Sequence[int], now: Sequence[object], then: Sequence[object]) -> list[int]:
+    return [place for place, new, old in zip(places, now, then, strict=True) if new != old]
+
+
+def _seal(tensor: torch.Tensor) -> bool:
+    """Whether it was open, and is sealed now."""
+    if not _is_sealed(tensor) and not tensor.is_shared():  # type: ignore[no-untyped-call]
+        with suppress(RuntimeError):
+            tensor.detach()._lazy_clone()
             return True
-        if self._mark(tensor) == self._marked:
-            return False
-        if _digest(tensor) != self._digest:
-            return True
-        self._arm(tensor)
-        return False
-
-    def _arm(self, tensor: torch.Tensor) -> None:
-        storage = tensor.untyped_storage()
-        self._storage = _storages.setdefault(storage._cdata, _Storage(storage))
-        if not _is_sealed(tensor) and not storage.is_shared():
-            with suppress(RuntimeError):
-                tensor.detach()._lazy_clone()
-                self._storage.seals += 1
-        self._samples = [] if _is_sealed(tensor) and storage.resizable() else _samples(peek(tensor.detach()))
-        self._marked = self._mark(tensor)
-
-    def _mark(self, tensor: torch.Tensor) -> object:
-        version = None if tensor.is_inference() else tensor._version
-        return tensor.shape, version, _is_sealed(tensor), self._storage.seals, [x.tobytes() for x in self._samples]
+    return False
 
 
-def _samples(bits: Array) -> list[Array]:
+def _samples(tensor: torch.Tensor) -> list[Array]:
     """A line along each axis, through the middle. Whatever changes a whole row, column or filter crosses one."""
-    if bits.size <= WHOLE:
+    if _is_sealed(tensor) and tensor.untyped_storage().resizable():  # it is not, once NumPy has seen it
+        return []
+    if (bits := peek(tensor)).size <= WHOLE:
         return [bits]
     middle = [size // 2 for size in bits.shape]
     return [bits[*middle[:axis], :, *middle[axis + 1 :]] for axis, size in enumerate(bits.shape) if size > 1]
 
 
-def _digest(tensor: torch.Tensor) -> object:
-    data = np.ascontiguousarray(peek(tensor)).reshape(-1).view(np.uint8)
-    return tensor.shape, hashlib.sha256(data.data).digest()
+def _digest(tensor: torch.Tensor) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(peek(tensor)).reshape(-1).view(np.uint8).data).digest()

@@ -166,13 +166,16 @@ def test_a_row_or_column_of_a_mapped_checkpoint_that_changes_is_seen(tmp_path):
         assert_close(fast(model, x), model(x))
 
 
+@pytest.mark.parametrize("weights", ["fed", "packed"])
 @torch.no_grad()
-def test_fed_weights_are_read_at_every_call():
+def test_the_ways_out_for_a_write_that_no_sample_crosses(weights):
     model, x, memory = wide(), torch.randn(2, 90), np.ones((90, 90), np.float32)
     model[0].weight.data = torch.from_numpy(memory)
-    fast = compiled(model, weights="fed")
+    fast = compiled(model, weights=weights)
     fast(x)
     memory[70, 3] = 5
+    if weights == "packed":
+        torch.autograd.graph.increment_version(model[0].weight)
     assert_close(fast(x), model(x))
 
 
