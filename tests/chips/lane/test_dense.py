@@ -157,6 +157,11 @@ def test_a_row_that_sees_nothing(s, rows, launch, safe, expected):
     np.testing.assert_array_equal(s.check(op, launch=launch)[0, 1], expected)
 
 
+def test_attention_on_halves(s):
+    operands = (s.fed(1, 7, 2, 19, dtype="f2") for _ in "qkv")
+    s.check(ops.MaskedAttention(*operands, None, 0.7), launch="tiled_attention")
+
+
 @pytest.mark.parametrize("isa", runnable("avx2")[1:] or runnable("portable")[1:])
 def test_attention_on_another_instruction_set(s, isa):
     operands = s.fed(1, 21, 2, 20), s.fed(1, 23, 2, 20), s.fed(1, 23, 2, 19), s.fed(1, 1, 21, 23)

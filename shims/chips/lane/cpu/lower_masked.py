@@ -34,7 +34,7 @@ def attention(op: ops.MaskedAttention, at: Site, target: Target) -> list[KernelL
         "values": _operand(at[op.values]),
         "mask": (Pointer(None, op.type.dtype), 0, 0, 0) if op.mask is None else _operand(at[op.mask], (0, 2, 1)),
         "out": _operand(at.results[0]),
-        "scale": float(op.scale),
+        "scale": float(op.type.dtype.numpy.type(op.scale)),  # as its parts hold it
         "causal": int(op.causal),
         "safe": int((op.safe and op.mask is not None) or not slots),
     }

@@ -155,12 +155,16 @@ def rotate_write(
     key_cache: Ptr,
     value_cache: Ptr,
 ) -> int:
-    """Chunks share the queries by row, and the caches by head, so that the last of two equal slots wins."""
+    """Chunks share the rows. Unless the slots rise they share the caches by head, so that a slot's last row wins."""
     if not all_below(slots, rows, size):
         return OUT_OF_RANGE
     rotate(chunk, chunks, rows, heads, half, queries, cos, sin, out)
-    first, stop = share(chunk, chunks, groups)
-    for row in range(rows):
+    rising = True
+    for row in range(1, rows):
+        rising &= slots[row - 1] < slots[row]
+    top, bottom = share(chunk, chunks, rows) if rising else (0, rows)
+    first, stop = (0, groups) if rising else share(chunk, chunks, groups)
+    for row in range(top, bottom):
         for group in range(first, stop):
             head, kept = row * groups + group, slots[row] * groups + group
             turn(keys + head * 2 * half, cos + row * half, sin + row * half, key_cache + kept * 2 * half, half)
