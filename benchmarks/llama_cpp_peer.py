@@ -91,16 +91,20 @@ class Result(NamedTuple):
         return median(self.ours) / median(self.peer) if self.ours and self.peer else None
 
     @property
-    def met(self) -> bool:
-        at_the_limit = self.row.size != "1B" and (self.bandwidth_share or 0) >= ENOUGH_BANDWIDTH
-        return at_the_limit or self.ratio is None or self.ratio >= (self.row.target or 0)
+    def met(self) -> bool | None:
+        """`None` without a target, or without both sides."""
+        if self.ratio is None or self.row.target is None:
+            return None
+        return self.ratio >= self.row.target or (
+            self.row.size != "1B" and (self.bandwidth_share or 0) >= ENOUGH_BANDWIDTH
+        )
 
     def __str__(self) -> str:
         size, format, work, activations, target = self.row
         rates = [f"{median(r):.0f} ({min(r):.0f}-{max(r):.0f})" if r else "" for r in (self.ours, self.peer)]
         ratio = self.ratio and f"{self.ratio:.2f}"
         share = self.bandwidth and f"{self.bandwidth_share:.0%} of {median(self.bandwidth) / 1e9:.0f} GB/s"
-        verdict = target if self.met else f"{target}, missed"
+        verdict = f"{target}, missed" if self.met is False else target
         cells = size, format.upper(), work, f"`{activations}`", *rates, self.peer_setting, ratio, share, verdict
         return f"| {' | '.join(str(cell or '') for cell in cells)} |"
 
@@ -190,7 +194,7 @@ def main() -> None:
         with replacing(options.json) as file:
             report = {"version": 1, **machine, "rows": [result.as_json() for result in results]}
             file.write(json.dumps(report, indent=1).encode())
-    raise SystemExit(0 if all(result.met for result in results) else 1)
+    raise SystemExit(1 if any(result.met is False for result in results) else 0)
 
 
 if __name__ == "__main__":
