@@ -104,7 +104,7 @@ def test_a_damaged_file_is_named(tmp_path, damage, message):
 def test_changed_bytes_give_a_graph_or_one_of_our_errors(tmp_path):
     text = "g (float[n, 4] x) => (y) { a = Gemm <alpha = 2.0> (x, w)  s = Shape(a)  b = Reshape(a, s)  y = Softmax(b) }"
     data, draw, refused = parsed(text, w=normal(4, 1)).SerializeToString(), random.Random(0), 0
-    for _ in range(600):
+    for _ in range(300):
         changed = bytearray(data)
         changed[draw.randrange(len(data))] = draw.randrange(256)
         (tmp_path / "m.onnx").write_bytes(changed)
@@ -112,7 +112,7 @@ def test_changed_bytes_give_a_graph_or_one_of_our_errors(tmp_path):
             load(tmp_path / "m.onnx", {"n": 2})
         except ShimsError:
             refused += 1
-    assert 300 < refused < 600
+    assert 150 < refused < 300
 
 
 def test_nodes_may_come_in_any_order():

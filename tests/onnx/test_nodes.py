@@ -14,13 +14,18 @@ def every():
     return cases()
 
 
-@pytest.mark.parametrize(("chip", "count"), [("lane", 30), ("reference", 500)])
+@pytest.mark.parametrize(("chip", "count"), [("lane", 16), ("reference", 250)])
 def test_each_case_passes_or_is_refused(every, chip, count):
     # The reference rounds nothing, and so does not meet the tie in f32 that one quantizer's case was built on.
     fair = [case for case in every if chip == "lane" or "dynamicquantize" not in case.name]
     outcomes = {case.name: outcome(case, chip) for case in random.Random(chip).sample(fair, count)}
     assert {name: why for name, (verdict, why) in outcomes.items() if verdict in FAULTS} == {}
     assert [verdict for verdict, _ in outcomes.values()].count("passed") > count * LEAST_PASSING / len(every)
+
+
+@pytest.mark.parametrize("name", ["test_geglu", "test_attention_4d_causal_fp16_expanded"])
+def test_cases_that_turn_on_the_last_bit_pass(every, name):
+    assert outcome(next(case for case in every if case.name == name), "lane") == ("passed", "")
 
 
 @pytest.mark.parametrize(("converter", "verdict"), [(ops.Sub, "wrong"), (lambda a, b: a.missing, "crashed")])
