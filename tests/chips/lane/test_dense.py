@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from registry.bounds import judge
-from shims import GraphBuilder, Knobs, LaneShim, Rows, Tensor, ops, plan
+from shims import ONE_WORD, GraphBuilder, Knobs, LaneShim, Rows, Tensor, ops, plan
 from shims.chips.lane.cpu.kernels.dense import BAND, DEPTH, SPAN
 from shims.chips.lane.cpu.kernels.masked import SLOTS
 from tests.chips.lane.conftest import AnyLane
@@ -83,6 +83,13 @@ def test_merged_and_gated_products(s):
     x = s.fed(9, 21)
     s.check(ops.Linear(x, s.held(40, 21)) + s.held(40), ops.Linear(x, s.held(7, 21)), launch="dense[f32]")
     s.check(s.activate(ops.Linear(x, s.held(40, 21)), "silu") * ops.Linear(x, s.held(40, 21)), launch="dense[f32]")
+
+
+def test_a_gate_that_quantizes_keeps_the_kernel_that_can(s):
+    x = s.fed(9, 21)
+    gated = s.activate(ops.Linear(x, s.held(64, 21)), "silu") * ops.Linear(x, s.held(64, 21))
+    (step,) = plan(s.build({"y": ops.Quantize(gated, ONE_WORD)}), LaneShim()).schedule.steps
+    assert [launch.name for launch in step.launches] == ["gated_tile[f32 by_floats]"]
 
 
 @pytest.mark.parametrize("isa", runnable("avx2", "neon"))

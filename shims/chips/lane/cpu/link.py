@@ -102,7 +102,7 @@ class CpuLink(HostLink):
             case ops.Reduce():
                 return lower_general.reduce(op, at)
             case ops.Linear() | ops.LinearEpilogue() | ops.MergedLinear() | ops.GatedLinear():
-                if (form := form_of(op)) is None or self._answers.in_registers(form):
+                if (form := form_of(op)) is None or (self._answers.in_registers(form) and not op.types[0].quant):
                     return lower_dense.product(op, at, self.target)
                 return lower_products.product(op, at, form, self._schedule(form, quantized=bool(op.x.type.quant)))
             case ops.ExpertLinear():

@@ -1,6 +1,8 @@
 """Launches for attention with an additive mask."""
 
 from registry import ops
+from registry.meaning import values_of
+from registry.ops.elementwise import scalar
 from shims.chips.lane.cpu.kernels import masked
 from shims.chips.lane.cpu.loops import chunks, strides
 from shims.chips.lane.cpu.lower_dense import tile_argument, tile_of
@@ -34,7 +36,7 @@ def attention(op: ops.MaskedAttention, at: Site, target: Target) -> list[KernelL
         "values": _operand(at[op.values]),
         "mask": (Pointer(None, op.type.dtype), 0, 0, 0) if op.mask is None else _operand(at[op.mask], (0, 2, 1)),
         "out": _operand(at.results[0]),
-        "scale": float(op.type.dtype.numpy.type(op.scale)),  # as its parts hold it
+        "scale": float(values_of([scalar(op.scale, op.type.dtype)], {})[0]),  # as its parts hold it
         "causal": int(op.causal),
         "safe": int((op.safe and op.mask is not None) or not slots),
     }
