@@ -74,18 +74,11 @@ def absorbed(op: ops.LatentAttention, at: Site, lane: "LaneShim[CudaKnobs]") -> 
     attend |= {"groups": 1, "key_width": form.rank + form.rotated, "value_pitch": form.rank + form.rotated}
     attend |= {"scale": float(op.scale), "cap": None, "partial": partial}
     values: Arguments = {"x": mixed, "sharing": 1, "stack": value_weights, "count": form.heads, "chosen": None}
+    merged: Arguments = {"out": mixed, "words": Fixed(0)}
     head = GemvForm(form.rows, form.value, form.rank, form.value_format)
     return [
         CudaLaunch(latent.absorb_keys, absorb, (Blocks((rows, form.heads)),), block=128),
-        *by_row(
-            attend,
-            rows,
-            form.heads,
-            form.rank,
-            splits_of(op, lane.batch),
-            bundle_of(form),
-            {"out": mixed, "words": Fixed(0)},
-        ),
+        *by_row(attend, rows, form.heads, form.rank, splits_of(op, lane.batch), bundle_of(form), merged),
         routed({**values, "out": at.results[0]}, (rows, form.heads), head, reads=0, per_warp=1),
     ]
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import product
 from operator import add, or_
-from typing import TypeAlias
 
 from numerics.dtypes import DType
 from shims.chips.lane.cuda.kernels.decode import LOWEST, Spans, soft_capped
-from shims.chips.lane.cuda.kernels.rounding import LINE, Rounded, packed_bytes, seen_between, write_keys
-from shims.chips.lane.cuda.kernels.together import SPARE, across_block, across_lanes, chained
+from shims.chips.lane.cuda.kernels.fragments import Fragments, as_halves, as_words, fragments, product_of
+from shims.chips.lane.cuda.kernels.rounding import LINE, Rounded, seen_between, write_keys
+from shims.chips.lane.cuda.kernels.together import SPARE, across_block, across_lanes
 from shims.chips.lane.cuda.simt import (
     BOOL,
     F32,
@@ -26,13 +26,10 @@ from shims.chips.lane.cuda.simt import (
     block,
     exp,
     fma,
-    function,
     lane,
     loop,
     maximum,
     minimum,
-    mma,
-    pair,
     shared,
     thread,
     value,
@@ -45,12 +42,8 @@ from shims.chips.lane.forms import KEY_TILE
 BAND = 64
 THREADS = 128
 LINE_PITCH = LINE + 4
-THREE_WORDS = 127 * 128 * 128
 SLOTS = [eight + i for eight in range(0, KEY_TILE, 8) for i in range(2)]
 """Those of a tile whose scores a lane holds, counted from 2t."""
-
-Fragments: TypeAlias = Sequence[Sequence[Sequence[Val]]]
-"""Registers by plane of words, and by step along k."""
 
 
 def columns_of(rounded: Rounded) -> int:
@@ -62,54 +55,6 @@ def columns_of(rounded: Rounded) -> int:
 def staged(rounded: Rounded) -> tuple[int, ...]:
     """The queries, the keys, the values' scales and their lines."""
     return rounded.key_tile, rounded.key_tile, KEY_TILE, columns_of(rounded) * LINE_PITCH, SPARE
-
-
-def _fragments(start: Ptr, words: int, planes: int, downs: Sequence[int] = (0,)) -> Fragments:
-    """From a line of so many words. A takes its own and one further down, and B only its own."""
-    each, start = words // planes, start.view(I32)
-    return [
-        [[start[plane * each + step + run + down] for run in (0, 4) for down in downs] for step in range(0, each, 8)]
-        for plane in range(planes)
-    ]
-
-
-def _product(a: Fragments, b: Fragments) -> list[Val]:
-    """Of words, in steps of both first words. Products of equal rank share an integer sum, and so do two ranks."""
-    if len(b) == 1:
-        return chained(mma, a[0], b[0], [value(0.0)] * 4)
-    parts = []
-    for high in 0, 2:
-        sums, ranks = [value(0)] * 4, range(high, min(high + 2, len(a) + len(b) - 1))
-        for rank in ranks:
-            sums = sums if rank == high else [total << 7 for total in sums]
-            for x, y in ((a[i], b[rank - i]) for i in range(len(a)) if 0 <= rank - i < len(b)):
-                sums = chained(mma, x, y, sums)
-        parts.append(([total.to(F32) for total in sums], 128.0 ** -ranks[-1]))
-    (upper, coarse), (lower, fine) = parts
-    return [fma(x, coarse, y * fine) for x, y in zip(upper, lower, strict=True)]
-
-
-def _as_halves(weights: Sequence[Sequence[Val]]) -> Fragments:
-    return [[[pair(row[at], row[at + 1]) for at in (first, first + 2) for row in weights] for first in range(0, 16, 4)]]
-
-
-def _as_words(weights: Sequence[Sequence[Val]]) -> tuple[Fragments, list[Val]]:
-    """Three words under each row's largest, and the steps of their first. No weight is negative."""
-    codes, steps = [], []
-    for row in weights:
-        most = across_lanes(reduce(maximum, row), maximum, 4)
-        lift = where(most < 2.0**-64, 2.0**64, 1.0)  # or the reciprocal could overflow
-        factor = THREE_WORDS / where(most > 0, most * lift, 1)
-        codes.append([function("round", x * lift * factor).to(I32) for x in row])
-        steps.append(most / 127)
-    planes = [
-        [
-            [packed_bytes([x >> shift & 127 for x in row[at : at + 4]]) for at in (first, first + 4) for row in codes]
-            for first in (0, 8)
-        ]
-        for shift in (14, 7, 0)
-    ]
-    return planes, steps
 
 
 def _not_finite(halves: Val) -> Val:
@@ -176,43 +121,28 @@ def attend_tiles(
             value_scales[thread()] = values_of(tile).view(F32)[thread()]
         barrier()
 
-        # These branches skip little. They keep the assembler from overlapping so many products that it spills.
-        asked = _fragments(asking + (rows[0].number * pitch + t), words, rounded.planes, (0, 8 * pitch))
-        dots = [[Var(0.0) for _ in range(4)] for _ in range(KEY_TILE // 8)]
-        for sixteen in range(0, len(dots), 2):
-            with when(tile * KEY_TILE + 8 * sixteen < highest):
-                for j in sixteen, sixteen + 1:
-                    eight = _fragments(keys + 8 * j * pitch + (g * pitch + t), words, rounded.planes)
-                    for dot, found in zip(dots[j], _product(asked, eight), strict=True):
-                        dot.set(found)
-        weights, shrinks = [], []
+        asked = fragments(asking + (rows[0].number * pitch + t), words, rounded.planes, (0, 8 * pitch))
+        dots = _dots(asked, keys + (g * pitch + t), highest - tile * KEY_TILE, rounded)
+        key_scales, weights, shrinks = keys + words + 2 * t * pitch, [], []
         for r, row in enumerate(rows):
-            scores, factor = (
-                [dot[2 * r + i] for dot in dots for i in range(2)],
-                asking[row.number * pitch + words] * scale,
-            )
+            sees, factor, scores = row.sees(tile * KEY_TILE + 2 * t), asking[row.number * pitch + words] * scale, []
+            for slot, seeing in zip(SLOTS, sees, strict=True):
+                dot = dots[slot // 8][2 * r + slot % 2]
+                score = (dot * key_scales[slot * pitch] if rounded.words else dot) * factor
+                scores.append(where(seeing, soft_capped(score, cap), -math.inf))
+            own, shrink = row.weights(scores)
             if rounded.words:
-                scores = [
-                    x * (keys + words + 2 * t * pitch)[slot * pitch] for x, slot in zip(scores, SLOTS, strict=True)
-                ]
-            sees = row.sees(tile * KEY_TILE + 2 * t)
-            own, shrink = row.weights(
-                [where(ok, soft_capped(x * factor, cap), -math.inf) for x, ok in zip(scores, sees, strict=True)]
-            )
-            if rounded.words:
-                own = [
-                    where(ok, x * (value_scales + 2 * t)[slot], 0) for x, ok, slot in zip(own, sees, SLOTS, strict=True)
-                ]
+                own = [where(sees[i], own[i] * (value_scales + 2 * t)[slot], 0) for i, slot in enumerate(SLOTS)]
             weights.append(own)
             shrinks.append(shrink)
 
-        given, steps = _as_words(weights) if rounded.words else (_as_halves(weights), [value(1.0)] * 2)
+        given, steps = as_words(weights) if rounded.words else (as_halves(weights), [value(1.0)] * 2)
         _stage_values(values_of(tile), left, lines.view(I32), stained, rounded)
         barrier()
         for j, sums in enumerate(mixed):
-            with when(left + 8 * j < value_width):
-                eight = _fragments(lines + 8 * j * LINE_PITCH + (g * LINE_PITCH + t), LINE, rounded.planes)
-                for i, (each, more) in enumerate(zip(sums, _product(given, eight), strict=True)):
+            with when(left + 8 * j < value_width):  # a branch for the same reason as in `_dots`
+                eight = fragments(lines + 8 * j * LINE_PITCH + (g * LINE_PITCH + t), LINE, rounded.planes)
+                for i, (each, more) in enumerate(zip(sums, product_of(given, eight), strict=True)):
                     each.set(fma(more, steps[i // 2], each * shrinks[i // 2]))
 
     suspect = None if rounded.words else across_block([stained.to(BOOL).to(I32)], maximum, spare)[0] > 0
@@ -228,6 +158,18 @@ def attend_tiles(
                     _restore(result, left + 2 * t, minimum(left + columns, value_width), row, values_of)
 
 
+def _dots(asked: Fragments, keys: Ptr, count: Val, rounded: Rounded) -> list[list[Var]]:
+    """By each eight keys. The branches skip little, but keep the assembler from overlapping so much that it spills."""
+    dots = [[Var(0.0) for _ in range(4)] for _ in range(KEY_TILE // 8)]
+    for first in range(0, len(dots), 2):
+        with when(8 * first < count):
+            for j in first, first + 1:
+                eight = fragments(keys + 8 * j * rounded.key_pitch, rounded.key_room // 2, rounded.planes)
+                for dot, found in zip(dots[j], product_of(asked, eight), strict=True):
+                    dot.set(found)
+    return dots
+
+
 def _stage_values(tile: Ptr, left: Val, lines: Ptr, stained: Var, rounded: Rounded) -> None:
     """A zero weight would not keep an f16 NaN out of the rows that do not see it. So it is left out, and noted."""
     for at in loop(thread() * 4, columns_of(rounded) * LINE, THREADS * 4):
@@ -239,7 +181,7 @@ def _stage_values(tile: Ptr, left: Val, lines: Ptr, stained: Var, rounded: Round
 
 
 def _restore(result: Ptr, begin: Val, end: Val, row: _Row, values_of: Callable[[Val], Ptr]) -> None:
-    """Add what `_stage_values` left out to this lane's columns of a row that sees it."""
+    """Spoil this lane's columns of a row, where it sees a value that `_stage_values` left out."""
     for pair_at in loop(begin, end, 8):
         for column in loop(pair_at, minimum(pair_at + 2, end)):
             for slot in loop(row.first, row.last):

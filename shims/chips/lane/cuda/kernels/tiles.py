@@ -4,10 +4,12 @@ Four threads stage each line of either operand. Past an edge the last line is re
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import TypeAlias
 
 from shims.chips.lane.cuda.kernels.epilogue import Matrix, Scheme, Share
 from shims.chips.lane.cuda.kernels.strided import Strided, located
+from shims.chips.lane.cuda.kernels.together import chained
 from shims.chips.lane.cuda.kernels.weights import ONES, QUADS, Factors, WeightRow
 from shims.chips.lane.cuda.kernels.words import quantized_block
 from shims.chips.lane.cuda.launches import THREADS
@@ -27,6 +29,7 @@ from shims.chips.lane.cuda.simt import (
     mma,
     shared,
     thread,
+    value,
     warp,
     when,
 )
@@ -66,18 +69,10 @@ def float_tile(a: Reader, b: Reader, k: Val, stage: Sequence[Ptr]) -> Iterator[t
                     (staged + i * PITCH)[quarter * PITCH + own_line()] = term
         barrier()
         for first in loop(0, minimum(k - base, DEPTH), 4):
-            totals: list[list[Val]] = [list(row) for row in sums]
-            for step in range(4):
-                xs, ys = (
-                    (each + step * PITCH + (first * PITCH + at)).load(4)
-                    for each, at in zip(stage, (top, left), strict=True)
-                )
-                totals = [
-                    [fma(x, y, total) for y, total in zip(ys, row, strict=True)]
-                    for x, row in zip(xs, totals, strict=True)
-                ]
-            for i in range(16):
-                sums[i // 4][i % 4].set(totals[i // 4][i % 4])
+            starts = stage[0] + (first * PITCH + top), stage[1] + (first * PITCH + left)
+            xs, ys = ([(each + step * PITCH).load(4) for step in range(4)] for each in starts)
+            for i, j in product(range(4), repeat=2):
+                sums[i][j].set(chained(fma, (x[i] for x in xs), (y[j] for y in ys), value(sums[i][j])))
         barrier()
     return ((top + i, left + j, sums[i][j]) for i in range(4) for j in range(4))
 
@@ -140,42 +135,39 @@ def _by_words(a: Sequence[Operand], words: Sequence[Sequence[Val]]) -> list[Val]
     return mma(a, words[1], [total << 7 for total in sums]) if words[1:] else sums
 
 
+def _stage_block(x: Ptr, row: Val, line: WeightRow, scheme: Scheme, number: Val) -> None:
+    """This thread's block of its line of weights, and of its row of x."""
+    (levels, codes, factors, steps), slot = shared(_integer_stage(scheme)), thread() % STAGED_BLOCKS
+    (words, step), place = quantized_block(x, row, line.k, scheme.reads, number), own_line() * CODE_PITCH + slot * QUADS
+    (levels.view(I32) + place).store(line.levels(number))
+    for word, quads in enumerate(words):
+        (codes.view(I32) + word * TILE * CODE_PITCH + place).store(quads)
+    for plane, factor in enumerate(each for half in line.factors(number) for each in half):
+        if factor is not None:
+            (factors + plane * TILE)[slot * (4 * TILE) + own_line()] = factor
+    steps[slot * TILE + own_line()] = step
+
+
 def _integer_tile(x: Ptr, row: Val, line: WeightRow, scheme: Scheme) -> Iterator[tuple[Val, Val, Val]]:
     """As `float_tile`. A warp takes 16 lines of weights, as the A of its products, by 32 rows of x, as four Bs."""
     levels, codes, factors, steps = shared(_integer_stage(scheme))
-    levels, codes, blocks = levels.view(I32), codes.view(I32), line.k // BLOCK
-    scales = FAMILIES[scheme.format].scales
-    (g, t), halves = divmod(lane(), 4), 1 + scales.halved
+    scales, blocks, (g, t) = FAMILIES[scheme.format].scales, line.k // BLOCK, divmod(lane(), 4)
     lines, left = warp() % 4 * 16 + g, warp() // 4 * 32
     sums = [[Var(0.0) for _ in range(4)] for _ in range(4)]
     for base in loop(0, blocks, STAGED_BLOCKS):
         with when(base + t < blocks):
-            words, step = quantized_block(x, row, line.k, scheme.reads, base + t)
-            for staged, quads in [
-                (levels, line.levels(base + t)),
-                *((codes + n * TILE * CODE_PITCH, word) for n, word in enumerate(words)),
-            ]:
-                (staged + (own_line() * CODE_PITCH + t * QUADS)).store(quads)
-            for number, factor in enumerate(each for half in line.factors(base + t) for each in half):
-                if factor is not None:
-                    (factors + number * TILE)[t * (4 * TILE) + own_line()] = factor
-            steps[t * TILE + own_line()] = step
+            _stage_block(x, row, line, scheme, base + t)
         barrier()
         for slot in loop(0, minimum(blocks - base, STAGED_BLOCKS)):
-            ours, theirs = (
-                levels + (lines * CODE_PITCH + slot * QUADS + t),
-                codes + ((left + g) * CODE_PITCH + slot * QUADS + t),
-            )
-            for half in range(halves):
-                runs = [4 * half] if scales.halved else [0, 4]
+            ours = levels.view(I32) + (lines * CODE_PITCH + slot * QUADS + t)
+            theirs = codes.view(I32) + ((left + g) * CODE_PITCH + slot * QUADS + t)
+            for half, runs in enumerate([[0], [4]] if scales.halved else [[0, 4]]):
                 a = [ours[down * CODE_PITCH + run] for run in runs for down in (0, 8)]
                 own = factors + 2 * half * TILE + (slot * (4 * TILE) + lines)
                 by_line = [Factors(own[down], own[TILE + down] if scales.floored else None) for down in (0, 8)]
                 for j, tile in enumerate(sums):
-                    b = [
-                        [theirs[(word * TILE + 8 * j) * CODE_PITCH + run] for run in runs]
-                        for word in range(scheme.reads)
-                    ]
+                    planes = (theirs + (word * TILE + 8 * j) * CODE_PITCH for word in range(scheme.reads))
+                    b = [[plane[run] for run in runs] for plane in planes]
                     products = _by_words(a, b)
                     plain = _by_words([ONES] * len(a), b) if scales.floored else [None] * 4
                     by_row = (steps + 8 * j + (slot * TILE + left + 2 * t)).load(2)

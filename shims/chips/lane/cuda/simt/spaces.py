@@ -70,7 +70,8 @@ class GlobalMemory:
 
 
 def _number(address: Address) -> Address:
-    return address + (1 << SPACING - 1) >> SPACING
+    number: Address = address + (1 << SPACING - 1) >> SPACING
+    return number
 
 
 def _by_buffer(addresses: Array) -> Iterator[Array]:

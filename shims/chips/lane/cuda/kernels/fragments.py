@@ -1,0 +1,74 @@
+"""Operands of attention's products on the tensor cores: one plane of f16, or several of int8 words."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import TypeAlias
+
+from shims.chips.lane.cuda.kernels.rounding import packed_bytes
+from shims.chips.lane.cuda.kernels.together import across_lanes, chained
+from shims.chips.lane.cuda.simt import (
+    F32,
+    I32,
+    Ptr,
+    Val,
+    fma,
+    function,
+    maximum,
+    mma,
+    pair,
+    value,
+    where,
+)
+
+THREE_WORDS = 127 * 128 * 128
+
+Fragments: TypeAlias = Sequence[Sequence[Sequence[Val]]]
+"""Registers by plane of words, and by step along k."""
+
+
+def fragments(start: Ptr, words: int, planes: int, downs: Sequence[int] = (0,)) -> Fragments:
+    """From a line of so many words. A takes its own and one further down, and B only its own."""
+    each, start = words // planes, start.view(I32)
+    return [
+        [[start[plane * each + step + run + down] for run in (0, 4) for down in downs] for step in range(0, each, 8)]
+        for plane in range(planes)
+    ]
+
+
+def product_of(a: Fragments, b: Fragments) -> list[Val]:
+    """Of words, in steps of both first words. Products of equal rank share an integer sum, and so do two ranks."""
+    if len(b) == 1:
+        return chained(mma, a[0], b[0], [value(0.0)] * 4)
+    parts = []
+    for high in 0, 2:
+        sums, ranks = [value(0)] * 4, range(high, min(high + 2, len(a) + len(b) - 1))
+        for rank in ranks:
+            sums = sums if rank == high else [total << 7 for total in sums]
+            for x, y in ((a[i], b[rank - i]) for i in range(len(a)) if 0 <= rank - i < len(b)):
+                sums = chained(mma, x, y, sums)
+        parts.append(([total.to(F32) for total in sums], 128.0 ** -ranks[-1]))
+    (upper, coarse), (lower, fine) = parts
+    return [fma(x, coarse, y * fine) for x, y in zip(upper, lower, strict=True)]
+
+
+def as_halves(weights: Sequence[Sequence[Val]]) -> Fragments:
+    return [[[pair(row[at], row[at + 1]) for at in (first, first + 2) for row in weights] for first in range(0, 16, 4)]]
+
+
+def as_words(weights: Sequence[Sequence[Val]]) -> tuple[Fragments, list[Val]]:
+    """Three words under each row's largest, and the steps of their first. No weight is negative."""
+    codes, steps = [], []
+    for row in weights:
+        most = across_lanes(reduce(maximum, row), maximum, 4)
+        lift = where(most < 2.0**-64, 2.0**64, 1.0)  # or the reciprocal could overflow
+        factor = THREE_WORDS / where(most > 0, most * lift, 1)
+        codes.append([function("round", x * lift * factor).to(I32) for x in row])
+        steps.append(most / 127)
+    planes = [
+        [
+            [packed_bytes([x >> shift & 127 for x in row[at : at + 4]]) for at in (first, first + 4) for row in codes]
+            for first in (0, 8)
+        ]
+        for shift in (14, 7, 0)
+    ]
+    return planes, steps
