@@ -16,6 +16,8 @@ from shims.decoding import decoded
 K = TypeVar("K", bound=BaseModel)
 VERSION = 1
 MOST_BYTES = 1 << 20
+SEQUENCES = ("tuple_type", "list_type")
+"""The faults that pydantic finds with text in the place of one."""
 
 
 def settings(file: Path | None = None, words: Iterable[str] = ()) -> dict[str, object]:
@@ -48,7 +50,7 @@ def read(file: Path) -> dict[str, object]:
 
 
 def validated(schema: type[K], chosen: Mapping[str, object]) -> K:
-    """Text that a knob does not take as it stands is read as JSON, or else tried in lower case."""
+    """Text that a knob does not take as it stands is read as JSON, or else in lower case, and a list by commas."""
     names = {
         _plain(spelling): field.alias or name
         for name, field in schema.model_fields.items()
@@ -61,9 +63,10 @@ def validated(schema: type[K], chosen: Mapping[str, object]) -> K:
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        doubted = {fault["loc"][0] for fault in error.errors() if fault["loc"]}
+        doubted = {fault["loc"][0]: fault["type"] for fault in error.errors() if fault["loc"]}
     try:
-        return schema.model_validate({name: _reread(v) if name in doubted else v for name, v in values.items()})
+        reread = {name: _reread(v, doubted[name] in SEQUENCES) for name, v in values.items() if name in doubted}
+        return schema.model_validate(values | reread)
     except ValidationError as error:
         fault = error.errors()[0]
         name = str(fault["loc"][0]) if fault["loc"] else ""
@@ -76,12 +79,14 @@ def _plain(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
-def _reread(value: object) -> object:
+def _reread(value: object, sequence: bool) -> object:
     if not isinstance(value, str):
         return value
     for text in value, value.lower():
         with suppress(ValueError, RecursionError):
             return json.loads(text)
+    if sequence:
+        return [word.strip().lower() for word in value.split(",") if word.strip()]
     return None if value.lower() == "none" else value.strip().lower()
 
 

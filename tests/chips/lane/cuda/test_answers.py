@@ -79,7 +79,8 @@ def test_a_model_that_is_too_large_is_refused_with_both_sizes():
 def test_four_rows_a_warp_only_for_a_wide_product_by_blocks():
     wide = GemvForm(1, 4096, 4096, "q4_k")
     assert [each.per_warp(wide) for each in (lane(), lane("h100"), lane(held=["rows_a_warp"]))] == [4, 1, 1]
-    assert LaneShim(CudaKnobs(held=("rows_a_warp", "add_norm"))).held == ("add_norm",)
+    from_words = catalog.find("cuda").build({"held": "rows_a_warp, add_norm"})
+    assert from_words.held == ("add_norm",) and from_words.per_warp(wide) == 1
     others = GemvForm(1, 512, 4096, "q4_k"), GemvForm(1, 4096, 4096, "f16"), GemvForm(64, 4096, 4096, "q4_k")
     assert [lane().per_warp(form) for form in others] == [1, 1, 1]
 
