@@ -1,7 +1,7 @@
 """A lazy handle on constant data."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from math import prod
 
@@ -137,6 +137,8 @@ def _spelled(identity: object) -> str | None:
         case tuple():
             parts = [_spelled(part) for part in identity]
             return None if None in parts else str(parts)
-        case str() | int() | bytes():
+        case str() | int() | float() | bytes() | type() | None:
             return repr(identity)
+    if is_dataclass(identity) and type(identity).__eq__ is not object.__eq__:
+        return _spelled((type(identity), *(getattr(identity, each.name) for each in fields(identity) if each.compare)))
     return None

@@ -18,6 +18,13 @@ FEW = 4096
 """A constant of more values than this is taken for a weight, and is not read before the plan is loaded."""
 MOST_STEPS = 256
 """`known` gives up on an expression of more nodes than this."""
+LONGEST_TABLE = 1 << 26
+"""Of the indices or weights that an idiom works out while the graph is built."""
+
+
+def check_table(count: int) -> None:
+    if not 0 <= count <= LONGEST_TABLE:
+        raise GraphError(f"it needs a table of {count:,} places, which must be from 0 to {LONGEST_TABLE:,}")
 
 
 def constant(data: ArrayLike, dtype: DType | None = None) -> Value:
@@ -60,6 +67,7 @@ def eye(rows: int, columns: int, k: int, dtype: DType) -> Value:
 
 def iota(count: int, axis: int = 0, rank: int = 1) -> Value:
     """0, 1, ... up to `count`, along one axis of `rank`."""
+    check_table(count)
     return constant(np.arange(count).reshape([count if other == axis else 1 for other in range(rank)]), DType.I64)
 
 

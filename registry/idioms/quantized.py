@@ -36,6 +36,9 @@ from registry.ops.elementwise import cast
 from registry.ops.windows import Window, patches
 from registry.types import GraphError
 
+MOST_PRODUCTS = 4096
+"""Each matrix of a batch of weights, and each group of a convolution, is a product of its own."""
+
 
 def _spread(factor: Value, x: Value, axis: int, block: int) -> Value:
     """A scale or a zero point for the tensor, for each place along `axis`, or for each `block` along it."""
@@ -106,8 +109,14 @@ def _codes_product(a: Value, b: Value) -> Value:
     shape = (*batch, *dims(a)[-2:-1], dims(b)[-1])
     if not prod(shape):
         return full(shape, 0, DType.I32)
+    _check_products(prod(batch))
     a, b = (flatten(expand(x, (*batch, 1, 1)), 0, -3) for x in (a, b))
     return reshape(stack([_codes_product(select(a, 0, n), select(b, 0, n)) for n in range(prod(batch))], 0), shape)
+
+
+def _check_products(count: int) -> None:
+    if count > MOST_PRODUCTS:
+        raise GraphError(f"it would be {count:,} integer products, over the limit of {MOST_PRODUCTS:,}")
 
 
 def int_conv(
@@ -126,6 +135,7 @@ def int_conv(
     window, (out, each, *_) = window_on(x, dims(weight)[2:], strides, dilations, pads), dims(weight)
     if out % groups or min(window.places(dims(x)[2:])) < 1:
         raise GraphError(f"cannot convolve {x.type} by {weight.type} in {groups} groups over the window {window}")
+    _check_products(groups)
     padded = pad(moveaxis(x, 1, -1), [(0, 0), *window.pads, (0, 0)], value=x_zero or 0)
     bare, rows = Window(window.size, window.strides, window.dilations), flatten(moveaxis(weight, 1, -1), 1)
     results = []

@@ -9,7 +9,7 @@ import numpy as np
 from numerics.dtypes import Array, DType
 from numerics.errors import unknown
 from registry.idioms.arithmetic import rint, widened
-from registry.idioms.constants import constant
+from registry.idioms.constants import check_table, constant
 from registry.idioms.indexing import take
 from registry.idioms.logic import Operand
 from registry.idioms.reductions import reduce_sum
@@ -52,6 +52,7 @@ def _extended(x: Value, axis: int, before: int, after: int, mode: PadMode) -> Va
         raise GraphError(f"axis {axis} of {x.type} is empty, so only constant padding can extend it")
     if not (before or after):
         return x
+    check_table(before + size + after)
     sources = np.pad(np.arange(size), (before, after), mode)
     first, last = (_taken(x, side, axis) for side in (sources[:before], sources[before + size :]))
     return concat([first, x, last], axis)
@@ -96,6 +97,7 @@ def resize(
         return _taken(x, np.floor(at).clip(0, size - 1).astype(np.int64), axis)
     stretch = max(stretch, 1)
     reach = math.ceil(stretch * (1 if mode == "linear" else 2))
+    check_table(2 * reach * max(at.size, 1))
     taps = np.floor(at) + np.arange(1 - reach, reach + 1)[:, None]
     weights = _filter(np.abs(taps - at) / stretch, mode, cubic_a)
     if exclude_outside:

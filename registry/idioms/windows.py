@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from numerics.dtypes import Array, DType
-from registry.idioms.constants import constant
+from registry.idioms.constants import check_table, constant
 from registry.idioms.indexing import take, take_along_axis
 from registry.idioms.logic import where
 from registry.idioms.reductions import argmax, reduce_max, reduce_mean, reduce_sum
@@ -39,6 +39,7 @@ Steps: TypeAlias = Sequence[int] | None
 def window_on(x: Value, size: Sequence[int], strides: Steps, dilations: Steps, pads: Pads | None) -> Window:
     if rank_of(x) != len(size) + 2:
         raise GraphError(f"a window of size {list(size)} needs x[n, channels, {len(size)} more axes], not {x.type}")
+    check_table(prod(map(abs, size)))
     return Window(tuple(size), tuple(strides or ()), tuple(dilations or ()), tuple(pads or ()))
 
 
@@ -133,7 +134,9 @@ def _rounded(window: Window, x: Value, ceil_mode: bool) -> Window:
 
 def _under(window: Window, x: Value) -> list[Array]:
     """For each spatial axis, the coordinates [place, tap] under the window."""
-    axes = zip(window.places(dims(x)[2:]), window.size, window.strides, window.dilations, window.pads, strict=True)
+    places = window.places(dims(x)[2:])
+    check_table(max([prod(places), *(n * size for n, size in zip(places, window.size, strict=True))]))
+    axes = zip(places, window.size, window.strides, window.dilations, window.pads, strict=True)
     return [np.arange(n)[:, None] * stride + np.arange(size) * gap - pads[0] for n, size, stride, gap, pads in axes]
 
 
@@ -200,6 +203,7 @@ def max_pool_indices(
     """Where each maximum lies in its flattened spatial axes. The first of equals."""
     window = _rounded(window_on(x, size, strides, dilations, pads), x, ceil_mode)
     shape = dims(_pool(x, "max", window))
+    check_table(prod(shape[2:]) * prod(window.size))
     table = np.zeros((1, 1), np.int64)
     for at, length in zip(_under(window, x), dims(x)[2:], strict=True):
         inside = (at >= 0) & (at < length)

@@ -10,7 +10,7 @@ from numerics.dtypes import Array, DType
 from numerics.errors import unknown, whole
 from registry.types import TensorType, show
 from shims.onnx.errors import OnnxError, blaming
-from shims.onnx.tensors import dtype_of
+from shims.onnx.tensors import check_size, dtype_of
 
 Shapes: TypeAlias = Mapping[str, int | Sequence[int] | Array]
 """The size of a named dimension, or the whole shape of an input."""
@@ -26,10 +26,15 @@ def element_type(info: ValueInfoProto) -> DType:
     return dtype_of(info.type.tensor_type.elem_type)
 
 
-def input_types(inputs: Sequence[ValueInfoProto], shapes: Shapes, readers: Mapping[str, str]) -> dict[str, TensorType]:
-    """`readers` names a node that reads each input, for errors."""
+def input_types(
+    inputs: Sequence[ValueInfoProto], shapes: Shapes, given: Mapping[str, tuple[int, ...]], readers: Mapping[str, str]
+) -> dict[str, TensorType]:
+    """`given` has the shapes of arrays. `readers` names a node that reads each input, for errors."""
     declared = {info.name: _declared(info) for info in inputs}
     sizes, whole_shapes = _sorted_out(shapes, declared)
+    for name, shape in given.items():
+        if whole_shapes.setdefault(name, shape) != shape:
+            raise OnnxError(f"input {name!r} has the shape {show(shape)}, not {show(whole_shapes[name])}")
     for name, shape in whole_shapes.items():
         dims = declared[name]
         if dims is not None and not _fits(shape, dims, sizes):
@@ -47,6 +52,8 @@ def input_types(inputs: Sequence[ValueInfoProto], shapes: Shapes, readers: Mappi
         found = whole_shapes.get(info.name, [None] if dims is None else [sizes.get(dim, dim) for dim in dims])
         if all(isinstance(size, int) for size in found):
             types[info.name] = TensorType(tuple(size for size in found if isinstance(size, int)), dtype)
+            with blaming(f"input {info.name!r}"):
+                check_size(types[info.name])
             continue
         reader = f", which {readers[info.name]} reads," if info.name in readers else ""
         unbound.append(f"input {info.name!r}{reader} has the shape {_show(dims, sizes)}")

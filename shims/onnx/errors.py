@@ -18,5 +18,7 @@ def blaming(what: str) -> Iterator[None]:
         yield
     except ShimsError as error:
         raise OnnxError(f"{what}: {str(error).removeprefix(f'{current_name()}: ')}") from error.__cause__
+    except MemoryError:
+        raise OnnxError(f"{what}: its sizes are too large for this machine's memory") from None
     except Exception as error:
         raise OnnxError(f"{what}: it is not well formed ({type(error).__name__}: {error})") from error

@@ -38,7 +38,9 @@ class Folder:
                     start[x] = self.bound[x] = self._value_of(x, what)
             if (size := max(type.size for node in order for type in node.types)) > MOST_FOLDED:
                 raise OnnxError(f"its {what} takes {size:,} values to work out, over the limit of {MOST_FOLDED:,}")
-            (self._known[value],) = values_of([value], start, compute=_rounded)
+            # Short ones on the way are kept too, or a loop's counter would be counted up again at each step.
+            kept = [x for x in order if x is value or (len(x.types) == 1 and x.type.size <= MOST_CARRIED)]
+            self._known.update(zip(kept, values_of(kept, start, compute=_rounded), strict=True))
         return self._known[value]
 
     def _value_of(self, x: Input, what: str) -> Array:
@@ -52,9 +54,13 @@ class Folder:
 
 def _carries_a_shape(x: Input, path: Sequence[Node]) -> bool:
     """A short vector that is used as it stands, or whose integers go through plain arithmetic."""
-    steps = [node for node in path if ops.as_op(node)]
     if len(x.type.shape) > 1 or x.type.size > MOST_CARRIED:
         return False
+    reached: set[Node] = {x}
+    for node in path:
+        if not reached.isdisjoint(node.operands):
+            reached.add(node)
+    steps = reached - {x}
     if x.type.dtype.is_float:
         return all(isinstance(step, ops.Move) for step in steps)
     return all(isinstance(step, ops.Move | ops.Elementwise | ops.Gather) for step in steps)

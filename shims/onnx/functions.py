@@ -7,7 +7,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, defs, helper
 
 from registry.node import Value
 from shims.onnx.errors import OnnxError
-from shims.onnx.nodes import domain_of
+from shims.onnx.nodes import OLDEST_OPSET, domain_of
 from shims.onnx.tensors import code_of
 
 FunctionKey: TypeAlias = tuple[str, str, str]
@@ -37,6 +37,8 @@ def standard_body(schema: defs.OpSchema, opset: int, node: NodeProto, inputs: Se
     body = FunctionProto()
     if version in untyped.function_opset_versions:
         body.ParseFromString(untyped.get_function_with_opset_version(version))
+        for entry in body.opset_import:  # the few older bodies use their parts as later opsets do
+            entry.version = entry.version if entry.domain else max(entry.version, OLDEST_OPSET)
         return body
     types = [
         TypeProto() if x is None else helper.make_tensor_type_proto(code_of(x.type.dtype), x.type.capacity)

@@ -18,7 +18,10 @@ from shims.onnx.functions import Functions, key_of, standard_body
 from shims.onnx.nodes import domain_of, label, opsets_of, ordered, schema_of, source_name
 from shims.onnx.ops import CONVERTERS
 from shims.onnx.survey import MOST_NODES, objection
-from shims.onnx.tensors import Storage
+from shims.onnx.tensors import Storage, check_size
+
+MOST_SUBGRAPHS = 1 << 14
+"""The branches taken and the steps of all loops, however they are nested."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Scope:
 class Importer:
     def __init__(self, functions: Functions, storage: Storage, folder: Folder) -> None:
         self._functions, self._storage, self._folder = functions, storage, folder
-        self._count = 0
+        self._count = self._subgraphs = 0
 
     def run(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
         """Add what the nodes give to the scope."""
@@ -63,6 +66,8 @@ class Importer:
                 require(self._count <= MOST_NODES, f"the graph unrolls to more than {MOST_NODES:,} nodes")
                 results = self._node(_resolved(node, scope.arguments), [*map(scope.find, node.input)], scope)
                 require(not any(node.output[len(results) :]), f"only {len(results)} of its outputs are supported")
+                for result in results:
+                    check_size(result.type)
             scope.values.update(zip(node.output, results, strict=False))
 
     def _node(self, node: NodeProto, inputs: Sequence[Value | None], scope: Scope) -> Sequence[Value]:
@@ -112,6 +117,8 @@ class Importer:
 
     def _subgraph(self, graph: GraphProto, scope: Scope, inputs: Sequence[Value]) -> list[Value]:
         require(len(inputs) == len(graph.input), f"its subgraph takes {len(graph.input)} inputs, not {len(inputs)}")
+        self._subgraphs += 1
+        require(self._subgraphs <= MOST_SUBGRAPHS, f"the loops unroll to more than {MOST_SUBGRAPHS:,} steps in all")
         inner = replace(scope, values=ChainMap({}, scope.values))
         inner.values.update((proto.name, partial(self._storage.tensor, proto)) for proto in graph.initializer)
         inner.values.update((info.name, value) for info, value in zip(graph.input, inputs, strict=True))

@@ -15,6 +15,7 @@ from numerics.errors import unknown
 from registry import idioms as ix
 from registry.graph import TensorGraph
 from registry.node import Input, named
+from shims.checkpoints.errors import CheckpointError
 from shims.checkpoints.files import Source
 from shims.onnx.binding import Shapes, element_type, input_types
 from shims.onnx.errors import OnnxError, blaming
@@ -40,7 +41,7 @@ def load(
     shapes too. One that carries a shape or axes also binds its values, and is then no input of the graph.
     """
     model = Model(source)
-    return model.bind(shapes or {}, model.arrays(inputs or {})).graph
+    return model.bind(shapes or {}, model.arrays({} if inputs is None else inputs)).graph
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,11 @@ class Model:
             self._proto = ModelProto()
             self._proto.CopyFrom(source)
         elif isinstance(source, str | os.PathLike):
-            self.name, file = os.fspath(source), Source(Path(source).expanduser().absolute())
-            self._proto, spans = skeleton(file)
+            try:
+                self.name, file = os.fspath(source), Source(Path(source).expanduser().absolute())
+                self._proto, spans = skeleton(file)
+            except CheckpointError as error:
+                raise OnnxError(str(error)) from None
         else:
             raise OnnxError(f"an ONNX model is a path or a ModelProto, not {type(source).__name__}")
         self._storage, graph = Storage(file), self._proto.graph
@@ -77,10 +81,16 @@ class Model:
                 raise OnnxError("not an ONNX model, or a damaged one: it has no graph with outputs")
             if graph.sparse_initializer:
                 raise OnnxError(f"the initializer {graph.sparse_initializer[0].values.name!r} is sparse")
+            for node in graph.node:
+                for name in filter(None, node.output):
+                    if name in self._declared or name in self._weights:
+                        raise OnnxError(f"{label(node)} gives {name!r}, which is an input or an initializer")
             survey(self._proto)
 
     def arrays(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The inputs in the types that the model declares."""
+        if not isinstance(inputs, Mapping):
+            raise OnnxError(f"inputs are given by name, as in {{'x': array}}, not as {type(inputs).__name__}")
         arrays = {}
         for name, given in inputs.items():
             if name not in self._declared:
@@ -98,7 +108,7 @@ class Model:
             readers = {
                 name: label(node) for node in reversed(graph.node) for name in reads(node) if name in self._declared
             }
-            types = input_types(taken, {**shapes, **{name: array.shape for name, array in arrays.items()}}, readers)
+            types = input_types(taken, shapes, {name: array.shape for name, array in arrays.items()}, readers)
             inputs = {name: Input(name, type) for name, type in types.items()}
             scope = Scope({**self._weights, **inputs}, opsets_of(self._proto.opset_import))
             Importer(functions_of(self._proto), self._storage, folder).run(graph.node, scope)

@@ -1,6 +1,8 @@
 """ONNX's element types and stored tensors, as ours."""
 
+import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from onnx import TensorProto, numpy_helper
 
 from numerics.dtypes import DType
 from numerics.tensor import Tensor, stored_as
+from registry.types import TensorType
 from shims.checkpoints.files import Source
 from shims.onnx.errors import OnnxError, blaming
 from shims.onnx.wire import Span
@@ -25,6 +28,14 @@ DTYPES: Mapping[int, DType] = {
     TensorProto.FLOAT: DType.F32,
     TensorProto.DOUBLE: DType.F64,
 }
+MOST_VALUES, MOST_AXES = 1 << 36, 32
+
+
+def check_size(type: TensorType) -> None:
+    if len(type.shape) > MOST_AXES:
+        raise OnnxError(f"a tensor of {len(type.shape)} axes is over the limit of {MOST_AXES}")
+    if type.size > MOST_VALUES:
+        raise OnnxError(f"{type} is over the limit of {MOST_VALUES:,} values")
 
 
 def dtype_of(code: int) -> DType:
@@ -80,10 +91,11 @@ class Storage:
 
 
 def _in_memory(proto: TensorProto, dtype: DType) -> Tensor:
+    """It is known by its contents, so that plans share it, and `warm` keeps what is folded from it."""
     try:
         array = numpy_helper.to_array(proto)
-    except ValueError as error:
-        raise OnnxError(f"its data does not fit {dtype}{list(proto.dims)}: {error}") from None
-    if dtype in (DType.F16, DType.BF16):  # `Tensor.of` would take these for ways of storing f32
-        return Tensor.computed(array.shape, dtype, lambda: array)
-    return Tensor.of(array)
+    except ValueError:
+        raise OnnxError(f"its data does not fit {dtype}{list(proto.dims)}") from None
+    data = array.tobytes()
+    identity = data if array.size <= 64 else hashlib.sha256(data).hexdigest()
+    return replace(Tensor.computed(array.shape, dtype, lambda: array), identity=identity)

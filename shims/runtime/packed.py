@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import numerics
+import registry
 from numerics.dtypes import Bytes
 from numerics.tensor import Tensor
 from shims.protocol import Packing
@@ -80,7 +81,7 @@ def _checksum(key: str, offset: int, block: bytes | bytearray) -> bytes:
 
 @cache
 def _source() -> bytes:
-    packages = Path(numerics.__file__).parent, Path(__file__).parent.parent
+    packages = Path(numerics.__file__).parent, Path(registry.__file__).parent, Path(__file__).parent.parent
     return hashlib.sha256(
         b"".join(file.read_bytes() for top in packages for file in sorted(top.rglob("*.py")))
     ).digest()

@@ -25,7 +25,7 @@ class WarmReport(CacheReport):
 
     def __str__(self) -> str:
         rest = (
-            f"not kept {size(self.unkept)}, packed at each start: computed tables, graphs' weights, plug-ins' layouts"
+            f"not kept {size(self.unkept)}, packed at each start: computed tables, arrays in memory, plug-ins' layouts"
         )
         return "\n".join([super().__str__(), *([rest] if self.unkept else [])])
 

@@ -1,5 +1,6 @@
 """Opening files and binding shapes, and the errors for models that cannot be imported."""
 
+import os
 import random
 import shutil
 import tracemalloc
@@ -10,8 +11,8 @@ import pytest
 
 from registry.meaning import evaluate
 from shims import Knobs, LaneShim, ShimsError, plan
-from shims.onnx import OnnxError, load
-from tests.onnx.models import normal, parsed
+from shims.onnx import OnnxError, importer, load
+from tests.onnx.models import normal, one_node, parsed
 
 WEIGHT = normal(16, 32)
 PRODUCT = "g (float[batch, 16] x) => (float[batch, 32] y) { y = MatMul(x, w) }"
@@ -97,7 +98,7 @@ def test_a_proto_cannot_find_its_external_data(external):
 )
 def test_a_damaged_file_is_named(tmp_path, damage, message):
     (tmp_path / "m.onnx").write_bytes(damage(parsed(PRODUCT, w=WEIGHT).SerializeToString()))
-    with pytest.raises(ShimsError, match=rf"m\.onnx: .*{message}"):
+    with pytest.raises(OnnxError, match=rf"m\.onnx: .*{message}"):
         load(tmp_path / "m.onnx")
 
 
@@ -126,6 +127,7 @@ def test_nodes_may_come_in_any_order():
         ("[one] a = Add(x, y)  [two] y = Neg(a)", r"cycle: node 'one' \(Add\) feeds node 'two' \(Neg\) feeds"),
         ("[one] y = Neg(z)", "node 'one'.*reads 'z'"),
         ("[one] y = Neg(x)  [two] y = Abs(x)", "node 'two'.*so does node 'one'"),
+        ("y = Neg(sizes)  [one] sizes = Shape(x)", "node 'one'.*'sizes', which is an input"),
         ("z = Neg(x)", "nothing gives the output 'y'"),
         ("y = Add(x)", "the Add node that gives 'y': it cannot take 1 inputs"),
         ("[one] y = Softmax <axes = 1> (x)", "node 'one'.*Did you mean 'axis'"),
@@ -149,6 +151,39 @@ def test_nodes_may_come_in_any_order():
 def test_an_error_names_the_node(nodes, message):
     with pytest.raises(OnnxError, match=message):
         load(parsed(f"g (float[2, 3] x, int64[2] sizes) => (y) {{ {nodes} }}"))
+
+
+IMAGE, HUGE = normal(1, 1, 4, 4), 10**9
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "attributes", "message"),
+    [
+        ("Expand", [IMAGE, [HUGE, HUGE, 1, 1]], {}, "over the limit"),
+        ("Reshape", [IMAGE, [1] * 70 + [16]], {}, "71 axes"),
+        ("Pad", [IMAGE, [HUGE, *[0] * 7]], {"mode": "edge"}, "a table of"),
+        ("OneHot", [np.array([1]), HUGE, [0, 1]], {}, "a table of"),
+        ("OneHot", [np.array([1]), -3, [0, 1]], {}, "a table of -3"),
+        ("LRN", [IMAGE], {"size": HUGE}, "a table of"),
+        ("AveragePool", [IMAGE], {"kernel_shape": [1, 1], "pads": [HUGE, 0, 0, 0]}, "a table of"),
+        ("Resize", [IMAGE, None, np.float32([1, 1, 1e-9, 1])], {"mode": "linear", "antialias": 1}, "a table of"),
+        ("Resize", [IMAGE, None, np.float32([1, 1, np.inf, 1])], {}, "cannot scale"),
+        ("MatMulInteger", [np.ones((5000, 1, 1), np.uint8)] * 2, {}, "5,000 integer products"),
+        ("Tile", [IMAGE, [2]], {}, "a count for each axis"),
+        ("Conv", [IMAGE, IMAGE], {"auto_pad": "VALID", "pads": [1] * 4}, "both pads"),
+    ],
+)
+def test_impossible_sizes_are_refused_before_anything_is_allocated(op_type, inputs, attributes, message):
+    with pytest.raises(OnnxError, match=f"the {op_type} node.*{message}"):
+        load(one_node(op_type, inputs, **attributes)[0])
+
+
+def test_nested_loops_share_one_limit(monkeypatch):
+    monkeypatch.setattr(importer, "MOST_SUBGRAPHS", 50)
+    inner = "w = Loop(n, , v) <body = d (j, e, u) => (e, u) {}>"
+    text = f"g (float[1] x) => (y) {{ [one] y = Loop(n, , x) <body = b (i, c, v) => (c, w) {{ {inner} }}> }}"
+    with pytest.raises(OnnxError, match=r"node 'one'.*50 steps in all"):
+        load(parsed(text, n=np.array(10)))
 
 
 def test_all_ops_that_we_lack_are_listed_at_once():
@@ -198,11 +233,32 @@ def test_a_dimension_is_bound_by_name_or_by_a_shape(shapes):
         ({"batch": (1, 2)}, "takes one size"),
         ({"batch": 2, "b": (3, 1)}, r"'b' has the shape \[3, 1\], not \[2, \?\]"),
         ([3], "by name"),
+        ({"b": (10**12, 1)}, "input 'a'.*over the limit"),
     ],
 )
 def test_bad_shapes_are_refused(shapes, message):
     with pytest.raises(OnnxError, match=message):
         load(parsed(ADDING), shapes)
+
+
+@pytest.mark.parametrize(("inputs", "message"), [({"b": normal(2, 1)}, r"\[2, 1\], not \[3, 1\]"), ([1], "by name")])
+def test_arrays_must_suit_the_shapes(inputs, message):
+    with pytest.raises(OnnxError, match=message):
+        load(parsed(ADDING), {"b": (3, 1)}, inputs=inputs)
+
+
+def test_what_is_folded_from_a_file_has_a_lasting_origin_that_follows_its_recipe(tmp_path):
+    def origins(epsilon):
+        text = f"""g (float[1, 8, 4, 4] x) => (y) {{
+            a = Conv(x, w)  y = BatchNormalization <epsilon = {epsilon}> (a, s, s, s, s)
+        }}"""
+        onnx.save(parsed(text, w=normal(80, 8, 3, 3), s=abs(normal(80))), tmp_path / "m.onnx")
+        os.utime(tmp_path / "m.onnx", ns=(0, 0))
+        steps = plan(load(tmp_path / "m.onnx"), LaneShim(Knobs())).schedule.steps
+        return {x.tensor.origin for step in steps for x in step.op.operands if x.mnemonic == "constant"}
+
+    first = origins(0.1)
+    assert first and None not in first and first == origins(0.1) and first.isdisjoint(origins(0.2))
 
 
 def test_an_input_that_carries_a_shape_goes_into_the_graph():

@@ -1,9 +1,14 @@
 """Against onnxruntime: older opsets, and forms that ONNX's node cases leave out."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
-from tests.onnx.models import agree, normal, one_node, parsed
+from registry.meaning import evaluate
+from shims import Knobs, LaneShim, plan
+from shims.onnx import Backend, folding, load
+from tests.onnx.models import agree, normal, one_node, parsed, peer
 
 X, IMAGE, NOTHING = normal(2, 3, 4), normal(2, 4, 7, 6), np.zeros(0, np.float32)
 CODES = np.random.default_rng(0).integers(0, 256, (1, 4, 5, 5)).astype(np.uint8)
@@ -71,6 +76,12 @@ def recurrent(op_type, gates, *optional, **more):
             mode="linear",
             coordinate_transformation_mode="pytorch_half_pixel",
         ),
+        case(
+            "Resize", normal(30), None, floats(1.2), coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        ),
+        case("Resize", normal(21), None, floats(0.7)),
+        case("AveragePool", IMAGE, kernel_shape=[2, 3], strides=[2, 2], count_include_pad=1, ceil_mode=1, opset=11),
+        case("MeanVarianceNormalization", IMAGE, opset=11),
         case("GroupNormalization", IMAGE, normal(2), normal(2), num_groups=2, opset=18),
         case("LayerNormalization", X, normal(3, 4), normal(3, 4), axis=1),
         case("GridSample", IMAGE, normal(2, 3, 5, 2), mode="bicubic", padding_mode="reflection", opset=16),
@@ -86,6 +97,35 @@ def recurrent(op_type, gates, *optional, **more):
 )
 def test_a_node_means_what_it_means_to_onnxruntime(op_type, inputs, more):
     agree(*one_node(op_type, inputs, **more))
+
+
+def test_a_batch_norm_keeps_statistics_that_its_input_could_not_hold():
+    inputs = (X * 300).astype(np.float16), normal(3), normal(3), normal(3), floats(7e4, 1e5, 2e5)
+    model, feed = one_node("BatchNormalization", inputs, opset=15)
+    np.testing.assert_allclose(Backend.run_model(model, feed, chip="reference")[0], peer(model, feed)[0], atol=4e-3)
+
+
+def test_the_mean_of_integers_runs_on_a_chip_without_doubles():
+    model, _ = one_node("ReduceMean", [np.ones((3, 4), np.int32)])
+    assert plan(load(model), LaneShim(Knobs())).launches
+
+
+def test_an_input_carries_a_scale_beside_computed_constants():
+    text = """g (float[3, 4] x, float[1] k) => (float[?, ?] y) {
+        a = Cast <to = 1> (n)  s = Concat <axis = 0> (a, k)  y = Resize(x, , s)
+    }"""
+    agree(parsed(text, n=np.array([2])), {"x": normal(3, 4), "k": floats(0.5)})
+
+
+def test_a_loop_works_its_counter_out_once(monkeypatch):
+    model = parsed(
+        """g (float[1] x) => (y) { y = Loop(, going, zero) <body = b (i, go, old) => (more, new) {
+            new = Add(old, one)  more = Less(new, stop)
+        }> }""",
+        **{name: np.array(value) for name, value in {"going": True, "zero": 0, "one": 1, "stop": 50}.items()},
+    )
+    monkeypatch.setattr(folding, "meaning", counted := Mock(wraps=folding.meaning))
+    assert evaluate(load(model), {"x": [0]})["y"] == 50 and counted.call_count == 100
 
 
 def test_shape_arithmetic_rounds_as_its_type_does():

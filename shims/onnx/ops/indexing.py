@@ -41,7 +41,7 @@ def _scattered(scatter: Callable[..., Value], x: Value, index: Value, updates: V
 
 def tensor_scatter(cache: Value, update: Value, starts: Value | None = None, *, mode: str, axis: int) -> Value:
     axis, shape = ix.axis_of(cache, axis), ix.dims(update)
-    places = _along(axis, shape)
+    places = ix.iota(shape[axis], axis, len(shape))
     if starts is not None:
         places = places + ix.unsqueeze(starts, range(1, len(shape)))
     if chosen("mode", mode, {"linear": False, "circular": True}):
@@ -52,15 +52,10 @@ def tensor_scatter(cache: Value, update: Value, starts: Value | None = None, *, 
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
     require({batch_axis, time_axis} == {0, 1}, "its batch and time axes must be 0 and 1")
     shape = ix.dims(x)
-    times = _along(time_axis, shape)
+    times = ix.iota(shape[time_axis], time_axis, len(shape))
     ends = ix.unsqueeze(ix.cast(lengths, DType.I64), [axis for axis in range(len(shape)) if axis != batch_axis])
     sources = ix.where(ix.less(times, ends), ends - 1 - times, times)
     return ix.take_along_axis(x, ix.broadcast_to(sources, shape), time_axis)
-
-
-def _along(axis: int, shape: tuple[int, ...]) -> Value:
-    """0, 1, 2... along one axis, broadcasting along the others."""
-    return ix.reshape(ix.arange(0, shape[axis], 1, DType.I64), (shape[axis], *[1] * (len(shape) - axis - 1)))
 
 
 def one_hot(node: Call, index: Value, depth: Value, values: Value, *, axis: int) -> Value:

@@ -51,7 +51,7 @@ def rms_norm(x: Value, gain: Value, *, axis: int, epsilon: float, stash_type: in
 
 
 def batch_norm(x: Value, *weights: Value, epsilon: float, momentum: float, training_mode: Flag = 0) -> Results:
-    gain, bias, mean, variance = (ix.cast(each, x.type.dtype) for each in weights)
+    gain, bias, mean, variance = weights
     if not training_mode:
         return ix.batch_norm(x, mean, variance, gain, bias, epsilon)
     axes = [0, *range(2, len(ix.dims(x)))]

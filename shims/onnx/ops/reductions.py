@@ -72,7 +72,7 @@ TABLE: Mapping[str, Converter] = {
     "ReduceLogSum": _reduction(lambda x, *how: ops.Log(ix.reduce_sum(x, *how)), real=True),
     "ReduceLogSumExp": _reduction(ix.logsumexp, real=True),
     "ReduceMax": _reduction(ix.reduce_max),
-    "ReduceMean": _reduction(ix.reduce_mean, real=True),
+    "ReduceMean": _reduction(ix.reduce_mean),
     "ReduceMin": _reduction(ix.reduce_min),
     "ReduceProd": _reduction(ix.reduce_prod),
     "ReduceSum": _reduction(ix.reduce_sum),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from math import floor, prod
-from typing import Literal
+from typing import get_args
 
 import numpy as np
 
@@ -14,14 +14,12 @@ from registry.node import Value
 from shims.onnx.call import Call, Converter, Flag, chosen, require
 from shims.onnx.folding import MOST_FOLDED
 
-_MODES: Mapping[str, Literal["nearest", "linear", "cubic"]] = {
-    "nearest": "nearest",
-    "linear": "linear",
-    "cubic": "cubic",
-}
+_MODES: Mapping[str, ix.ResizeMode] = {mode: mode for mode in get_args(ix.ResizeMode)}
+_TIE = 1e-6
+"""A place this near to a half is taken for it."""
 _ROUNDINGS: Mapping[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -60,7 +58,7 @@ def resize(
         if cropping:
             outside = outside | ((at < 0) | (at > size - 1)).reshape(-1, *[1] * (outside.ndim - axis - 1))
         if kind == "nearest":
-            at = chosen("nearest_mode", nearest_mode, _ROUNDINGS)(at)
+            at = chosen("nearest_mode", nearest_mode, _ROUNDINGS)(at.astype(np.float64))
         stretch = max(1 / factor, 1) if antialias and kind != "nearest" else 1
         x = ix.resize(x, axis, at, kind, cubic_a=cubic_coeff_a, exclude_outside=bool(exclude_outside), stretch=stretch)
     return ix.where(ix.constant(outside), extrapolation_value, x) if outside.any() else x
@@ -80,12 +78,13 @@ def _targets(
         return factors, new
     factors = [] if scales is None else node.known(scales, "scale").ravel().tolist()
     require(len(factors) == len(old), f"it needs {len(old)} sizes or scales")
+    require(np.isfinite(factors).all(), f"it cannot scale by {factors}")
     return factors, [floor(np.float32(size * factor)) for size, factor in zip(old, factors, strict=True)]
 
 
 def _coordinates(mode: str, size: int, count: int, factor: float, start: float, stop: float) -> Array:
-    """Where in the input each of `count` outputs lies."""
-    at, length = np.arange(count, dtype=np.float64), size * factor
+    """Where in the input each of `count` outputs lies. In f32, as the factor is: 6 / 1.2f is 5 only there."""
+    at, length = np.arange(count, dtype=np.float32), size * factor
     centred = (at + 0.5) / factor - 0.5
     spread = at * (size - 1) / (count - 1) if count > 1 else at * 0
     modes = {

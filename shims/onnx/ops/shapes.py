@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from math import ceil, prod
-from typing import Literal
+from typing import get_args
 
 import numpy as np
 
@@ -96,15 +96,20 @@ def pad(
     along = range(rank) if axes is None else [ix.axis_of(x, axis) for axis in node.ints(axes, "list of axes")]
     require(len(amounts) == 2 * len(along), f"it needs {2 * len(along)} pads, not {len(amounts)}")
     pairs = {axis: (amounts[number], amounts[number + len(along)]) for number, axis in enumerate(along)}
-    modes: tuple[Literal["constant", "reflect", "edge", "wrap"], ...] = "constant", "reflect", "edge", "wrap"
     fill = 0 if value is None or not value.type.size else ix.reshape(value, ())
-    kind = chosen("mode", mode, {each: each for each in modes})
+    kind = chosen("mode", mode, {each: each for each in get_args(ix.PadMode)})
     return ix.pad(x, [pairs.get(axis, (0, 0)) for axis in range(rank)], kind, fill)
+
+
+def tile(node: Call, x: Value, repeats: Value) -> Value:
+    counts = node.ints(repeats, "list of repeats")
+    require(len(counts) == len(ix.dims(x)), f"it needs a count for each axis of {x.type}, not {counts}")
+    return ix.tile(x, counts)
 
 
 def trilu(x: Value, k: Value | None = None, *, upper: Flag) -> Value:
     require(len(ix.dims(x)) >= 2, f"it needs matrices, not {x.type}")
-    rows, columns = (ix.arange(0, size, 1, DType.I64) for size in ix.dims(x)[-2:])
+    rows, columns = map(ix.iota, ix.dims(x)[-2:])
     diagonal = ix.unsqueeze(rows, 1) + (0 if k is None else ix.reshape(k, ()))
     return ix.where((ix.greater_equal if upper else ix.less_equal)(columns, diagonal), x, 0)
 
@@ -140,7 +145,7 @@ TABLE: Mapping[str, Converter] = {
     "SpaceToDepth": space_to_depth,
     "Split": split,
     "Squeeze": squeeze,
-    "Tile": lambda node, x, repeats: ix.tile(x, node.ints(repeats, "list of repeats")),
+    "Tile": tile,
     "Transpose": lambda x, *, perm=None: ix.transpose(x, perm),
     "Trilu": trilu,
     "Unsqueeze": lambda node, x, axes: ix.unsqueeze(x, node.ints(axes, "list of axes")),

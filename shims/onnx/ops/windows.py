@@ -33,6 +33,7 @@ def sliding(
     """The attributes that all these ops share, as the idioms take them."""
     rank, lower = len(size), chosen("auto_pad", auto_pad, _LOWER)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
+    require(auto_pad != "VALID" or not any(pads), "it cannot have both pads and an auto_pad of VALID")
     require(list(kernel_shape or size) == list(size), f"its kernel_shape is {kernel_shape}, but its weight's is {size}")
     require(
         len(ix.dims(x)) - 2 == len(strides) == len(dilations) == len(pads) / 2 == rank,
@@ -84,9 +85,9 @@ def _pooling(x: Value, *, kernel_shape: Sequence[int], auto_pad: str, ceil_mode:
 
 
 def average_pool(x: Value, *, count_include_pad: Flag, **window: Any) -> Value:
-    """Where a window hangs over the end and no `pads` are stated, ONNX counts the overhang as padding."""
+    """What `ceil_mode` adds never counts, but for a dilated window without `pads`, where ONNX's node cases count it."""
     how = _pooling(x, **window)
-    if count_include_pad and "pads" not in window:
+    if count_include_pad and "pads" not in window and max(how["dilations"]) > 1:
         return ix.sum_pool(x, **how) / prod(how["size"])
     return ix.avg_pool(x, count_include_pad=bool(count_include_pad), **how)
 
@@ -103,9 +104,9 @@ def max_pool(node: Call, x: Value, *, storage_order: Flag, **window: Any) -> Res
         return y
     places = ix.max_pool_indices(wide, **how)
     if storage_order:
-        by_columns = ix.transpose(ix.reshape(ix.arange(0, prod(spatial), 1, DType.I64), spatial[::-1]))
+        by_columns = ix.transpose(ix.reshape(ix.iota(prod(spatial)), spatial[::-1]))
         places = ix.take(ix.flatten(by_columns), places)
-    planes = ix.reshape(ix.arange(0, n * channels, 1, DType.I64), (n, channels, *[1] * len(spatial)))
+    planes = ix.reshape(ix.iota(n * channels), (n, channels, *[1] * len(spatial)))
     return y, planes * prod(spatial) + places
 
 
