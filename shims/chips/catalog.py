@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from types import SimpleNamespace
-from typing import cast, get_args, get_type_hints
+from typing import TypeVar, cast, get_args, get_type_hints
 
 from pydantic import BaseModel
 
@@ -99,6 +99,13 @@ def _parameters(cls: Callable[..., object]) -> list[inspect.Parameter]:
     return [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
+def _options(hint: object) -> list[object]:
+    """The members of a union, and of a type variable's bound."""
+    if isinstance(hint, TypeVar):
+        return _options(hint.__bound__)
+    return [option for member in get_args(hint) for option in _options(member)] or [hint]
+
+
 def _declared_knobs(cls: type) -> type[BaseModel] | None:
     if not (parameters := _parameters(cls)):
         return None
@@ -107,8 +114,7 @@ def _declared_knobs(cls: type) -> type[BaseModel] | None:
     owner = next(base for base in cls.__mro__ if "__init__" in vars(base))
     alone = SimpleNamespace(__annotations__={"knobs": first.annotation})
     hint = get_type_hints(alone, vars(sys.modules[owner.__module__]), dict(vars(owner)))["knobs"]
-    options = get_args(hint) or [hint]
-    for option in (each for given in options for each in getattr(given, "__constraints__", [given])):
+    for option in _options(hint):
         if isinstance(option, type) and issubclass(option, BaseModel):
             return option
     if first.default is first.empty:

@@ -25,11 +25,11 @@ if TYPE_CHECKING:
 
     from shims.chips.lane.cuda.answers import CudaAnswers
 
-    K = TypeVar("K", Knobs, CudaKnobs, default=Knobs)
+    K = TypeVar("K", bound=Knobs | CudaKnobs, default=Knobs)
 else:
     from typing import TypeVar
 
-    K = TypeVar("K", Knobs, CudaKnobs)
+    K = TypeVar("K", bound=Knobs | CudaKnobs)
 
 ROWS_A_WARP = "rows_a_warp"
 """Held, it keeps a GPU's `per_warp` at one. It rewrites nothing, so the planner never hears of it."""
@@ -78,9 +78,9 @@ class LaneShim(Generic[K]):
             raise ShimsError(f"LaneShim takes Knobs(...) or CudaKnobs(...), not {type(knobs).__name__}")
         if batch not in (False, True):
             raise ShimsError(f"batch is True or False, not {batch!r}; the rules to hold go in held=")
-        chosen = knobs or Knobs()
+        chosen: Knobs | CudaKnobs = knobs or Knobs()
         self.knobs: K = cast(K, chosen)
-        self.batch = batch
+        self.batch: bool = batch
         names = [*as_names(held), *chosen.held]
         self._answers: CpuAnswers | CudaAnswers
         if isinstance(chosen, CudaKnobs):
