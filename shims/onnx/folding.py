@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from numerics.dtypes import Array
+from registry import idioms as ix
 from registry import ops
 from registry.meaning import meaning, values_of
 from registry.node import Input, Node, Value, walk
@@ -13,6 +14,7 @@ from shims.onnx.errors import OnnxError
 MOST_CARRIED = 64
 """An input with more values than this is data, and never a shape."""
 MOST_FOLDED = 1 << 26
+MOST_SETTLED = 1 << 22
 
 
 class Folder:
@@ -22,6 +24,7 @@ class Folder:
         self.bound: dict[Input, Array] = {}
         self._given = given
         self._known: dict[Node, Array] = {}
+        self._fixed: dict[Node, bool] = {}
 
     def known(self, value: Value, what: str, binding: bool = True) -> Array:
         """`what` says in an error which value this is. Without `binding`, every input counts as data."""
@@ -42,6 +45,15 @@ class Folder:
             kept = [x for x in order if x is value or (len(x.types) == 1 and x.type.size <= MOST_CARRIED)]
             self._known.update(zip(kept, values_of(kept, start, compute=_rounded), strict=True))
         return self._known[value]
+
+    def settled(self, value: Value) -> Value:
+        """Floats computed from constants alone, as the file's author saw them. Any other value is left as it is."""
+        if not (value.operands and value.type.dtype.is_float):
+            return value
+        for x in walk([value], stop=self._fixed):
+            small = not isinstance(x, Input) and all(type.size <= MOST_SETTLED for type in x.types)
+            self._fixed[x] = small and all(self._fixed[operand] for operand in x.operands)
+        return ix.constant(self.known(value, "input"), value.type.dtype) if self._fixed[value] else value
 
     def _value_of(self, x: Input, what: str) -> Array:
         if x.key not in self._given:

@@ -141,6 +141,18 @@ def test_shape_arithmetic_rounds_as_its_type_does():
     agree(model, {"x": normal(10)})
 
 
+@pytest.mark.parametrize("last", ["i = Cast <to = 7> (e)", "f = Floor(e)  i = Cast <to = 7> (f)"])
+def test_indices_computed_from_constants_round_as_their_type_does(last):
+    """Buckets of distances, as T5 has them. Each power of 2 lies on an edge."""
+    text = f"""g (float[16] x) => (float[?] y) {{
+        r = Range(a, b, one)  q = Div(r, a)  l = Log(q)  d = Div(l, c)  e = Mul(d, a)  {last}  y = Gather(x, i)
+    }}"""
+    numbers = {"a": 8, "b": 129, "one": 1, "c": np.log(16)}
+    model = parsed(text, **{name: np.array(number, np.float32) for name, number in numbers.items()})
+    y = Backend.run_model(model, [np.arange(16)], chip="reference").y
+    assert y[[8, 24, 56, 120]].tolist() == [2, 4, 6, 8]
+
+
 def test_functions_expand_with_their_attributes_and_optional_inputs():
     model = parsed("""g (float[3] x) => (float[3] y) {
         a = local.Twice <slope = 0.5> (x)

@@ -12,19 +12,21 @@ from shims.onnx.call import Call, Converter, Flag, chosen, require
 from shims.onnx.tensors import dtype_of
 
 
-def cast_to(x: Value, dtype: DType, saturate: Flag = 1) -> Value:
+def cast_to(node: Call, x: Value, dtype: DType, saturate: Flag) -> Value:
+    if not dtype.is_float:
+        return ix.cast(node.folder.settled(x), dtype)
     if dtype is DType.E4M3 and saturate and x.type.dtype is not dtype:
         x = ix.clamp(x if x.type.dtype.is_float else ix.cast(x, DType.F32), -dtype.largest, dtype.largest)
     return ix.cast(x, dtype)
 
 
-def cast(x: Value, *, to: int, saturate: Flag = 1, round_mode: str = "up") -> Value:
+def cast(node: Call, x: Value, *, to: int, saturate: Flag = 1, round_mode: str = "up") -> Value:
     """`round_mode` bears only on a type that we lack."""
-    return cast_to(x, dtype_of(to), saturate)
+    return cast_to(node, x, dtype_of(to), saturate)
 
 
-def cast_like(x: Value, like: Value, *, saturate: Flag = 1, round_mode: str = "up") -> Value:
-    return cast_to(x, like.type.dtype, saturate)
+def cast_like(node: Call, x: Value, like: Value, *, saturate: Flag = 1, round_mode: str = "up") -> Value:
+    return cast_to(node, x, like.type.dtype, saturate)
 
 
 def dropout(
@@ -49,6 +51,11 @@ def _variadic(combine: Callable[[Value, Value], Value]) -> Converter:
     return lambda *values: reduce(combine, values)
 
 
+def _stepping(convert: Callable[..., Value]) -> Converter:
+    """For an op whose result jumps, so that the last bit of a computed constant can decide an index or a mask."""
+    return lambda node, *values: convert(*map(node.folder.settled, values))
+
+
 TABLE: Mapping[str, Converter] = {
     "Abs": ops.Abs,
     "Acos": ix.acos,
@@ -66,7 +73,7 @@ TABLE: Mapping[str, Converter] = {
     "BitwiseXor": ix.xor,
     "Cast": cast,
     "CastLike": cast_like,
-    "Ceil": ix.ceil,
+    "Ceil": _stepping(ix.ceil),
     "Celu": ix.celu,
     "Clip": ix.clamp,
     "Cos": ops.Cos,
@@ -74,22 +81,22 @@ TABLE: Mapping[str, Converter] = {
     "Div": ops.Div,
     "Dropout": dropout,
     "Elu": ix.elu,
-    "Equal": ix.equal,
+    "Equal": _stepping(ix.equal),
     "Erf": ops.Erf,
     "Exp": ops.Exp,
     "Expm1": ix.expm1,
-    "Floor": ix.floor,
+    "Floor": _stepping(ix.floor),
     "Gelu": gelu,
-    "Greater": ix.greater,
-    "GreaterOrEqual": ix.greater_equal,
+    "Greater": _stepping(ix.greater),
+    "GreaterOrEqual": _stepping(ix.greater_equal),
     "HardSigmoid": ix.hardsigmoid,
     "HardSwish": ix.hardswish,
     "Identity": lambda x: x,
     "IsInf": lambda x, *, detect_positive, detect_negative: ix.isinf(x, bool(detect_positive), bool(detect_negative)),
     "IsNaN": ix.isnan,
     "LeakyRelu": lambda x, *, alpha: ix.leaky_relu(x, alpha),
-    "Less": ix.less,
-    "LessOrEqual": ix.less_equal,
+    "Less": _stepping(ix.less),
+    "LessOrEqual": _stepping(ix.less_equal),
     "Log": ops.Log,
     "Log1p": ix.log1p,
     "Max": _variadic(ix.maximum),
@@ -105,7 +112,7 @@ TABLE: Mapping[str, Converter] = {
     "Pow": ix.power,
     "Reciprocal": ix.reciprocal,
     "Relu": ix.relu,
-    "Round": ix.rint,
+    "Round": _stepping(ix.rint),
     "Selu": ix.selu,
     "Sigmoid": ops.Sigmoid,
     "Sign": ix.sign,

@@ -36,7 +36,7 @@ def constant_of_shape(node: Call, shape: Value, *, value: Tensor | None = None) 
 
 def range_(node: Call, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     first, last, step = (node.known(x, "range").item() for x in (start, limit, delta))
-    require(step, "its step is 0")
+    require(step and np.isfinite([first, last, step]).all(), f"it cannot count from {first} to {last} by {step}")
     count = max(ceil((last - first) / step), 0)
     require(count <= MOST_FOLDED, f"it has {count:,} values, over the limit of {MOST_FOLDED:,}")
     return ix.constant(first + np.arange(count) * step, start.type.dtype)
