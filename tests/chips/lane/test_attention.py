@@ -49,7 +49,7 @@ def test_attention_agrees_with_torch(lane, held):
 
 
 @pytest.mark.parametrize("shape", [(6, 2, 64), (18, 6, 144), (12, 2, 256)], ids=str)
-def test_heads_of_several_registers_and_groups_in_several_bundles(shape):
+def test_heads_of_several_registers_and_groups_of_several_chunks(shape):
     for start, stop in SPANS.values():
         inputs, expected = operands(start, stop, *shape)
         y = attention(LaneShim(Knobs(activations="dequant")), len(start), *shape).run(inputs)["y"]

@@ -20,7 +20,6 @@ ROUNDINGS = {
     LaneShim.attention(Q8MatKind.INT8_ACT): ("f16", rounding.half_row, rounding.half_weights),
     LaneShim.attention(Q8MatKind.DEQUANT): ("f32", rounding.exact_row, rounding.exact_weights),
 }
-BUNDLE_WIDTH = 320
 SPARE_ROWS = 8
 """A tile reads up to this many rows past the last key, and ignores them."""
 
@@ -34,16 +33,6 @@ def rounders(numerics: AttentionNumerics | None) -> tuple[str, Routine, Routine]
 
 def heads_together(sharing: int) -> Static:
     return Static(max(size for size in range(1, decode.MOST_HEADS + 1) if sharing % size == 0))
-
-
-def bundle(heads: int, groups: int, key_width: int) -> int:
-    """The heads of one chunk: neighbouring groups, so that it reads the cache in long runs, or part of a large one."""
-    together, sharing = heads_together(heads // groups).value, heads // groups
-    if sharing * key_width > BUNDLE_WIDTH * decode.MOST_HEADS:
-        return together
-    return sharing * max(
-        n for n in range(1, groups + 1) if groups % n == 0 and (n == 1 or n * key_width <= BUNDLE_WIDTH)
-    )
 
 
 def _splits(op: Attending) -> int:
@@ -84,11 +73,10 @@ def _scores(op: Attending, at: Site) -> Arguments:
 def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
     rows, heads, _ = op.queries.type.capacity
     together, splits = heads_together(heads // op.keys.type.capacity[1]), _splits(op)
-    bundled = bundle(heads, *op.keys.type.capacity[1:])
     both: Arguments = {**_spans(op, at), "heads": heads, "partial": Pointer(at.scratch, DType.F32), "splits": splits}
     operands: Arguments = {**_scores(op, at), "keys": at[op.keys], "values": at[op.values]}
     attend: Arguments = {**both, **_cache(op), **operands, "together": together}
-    attend |= {"value_pitch": op.values.type.shape[2], "bundle": bundled}
+    attend["value_pitch"] = op.values.type.shape[2]
     parts = chunks(splits * op.type.size, rows)
     merge: Arguments = {
         **both,
@@ -98,7 +86,7 @@ def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
         "put": put(op.type.quant),
     }
     return [
-        KernelLaunch(decode.attend_split, attend, rows * heads // bundled * splits),
+        KernelLaunch(decode.attend_split, attend, rows * heads // together.value * splits),
         KernelLaunch(decode.merge_splits, merge, parts),
     ]
 

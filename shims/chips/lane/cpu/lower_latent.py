@@ -74,7 +74,7 @@ def absorbed(op: ops.LatentAttention, at: Site, batch: bool) -> list[KernelLaunc
     both: Arguments = {**_spans(op, at), "partial": partial, "splits": splits}
     attend: Arguments = {**both, "queries": queries, "keys": at[op.latents], "values": at[op.latents], "groups": 1}
     attend |= {"key_width": rank + rotated, "value_width": rank, "value_pitch": rank + rotated}
-    attend |= {"scale": float(op.scale), "cap": 0.0, "together": together, "bundle": together.value}
+    attend |= {"scale": float(op.scale), "cap": 0.0, "together": together}
     absorb: Arguments = {**key_weights, "rotated": rotated, "queries": at[op.queries], "out": queries}
     merge: Arguments = {**both, "chunks": parts, "width": rank, "out": mixed, "put": put(None)}
     return [

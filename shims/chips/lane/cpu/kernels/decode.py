@@ -163,14 +163,13 @@ def attend_split(
     cap: float,
     partial: Ptr,
     splits: int,
-    bundle: int,
     together: int,
 ) -> None:
-    """A chunk is one split of one row, for a `bundle` of heads. They go `together` with others of their group.
+    """A chunk is one split of one row, for `together` heads that share their keys and values.
 
     Values lie `value_pitch` apart, since those of latent attention are the front of its keys.
     """
-    split, lowest, row = chunk % splits, chunk // splits * bundle % heads, chunk // splits * bundle // heads
+    split, head, row = chunk % splits, chunk // splits * together % heads, chunk // splits * together // heads
     if row >= rows:
         return
     first, last = span(start, stop, row, slots)
@@ -178,26 +177,23 @@ def attend_split(
     first, last = first + split * length, min(last, first + (split + 1) * length)
     if first >= last:
         return
-    pitch, sharing, scores, shrink = value_width + 2, heads // groups, stack(F32, SCORES), stack(F32, MOST_HEADS)
-    results, spanned = partial + (row * splits + split) * heads * pitch, -(-bundle // sharing)
+    group, pitch = head * groups // heads, value_width + 2
+    query, out = queries + (row * heads + head) * key_width, partial + ((row * splits + split) * heads + head) * pitch
+    scores, shrink = stack(F32, SCORES), stack(F32, MOST_HEADS)
     for slot in range(first, min(first + KEY_TILE, last)):
-        prefetch_row(keys + (slot * groups + lowest // sharing) * key_width, spanned * key_width)
-        prefetch_row(values + (slot * groups + lowest // sharing) * value_pitch, spanned * value_width)
-    for head in range(lowest, lowest + bundle):
+        prefetch_row(keys + (slot * groups + group) * key_width, key_width)
+        prefetch_row(values + (slot * groups + group) * value_pitch, value_width)
+    for h in range(together):
         for at in range(0, value_width, LANES):
-            store_some(results + head * pitch + at, zeros(F32), value_width - at)
-        results[head * pitch + value_width], results[head * pitch + value_width + 1] = LOWEST, 0
+            store_some(out + h * pitch + at, zeros(F32), value_width - at)
+        out[h * pitch + value_width], out[h * pitch + value_width + 1] = LOWEST, 0
     for tile in range(first, last, KEY_TILE):
-        count = min(KEY_TILE, last - tile)
-        for head in range(lowest, lowest + bundle, together):
-            kept, out = tile * groups + head // sharing, results + head * pitch
-            its_keys = keys + kept * key_width, groups * key_width, count
-            its_values = values + kept * value_pitch, groups * value_pitch, count
-            score(queries + (row * heads + head) * key_width, key_width, its_keys, scale, scores, together)
-            for h in range(together):
-                soft_cap(scores + h * KEY_TILE, count, cap)
-                shrink[h] = weigh(scores + h * KEY_TILE, count, out + h * pitch + value_width)
-            mix(scores, its_values, value_width, shrink, out, together)
+        kept, count = tile * groups + group, min(KEY_TILE, last - tile)
+        score(query, key_width, (keys + kept * key_width, groups * key_width, count), scale, scores, together)
+        for h in range(together):
+            soft_cap(scores + h * KEY_TILE, count, cap)
+            shrink[h] = weigh(scores + h * KEY_TILE, count, out + h * pitch + value_width)
+        mix(scores, (values + kept * value_pitch, groups * value_pitch, count), value_width, shrink, out, together)
 
 
 @routine
