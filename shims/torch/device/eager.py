@@ -6,7 +6,7 @@ from struct import Struct
 from typing import Any
 
 import torch
-from torch import Tensor, get_default_dtype
+from torch import Tensor, UntypedStorage, get_default_dtype
 from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
@@ -33,12 +33,15 @@ class Operator:
         self._session, self._op, self._strict = session, op, strict
         self._lifts = schemas.numbers_are_operands(schemas.functional(op))
         self._written = schemas.written(op)
+        self._moves_in_place = self._written == [(0, "self")] and torch.Tag.pointwise not in op.tags
         returns = op._schema.returns
         self._single = len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if guard.thread.caught:
             guard.raise_caught()
+        if self._moves_in_place and isinstance(args[0], Tensor):
+            args = args[0], *_apart_from(args[0].untyped_storage(), args[1:])
         return self._call(args, kwargs, self._lifts)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], lift: bool) -> Any:
@@ -133,6 +136,13 @@ class Operator:
             return map_aggregate(argument, moved)
 
         return tuple(map(gathered, names, args)), {name: gathered(name, x) for name, x in kwargs.items()}
+
+
+def _apart_from(target: UntypedStorage, x: Any) -> Any:
+    """A copy or a scatter writes straight into its target, so what it reads of that storage is copied first."""
+    if isinstance(x, list | tuple):
+        return [_apart_from(target, each) for each in x]
+    return x.clone() if isinstance(x, Tensor) and x.untyped_storage() is target else x
 
 
 def _describe(

@@ -38,7 +38,7 @@ class Memory:
         self._idle: dict[int, list[int]] = {}
         self._leased: dict[ref[Lease], tuple[int, int]] = {}
         self._ended: list[ref[Lease]] = []
-        self._residence, self._earlier_peak = residence, 0
+        self.residence, self._earlier_peak = residence, 0
         self._regions: dict[int, Region] = {}
         self._starts: list[int] = []
         relocates = getattr(residence.device, "bind_relocatable", None) is not None
@@ -52,7 +52,7 @@ class Memory:
         """Sizes are rounded up by at most an eighth, so that a tensor that grows can reuse blocks."""
         size = aligned(nbytes or 1, max(self._smallest, 1 << nbytes.bit_length() >> 4))
         lease = Lease()
-        with self._residence.lock:
+        with self.residence.lock:
             if self._ended:
                 self._collect()
             idle = self._idle.get(size)
@@ -66,7 +66,7 @@ class Memory:
 
     @property
     def allocated(self) -> int:
-        with self._residence.lock:
+        with self.residence.lock:
             self._collect()
             return self._allocated
 
@@ -87,15 +87,15 @@ class Memory:
             return Buffer(self._regions[self._table], 0, 0)
         start = self._starts[bisect(self._starts, address) - 1]
         if not start <= address <= start + self._regions[start].nbytes - nbytes:
-            raise DeviceError(f"{nbytes:,} bytes at {address:#x} are not memory of {self._residence.chip.name}")
+            raise DeviceError(f"{nbytes:,} bytes at {address:#x} are not memory of {self.residence.chip.name}")
         return Buffer(self._regions[start], address - start, nbytes)
 
     def upload(self, address: int, data: Bytes) -> None:
-        with self._residence.lock, self._residence.using("upload") as device:
+        with self.residence.lock, self.residence.using("upload") as device:
             device.upload(self.buffer(address, data.nbytes), data)
 
     def download(self, address: int, nbytes: int) -> Bytes:
-        with self._residence.lock, self._residence.using("download") as device:
+        with self.residence.lock, self.residence.using("download") as device:
             return device.download(self.buffer(address, nbytes))
 
     def reset_peak(self) -> None:
@@ -103,14 +103,14 @@ class Memory:
 
     def trim(self) -> None:
         """Give the idle blocks back to the device."""
-        with self._residence.lock:
+        with self.residence.lock:
             self._collect()
             idle, self._idle = self._idle, {}
             for address in chain(*idle.values()):
                 region = self._regions.pop(address)
                 del self._starts[bisect(self._starts, address) - 1]
                 self.reserved -= region.nbytes
-                self._residence.release(region)
+                self.residence.release(region)
                 if self._stand_in:
                     self._stand_in.free(region)
 
@@ -127,16 +127,16 @@ class Memory:
             return self._reserve(size)
         except (ShimsError, MemoryError):
             self.trim()
-        capacity, chip = self._residence.capacity, self._residence.chip.name
-        if capacity is not None and self._residence.resident_bytes + size > capacity:
-            used = f"{self._residence.resident_bytes:,} of its {capacity:,}"
+        capacity, chip = self.residence.capacity, self.residence.chip.name
+        if capacity is not None and self.residence.resident_bytes + size > capacity:
+            used = f"{self.residence.resident_bytes:,} of its {capacity:,}"
             raise OutOfMemory(f"{chip} is out of memory: {size:,} bytes are wanted, and {used} are in use")
         return self._reserve(size)
 
     def _reserve(self, size: int) -> int:
         region = Region("a tensor", size)
-        with self._residence.using("allocate") as device:
-            self._residence.load([region])
+        with self.residence.using("allocate") as device:
+            self.residence.load([region])
             if self._stand_in:
                 self._stand_in.allocate(region)
             address = cast(Relocating, self._stand_in or device).address(region)

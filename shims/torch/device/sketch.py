@@ -109,7 +109,7 @@ class Sketch:
             if window.exact and self._op._opname in OVERWRITING:
                 outputs[state.key] = value
             else:
-                updates[state] = window.written(state, value)
+                updates[state] = window.written(state, value, alone=len(self._targets) == 1)
         for x in () if self._targets else values:
             self.results.append(None if x is None else result_of(x.type))
             if x is not None:

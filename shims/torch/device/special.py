@@ -55,8 +55,7 @@ def _copies(session: Session) -> Kernels:
         elif source.device != storages.device:
             storages.write(target, source.cpu())
         else:
-            overlaps = source.untyped_storage() is target.untyped_storage()
-            within(target, source.clone() if overlaps else source)
+            within(target, source)
         return target
 
     def arange(*bounds: float, out: Tensor) -> Tensor:

@@ -93,13 +93,14 @@ class Storages:
         if not x.numel():
             return
         length = span(x.shape, x.stride())
-        if x.is_contiguous() and (values.dtype, values.shape, values.is_contiguous()) == (x.dtype, x.shape, True):
-            image = values.detach().resolve_conj().resolve_neg()
-        else:
-            dense = length == x.numel()
-            image = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu") if dense else self.to_host(x)
-            image.copy_(values)
-        self.memory.upload(x.data_ptr(), as_array(image.as_strided((length,), (1,)).view(torch.uint8)))
+        with self.memory.residence.lock:  # another thread may be writing what lies between
+            if x.is_contiguous() and (values.dtype, values.shape, values.is_contiguous()) == (x.dtype, x.shape, True):
+                image = values.detach().resolve_conj().resolve_neg()
+            elif length == x.numel():
+                image = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu").copy_(values)
+            else:
+                image = self.to_host(x).copy_(values)
+            self.memory.upload(x.data_ptr(), as_array(image.as_strided((length,), (1,)).view(torch.uint8)))
 
     def from_host(self, values: Tensor) -> Tensor:
         x = self.empty_strided(values.shape, (), dtype=values.dtype)

@@ -65,12 +65,13 @@ class Window:
         kept = [length if axis in self._axes else 1 for axis, length in enumerate(self.shape)]
         return ix.broadcast_to(ix.reshape(x, kept), self.shape)
 
-    def written(self, window: Value, values: Value) -> Value:
-        """The window with these values in the tensor's places."""
+    def written(self, window: Value, values: Value, alone: bool) -> Value:
+        """The window with these values in the tensor's places. Unless `alone`, another target may lie in its lead."""
         if self.exact:
             return values
         count = prod(self.shape)
-        if self._length != count or self.repeats or not (self._box or self._contiguous):
+        fills = self._length == count and not self.repeats and (self._box or self._contiguous)
+        if not fills or (self._skip and not alone):
             return ops.Scatter(window, ix.reshape(self._places(), (count,)), ix.reshape(values, (count,)))
         still = [axis for axis in range(len(self.shape)) if axis not in self._axes]
         flat = ix.reshape(ix.transpose(values, still + self._axes), (count,))

@@ -51,6 +51,7 @@ OPS = {
     "out": lambda x: torch.add(x, x, out=x.new_empty(0)),
     "masked write": lambda x: x.index_put_([x > 0], -x[x > 0]),
     "shifted in place": lambda x: x[:, 1:].copy_(x[:, :-1].clone()),
+    "two targets side by side": lambda x: torch.aminmax(x[0], dim=0, out=(x[1, 0], x[1, 1])),
     "values": lambda x: (x[0, 0, 1].item(), x[1].tolist(), torch.equal(x, x), torch.equal(x, -x)),
 }
 
@@ -58,6 +59,20 @@ OPS = {
 @pytest.mark.parametrize("function", OPS.values(), ids=OPS)
 def test_an_op(function):
     same(function, X)
+
+
+def test_a_move_within_one_storage_reads_before_it_writes():
+    scattered, copied = X.to("lane"), X.to("lane")
+    scattered[torch.arange(1, 4)] = scattered[:3]
+    copied[1:] = copied[:3]
+    assert torch.equal(scattered.cpu(), X[[0, 0, 1, 2]]) and torch.equal(copied.cpu(), X[[0, 0, 1, 2]])
+
+
+def test_threads_that_upload_neighbouring_columns_lose_none():
+    x, values = torch.zeros(256, 64).to("lane"), normal(256, 64)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda column: x[:, column].copy_(values[:, column]), range(64)))
+    assert torch.equal(x.cpu(), values)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float64, torch.complex64, torch.uint16], ids=str)
