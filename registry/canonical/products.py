@@ -9,7 +9,7 @@ from registry.canonical.pattern import Facts, pattern
 from registry.classes import ClassId
 from registry.idioms import along, dims, rank_of, reshape
 from registry.node import Constant, Value, walk
-from registry.ops import Add, Conv, Div, Linear, MatMul, Mul, Op, Sub, Transpose
+from registry.ops import Add, Broadcast, Conv, Div, Linear, MatMul, Mul, Op, Reshape, Sub, Transpose
 from registry.ops.windows import Window
 
 LARGEST_SCALE = 2.0**32
@@ -19,9 +19,11 @@ LARGEST_SCALE = 2.0**32
 @pattern(MatMul)
 def linear_product(op: Op, facts: Facts) -> Value | None:
     """x @ weight = linear(x, transpose(weight)), where the weight is a constant or a transpose"""
-    match op:
-        case MatMul(x, weight) if rank_of(weight) == 2 and (weight in facts.constant or isinstance(weight, Transpose)):
-            return Linear(x, transposed(weight, (1, 0)))
+    x, weight = op.operands
+    while isinstance(weight, Broadcast | Reshape) and dims(weight.x)[-2:] == dims(weight)[-2:]:
+        weight = weight.x  # one matrix, repeated for a batch
+    if rank_of(weight) == 2 and (weight in facts.constant or isinstance(weight, Transpose)):
+        return Linear(x, transposed(weight, (1, 0)))
     return None
 
 

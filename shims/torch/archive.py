@@ -16,10 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from pydantic import ValidationError
-from torch import fx
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.traceback import preserve_node_meta
 
 from numerics.dtypes import Array
 from numerics.errors import ShimsError, unknown
@@ -29,7 +26,7 @@ from registry.node import Constant, Value
 from shims.torch import schema
 from shims.torch.aten.table import aten
 from shims.torch.exporting import assembled, output_name
-from shims.torch.replaying import replay
+from shims.torch.replaying import functional, replay
 from shims.torch.schema import DTYPES, case
 from shims.torch.tensors import dtype_of
 
@@ -85,11 +82,15 @@ class _Archive:
         self._constants: dict[object, Value] = {}
 
     def read(self, name: str) -> bytes:
-        info = self._member(name)
+        info = self._info(name)
         with zipfile.ZipFile(self._path) as file:
             if file.getinfo(info.filename).CRC != info.CRC:
                 raise ShimsError("it has changed since it was loaded")
             return file.read(info.filename)
+
+    def member(self, weight: str) -> str:
+        """Weights that shared a storage are stored together."""
+        return self._payloads[weight][0]
 
     def weight(self, name: str) -> Value:
         member, payload = self._payloads[name]
@@ -99,7 +100,7 @@ class _Archive:
         shape, strides = (tuple(size.example for size in sizes) for sizes in (meta.sizes, meta.strides))
         last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         if min(offset, *shape, *strides, 0) < 0 or (
-            all(shape) and last * dtype.itemsize >= self._member(member).file_size
+            all(shape) and last * dtype.itemsize >= self._info(member).file_size
         ):
             raise ShimsError(f"the weight {name!r} does not fit in the data that is stored for it")
 
@@ -111,7 +112,7 @@ class _Archive:
         constant = Constant(Tensor.computed(shape, dtype, values))
         return self._constants.setdefault((member, dtype, shape, strides, offset), constant)
 
-    def _member(self, name: str) -> zipfile.ZipInfo:
+    def _info(self, name: str) -> zipfile.ZipInfo:
         if (info := self._members.get(name)) is None:
             raise ShimsError(f"it lacks {name:.80}")
         if info.file_size > max(SMALL, MOST_INFLATION * info.compress_size):
@@ -147,16 +148,19 @@ def _graph_of(program: schema.Program, archive: _Archive, shapes: Mapping[str, i
                 given[spec[kind.replace("_mutation", "_name")]].copy_(result)
         return outputs
 
-    with FakeTensorMode(allow_fallback_kernels=False), torch.no_grad(), preserve_node_meta():
-        tensors = [_blank(meta, sizes.get(name)) for name, meta in metas.items()]
-        graph: fx.Graph = make_fx(torch.func.functionalize(run))(*tensors).graph
+    with FakeTensorMode(allow_fallback_kernels=False), torch.no_grad():
+        graph = functional(run, [_blank(meta, sizes.get(name)) for name, meta in metas.items()])
     written = {}
     for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
         written[node.args[0]] = node.args[1]
         graph.erase_node(node)
     named = dict(zip(graph.find_nodes(op="placeholder"), names.values(), strict=True))
     returned: Any = graph.output_node().args[0]
-    outputs = dict(zip(map(output_name, _paths(structure)), returned, strict=True))
+    outputs = zip(map(output_name, _paths(structure)), returned, strict=True)
+    read = [name for x, name in named.items() if name in weights and (x.users or x in written)]
+    for name in (named[x] for x in written if named[x] in weights):
+        if others := [other for other in read if other != name and archive.member(other) == archive.member(name)]:
+            raise ShimsError(f"it updates {name!r}, which shares memory with {others[0]!r}: export with a clone of one")
     return assembled(graph, named, {x: weights[name] for x, name in named.items() if name in weights}, outputs, written)
 
 

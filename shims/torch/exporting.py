@@ -1,6 +1,6 @@
 """A module as a graph, by way of `torch.export`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -34,7 +34,9 @@ def export(
         raise ShimsError(f"export() takes a torch.nn.Module, not a {type(module).__name__}")
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
     with blamed("torch.export cannot trace the module"), torch.no_grad():
-        program = torch.export.export(module, args, dict(kwargs or {}))
+        # Torch would take two inputs that have one tensor for their example to be one input.
+        examples = pytree.tree_map_only(torch.Tensor, torch.clone, (args, dict(kwargs or {})))
+        program = torch.export.export(module, *examples)
         program = program.run_decompositions(_decompositions())
     return _graph_of(program)
 
@@ -60,7 +62,7 @@ def _graph_of(program: ExportedProgram) -> TensorGraph:
     by_name = {name: node for node, name in names.items()}
     written = {by_name[spec.target]: node for spec, node in results if spec.target in by_name}
     weights |= {node: constant_of(tensors[names[node]].clone()) for node in written if node in weights}
-    named_outputs = dict(zip(output_names(program.call_spec.out_spec), outputs, strict=True))
+    named_outputs = zip(output_names(program.call_spec.out_spec), outputs, strict=True)
     return assembled(program.graph, names, weights, named_outputs, written)
 
 
@@ -77,7 +79,7 @@ def assembled(
     graph: fx.Graph,
     names: Mapping[fx.Node, str],
     weights: Mapping[fx.Node, Value],
-    outputs: Mapping[str, object],
+    outputs: Iterable[tuple[str, object]],
     written: Mapping[fx.Node, fx.Node],
 ) -> TensorGraph:
     """A weight that is `written` becomes a state, and an input that is written an output of the same name."""
@@ -104,8 +106,13 @@ def assembled(
         if reasons := lacking(nodes):
             raise Unsupported(f"the module has ops that cannot be lowered:{listed(reasons)}") from None
         raise
-    values = {name: known[node] for name, node in outputs.items() if isinstance(node, fx.Node)}
-    values |= {names[node]: known[new] for node, new in written.items() if node not in states}
+    values: dict[str, object] = {}
+    rewritten = {names[node]: known[new] for node, new in written.items() if node not in states}
+    for name, result in outputs:
+        while name in values or name in rewritten:
+            name += "_"
+        values[name] = known[result] if isinstance(result, fx.Node) else None
+    values |= rewritten
     updates: dict[State, Value] = {state: known[written[node]] for node, state in states.items()}
     if updates:
         updates[started] = ix.full((), True, DType.BOOL)

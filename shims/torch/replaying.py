@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 from torch._ops import OpOverload
-from torch.fx.traceback import annotate
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.traceback import annotate, preserve_node_meta
 
 from numerics.errors import ShimsError
+from shims.torch.aten.table import aten
 from shims.torch.schema import DTYPES, MEMORY_FORMATS, Call, Graph, Union, case
 from shims.torch.tensors import Unsupported
 from shims.torch.translation import SIZES
@@ -47,6 +50,24 @@ def replay(graph: Graph, inputs: Sequence[object]) -> list[Any]:
     return [_argument(output, known) for output in graph.outputs]
 
 
+def functional(run: Callable[..., object], tensors: Sequence[torch.Tensor]) -> fx.Graph:
+    """Its calls as a graph that writes nothing but a last `copy_` to each input that they update.
+
+    Composite ops come apart only after they are functionalized, so where their parts write, it takes a second pass.
+    """
+    with preserve_node_meta(), torch.backends.mkldnn.flags(False, None, None, None):  # or an LSTM is one opaque kernel
+        traced: fx.GraphModule = make_fx(torch.func.functionalize(run))(*tensors)
+        if any(map(_writes_within, traced.graph.nodes)):
+            traced = make_fx(torch.func.functionalize(fx.Interpreter(traced).run))(*tensors)
+    return traced.graph
+
+
+def _writes_within(node: fx.Node) -> bool:
+    op = node.target
+    is_last_copy = op is aten.copy_.default and node.all_input_nodes[0].op == "placeholder"
+    return isinstance(op, OpOverload) and op._schema.is_mutable and not is_last_copy
+
+
 def _made(call: Call, known: dict[str, Any]) -> Any:
     args = [_argument(each.arg, known) for each in call.inputs if each.kind != 2]
     kwargs = {each.name: _argument(each.arg, known) for each in call.inputs if each.kind == 2}
@@ -56,6 +77,10 @@ def _made(call: Call, known: dict[str, Any]) -> Any:
         case "wrap_with_autocast", [_, dtype, enabled, _, Graph() as body, *operands]:
             with torch.autocast("cpu", dtype, enabled):
                 return replay(body, operands)
+        case "torch.ops.aten.batch_norm.default", [x, gain, bias, torch.Tensor() as mean, variance, True, *numbers, _]:
+            return aten._native_batch_norm_legit(x, gain, bias, mean, variance, True, *numbers)[
+                0
+            ]  # declares its writes
         case name, _ if name in _ON_SIZES and not any(isinstance(arg, str | list) for arg in args):
             return _ON_SIZES[name](*args)
     return _operator(call.target)(*args, **kwargs)

@@ -1,5 +1,6 @@
 """Modules and .pt2 files as graphs."""
 
+import copy
 import json
 import pickle
 import zipfile
@@ -66,6 +67,68 @@ def test_a_buffer_that_changes_is_state_and_an_input_that_changes_is_an_output(i
         assert_close(got, {"output_0": scaled, "output_1_low": rest["low"], "x": x})
     planned.reset()
     assert run(planned, x=torch.ones(2))["output_0"].tolist() == [18, 24]
+
+
+def test_a_batch_norm_in_training_updates_its_statistics(imported):
+    module, x = nn.BatchNorm1d(3), torch.randn(4, 3)
+    planned = plan(imported(copy.deepcopy(module), (x,)), ReferenceShim())
+    assert_close(run(planned, input=x)["output"], module(x))
+    assert_close(torch.from_numpy(planned.state("running_var")).float(), module.running_var)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_a_file_with_an_op_whose_parts_write_in_place(tmp_path):
+    module, x = nn.LSTM(2, 2), torch.randn(2, 2)
+    graph = shims.torch.load(saved(module, (x,), tmp_path))
+    assert_close(run(plan(graph, ReferenceShim()), input=x)["output_0"], module(x)[0])
+
+
+class Turned(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.transpose(0, 1))
+
+
+def test_a_linear_layer_on_strided_rows_keeps_one_copy_of_its_weight(tmp_path):
+    module, x = Turned(3, 2), torch.randn(2, 4, 5, 3)
+    planned = plan(shims.torch.load(saved(module, (x,), tmp_path)), ReferenceShim())
+    assert_close(run(planned, x=x)["output"], module(x))
+    assert "linear" in {op.mnemonic for op in planned.stages["prepare"].graph.ops}
+
+
+class Clashing(nn.Module):
+    def forward(self, x):
+        return {"x": x.add_(1) * 2, "a_b": x * 3, "a": {"b": x * 4}}
+
+
+def test_outputs_whose_names_clash_are_all_kept(imported):
+    got = run(plan(imported(Clashing(), (torch.zeros(1),)), ReferenceShim()), x=torch.zeros(1))
+    assert {name: x.item() for name, x in got.items()} == {"x": 1, "x_": 2, "a_b": 3, "a_b_": 4}
+
+
+class Difference(nn.Module):
+    def forward(self, x, y):
+        return x - y
+
+
+def test_one_example_for_two_inputs_leaves_them_apart():
+    graph = shims.torch.export(Difference(), (torch.ones(1),) * 2)
+    assert run(plan(graph, ReferenceShim()), x=torch.ones(1), y=torch.zeros(1))["output"].item() == 1
+
+
+class Overlapping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("whole", torch.zeros(4))
+        self.register_buffer("part", self.whole[:2])
+
+    def forward(self, x):
+        self.part += x
+        return self.whole + 1
+
+
+def test_a_file_that_updates_one_of_two_overlapping_buffers(tmp_path):
+    with pytest.raises(ShimsError, match="updates 'part', which shares memory with 'whole'"):
+        shims.torch.load(saved(Overlapping(), (torch.ones(2),), tmp_path))
 
 
 class OneHot(nn.Module):
