@@ -45,12 +45,13 @@ class Program:
         self._in_torch: Mapping[fx.Node, str] = {}
 
     def __call__(self, args: Sequence[Any]) -> Any:
+        in_torch = self._in_torch  # another thread may divide the graph anew meanwhile
         try:
             return self._run(args)
         except (Unsupported, PlanError) as error:
             falls_back = self._target.falls_back_to_torch
-            reasons = lacking(self._nodes, self._accept if falls_back else None)
-            if reasons.keys() <= self._in_torch.keys():
+            reasons = lacking(self._nodes, self._accept if falls_back or isinstance(error, PlanError) else None)
+            if reasons.keys() <= in_torch.keys():
                 raise
             if not falls_back:
                 raise Unsupported(

@@ -16,6 +16,7 @@ from registry.graph import TensorGraph
 from registry.node import Input, Value
 from shims.planner.plan import Plan, plan
 from shims.protocol import Shim
+from shims.torch.mapped import adopt
 from shims.torch.tensors import as_array, as_tensor, constant_of, dtype_of, peek, type_of
 from shims.torch.translation import Known, inverse, memory_order, translate
 from shims.torch.weights import Watch
@@ -88,6 +89,7 @@ class Segment:
         else:
             old.calls_to_settle -= 1
             return old
+        adopt([args[place] for place in packed])
         forget = _forgetting(weakref.ref(self), key)
         self._instances[key] = _Instance(
             alive=[weakref.ref(args[place], forget) for place in self._parameters],

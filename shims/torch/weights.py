@@ -2,8 +2,8 @@
 
 Torch counts in-place updates, but not those made through `.data`. So a weight's storage is also *sealed*: marked
 copy-on-write with no second owner, which copies nothing, and which torch undoes at the first access that could write.
-A broken seal may be a false alarm, and a digest decides. Memory that torch does not own (a mapped checkpoint) cannot
-be sealed, and NumPy writes past a seal. There each call compares a sample that crosses every row and every column.
+A broken seal may be a false alarm, and a digest decides. Memory that torch does not own cannot be sealed, and NumPy
+writes past a seal. There each call compares a sample that crosses every row and every column.
 """
 
 import hashlib

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -154,15 +155,33 @@ def test_every_way_of_changing_a_weight_is_seen():
         assert len(newest().graph.inputs) == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
 @torch.no_grad()
-def test_a_row_or_column_of_a_mapped_checkpoint_that_changes_is_seen(tmp_path):
-    safetensors.torch.save_file(wide().state_dict(), tmp_path / "weights")
+def test_one_element_of_a_mapped_checkpoint_that_changes_is_seen(tmp_path):
+    safetensors.torch.save_file(wide().state_dict(), tmp_path / "safe")
+    torch.save(wide().state_dict(), tmp_path / "zip")
     fast, x = compiled(lambda model, x: model(x)), torch.randn(2, 90)
-    for part in np.s_[41], np.s_[:, 17]:
+    for load in lambda: safetensors.torch.load_file(tmp_path / "safe"), lambda: torch.load(tmp_path / "zip", mmap=True):
         model = wide()
-        model.load_state_dict(safetensors.torch.load_file(tmp_path / "weights"), assign=True)
+        model.load_state_dict(load(), assign=True)
+        assert_close(fast(model, x), model(x))
+        model[0].weight.data[70, 3] = 5
+        assert_close(fast(model, x), model(x))
+
+
+@torch.no_grad()
+def test_an_array_over_a_mapped_weight_stays_its_view_and_a_changed_row_or_column_is_seen(tmp_path):
+    safetensors.torch.save_file(wide().state_dict(), tmp_path / "safe")
+    np.save(tmp_path / "weight.npy", wide()[0].weight.detach().numpy())
+    ours, numpys, x = wide(), wide(), torch.randn(2, 90)
+    ours.load_state_dict(safetensors.torch.load_file(tmp_path / "safe"), assign=True)
+    arrays = ours[0].weight.detach().numpy(), np.load(tmp_path / "weight.npy", mmap_mode="c")
+    numpys[0].weight.data = torch.from_numpy(arrays[1])
+    fast = compiled(lambda model, x: model(x))
+    for model, array, part in zip((ours, numpys), arrays, (np.s_[41], np.s_[:, 17]), strict=True):
         fast(model, x)
-        model[0].weight.data[part] *= 2
+        array[part] = 2
+        assert (model[0].weight[part] == 2).all()
         assert_close(fast(model, x), model(x))
 
 
@@ -312,7 +331,7 @@ def test_what_the_chip_refuses():
         return (x + 1).sum(0) * 2
 
     x = torch.randn(3, 4)
-    with pytest.raises(ShimsError, match="it cannot add up"):
+    with pytest.raises(ShimsError, match=r'(?s)it cannot add up.*"fallback": "torch"'):
         compiled(total, chip=NoSums())(x)
     with pytest.warns(shims.torch.FallbackWarning, match=r"aten.sum.*it cannot add up"):
         assert_close(compiled(total, chip=NoSums(), fallback="torch")(x), total(x))
