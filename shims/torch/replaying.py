@@ -78,9 +78,8 @@ def _made(call: Call, known: dict[str, Any]) -> Any:
             with torch.autocast("cpu", dtype, enabled):
                 return replay(body, operands)
         case "torch.ops.aten.batch_norm.default", [x, gain, bias, torch.Tensor() as mean, variance, True, *numbers, _]:
-            return aten._native_batch_norm_legit(x, gain, bias, mean, variance, True, *numbers)[
-                0
-            ]  # declares its writes
+            declaring_its_writes = aten._native_batch_norm_legit
+            return declaring_its_writes(x, gain, bias, mean, variance, True, *numbers)[0]
         case name, _ if name in _ON_SIZES and not any(isinstance(arg, str | list) for arg in args):
             return _ON_SIZES[name](*args)
     return _operator(call.target)(*args, **kwargs)
