@@ -11,7 +11,7 @@ from shims.torch.device import host, private
 from shims.torch.device.eager import Operator
 from shims.torch.device.schemas import aten
 from shims.torch.device.session import Session
-from shims.torch.device.storage import Storages
+from shims.torch.device.storage import Storages, is_flagged
 
 Kernels = dict[OpOverload, Callable[..., Any]]
 
@@ -54,6 +54,8 @@ def _copies(session: Session) -> Kernels:
             target.fill_(source)
         elif source.device != storages.device:
             storages.write(target, source.cpu())
+        elif is_flagged(source) or is_flagged(target):
+            storages.write(target, storages.to_host(source))
         else:
             within(target, source)
         return target

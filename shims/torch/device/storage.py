@@ -86,7 +86,7 @@ class Storages:
         if not x.numel():
             return torch.empty(x.shape, dtype=x.dtype, device="cpu")
         data = self.memory.download(x.data_ptr(), span(x.shape, x.stride()) * x.itemsize)
-        return _viewed(data, x)
+        return _flagged(_viewed(data, x), x)
 
     def write(self, x: Tensor, values: Tensor) -> None:
         """`values` are on the host. Whatever lies between the elements of `x` stays."""
@@ -94,7 +94,9 @@ class Storages:
             return
         length = span(x.shape, x.stride())
         with self.memory.residence.lock:  # another thread may be writing what lies between
-            if x.is_contiguous() and (values.dtype, values.shape, values.is_contiguous()) == (x.dtype, x.shape, True):
+            if is_flagged(x):
+                image = _flagged(self.to_host(x).copy_(values), x)
+            elif x.is_contiguous() and (values.dtype, values.shape, values.is_contiguous()) == (x.dtype, x.shape, True):
                 image = values.detach().resolve_conj().resolve_neg()
             elif length == x.numel():
                 image = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu").copy_(values)
@@ -115,6 +117,17 @@ def span(size: Sequence[int], stride: Sequence[int]) -> int:
     if not stride or 0 in size:
         return prod(size)
     return 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+
+
+def is_flagged(x: Tensor) -> bool:
+    """Whether it stands for the conjugates or the negatives of what its memory holds."""
+    return x.is_conj() or x.is_neg()
+
+
+def _flagged(x: Tensor, like: Tensor) -> Tensor:
+    """A view with each flag toggled that `like` has."""
+    x = x.conj() if like.is_conj() else x
+    return x._neg_view() if like.is_neg() else x
 
 
 def _strides(size: Sequence[int], format: torch.memory_format | None) -> Sequence[int]:

@@ -83,6 +83,13 @@ def test_every_dtype_crosses_unchanged(dtype):
     assert torch.equal(there.to("cpu", non_blocking=True), values)
 
 
+def test_lazy_conjugates_and_negatives_are_honoured():
+    z = torch.complex(X, X + 1)
+    same(lambda z: (z.conj(), z.conj().resolve_conj(), z.conj().imag * 2), z)
+    same(lambda z: z[:2].conj().copy_(z[2:]), z)
+    same(lambda z: z.conj().imag.copy_(X), z)
+
+
 def test_a_storage_that_grows_takes_its_views_along():
     x = torch.arange(4.0, device="lane")
     view = x[2:]
