@@ -8,9 +8,9 @@ import numpy as np
 from numerics.dtypes import Array, Bytes
 from numerics.tensor import Tensor, stored_as
 from registry.graph import TensorGraph
-from registry.meaning import values_of
+from registry.meaning import meaning, values_of
 from registry.node import Constant, Node, named, walk
-from registry.ops import Reshape, Transpose
+from registry.ops import Floor, Op, Reshape, Round, Transpose
 from registry.types import Rows
 from shims.planner.groups import components
 
@@ -78,9 +78,23 @@ def _together(values: Sequence[Node]) -> Callable[[Node], Array]:
 
 
 def _evaluated(values: Sequence[Node]) -> list[Array]:
-    arrays = values_of(values, {})
+    """Where a last bit could decide an index or a mask, each step is rounded, as it would be in a run."""
+    deciding = set(walk([x for node in walk(values) if _jumps(node) for x in node.operands]))
+    arrays = values_of(values, {}, compute=lambda op, *rest: (stepwise if op in deciding else meaning)(op, *rest))
     with np.errstate(over="ignore"):
         return [np.asarray(array, x.type.dtype.numpy) for x, array in zip(values, arrays, strict=True)]
+
+
+def _jumps(node: Node) -> bool:
+    if not any(x.type.dtype.is_float for x in node.operands if len(x.types) == 1):
+        return False
+    return isinstance(node, Floor | Round) or not all(type.dtype.is_float for type in node.types)
+
+
+def stepwise(op: Op, operands: Sequence[Array], rows: int) -> list[Array]:
+    """Its meaning, with floats rounded to their type: floor(10 * 0.7f) is 7, though 0.7f < 0.7."""
+    results = zip(meaning(op, operands, rows), op.types, strict=True)
+    return [type.dtype.round(array) if type.dtype.is_float else array for array, type in results]
 
 
 def _rearranged(value: Node) -> Callable[[], Array] | None:

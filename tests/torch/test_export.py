@@ -95,6 +95,18 @@ def test_a_linear_layer_on_strided_rows_keeps_one_copy_of_its_weight(tmp_path):
     assert "linear" in {op.mnemonic for op in planned.stages["prepare"].graph.ops}
 
 
+class Buckets(nn.Module):
+    def forward(self, x):
+        """T5's relative positions, where the powers of two lie on the edges of buckets."""
+        return x + (torch.log(torch.arange(8, 129) / 8) / np.log(16) * 8).long(), (torch.tensor(0.7) * 10).floor()
+
+
+def test_indices_computed_from_constants_are_rounded_as_torch_rounds_them():
+    x = torch.zeros(121)
+    got = run(plan(shims.torch.export(Buckets(), x), ReferenceShim()), x=x)
+    assert_close(tuple(got.values()), Buckets()(x))
+
+
 class Clashing(nn.Module):
     def forward(self, x):
         return {"x": x.add_(1) * 2, "a_b": x * 3, "a": {"b": x * 4}}
