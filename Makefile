@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 export MODEL PROMPT
 
-.PHONY: run test lint bench gpu onnx-nodes clean
+.PHONY: run test lint bench plot gpu onnx-nodes torch-models clean
 
 run: .venv/ready
 	@.venv/bin/shims run "$$MODEL" --weights q8_0 -p "$$PROMPT"
@@ -22,6 +22,9 @@ lint: .venv-test/ready
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.llama_cpp_peer
 
+plot: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks.accuracy_speed
+
 # Conformance, accuracy and speed of the CUDA lane, on the GPU that is present.
 gpu: .venv-test/ready
 	.venv-test/bin/python -m benchmarks.gpu
@@ -30,9 +33,13 @@ gpu: .venv-test/ready
 onnx-nodes: .venv-test/ready
 	.venv-test/bin/python -m benchmarks.onnx_nodes
 
+# Six real models through torch.compile, against eager mode. The tests use tiny random ones.
+torch-models: .venv-test/ready
+	.venv-test/bin/python -m benchmarks.torch_models
+
 .venv/ready: INSTALL = -e .
 .venv-test/ready: INSTALL = -e ".[dev]"
-.venv-bench/ready: INSTALL = -e . gguf --no-binary llama-cpp-python llama-cpp-python
+.venv-bench/ready: INSTALL = -e . gguf matplotlib --no-binary llama-cpp-python llama-cpp-python
 .venv-bench/ready: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
 
 %/ready: pyproject.toml

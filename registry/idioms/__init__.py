@@ -40,7 +40,6 @@ from registry.idioms.functions import (
     log1p,
     log2,
     log10,
-    log_sigmoid,
     log_softmax,
     mish,
     relu,
@@ -132,7 +131,6 @@ from registry.idioms.shapes import (
 )
 from registry.idioms.windows import (
     adaptive_avg_pool,
-    adaptive_max_pool,
     avg_pool,
     conv,
     conv_transpose,
@@ -153,7 +151,6 @@ __all__ = [
     "acos",
     "acosh",
     "adaptive_avg_pool",
-    "adaptive_max_pool",
     "along",
     "arange",
     "argmax",
@@ -220,7 +217,6 @@ __all__ = [
     "log1p",
     "log2",
     "log10",
-    "log_sigmoid",
     "log_softmax",
     "logsumexp",
     "matmul",

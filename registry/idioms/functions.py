@@ -79,10 +79,6 @@ def mish(x: Value) -> Value:
     return x * Tanh(softplus(x))
 
 
-def log_sigmoid(x: Value) -> Value:
-    return -softplus(-x)
-
-
 def softmax(x: Value, axis: int) -> Value:
     return Softmax(x, axis_of(x, axis))
 

@@ -12,7 +12,7 @@ from numerics.dtypes import Array, DType
 from registry.idioms.constants import check_table, constant
 from registry.idioms.indexing import take, take_along_axis
 from registry.idioms.logic import where
-from registry.idioms.reductions import argmax, reduce_max, reduce_mean, reduce_sum
+from registry.idioms.reductions import argmax, reduce_mean, reduce_sum
 from registry.idioms.resampling import Pads, pad
 from registry.idioms.shapes import (
     along,
@@ -224,15 +224,6 @@ def adaptive_avg_pool(x: Value, size: Sequence[int]) -> Value:
             values, inside = _bins(x, axis, count)
             counted = where(constant(inside), values, 0)
             x = reduce_sum(counted, axis + 1) / constant(inside.sum(1), x.type.dtype)
-    return x
-
-
-def adaptive_max_pool(x: Value, size: Sequence[int]) -> Value:
-    for axis, count in reversed(list(enumerate(size, rank_of(x) - len(size)))):
-        if count == 1:
-            x = reduce_max(x, axis, keepdims=True)
-        elif count != dims(x)[axis]:
-            x = reduce_max(_bins(x, axis, count)[0], axis + 1)
     return x
 
 

@@ -7,9 +7,10 @@ import numpy as np
 from numerics.dtypes import Array
 from registry import idioms as ix
 from registry import ops
-from registry.meaning import meaning, values_of
+from registry.meaning import values_of
 from registry.node import Input, Node, Value, walk
 from shims.onnx.errors import OnnxError
+from shims.planner.folding import stepwise
 
 MOST_CARRIED = 64
 """An input with more values than this is data, and never a shape."""
@@ -43,7 +44,7 @@ class Folder:
                 raise OnnxError(f"its {what} takes {size:,} values to work out, over the limit of {MOST_FOLDED:,}")
             # Short ones on the way are kept too, or a loop's counter would be counted up again at each step.
             kept = [x for x in order if x is value or (len(x.types) == 1 and x.type.size <= MOST_CARRIED)]
-            self._known.update(zip(kept, values_of(kept, start, compute=_rounded), strict=True))
+            self._known.update(zip(kept, values_of(kept, start, compute=stepwise), strict=True))
         return self._known[value]
 
     def settled(self, value: Value) -> Value:
@@ -76,9 +77,3 @@ def _carries_a_shape(x: Input, path: Sequence[Node]) -> bool:
     if x.type.dtype.is_float:
         return all(isinstance(step, ops.Move) for step in steps)
     return all(isinstance(step, ops.Move | ops.Elementwise | ops.Gather) for step in steps)
-
-
-def _rounded(op: ops.Op, operands: Sequence[Array], rows: int) -> list[Array]:
-    """Floats are rounded at every step, as the file's author saw them: floor(10 * 0.7f) is 7, though 0.7f < 0.7."""
-    results = zip(meaning(op, operands, rows), op.types, strict=True)
-    return [type.dtype.round(array) if type.dtype.is_float else array for array, type in results]

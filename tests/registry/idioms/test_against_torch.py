@@ -76,7 +76,6 @@ def test_pools(size, stride, padding, ceil_mode):
 @pytest.mark.parametrize("size", [(1, 1), (3, 5), (7, 13)])
 def test_adaptive_pools(size):
     same(through(ix.adaptive_avg_pool, IMAGE, size), eager(functional.adaptive_avg_pool2d, IMAGE, size))
-    same(through(ix.adaptive_max_pool, IMAGE, size), eager(functional.adaptive_max_pool2d, IMAGE, size))
 
 
 def test_same_padding_puts_the_odd_one_where_asked():
