@@ -8,7 +8,7 @@ from registry import ops
 from registry.graph import TensorGraph
 from registry.node import Input, Value
 from shims.chips.lane.cpu.chains import finish_routine
-from shims.chips.lane.cpu.loops import as_matrix
+from shims.chips.lane.loops import as_matrix
 from shims.protocol import Placed, Site
 from shims.runtime.launches import Arguments, Pointer
 

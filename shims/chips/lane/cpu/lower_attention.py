@@ -6,9 +6,9 @@ from numerics.errors import ShimsError
 from registry import ops
 from registry.ops.composite import Attending
 from shims.chips.lane.cpu.kernels import decode, prefill, rounding
-from shims.chips.lane.cpu.loops import chunks
 from shims.chips.lane.cpu.lower_rows import put
 from shims.chips.lane.knobs import Q8MatKind
+from shims.chips.lane.loops import chunks
 from shims.chips.lane.shim import LaneShim
 from shims.protocol import Site
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer

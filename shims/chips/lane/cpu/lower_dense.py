@@ -12,10 +12,10 @@ from shims.chips.lane.cpu import lower_windows
 from shims.chips.lane.cpu.epilogues import Dense, Epilogue, Product, products_of
 from shims.chips.lane.cpu.kernels import dense, tiles
 from shims.chips.lane.cpu.layouts import Interleaved
-from shims.chips.lane.cpu.loops import Loops, chunks, count, strides
 from shims.chips.lane.cpu.lower_windows import Padding
 from shims.chips.lane.cpu.panels import WORD, Filters, Quads
 from shims.chips.lane.forms import GEMV_ROWS, stored_format
+from shims.chips.lane.loops import Loops, chunks, count, strides
 from shims.planner.arena import aligned
 from shims.protocol import Buffer, Packing, Placed, Site
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer

@@ -14,7 +14,7 @@ from registry.types import Shape, TensorType
 from shims import vector
 from shims.chips.lane.cpu.chains import constant_routine, line_routine
 from shims.chips.lane.cpu.kernels import indexing, reductions, strided
-from shims.chips.lane.cpu.loops import Loops, chunks, strides
+from shims.chips.lane.loops import Loops, chunks, strides
 from shims.protocol import Site
 from shims.runtime.launches import Arguments, Count, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain

@@ -8,11 +8,11 @@ from registry import ops
 from registry.ops.latent import LatentAttending
 from shims.chips.lane.cpu.kernels import decode, latent, prefill
 from shims.chips.lane.cpu.layouts import ByHead
-from shims.chips.lane.cpu.loops import chunks
 from shims.chips.lane.cpu.lower_attention import SPARE_ROWS, heads_together, rounders
 from shims.chips.lane.cpu.lower_products import reading
 from shims.chips.lane.cpu.lower_rows import put
 from shims.chips.lane.forms import GEMV_ROWS, latent_of
+from shims.chips.lane.loops import chunks
 from shims.chips.lane.shim import LaneShim
 from shims.protocol import Placed, Site
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer

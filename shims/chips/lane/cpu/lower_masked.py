@@ -4,9 +4,9 @@ from registry import ops
 from registry.meaning import values_of
 from registry.ops.elementwise import scalar
 from shims.chips.lane.cpu.kernels import masked
-from shims.chips.lane.cpu.loops import chunks, strides
 from shims.chips.lane.cpu.lower_dense import tile_argument, tile_of
 from shims.chips.lane.forms import GEMV_ROWS
+from shims.chips.lane.loops import chunks, strides
 from shims.protocol import Placed, Site
 from shims.runtime.launches import Argument, Arguments, KernelLaunch, Pointer
 from shims.target import Target

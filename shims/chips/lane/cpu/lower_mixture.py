@@ -7,8 +7,8 @@ from numerics.dtypes import DType
 from registry import ops
 from shims.chips.lane.cpu.kernels import mixture
 from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words
-from shims.chips.lane.cpu.loops import chunks, count
 from shims.chips.lane.cpu.lower_products import CHUNK_WEIGHTS, MOST_PARTS, Schedule, packed, reading, summing
+from shims.chips.lane.loops import chunks, count
 from shims.planner.arena import aligned
 from shims.protocol import Site
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer

@@ -7,11 +7,11 @@ from registry import ops
 from shims.chips.lane.cpu.chains import activation_routine
 from shims.chips.lane.cpu.kernels import indexing, products, sums
 from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words
-from shims.chips.lane.cpu.loops import Loops, chunks, count, strides
 from shims.chips.lane.cpu.lower_rows import optional, put
 from shims.chips.lane.families import FAMILIES, Codes, Family, Scales
 from shims.chips.lane.forms import GEMV_ROWS, GemvForm, weights_of
 from shims.chips.lane.knobs import Knobs
+from shims.chips.lane.loops import Loops, chunks, count, strides
 from shims.chips.lane.shim import LaneShim
 from shims.planner.arena import aligned
 from shims.protocol import Placed, Site

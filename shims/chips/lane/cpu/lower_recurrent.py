@@ -2,7 +2,7 @@
 
 from registry import ops
 from shims.chips.lane.cpu.kernels import recurrent
-from shims.chips.lane.cpu.loops import chunks
+from shims.chips.lane.loops import chunks
 from shims.protocol import Site
 from shims.runtime.launches import Arguments, KernelLaunch
 from shims.vector import LANES

@@ -9,8 +9,8 @@ from registry.types import TensorType
 from shims.chips.lane.cpu.chains import constant_routine
 from shims.chips.lane.cpu.epilogues import Epilogue
 from shims.chips.lane.cpu.kernels import windows
-from shims.chips.lane.cpu.loops import Loops, chunks, count, strides
 from shims.chips.lane.cpu.lower_general import copy
+from shims.chips.lane.loops import Loops, chunks, count, strides
 from shims.planner.arena import aligned
 from shims.protocol import Buffer, Placed, Site
 from shims.runtime.host import ALIGNMENT
