@@ -32,7 +32,7 @@ _BY_KIND: dict[type, Routine] = {
     ops.Sin: routine(lambda x: vector.sin(x)),
     ops.Cos: routine(lambda x: vector.cos(x)),
     ops.Floor: vector.floor,
-    ops.Round: vector.rint,
+    ops.Round: routine(lambda x: vector.rint(x)),
     ops.Where: routine(lambda condition, a, b: vector.where(condition, a, b)),
 }
 
