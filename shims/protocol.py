@@ -192,6 +192,10 @@ class LaunchFailed(RunError):
         return type(self), (self.index, str(self))
 
 
+class NoDevice(RunError):
+    """The hardware is not there to be used, which is no fault of a kernel."""
+
+
 class Device(Protocol):
     """Memory, and something that runs launches. It is called by one thread at a time."""
 
@@ -266,6 +270,13 @@ class Link(Protocol):
 
 
 @runtime_checkable
+class Bounded(Protocol):
+    """A link that knows the size of its device's memory without asking the device."""
+
+    def capacity(self) -> int: ...
+
+
+@runtime_checkable
 class Linked(Protocol):
     """A shim that has kernels."""
 
@@ -307,3 +318,13 @@ class Holding(Protocol):
 
     @property
     def held(self) -> Sequence[str]: ...
+
+
+@runtime_checkable
+class Choosing(Protocol):
+    """A shim with choices in its kernels that can be held by name, as rules are."""
+
+    def choices(self) -> Sequence[str]: ...
+
+    def holding(self, choices: Sequence[str]) -> "Shim":
+        """The same chip, but that it does not make these."""

@@ -22,6 +22,7 @@ from shims.planner.split import Split
 from shims.protocol import (
     After,
     Before,
+    Choosing,
     Decompose,
     End,
     Fits,
@@ -58,6 +59,7 @@ class Chip:
     def __init__(self, shim: Shim, held: Iterable[str] = ()) -> None:
         if isinstance(shim, type):
             raise PlanError(f"{shim.__name__} is a class: pass an instance of it")
+        held = as_names(held)
         self.fallback = Chip(shim.fallback) if isinstance(shim, Split) else None
         self.pins = shim.pins if isinstance(shim, Split) else ()
         shim = shim.chip if isinstance(shim, Split) else shim
@@ -66,12 +68,15 @@ class Chip:
         self.shim = shim
         self.name = type(shim).__name__
         self.name = str(self.ask(shim.name))
+        choices = as_names(self.ask(shim.choices)) if isinstance(shim, Choosing) else ()
+        if isinstance(shim, Choosing) and (chosen := [name for name in held if name in choices]):
+            self.shim = self.ask(shim.holding, chosen)
         self.contract = self._checked("numerics", self.ask(shim.numerics), Contract, type(None))
         for cls in self.contract.classes if self.contract else ():
             if cls not in list(ClassId):
                 raise PlanError(f"{self.name}: in its contract, {unknown('class', cls, ClassId)}")
         self.table = self._table()
-        held = check_held(as_names(held), (rule for side in self.sides for rule in side.table))
+        held = check_held(held, (rule for side in self.sides for rule in side.table), choices)
         self.held: tuple[str, ...] = check_held(as_names(shim.held if isinstance(shim, Holding) else ()), self.table)
         for side in self.sides:
             side.held = tuple(dict.fromkeys(held + side.held))
@@ -227,8 +232,8 @@ def as_names(held: Iterable[str]) -> tuple[str, ...]:
     return (held,) if isinstance(held, str) else tuple(held)
 
 
-def check_held(held: Iterable[str], table: Iterable[Rule]) -> tuple[str, ...]:
-    names = list(dict.fromkeys([*(rule.name for rule in table), *(pattern.name for pattern in PATTERNS)]))
+def check_held(held: Iterable[str], table: Iterable[Rule], choices: Iterable[str] = ()) -> tuple[str, ...]:
+    names = list(dict.fromkeys([*(rule.name for rule in table), *(pattern.name for pattern in PATTERNS), *choices]))
     held = tuple(dict.fromkeys(held))
     for name in held:
         if name not in names:

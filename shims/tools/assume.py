@@ -14,6 +14,7 @@ from registry.types import TensorType
 from shims.planner.chip import Chip, as_names
 from shims.planner.split import Split
 from shims.protocol import (
+    Bounded,
     ChipRule,
     Device,
     Fits,
@@ -96,6 +97,8 @@ class _Without:
 
     def __init__(self, link: Link, classes: Sequence[ClassId]) -> None:
         self._link, self._classes = link, classes
+        if isinstance(link, Bounded):
+            self.capacity = link.capacity
 
     def lowers(self, cls: ClassId) -> bool:
         return cls not in self._classes and self._link.lowers(cls)
