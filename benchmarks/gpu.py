@@ -24,6 +24,8 @@ from shims import CudaKnobs, LaneShim, Q8MatKind, ShimsError, check, conform, lo
 from shims.chips.lane.cuda.profiles import PROFILES, detected
 
 STEPS = ("conformance", "accuracy", "speed")
+MOST_KL = 1e-2
+"""Well above what rounding the weights to 8 bits costs, and far below what a wrong model does."""
 
 
 class Size(NamedTuple):
@@ -86,7 +88,9 @@ def accuracy(lane, size, folder):
         print(f"{weights:8}{kind:15}{'within' if report.ok else 'BROKEN':10}{kl:.1e}", flush=True)
         if not report.ok:
             print(report)
-        passed &= report.ok
+        if not (close := bool(kl <= MOST_KL)):
+            print(f"That KL is not within {MOST_KL}.")
+        passed &= report.ok and close
     return passed
 
 

@@ -70,9 +70,10 @@ def validated(schema: type[K], chosen: Mapping[str, object]) -> K:
     except ValidationError as error:
         fault = error.errors()[0]
         name = str(fault["loc"][0]) if fault["loc"] else ""
+        why = str(fault["ctx"]["error"]) if fault["type"] == "value_error" else fault["msg"]
         if name in values:
-            raise ShimsError(f"the knob {name} cannot be {values[name]!r:.80}: {fault['msg']}") from None
-        raise ShimsError(f"the knob {name}: {fault['msg']}" if name else fault["msg"]) from None
+            raise ShimsError(f"the knob {name} cannot be {values[name]!r:.80}: {why}") from None
+        raise ShimsError(f"the knob {name}: {why}" if name else why) from None
 
 
 def _plain(name: str) -> str:

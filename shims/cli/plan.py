@@ -1,12 +1,17 @@
 """`shims plan`: what the planner makes of a model, and why. It compiles no kernel and reads no weight."""
 
+from collections.abc import Collection
 from typing import Annotated
 
 from typer import Option
 
 from numerics.errors import ShimsError, unknown
 from shims.cli import options
-from shims.planner.explain import STAGES
+from shims.planner.chip import Chip
+from shims.planner.execute import regions
+from shims.planner.explain import STAGES, size
+from shims.planner.plan import Plan
+from shims.protocol import Bounded
 from shims.tools.assume import assume
 from shims.tools.html import write_html
 from shims.tools.resolve import resolve
@@ -37,6 +42,7 @@ def plan(
     """Explain how a model or a graph would run on a chip.
 
     A model has two plans, a narrow one for single tokens and a wide one for prompts, unless --rows asks for one.
+    Plans that need more memory than the chip is known to have are shown, and then refused.
     """
     if stage is not None and stage not in STAGES:
         raise ShimsError(unknown("stage", stage, STAGES))
@@ -51,6 +57,18 @@ def plan(
         from shims.cli.plan_report import PlanReport
 
         print(PlanReport.of(subject, plans, stage).to_json())
-        return
-    texts = {name: each.stages[stage].text(not unfold) if stage else each.explain() for name, each in plans.items()}
-    print("\n\n".join(f"== {name} ==\n{text}" if len(texts) > 1 else text for name, text in texts.items()))
+    else:
+        texts = {name: each.stages[stage].text(not unfold) if stage else each.explain() for name, each in plans.items()}
+        print("\n\n".join(f"== {name} ==\n{text}" if len(texts) > 1 else text for name, text in texts.items()))
+    _require_room(plans.values(), Chip(shim))
+
+
+def _require_room(plans: Collection[Plan], chip: Chip) -> None:
+    """For all of them at once. They share their weights and state, but not their arenas."""
+    for fallback, side in enumerate(chip.sides):
+        needed = sum(region.nbytes for region in {r for each in plans for r in regions(each.schedule, bool(fallback))})
+        if isinstance(side.link, Bounded) and needed > (capacity := side.ask(side.link.capacity)):
+            raise ShimsError(
+                f"it needs {needed:,} bytes of memory ({size(needed)}), but {side.name} has {capacity:,}"
+                f" ({size(capacity)}). Smaller --weights or a shorter --context need less."
+            )

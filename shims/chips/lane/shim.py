@@ -1,7 +1,8 @@
 """The lane's answers."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, assert_never, cast
+from copy import copy
+from typing import TYPE_CHECKING, Any, Generic, Self, assert_never, cast
 
 from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Contract
 from numerics.dtypes import DType
@@ -32,7 +33,7 @@ else:
     K = TypeVar("K", bound=Knobs | CudaKnobs)
 
 ROWS_A_WARP = "rows_a_warp"
-"""Held, it keeps a GPU's `per_warp` at one. It rewrites nothing, so the planner never hears of it."""
+"""Held, it keeps a GPU's `per_warp` at one. It rewrites nothing, so it is a choice and not a rule."""
 
 ULP = 2.0**-23
 ARITHMETIC = Arithmetic(
@@ -94,6 +95,14 @@ class LaneShim(Generic[K]):
 
     def name(self) -> str:
         return f"{self._answers.name()}:{self.knobs.activations.label}"
+
+    def choices(self) -> Sequence[str]:
+        return [ROWS_A_WARP] if isinstance(self.knobs, CudaKnobs) else []
+
+    def holding(self, choices: Sequence[str]) -> Self:
+        lane = copy(self)
+        lane._answers = LaneShim(self.knobs, self.batch, choices)._answers
+        return lane
 
     def supports(self, cls: ClassId) -> Support:
         match cls:

@@ -13,7 +13,9 @@ from shims.tools.next import Advice
 Rung: TypeAlias = Literal["semantics", "dispatch", "kernel", "measurement"]
 RUNGS: tuple[Rung, ...] = get_args(Rung)
 
-Outcome: TypeAlias = Literal["undefined", "failed", "refused", "emulated", "unmeasured", "unbounded", "measured"]
+Outcome: TypeAlias = Literal[
+    "undefined", "failed", "refused", "emulated", "untried", "unmeasured", "unbounded", "measured"
+]
 """From worst to best."""
 
 
@@ -106,5 +108,7 @@ class WhyReport(Report):
             case "refused" | "emulated" | "failed":
                 return case.outcome
             case "undefined":
+                return "failed"
+            case "untried" if not case.passes(self.require):
                 return "failed"
         return "kernel" if self.contract and case.passes(self.require) else "unbounded"

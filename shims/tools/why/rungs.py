@@ -11,7 +11,7 @@ from registry.text import call_text, without_layer
 from shims.importing import blamed
 from shims.planner.compile import Step
 from shims.planner.execute import regions
-from shims.protocol import Native, Region
+from shims.protocol import Native, NoDevice, Region
 from shims.tools.survey import Survey
 from shims.tools.why.report import Case, Measurement, Outcome, Rung
 
@@ -85,6 +85,8 @@ def climb(alike: Alike, found: Survey) -> Stop:
         for first in range(0, len(alike.steps), BUILT_TOGETHER):
             _build(alike.steps[first : first + BUILT_TOGETHER], found)
     except ShimsError as error:
+        if isinstance(error.__cause__, NoDevice):
+            return Stop("kernel", "untried", str(error.__cause__))
         return Stop("kernel", "failed", str(error))
     return UNMEASURED
 

@@ -74,7 +74,7 @@ def _gaps(report: WhyReport) -> Iterator[str]:
     for scenario in errors:
         yield printable(f"  the {scenario.name} plan: {scenario.error}")
     for reason, cases in alike.items():
-        plain = cases[0].outcome in ("emulated", "unmeasured", "unbounded")
+        plain = cases[0].outcome in ("emulated", "untried", "unmeasured", "unbounded")
         yield printable(f"  {reason} ({counted(len(cases), 'case')})")
         for case in () if plain else cases:
             sources = f" at {', '.join(case.sources)}" if case.sources else ""

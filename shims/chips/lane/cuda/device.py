@@ -12,11 +12,11 @@ from numerics.dtypes import Bytes, DType
 from registry.meaning import RunError
 from shims import progress
 from shims.chips.lane.cuda.cubins import cubin
-from shims.chips.lane.cuda.driver import Driver, NoGpu
+from shims.chips.lane.cuda.driver import Driver
 from shims.chips.lane.cuda.launches import OUT_OF_RANGE, CudaLaunch, own
 from shims.chips.lane.cuda.profiles import Profile
 from shims.chips.lane.cuda.simt.program import Program
-from shims.protocol import Buffer, Launch, LaunchFailed, Region
+from shims.protocol import Buffer, Launch, LaunchFailed, NoDevice, Region
 
 Handle: TypeAlias = Any
 
@@ -86,6 +86,11 @@ class CudaDevice:
         with self._open() as call, progress.task("compiling kernels", len(missing)) as advance:
             self._destroy_graphs(call, everything=False)
             for program in missing:
+                if program.shared > call.shared_bytes:
+                    raise RunError(
+                        f"{program.name} needs {program.shared:,} bytes of shared memory, which {self.profile.name}"
+                        f" has, but a block of this GPU has {call.shared_bytes:,}. Plan with chip=detect."
+                    )
                 name, image = cubin(program, call.capability)
                 module = call("cuModuleLoadData", image)
                 function = call("cuModuleGetFunction", module, name)
@@ -133,9 +138,9 @@ class CudaDevice:
         if self._driver is None:
             try:
                 driver = self._connect()
-            except NoGpu as error:
+            except NoDevice as error:
                 way_out = "CudaKnobs(simulate=True), or --knob simulate=true, runs the same kernels on the CPU"
-                raise NoGpu(f"cannot run on {self.profile.name}: {error}. {way_out}.") from None
+                raise NoDevice(f"cannot run on {self.profile.name}: {error}. {way_out}.") from None
             with driver.current() as call:
                 self._stream = call("cuStreamCreate", int(call.api.CUstream_flags.CU_STREAM_NON_BLOCKING))
                 self._addresses[STATUS.region] = address = int(call("cuMemAlloc", STATUS.nbytes))

@@ -9,12 +9,12 @@ from typing import Any
 
 from registry.meaning import RunError
 from shims.chips.lane.cuda.profiles import OLDEST, Profile
+from shims.protocol import NoDevice
 
 EXTRA = "the CUDA lane needs its extra: pip install 'chip-shims[cuda]'"
-
-
-class NoGpu(RunError):
-    """There is no driver, no device, or none that is new enough."""
+OLDEST_DRIVER = 13
+"""The version of CUDA whose tools make the cubins. An older driver opens the GPU, but cannot load them."""
+CAUSES = {"CUDA_ERROR_NOT_INITIALIZED": ", as it does in a process that was forked after the GPU had been used"}
 
 
 class Driver:
@@ -24,26 +24,30 @@ class Driver:
         try:
             self.api = api or import_module("cuda.bindings.driver")
         except ImportError:
-            raise NoGpu(EXTRA) from None
+            raise NoDevice(EXTRA) from None
         try:
             self("cuInit", 0)
             self._device = self("cuDeviceGet", 0)
         except RunError as error:
-            raise NoGpu(f"there is no GPU to use ({error})") from None
+            raise NoDevice(f"there is no GPU to use ({error})") from None
         except (RuntimeError, OSError):
-            raise NoGpu("there is no GPU to use (no NVIDIA driver is installed)") from None
+            raise NoDevice("there is no GPU to use (no NVIDIA driver is installed)") from None
+        if (version := self("cuDriverGetVersion")) < 1000 * OLDEST_DRIVER:
+            found = f"{version // 1000}.{version % 1000 // 10}"
+            raise NoDevice(f"the NVIDIA driver is for CUDA {found}, and the kernels need one for CUDA {OLDEST_DRIVER}")
         self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         if self.capability < OLDEST:
-            raise NoGpu(
+            raise NoDevice(
                 "the GPU has compute capability {}.{}, and the kernels need {}.{}".format(*self.capability, *OLDEST)
             )
+        self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._context = self("cuDevicePrimaryCtxRetain", self._device)
 
     def __call__(self, function: str, *arguments: object) -> Any:
         """What the function gives besides its status."""
         status, *results = getattr(self.api, function)(*arguments)
         if status != self.api.CUresult.CUDA_SUCCESS:
-            raise RunError(f"{function} gave {status.name}")
+            raise RunError(f"{function} gave {status.name}{CAUSES.get(status.name, '')}")
         return results[0] if results else None
 
     @contextmanager
@@ -65,7 +69,7 @@ class Driver:
             name="-".join(word for word in re.findall("[a-z0-9]+", model) if word not in ("nvidia", "geforce")),
             capability=self.capability,
             multiprocessors=self._attribute("MULTIPROCESSOR_COUNT"),
-            shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            shared_bytes=self.shared_bytes,
             memory=self("cuDeviceTotalMem", self._device),
             bandwidth=transfers * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
         )

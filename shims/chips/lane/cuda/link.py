@@ -64,6 +64,9 @@ class CudaLink:
     def alignment(self) -> int:
         return ALIGNMENT
 
+    def capacity(self) -> int:
+        return self.profile.memory
+
     def device(self) -> Device:
         return SimulatedDevice(self.profile) if self.lane.knobs.simulate else CudaDevice(self.profile)
 

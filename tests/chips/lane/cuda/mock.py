@@ -28,7 +28,7 @@ ATTRIBUTES = {
     "MEMORY_CLOCK_RATE": 7501000,
     "GLOBAL_MEMORY_BUS_WIDTH": 192,
 }
-WITHOUT_CONTEXT = ("cuInit", "cuDevice", "cuCtx")
+WITHOUT_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtx")
 
 
 def recorded(program, capability):
@@ -51,8 +51,8 @@ class Failed(Exception):
 class Api:
     """What `cuda.bindings.driver` offers. Calls are counted, and `live` holds what has not been given back."""
 
-    def __init__(self, memory=1 << 24, **attributes):
-        self.card, self.calls, self.failing = Card(memory, ATTRIBUTES | attributes), Counter(), {}
+    def __init__(self, memory=1 << 24, version=13000, **attributes):
+        self.card, self.calls, self.failing = Card(memory, version, ATTRIBUTES | attributes), Counter(), {}
 
     def __getattr__(self, name):
         if not name.startswith("cu"):
@@ -79,7 +79,8 @@ class Api:
 class Card:
     """Work in the stream is done only when the stream is waited for."""
 
-    def __init__(self, memory, attributes):
+    def __init__(self, memory, version, attributes):
+        self.version = version
         self.memory, self.attributes = np.full(memory, 0xA5, np.uint8), attributes
         self.live, self.pushed, self.queue, self.uploaded = {}, Counter(), [], 0
         self._top, self._numbers = 512, itertools.count(1 << 40)
@@ -105,6 +106,9 @@ class Card:
         self.queue.append(work)
 
     def cuInit(self, flags): ...
+
+    def cuDriverGetVersion(self):
+        return self.version
 
     def cuDeviceGet(self, ordinal):
         return real.CUdevice(ordinal)

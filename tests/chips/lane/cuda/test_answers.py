@@ -85,6 +85,15 @@ def test_four_rows_a_warp_only_for_a_wide_product_by_blocks():
     assert [lane().per_warp(form) for form in others] == [1, 1, 1]
 
 
+def test_the_planner_can_hold_four_rows_a_warp_as_it_does_a_rule():
+    chip = lane()
+    held = plan(product(1), chip, held=["rows_a_warp"])
+    assert held.held == ("rows_a_warp",) and "a warp" not in held.launches[-1].kernel
+    assert "4 rows a warp" in plan(product(1), chip).launches[-1].kernel
+    with pytest.raises(PlanError, match="rows_a_warp"):
+        plan(product(1), LaneShim(), held=["rows_a_warp"])
+
+
 class NoTensorCores(LaneShim):
     def on_tensor_cores(self, p):
         return False

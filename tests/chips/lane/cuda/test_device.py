@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from shims import ClassId, CudaKnobs, GraphBuilder, LaneShim, Rows, RunError, ShimsError, load, ops, plan
+from shims import ClassId, CudaKnobs, GraphBuilder, LaneShim, Rows, RunError, ShimsError, load, ops, plan, why
 from shims.chips.lane.cuda import device, profiles
 from shims.chips.lane.cuda.driver import Driver
 from shims.planner.chip import Chip
@@ -15,6 +15,7 @@ from shims.tools.conform.examiner import Examiner
 from shims.tools.conform.shrink import within
 from shims.tools.conform.suite import Suite
 from tests.chips.lane.cuda import mock
+from tests.chips.lane.cuda.test_answers import attention
 from tests.support.checkpoints import save_llama
 
 needs_no_gpu = pytest.mark.skipif(mock.has_driver(), reason="there is a driver")
@@ -104,6 +105,7 @@ def test_cubins_are_cached_on_disk(api, monkeypatch):
     ("call", "status", "message"),
     [
         ("cuInit", "NO_DEVICE", r"no GPU to use \(cuInit gave CUDA_ERROR_NO_DEVICE\).*CudaKnobs\(simulate=True\)"),
+        ("cuInit", "NOT_INITIALIZED", "forked after the GPU had been used"),
         ("cuModuleLoadData", "NO_BINARY_FOR_GPU", "cuModuleLoadData gave CUDA_ERROR_NO_BINARY_FOR_GPU"),
         ("cuGraphInstantiate", "OUT_OF_MEMORY", "cuGraphInstantiate gave CUDA_ERROR_OUT_OF_MEMORY"),
         ("cuGraphLaunch", "ILLEGAL_ADDRESS", "cuGraphLaunch gave CUDA_ERROR_ILLEGAL_ADDRESS"),
@@ -125,6 +127,26 @@ def test_memory_runs_out(api):
 def test_an_old_gpu_is_refused():
     with pytest.raises(RunError, match=r"compute capability 7\.6, and the kernels need 8\.0"):
         doubling(mock.MockLane(mock.Api(COMPUTE_CAPABILITY_MAJOR=7))).load()
+
+
+def test_a_driver_that_cannot_load_the_cubins_is_refused():
+    with pytest.raises(RunError, match=r"driver is for CUDA 12\.8, and the kernels need one for CUDA 13.*simulate"):
+        doubling(mock.MockLane(mock.Api(version=12080))).load()
+
+
+def test_a_plan_for_a_card_with_more_shared_memory_is_refused():
+    made = plan(attention(1, 8192, 64), mock.MockLane(mock.Api(), chip="a100"))
+    with pytest.raises(RunError, match=r"needs 133,248 bytes of shared memory, .* has 101,376.*chip=detect"):
+        made.load()
+
+
+def test_why_does_not_blame_the_kernels_for_a_missing_gpu(api):
+    api.failing["cuInit"], graph = "NO_DEVICE", attention(1, 64, 64)
+    report = why(graph, mock.MockLane(api))
+    assert {case.outcome for case in report.cases} == {"untried"} and not report.ok
+    assert "failed" not in str(report) and str(report).count("--knob simulate=true") == 1
+    assert set(report.findings().values()) <= set(report.failing)
+    assert why(graph, mock.MockLane(api), require="dispatch").ok
 
 
 def test_a_detected_profile_is_the_cards(api):
