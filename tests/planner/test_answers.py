@@ -168,7 +168,7 @@ def test_the_spellings_of_a_rule_and_its_place():
     first, second = ChipRule("first", ClassId.MOVE, idle), ChipRule("second", {ClassId.MOVE}, idle)
     assert first.builds == second.builds == rule(ClassId.MOVE)(idle).builds == (ClassId.MOVE,)
     chip = Scripted(rules=[(End, first), (Before(first), second), (End(), rule()(idle))])
-    with pytest.raises(PlanError, match=r"second, first, idle\.$"):
+    with pytest.raises(PlanError, match=r"second, first, idle, drop_identity"):
         plan(graph_of(softmax, x=X), chip, held="none")
 
 

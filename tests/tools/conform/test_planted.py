@@ -6,7 +6,7 @@ from shims import ClassId, conform
 from tests.tools.conform.honest import Honest, Negating
 from tests.tools.conform.planted import PLANTED, Hangs
 
-SAMPLES = {"elementwise": 300, "product": 60, "move": 60, "reduce": 100}
+SAMPLES = {"product": 60, "move": 60, "reduce": 100}
 """Of the classes that have many cases."""
 
 

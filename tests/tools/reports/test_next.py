@@ -18,7 +18,8 @@ def test_savings_are_those_worked_out_by_hand():
     assert found[ClassId.ADD_NORM].saves == {"main": Cost(launches=1, nbytes=ROW)}
     assert found[ClassId.PRODUCT_EPILOGUE].saves == {"main": Cost(launches=2, nbytes=4 * ROW)}
     assert found[ClassId.ATTENTION].gain == 0
-    assert list(found)[:2] == [ClassId.PRODUCT_EPILOGUE, ClassId.ADD_NORM]
+    assert found[ClassId.PRODUCT_CHAIN].saves == found[ClassId.PRODUCT_EPILOGUE].saves
+    assert list(found)[:3] == [ClassId.PRODUCT_EPILOGUE, ClassId.PRODUCT_CHAIN, ClassId.ADD_NORM]
     assert ClassId.RMS_NORM not in found
 
 
