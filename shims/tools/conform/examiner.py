@@ -24,7 +24,7 @@ from shims.planner.layouts import assign_layouts
 from shims.planner.optimize import insert_quantizes
 from shims.planner.partition import partition
 from shims.planner.record import PlanError
-from shims.protocol import ANY_LAYOUT, Decompose, Device, Native
+from shims.protocol import ANY_LAYOUT, Decompose, Device, Native, NoDevice
 from shims.tools.conform.bench import Bench, Left, Run, blaming
 from shims.tools.conform.case import Broken, Case, Fault
 from shims.tools.conform.rewrites import check_rules
@@ -54,6 +54,8 @@ class Examiner:
             with np.errstate(all="ignore"):
                 return self._examine(case)
         except Broken as broken:
+            if isinstance(broken.__cause__, NoDevice):
+                raise broken.__cause__ from None
             return Outcome("failed", str(broken), broken.fault, culprit=broken.culprit)
         except ShimsError as error:
             return Outcome("failed", str(error), "rule" if case.part == "rules" else "build")

@@ -19,6 +19,7 @@ from typing import NoReturn, Self, cast
 
 from shims import progress
 from shims.planner.chip import Chip
+from shims.protocol import NoDevice
 from shims.tools.conform.case import Case
 from shims.tools.conform.casefile import decode, encode
 from shims.tools.conform.examiner import Examiner, Outcome
@@ -48,6 +49,8 @@ class Worker:
             outcome, culprit = pipe.recv()
         except (EOFError, OSError):
             return Outcome("failed", _ending(self._stop(SECONDS_TO_CLOSE)), "crash")
+        if isinstance(outcome, NoDevice):
+            raise outcome
         if isinstance(outcome, str):
             raise RuntimeError(f"the harness failed on {case.name}:\n{outcome}")
         if outcome.fault == "stray write":  # it may have written further than the guards reach
@@ -97,6 +100,8 @@ def _serve(chip: Chip, pipe: Connection) -> NoReturn:
                 try:
                     outcome = examiner(decode(arrays))
                     pipe.send((replace(outcome, culprit=None), outcome.culprit and encode(outcome.culprit)))
+                except NoDevice as absent:
+                    pipe.send((absent, None))
                 except Exception:
                     pipe.send((traceback.format_exc(), None))
         examiner.close()

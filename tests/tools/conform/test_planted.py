@@ -2,7 +2,7 @@
 
 import pytest
 
-from shims import ClassId, conform
+from shims import ClassId, NoDevice, conform
 from tests.tools.conform.honest import Honest, Negating
 from tests.tools.conform.planted import PLANTED, Hangs
 
@@ -51,3 +51,13 @@ def test_it_raises_no_alarm_at_a_hundred_seeds():
 def test_an_op_runs_in_the_layouts_that_it_asks_for():
     report = conform(Negating(), parts=["rms_norm"], max_cases=20)
     assert report.ok and report.classes["rms_norm"].kernel, str(report)
+
+
+def test_absent_hardware_ends_the_run_and_is_no_fault_of_a_case(tmp_path):
+    class Unplugged(Honest):
+        def device(self):
+            raise NoDevice("there is no board")
+
+    with pytest.raises(NoDevice, match="there is no board"):
+        conform(Unplugged(), parts=["softmax"], save=tmp_path)
+    assert not list(tmp_path.iterdir())
