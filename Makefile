@@ -3,6 +3,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 export MODEL PROMPT
+# The tests start many interpreters, and each would compile the whole package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint bench plot gpu onnx-nodes torch-models clean
 

@@ -7,7 +7,8 @@ import pytest
 
 from registry.meaning import evaluate
 from shims import Knobs, LaneShim, plan
-from shims.onnx import Backend, folding, load
+from shims.onnx import Backend, load
+from shims.planner import folding
 from tests.onnx.models import agree, normal, one_node, parsed, peer
 
 X, IMAGE, NOTHING = normal(2, 3, 4), normal(2, 4, 7, 6), np.zeros(0, np.float32)
