@@ -20,7 +20,7 @@ from shims.onnx import Backend
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 FILES = {"f32": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}
 SHAPES = "1x16", "1x128", "8x128"
-PAUSE, TURN = 0.06, 0.15
+PAUSE, TURN = 0.3, 0.15
 """Seconds."""
 
 
@@ -56,7 +56,6 @@ def main():
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = args.threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # it spins during a run, and not after
     print(f"{args.threads} threads; milliseconds a run: median (least-most) of {args.rounds} turns")
     print(f"{'':12}{'  onnxruntime':26}{'  lane':26}speed  largest difference")
     for model in args.model or FILES:
