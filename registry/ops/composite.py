@@ -16,6 +16,11 @@ from registry.types import TensorType, most
 Activation: TypeAlias = Literal["silu", "relu", "gelu", "gelu_tanh"]
 
 
+def counting(count: int) -> Value:
+    """0, 1, 2, ... as i32."""
+    return Constant(Tensor.computed((count,), DType.I32, lambda: np.arange(count)))
+
+
 class Decomposable(Computed):
     def parts(self) -> tuple[Value, ...]:
         """The op's results, built from simpler ops on the same operands."""
@@ -184,7 +189,7 @@ class Attention(Attending):
         rows, dtype = self.type.shape[0], self.type.dtype
         slots, groups, width = self.keys.type.capacity
         _, heads, out = self.type.capacity
-        slot = Constant(Tensor.computed((slots,), DType.I32, lambda: np.arange(slots)))
+        slot = counting(slots)
         start, stop = Reshape(self.start, (rows, 1)), Reshape(self.stop, (rows, 1))
         seen = And(Not(Less(slot, start)), Less(slot, stop))
 

@@ -2,14 +2,10 @@
 
 from math import inf
 
-import numpy as np
-
-from numerics.dtypes import DType
-from numerics.tensor import Tensor
 from registry.classes import ClassId
-from registry.node import Constant, Value
+from registry.node import Value
 from registry.ops.base import MatMul, Reduce, Reshape, Transpose, fixed
-from registry.ops.composite import Decomposable, Softmax
+from registry.ops.composite import Decomposable, Softmax, counting
 from registry.ops.elementwise import Equal, Less, Where, alike
 from registry.types import TensorType, broadcast
 
@@ -58,13 +54,9 @@ class MaskedAttention(Decomposable):
         if self.mask is not None:
             scores += self.mask
         if self.causal:
-            scores = Where(Less(Reshape(_counting(rows), (rows, 1)), _counting(slots)), *alike(-inf, scores))
+            scores = Where(Less(Reshape(counting(rows), (rows, 1)), counting(slots)), *alike(-inf, scores))
         weights: Value = Softmax(scores, 3)
         if self.safe and self.mask is not None and slots:
             weights = Where(Equal(*alike(Reduce(scores, "max", 3), -inf)), *alike(0, weights))
         mixed = MatMul(Reshape(weights, (*shared, slots)), Transpose(self.values, (0, 2, 1, 3)))
         return (Transpose(Reshape(mixed, (batch, heads, rows, out)), (0, 2, 1, 3)),)
-
-
-def _counting(count: int) -> Value:
-    return Constant(Tensor.computed((count,), DType.I32, lambda: np.arange(count)))

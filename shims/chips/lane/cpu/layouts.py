@@ -12,6 +12,7 @@ from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
 from registry.types import TensorType
 from shims.chips.lane.families import FAMILIES, code_units, scale_planes
+from shims.chips.lane.words import codes_and_scales
 from shims.planner.arena import aligned
 from shims.runtime.layouts import Plain
 
@@ -42,12 +43,9 @@ class Words:
         return self._bytes.extent(rows)
 
     def pack(self, values: Array) -> Bytes:
-        blocks = np.asarray(values, np.float64).reshape(*values.shape[:-1], values.shape[-1] // BLOCK, BLOCK)
-        records = np.zeros(blocks.shape[:-1], self.record)
-        with np.errstate(all="ignore"):
-            scale = self.format.scales(blocks)[..., :1] if blocks.size else blocks[..., :1]
-            codes = np.rint(np.nan_to_num(self.format.round(blocks) / scale) * self.format.refinement)
-            records["scale"] = np.where(np.isfinite(scale), scale, np.nan)[..., 0]
+        codes, scales = codes_and_scales(values, self.format)
+        records = np.zeros(scales.shape, self.record)
+        records["scale"] = scales
         records["codes"] = codes[..., self._order]
         records["sums"] = np.stack([codes[..., : BLOCK // 2].sum(-1), codes.sum(-1)], -1)
         return self._bytes.pack(records.view(np.uint8))

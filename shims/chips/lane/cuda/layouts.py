@@ -14,6 +14,7 @@ from registry.types import TensorType
 from shims.chips.lane.cuda.simt import Val
 from shims.chips.lane.families import FAMILIES, code_units, scale_planes
 from shims.chips.lane.limits import BLOCK
+from shims.chips.lane.words import codes_and_scales
 from shims.runtime.layouts import Plain
 
 N = TypeVar("N", int, Val)
@@ -64,11 +65,7 @@ class WordRows:
         return self._bytes.extent(rows)
 
     def pack(self, values: Array) -> Bytes:
-        blocks = np.asarray(values, np.float64).reshape(*values.shape[:-1], values.shape[-1] // BLOCK, BLOCK)
-        with np.errstate(all="ignore"):
-            scale = self.format.scales(blocks)[..., :1] if blocks.size else blocks[..., :1]
-            codes = np.rint(np.nan_to_num(self.format.round(blocks) / scale) * self.format.refinement)
-            scales = np.where(np.isfinite(scale), scale, np.nan)[..., 0].astype(np.float32)
+        codes, scales = codes_and_scales(values, self.format)
         first = np.floor(codes / self.format.refinement + 0.5)
         words = [first, codes - first * self.format.refinement][: self.format.words]
         planes = [word.reshape(values.shape).astype(np.int8) for word in words]
