@@ -11,8 +11,8 @@ from functools import partial
 
 import numpy as np
 
+from registry.analysis.work import Meter
 from shims import GraphBuilder, Knobs, LaneShim, Tensor, ops, plan
-from shims.planner.work import Meter
 from shims.tools.profile.timing import timed
 
 LAYERS = 8
@@ -109,7 +109,7 @@ def main():
         p = plan(graph, LaneShim(Knobs(threads=options.threads, isa=options.isa)))
         p.run(b.arrays)
         times = [1e6 * sum(launches) for launches in timed(p, b.arrays, options.runs).steps.values()]
-        work, median = Meter.at_most(graph).step(p.schedule.steps[0]), statistics.median(times)
+        work, median = p.schedule.steps[0].work(Meter.at_most(graph)), statistics.median(times)
         rates = f"{work.operations / median / 1e3:.0f} | {work.nbytes / median / 1e3:.0f}"
         print(f"| {name} | {median:.0f} ({min(times):.0f}-{max(times):.0f}) | {rates} |", flush=True)
 

@@ -17,14 +17,15 @@ from numerics.formats import WeightFormat
 from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
 from numerics.tensor import Tensor
 from registry import ops
-from registry.builder import GraphBuilder
-from registry.classes import ClassId
-from registry.graph import TensorGraph
-from registry.meaning import RunError
-from registry.node import Value
+from registry.ir.builder import GraphBuilder
+from registry.ir.classes import ClassId
+from registry.ir.errors import GraphError, RunError
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Value
+from registry.ir.site import Buffer, Launch, Layout, Packing, Placed, Region, Site
+from registry.ir.types import Dim, Rows, TensorType
 from registry.ops import Op
-from registry.rules.rule import Rewrite, rule
-from registry.types import Dim, GraphError, Rows, TensorType
+from registry.rewrites.rule import Rewrite, rule
 from shims.chips.lane import CudaKnobs, GemvForm, Knobs, LaneShim, Latent, Q8MatKind
 from shims.chips.reference import ReferenceShim
 from shims.custom import CustomOp, c_function, find_op, load_ops
@@ -36,27 +37,20 @@ from shims.protocol import (
     ANY_LAYOUT,
     After,
     Before,
-    Buffer,
     ChipRule,
     Decompose,
     Device,
     End,
     Fits,
-    Launch,
     LaunchFailed,
-    Layout,
     Link,
     Native,
     NoDevice,
-    Packing,
-    Placed,
     Position,
     Rates,
     Refuse,
-    Region,
     Relocatable,
     Shim,
-    Site,
     Support,
 )
 from shims.runtime.host import HostDevice

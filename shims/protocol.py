@@ -1,23 +1,22 @@
 """What a chip implements: `Shim` for its answers, and optionally `Link` and `Device` for its kernels."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from numbers import Real
 from typing import Protocol, TypeAlias, runtime_checkable
 
 from numerics.contract import Contract
-from numerics.dtypes import Array, Bytes
+from numerics.dtypes import Bytes
 from numerics.errors import ShimsError
 from numerics.quant import QuantFormat
-from numerics.tensor import Tensor
-from registry.classes import ClassId
-from registry.graph import TensorGraph
-from registry.meaning import RunError
-from registry.node import Value
+from registry.ir.classes import ClassId
+from registry.ir.errors import RunError
+from registry.ir.graph import TensorGraph
+from registry.ir.site import Buffer, Launch, Layout, Packing, Region, Site
+from registry.ir.types import TensorType
 from registry.ops import Op
-from registry.rules.rule import Rule
-from registry.types import TensorType
+from registry.rewrites.rule import Rule
 
 
 @dataclass(frozen=True)
@@ -100,85 +99,6 @@ class Shim(Protocol):
 
     def numerics(self) -> Contract | None:
         """The contract at this setting of the knobs; `None` while it is undeclared."""
-
-
-@dataclass(frozen=True, eq=False)
-class Region:
-    """A handle on one allocation. It exists from plan time; the device gives it memory at load."""
-
-    name: str
-    nbytes: int
-
-
-@dataclass(frozen=True)
-class Buffer:
-    region: Region
-    offset: int
-    nbytes: int
-
-    def part(self, offset: int, nbytes: int) -> "Buffer":
-        if not 0 <= offset <= offset + nbytes <= self.nbytes:
-            raise RunError(f"{nbytes} bytes at {offset} do not lie in a buffer of {self.nbytes}")
-        return Buffer(self.region, self.offset + offset, nbytes)
-
-
-class Layout(Protocol):
-    """How a value that is computed or fed at run time lies in a buffer."""
-
-    @property
-    def nbytes(self) -> int:
-        """Room for the largest row count."""
-
-    def extent(self, rows: int) -> int:
-        """How many leading bytes hold the value at this row count."""
-
-    def pack(self, values: Array) -> Bytes: ...
-
-    def unpack(self, data: Bytes, rows: int) -> Array: ...
-
-
-class Packing(Protocol):
-    """How a constant lies in a buffer. Ops whose packings of a constant are equal share one copy."""
-
-    @property
-    def nbytes(self) -> int: ...
-
-    def pieces(self, tensor: Tensor) -> Iterator[Bytes]:
-        """The packed bytes, in order, a little at a time."""
-
-
-@dataclass(frozen=True)
-class Placed:
-    """A value's place in device memory."""
-
-    type: TensorType
-    buffer: Buffer
-    layout: Layout | Packing
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where an op's operands and results lie. A result that `op.overwrites()` names lies on its operand."""
-
-    operands: tuple[Placed, ...]
-    results: tuple[Placed, ...]
-    scratch: Buffer
-    values: tuple[Value, ...]
-
-    def __getitem__(self, operand: Value) -> Placed:
-        places = [placed for value, placed in zip(self.values, self.operands, strict=True) if value is operand]
-        if not places:
-            raise ShimsError(f"at[...] takes an operand of the op, not {operand!r}: see at.operands and at.results")
-        if any(placed.buffer != places[0].buffer for placed in places):
-            raise ShimsError(f"{operand!r} is packed in two ways for this op: take the right one from at.operands")
-        return places[0]
-
-
-class Launch(Protocol):
-    """One piece of work for a device. The planner reads only its name."""
-
-    @property
-    def name(self) -> str: ...
 
 
 class LaunchFailed(RunError):

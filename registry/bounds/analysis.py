@@ -12,17 +12,17 @@ from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
 from numerics.rounding import Rounding
 from registry import ops
+from registry.analysis.reference import constant_values, exact, meaning
 from registry.bounds.attention import attention, masked_attention
 from registry.bounds.custom import declared
 from registry.bounds.elementwise import converted, elementwise
 from registry.bounds.mixture import expert_product, top_k
 from registry.bounds.products import product
 from registry.bounds.recurrent import recurrent
-from registry.meaning import constant_values, exact, meaning
-from registry.node import Constant, Node, walk
+from registry.ir.node import Constant, Node, walk
+from registry.ir.types import TensorType
 from registry.ops import Op, as_op
 from registry.ops.custom import CustomParts
-from registry.types import TensorType
 
 
 def bounds(op: Op, operands: Sequence[Array], rows: int, contract: Contract) -> tuple[Array, ...]:

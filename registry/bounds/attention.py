@@ -11,7 +11,7 @@ from numerics.contract import Approximation, Arithmetic, AttentionNumerics
 from numerics.dtypes import Array
 from numerics.rounding import Rounding
 from registry import ops
-from registry.meaning import soft_capped
+from registry.analysis.reference import soft_capped
 
 FAR = 1000
 """A score this far below the largest has no weight in any float type, however it is rounded."""

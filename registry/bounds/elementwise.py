@@ -12,7 +12,7 @@ from numerics.contract import Approximation, Arithmetic, Function
 from numerics.dtypes import Array, DType
 from numerics.rounding import Rounding
 from registry import ops
-from registry.meaning import meaning
+from registry.analysis.reference import meaning
 
 
 def elementwise(op: ops.Elementwise, value: Array, operands: Sequence[Ball], arithmetic: Arithmetic) -> Ball:

@@ -8,9 +8,9 @@ from numerics.bounds import Ball
 from numerics.dtypes import Array
 from numerics.rounding import Rounding
 from registry import ops
+from registry.analysis.reference import descending, routes
 from registry.bounds.products import product
-from registry.meaning import descending, routes
-from registry.node import Constant, Input, Value
+from registry.ir.node import Constant, Input, Value
 
 
 def top_k(value: Array, x: Ball) -> Ball:

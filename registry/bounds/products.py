@@ -7,7 +7,7 @@ from numerics.dtypes import Array
 from numerics.formats import WeightFormat
 from numerics.rounding import Rounding
 from registry import ops
-from registry.node import Constant, Value
+from registry.ir.node import Constant, Value
 
 STEPS = 4
 """Roundings of a term: the product, a scale for each operand, and reading a quantized operand back as floats."""

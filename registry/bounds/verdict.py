@@ -9,8 +9,8 @@ import numpy as np
 from numerics.bounds import Ball
 from numerics.contract import Contract
 from numerics.dtypes import Array
+from registry.analysis.reference import exact, meaning
 from registry.bounds.analysis import analyse
-from registry.meaning import exact, meaning
 from registry.ops import Custom, Op
 
 UNDECLARED = "the chip declares no contract, so no bound can be given"

@@ -11,13 +11,13 @@ from numerics.contract import EXACT, Approximation, Arithmetic, AttentionNumeric
 from numerics.dtypes import Array, DType
 from numerics.rounding import Rounding
 from registry import ops
+from registry.analysis.reference import by_experts, constant_values, exact, meaning, through_parts
 from registry.emulation.attention import attention, read_back
 from registry.emulation.recurrent import recurrent
-from registry.meaning import by_experts, constant_values, exact, meaning, through_parts
-from registry.node import Constant, Value
+from registry.ir.node import Constant, Value
+from registry.ir.types import TensorType
 from registry.ops import Op
 from registry.ops.custom import CustomParts
-from registry.types import TensorType
 
 
 def emulate(op: Op, operands: Sequence[Array], rows: int, contract: Contract) -> tuple[Array, ...]:

@@ -23,10 +23,10 @@ from registry.idioms.logic import (
     xor,
 )
 from registry.idioms.shapes import dims, expand
-from registry.node import Value
+from registry.ir.errors import GraphError
+from registry.ir.node import Value
 from registry.ops import Abs, And, Exp, Floor, Gather, Log, Not, Or, Round, Sqrt
 from registry.ops.elementwise import alike, cast
-from registry.types import GraphError
 
 MOST_MULTIPLIED = 64
 """A float to a constant whole power up to this is a run of products."""

@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array, DType
 from numerics.tensor import Tensor, stored_as
-from registry.meaning import values_of
-from registry.node import Constant, Node, Value
+from registry.analysis.reference import values_of
+from registry.ir.errors import GraphError
+from registry.ir.node import Constant, Node, Value
+from registry.ir.types import Rows, as_shape
 from registry.ops import Broadcast
 from registry.ops.elementwise import scalar
-from registry.types import GraphError, Rows, as_shape
 
 FEW = 4096
 """A constant of more values than this is taken for a weight, and is not read before the plan is loaded."""

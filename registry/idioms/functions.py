@@ -12,7 +12,7 @@ from registry.idioms.arithmetic import snapped, widened
 from registry.idioms.constants import constant
 from registry.idioms.logic import Operand, clamp, equal, greater, less, maximum, minimum, signbit, where
 from registry.idioms.shapes import axis_of
-from registry.node import Value
+from registry.ir.node import Value
 from registry.ops import Abs, Activate, Cos, Exp, Gather, Log, Reduce, Round, Sin, Softmax, Sqrt, Tanh
 from registry.ops.elementwise import alike, cast
 

@@ -26,10 +26,10 @@ from registry.idioms.shapes import (
     transpose,
     unsqueeze,
 )
-from registry.node import Constant, Value
+from registry.ir.errors import GraphError
+from registry.ir.node import Constant, Value
 from registry.ops import Add, And, Gather, Mul, Scatter, TopK
 from registry.ops.elementwise import cast
-from registry.types import GraphError
 
 Combine: TypeAlias = Literal["sum", "prod", "max", "min"]
 DIGIT_BITS = 22

@@ -16,10 +16,10 @@ from registry.idioms.shapes import (
     reshape,
     swapaxes,
 )
-from registry.node import Value
+from registry.ir.errors import GraphError
+from registry.ir.node import Value
 from registry.ops import LayerNorm, MaskedAttention, RmsNorm
 from registry.ops.elementwise import cast, scalar
-from registry.types import GraphError
 
 
 def _affine(x: Value, gain: Value | None, bias: Value | None) -> Value:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from numerics.dtypes import DType
 from registry.idioms.constants import full
 from registry.idioms.shapes import dims
-from registry.node import Value
+from registry.ir.node import Value
 from registry.ops import Abs, And, Equal, Less, Maximum, Minimum, Not, Or, Where
 from registry.ops.elementwise import alike
 

@@ -19,9 +19,9 @@ from registry.idioms.shapes import (
     transpose,
     unsqueeze,
 )
-from registry.node import Value
+from registry.ir.errors import GraphError
+from registry.ir.node import Value
 from registry.ops import Linear, MatMul
-from registry.types import GraphError
 
 
 def matmul(a: Value, b: Value) -> Value:

@@ -30,11 +30,11 @@ from registry.idioms.shapes import (
     unsqueeze,
 )
 from registry.idioms.windows import Steps, check_groups, window_on
-from registry.node import Value
+from registry.ir.errors import GraphError
+from registry.ir.node import Value
 from registry.ops import IntLinear, Round
 from registry.ops.elementwise import cast
 from registry.ops.windows import Window, patches
-from registry.types import GraphError
 
 MOST_PRODUCTS = 4096
 """Each matrix of a batch of weights, and each group of a convolution, is a product of its own."""

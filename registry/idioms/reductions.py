@@ -9,10 +9,10 @@ from registry.idioms.constants import extreme, full, iota
 from registry.idioms.functions import rounded_once
 from registry.idioms.logic import equal, isfinite, isnan, maximum, not_equal, where
 from registry.idioms.shapes import Axes, axes_among, axis_of, concat, dims, flip, rank_of, sliced, squeeze
-from registry.node import Value
+from registry.ir.errors import GraphError
+from registry.ir.node import Value
 from registry.ops import Abs, Exp, Log, Mul, Or, Reduce
 from registry.ops.elementwise import cast
-from registry.types import GraphError
 
 
 def _over(x: Value, axes: Axes, keepdims: bool, of_none: float, step: Callable[[Value, int], Value]) -> Value:

@@ -14,9 +14,9 @@ from registry.idioms.indexing import take
 from registry.idioms.logic import Operand
 from registry.idioms.reductions import reduce_sum
 from registry.idioms.shapes import axis_of, broadcast_to, concat, dims, moveaxis, rank_of, repeat, reshape, sliced
-from registry.node import Value
+from registry.ir.errors import GraphError
+from registry.ir.node import Value
 from registry.ops.elementwise import alike, cast
-from registry.types import GraphError
 
 Pads: TypeAlias = Sequence[tuple[int, int]]
 """(before, after) for each axis."""

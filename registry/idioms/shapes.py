@@ -8,10 +8,11 @@ from typing import TypeAlias
 import numpy as np
 
 from registry.idioms.constants import iota
-from registry.node import Value
+from registry.ir.errors import GraphError
+from registry.ir.node import Value
+from registry.ir.types import Rows, as_shape, broadcast, most
 from registry.ops import Broadcast, Concat, Less, Reshape, Slice, Transpose, Where
 from registry.ops.elementwise import alike
-from registry.types import GraphError, Rows, as_shape, broadcast, most
 
 Axes: TypeAlias = int | Sequence[int] | None
 """One axis, several, or `None` for all."""

@@ -27,10 +27,10 @@ from registry.idioms.shapes import (
     transpose,
     unsqueeze,
 )
-from registry.node import Value
+from registry.ir.errors import GraphError
+from registry.ir.node import Value
 from registry.ops import Conv, Pool
 from registry.ops.windows import Pooling, Window
-from registry.types import GraphError
 
 Steps: TypeAlias = Sequence[int] | None
 """One for each spatial axis, or `None` for ones."""

@@ -2,7 +2,7 @@
 
 from typing import TypeAlias, cast
 
-from registry.node import Computed, Constant, Input, Node, State
+from registry.ir.node import Computed, Constant, Input, Node, State
 from registry.ops.base import (
     Broadcast,
     Concat,

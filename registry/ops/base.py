@@ -7,9 +7,9 @@ from math import prod
 from typing import Literal, TypeAlias, get_args
 
 from numerics.dtypes import DType
-from registry.classes import ClassId
-from registry.node import Computed, Value
-from registry.types import Dim, Rows, Shape, TensorType, broadcast, most, show
+from registry.ir.classes import ClassId
+from registry.ir.node import Computed, Value
+from registry.ir.types import Dim, Rows, Shape, TensorType, broadcast, most, show
 
 Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from numerics.dtypes import DType
 from numerics.tensor import Tensor
-from registry.classes import ClassId
-from registry.node import Computed, Constant, Value
+from registry.ir.classes import ClassId
+from registry.ir.node import Computed, Constant, Value
+from registry.ir.types import TensorType, most
 from registry.ops.base import Concat, MatMul, Reduce, Reshape, Slice, Transpose, extent, fixed
 from registry.ops.elementwise import And, Erf, Exp, Less, Maximum, Not, Sigmoid, Sqrt, Tanh, Where, alike, cast
-from registry.types import TensorType, most
 
 Activation: TypeAlias = Literal["silu", "relu", "gelu", "gelu_tanh"]
 

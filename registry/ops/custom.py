@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
-from registry.classes import ClassId
-from registry.node import Computed, Node, Value
+from registry.ir.classes import ClassId
+from registry.ir.node import Computed, Node, Value
+from registry.ir.site import Launch, Site
+from registry.ir.types import TensorType
 from registry.ops.composite import Decomposable
-from registry.types import TensorType
-
-if TYPE_CHECKING:
-    from shims.protocol import Launch, Site
 
 Arguments: TypeAlias = tuple[object, ...]
 """One for each parameter of a schema. What stands for a tensor depends on who is called."""
@@ -27,7 +25,7 @@ class Kernel:
     """What a chip asks for it by."""
     dtypes: tuple[DType, ...]
     """Those that the op's first tensor may have; any, if there are none."""
-    lower: Callable[["Custom", "Site"], Sequence["Launch"]]
+    lower: Callable[["Custom", Site], Sequence[Launch]]
 
     def takes(self, dtype: DType) -> bool:
         return not self.dtypes or dtype in self.dtypes
@@ -94,7 +92,7 @@ class Custom(Computed):
             return f"the kernels of {self.mnemonic} take {', '.join(taken)}, not {dtype}"
         return None
 
-    def launches(self, at: "Site", *chips: str) -> Sequence["Launch"]:
+    def launches(self, at: Site, *chips: str) -> Sequence[Launch]:
         """From the first of these chips that it has a kernel for, for `lower`."""
         for kernel in self._kernels(chips):
             if kernel.takes(self.operands[0].type.dtype):

@@ -9,9 +9,10 @@ import numpy as np
 from numerics.dtypes import DType
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor, stored_as
-from registry.classes import ClassId
-from registry.node import Computed, Constant, Node, Value
-from registry.types import GraphError, TensorType, broadcast
+from registry.ir.classes import ClassId
+from registry.ir.errors import GraphError
+from registry.ir.node import Computed, Constant, Node, Value
+from registry.ir.types import TensorType, broadcast
 
 
 def scalar(number: float, dtype: DType) -> Value:

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from numerics.quant import ONE_WORD, QuantFormat
-from registry.classes import ClassId
-from registry.graph import TensorGraph
-from registry.node import Value
+from registry.ir.classes import ClassId
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Value
+from registry.ir.types import TensorType
 from registry.ops.base import Linear, Reshape, Scatter
 from registry.ops.composite import Activate, Activation, Attending, Attention, Decomposable, RmsNorm, Rotate
 from registry.ops.elementwise import Quantize
 from registry.ops.integer import IntLinear
 from registry.ops.latent import ExpandedAttention
 from registry.ops.windows import Conv, Window
-from registry.types import TensorType
 
 
 class _Fused(Decomposable):

@@ -1,12 +1,12 @@
 """The product of quantized models that spell their own scales and zero points."""
 
 from numerics.dtypes import DType
-from registry.classes import ClassId
-from registry.node import Value
+from registry.ir.classes import ClassId
+from registry.ir.node import Value
+from registry.ir.types import TensorType
 from registry.ops.base import Reduce, Reshape, fixed
 from registry.ops.composite import Decomposable
 from registry.ops.elementwise import Cast
-from registry.types import TensorType
 
 LARGEST = {DType.I8: 128, DType.U8: 255}
 

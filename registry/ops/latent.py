@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from numerics.dtypes import DType
-from registry.classes import ClassId
-from registry.node import Value
+from registry.ir.classes import ClassId
+from registry.ir.node import Value
+from registry.ir.types import TensorType
 from registry.ops.base import Broadcast, Concat, Linear, MatMul, Reshape, Slice, Transpose, fixed
 from registry.ops.composite import Attention, Decomposable
 from registry.ops.elementwise import cast
-from registry.types import TensorType
 
 
 class Widths(NamedTuple):

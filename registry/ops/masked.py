@@ -2,12 +2,12 @@
 
 from math import inf
 
-from registry.classes import ClassId
-from registry.node import Value
+from registry.ir.classes import ClassId
+from registry.ir.node import Value
+from registry.ir.types import TensorType, broadcast
 from registry.ops.base import MatMul, Reduce, Reshape, Transpose, fixed
 from registry.ops.composite import Decomposable, Softmax, counting
 from registry.ops.elementwise import Equal, Less, Where, alike
-from registry.types import TensorType, broadcast
 
 
 class MaskedAttention(Decomposable):

@@ -6,12 +6,12 @@ import numpy as np
 
 from numerics.dtypes import DType
 from numerics.tensor import Tensor
-from registry.classes import ClassId
-from registry.node import Constant, Value
+from registry.ir.classes import ClassId
+from registry.ir.node import Constant, Value
+from registry.ir.types import TensorType
 from registry.ops.base import Gather, MatMul, Reduce, Reshape, Transpose, fixed
 from registry.ops.composite import Decomposable
 from registry.ops.elementwise import And, Cast, Equal, Less, Or, Where, alike
-from registry.types import TensorType
 
 
 def numbers(count: int) -> Value:

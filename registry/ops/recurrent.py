@@ -7,12 +7,12 @@ import numpy as np
 
 from numerics.dtypes import Array, DType
 from numerics.tensor import Tensor
-from registry.classes import ClassId
-from registry.node import Constant, Value
+from registry.ir.classes import ClassId
+from registry.ir.node import Constant, Value
+from registry.ir.types import TensorType
 from registry.ops.base import Broadcast, Concat, Gather, MatMul, Reduce, Reshape, Scatter, Slice, Transpose, fixed
 from registry.ops.composite import Decomposable
 from registry.ops.elementwise import And, Equal, Exp, Less, Not, Where, alike, cast, scalar
-from registry.types import TensorType
 
 
 class _Recurrent(Decomposable):

@@ -8,12 +8,13 @@ from typing import Literal, TypeAlias, get_args
 import numpy as np
 
 from numerics.dtypes import DType
-from registry.classes import ClassId
-from registry.node import Computed, Value
+from registry.ir.classes import ClassId
+from registry.ir.errors import GraphError
+from registry.ir.node import Computed, Value
+from registry.ir.types import TensorType
 from registry.ops.base import Broadcast, Concat, Linear, MatMul, Reduce, Reshape, Slice, Transpose, fixed
 from registry.ops.composite import Decomposable
 from registry.ops.elementwise import scalar
-from registry.types import GraphError, TensorType
 
 Pooling: TypeAlias = Literal["max", "sum"]
 

@@ -5,8 +5,8 @@ from typing import assert_never
 
 from numerics.contract import EXACT, Contract
 from numerics.quant import QuantFormat
-from registry.classes import ClassId
-from registry.graph import TensorGraph
+from registry.ir.classes import ClassId
+from registry.ir.graph import TensorGraph
 from registry.ops import Op
 from shims.protocol import ChipRule, Decompose, Fits, Native, Position, Refuse, Support
 

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from numerics.errors import ShimsError
-from registry.text import printable
+from registry.ir.text import printable
 from shims.cli.progress import on_stderr
 from shims.custom import define_ops
 

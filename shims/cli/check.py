@@ -12,7 +12,7 @@ from numerics.errors import ShimsError, unknown
 from shims.chips import catalog
 from shims.chips import knobs as knob_files
 from shims.cli import options
-from shims.models.subject import ModelSubject
+from shims.models.workload import ModelSubject
 from shims.protocol import Shim
 from shims.tools import check as tool
 from shims.tools.baseline import against_baseline, read_baseline

@@ -8,9 +8,9 @@ from typer import Option
 from numerics.errors import ShimsError, unknown
 from shims.cli import options
 from shims.planner.chip import Chip
-from shims.planner.execute import regions
 from shims.planner.explain import STAGES, size
 from shims.planner.plan import Plan
+from shims.planner.run.execute import regions
 from shims.protocol import Bounded
 from shims.tools.assume import assume
 from shims.tools.html import write_html

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Self
 
 from numerics.contract import Contract
-from registry.text import printable
-from registry.types import Rows
-from shims.models.subject import ModelSubject, Subject
+from registry.ir.text import printable
+from registry.ir.types import Rows
+from shims.models.workload import ModelSubject, Workload
 from shims.planner.cost import Estimate
 from shims.planner.plan import Plan, PlannedLaunch
 from shims.planner.record import Decision
@@ -64,7 +64,7 @@ class PlanReport(Report):
     plans: tuple[PlanRecord, ...]
 
     @classmethod
-    def of(cls, subject: Subject, plans: Mapping[str, Plan], stage: str | None = None) -> Self:
+    def of(cls, subject: Workload, plans: Mapping[str, Plan], stage: str | None = None) -> Self:
         first = next(iter(plans.values()))
         return cls(
             model=printable(subject.name),

@@ -8,7 +8,7 @@ from typer import Option
 
 from numerics.errors import ShimsError
 from shims.cli import options
-from shims.models.subject import ModelSubject
+from shims.models.workload import ModelSubject
 from shims.tools import profile as tool
 from shims.tools.html import write_html
 from shims.tools.resolve import resolve

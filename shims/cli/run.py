@@ -10,11 +10,11 @@ from typer import Option
 
 from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
-from registry.text import printable
-from registry.types import show
+from registry.ir.text import printable
+from registry.ir.types import show
 from shims.arrays import portable, write_arrays
 from shims.cli import options
-from shims.models.subject import ModelSubject
+from shims.models.workload import ModelSubject
 from shims.tools.resolve import resolve
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,7 +9,7 @@ from typer import Option
 from numerics.errors import ShimsError
 from shims.chips.knobs import settings
 from shims.cli import options
-from shims.models.subject import ModelSubject
+from shims.models.workload import ModelSubject
 from shims.tools import tune as tool
 from shims.tools.resolve import resolve
 

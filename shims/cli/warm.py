@@ -1,7 +1,7 @@
 """`shims warm`: compile and pack ahead of time."""
 
 from shims.cli import options
-from shims.models.subject import ModelSubject
+from shims.models.workload import ModelSubject
 from shims.tools import warm as tool
 from shims.tools.resolve import resolve
 

@@ -6,7 +6,7 @@ from typer import Exit, Option
 
 from numerics.errors import ShimsError
 from shims.cli import options
-from shims.models.subject import ModelSubject
+from shims.models.workload import ModelSubject
 from shims.tools import why as tool
 from shims.tools.baseline import against_baseline, read_baseline
 from shims.tools.html import write_html

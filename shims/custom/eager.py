@@ -6,11 +6,11 @@ from typing import TypeAlias, cast
 import numpy as np
 
 from numerics.dtypes import Array
-from registry.graph import TensorGraph
-from registry.meaning import meaning
-from registry.node import Input
+from registry.analysis.reference import meaning
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Input
+from registry.ir.types import TensorType
 from registry.ops.custom import Arguments, Custom
-from registry.types import TensorType
 from shims.chips.lane import LaneShim
 from shims.custom.kernels import ArrayKernel
 from shims.planner.plan import plan

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 from numerics.errors import ShimsError, unknown
-from registry.types import broadcast
+from registry.ir.types import broadcast
 
 LONGEST = 200
 Scope: TypeAlias = Mapping[str, Any]

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from numerics.dtypes import Array
+from registry.ir.site import Launch, Site
 from registry.ops.custom import Arguments, Custom
 from shims.custom.functions import Function, disagreement, each_result, read_only
 from shims.custom.schema import Schema
 from shims.importing import blamed
-from shims.protocol import Launch, Site
 from shims.runtime.launches import PythonLaunch
 
 

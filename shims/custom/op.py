@@ -12,10 +12,11 @@ from numpy.typing import DTypeLike
 
 from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
-from registry.meaning import exact
-from registry.node import Input, Node
+from registry.analysis.reference import exact
+from registry.ir.errors import GraphError
+from registry.ir.node import Input, Node
+from registry.ir.types import TensorType
 from registry.ops.custom import Arguments, Custom, Definition, Kernel
-from registry.types import GraphError, TensorType
 from shims.custom import catalog
 from shims.custom.eager import Runner, allocating, by_meaning, on_the_lane
 from shims.custom.functions import Function, Functions

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from numerics.dtypes import DType
 from numerics.errors import ShimsError, unknown
-from registry.types import TensorType
+from registry.ir.types import TensorType
 from shims.custom.document import Document, Where
 from shims.custom.formula import Formula, formula
 from shims.custom.functions import Function

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array
 from numerics.errors import ShimsError
-from registry.meaning import RunError
+from registry.ir.errors import RunError
 
 
 def real(name: str, value: object) -> float:

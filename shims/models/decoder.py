@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array
 from numerics.errors import ShimsError, whole
-from registry.meaning import RunError
-from registry.types import Dim, Rows, most
+from registry.ir.errors import RunError
+from registry.ir.types import Dim, Rows, most
 from shims.models.arguments import token_array, token_lists
 from shims.models.generation import WIDEST_BATCH, Continuation, Generation
 from shims.models.prompts import Prompt, is_batch, is_chat, prompt_ids

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from registry.node import Value, named
+from registry.ir.node import Value, named
 from registry.ops import Tanh
 from registry.ops.composite import Activation
 from shims.models.config import ACTIVATIONS, ActivationName, Positive, Size

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from numerics.dtypes import Array
-from registry.meaning import RunError
+from registry.ir.errors import RunError
 from shims.models.sampling import Sampler
 from shims.models.statistics import Ending, Statistics
 

@@ -5,7 +5,7 @@ from typing import TypeAlias
 import numpy as np
 
 from numerics.dtypes import Array
-from registry.node import Value
+from registry.ir.node import Value
 from registry.ops.composite import Activation
 from shims.models.rope import Scaling
 from shims.models.scope import Chunk, Scope, scoped

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from registry.node import Value
+from registry.ir.node import Value
 from shims.models.config import Epsilon, Size
 from shims.models.mistral import MistralConfig
 from shims.models.mixture import Routing, mixture

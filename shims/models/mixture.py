@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from numerics.tensor import Tensor
-from registry.node import Value, named
+from registry.ir.node import Value, named
 from registry.ops import Equal, Sigmoid
 from registry.ops.composite import Activation
 from registry.ops.mixture import as_column, as_row, numbers, picked

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from numerics.errors import ShimsError, whole
 from numerics.formats import WeightFormat
-from registry.builder import GraphBuilder
-from registry.graph import TensorGraph
-from registry.types import Dim, Rows, most
+from registry.ir.builder import GraphBuilder
+from registry.ir.graph import TensorGraph
+from registry.ir.types import Dim, Rows, most
 from shims.checkpoints import Checkpoint, Tokenizer, open_checkpoint, open_config
 from shims.models.architectures import network_of
 from shims.models.config import Config

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from registry.node import Value, named
+from registry.ir.node import Value, named
 from registry.ops import Sigmoid
 from shims.models.config import Size
 from shims.models.layers import gated_mlp, linear

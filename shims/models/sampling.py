@@ -7,7 +7,7 @@ import numpy as np
 
 from numerics.dtypes import Array
 from numerics.errors import ShimsError, whole
-from registry.meaning import RunError
+from registry.ir.errors import RunError
 from shims.models.arguments import real
 
 BLOCK = 256

@@ -9,10 +9,10 @@ import numpy as np
 
 from numerics.dtypes import Array, DType
 from numerics.tensor import Tensor
-from registry.builder import GraphBuilder
-from registry.node import Constant, Value, named
+from registry.ir.builder import GraphBuilder
+from registry.ir.node import Constant, Value, named
+from registry.ir.types import Dim
 from registry.ops import Gather, Maximum
-from registry.types import Dim
 from shims.models.weights import Weights
 
 P = ParamSpec("P")

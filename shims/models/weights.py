@@ -6,8 +6,8 @@ from typing import NoReturn
 from numerics.dtypes import Array, DType
 from numerics.formats import WeightFormat
 from numerics.tensor import Tensor
-from registry.text import printable
-from registry.types import show
+from registry.ir.text import printable
+from registry.ir.types import show
 from shims.checkpoints import Checkpoint, CheckpointError
 
 DERIVED = "rotary_emb.inv_freq"

@@ -8,7 +8,7 @@ from onnx import ValueInfoProto
 
 from numerics.dtypes import Array, DType
 from numerics.errors import unknown, whole
-from registry.types import TensorType, show
+from registry.ir.types import TensorType, show
 from shims.onnx.errors import OnnxError, blaming
 from shims.onnx.tensors import check_size, dtype_of
 

@@ -16,7 +16,7 @@ from onnx import NodeProto, defs
 
 from numerics.dtypes import Array
 from numerics.errors import unknown
-from registry.node import Value
+from registry.ir.node import Value
 from shims.onnx.errors import OnnxError
 from shims.onnx.folding import Folder
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from numerics.errors import ShimsError
-from registry.node import Value
+from registry.ir.node import Value
 from shims.custom import CustomOp, lookup
 from shims.custom.catalog import ops_in
 

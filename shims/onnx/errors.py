@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from numerics.errors import ShimsError
-from registry.node import current_name
+from registry.ir.node import current_name
 
 
 class OnnxError(ShimsError):

@@ -7,10 +7,10 @@ import numpy as np
 from numerics.dtypes import Array
 from registry import idioms as ix
 from registry import ops
-from registry.meaning import values_of
-from registry.node import Input, Node, Value, walk
+from registry.analysis.reference import values_of
+from registry.ir.node import Input, Node, Value, walk
 from shims.onnx.errors import OnnxError
-from shims.planner.folding import stepwise
+from shims.planner.prepare.folding import stepwise
 
 MOST_CARRIED = 64
 """An input with more values than this is data, and never a shape."""

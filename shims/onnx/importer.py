@@ -9,7 +9,7 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, defs, helper
 
 from numerics.tensor import Tensor
-from registry.node import Constant, Value, current_name, named
+from registry.ir.node import Constant, Value, current_name, named
 from shims.onnx import custom
 from shims.onnx.call import Call, check, convert, require
 from shims.onnx.errors import OnnxError, blaming

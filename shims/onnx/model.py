@@ -13,8 +13,8 @@ from onnx import ModelProto
 from numerics.dtypes import Array
 from numerics.errors import unknown
 from registry import idioms as ix
-from registry.graph import TensorGraph
-from registry.node import Input, named
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Input, named
 from shims.checkpoints.errors import CheckpointError
 from shims.checkpoints.files import Source
 from shims.onnx.binding import Shapes, element_type, input_types
@@ -27,7 +27,7 @@ from shims.onnx.survey import survey
 from shims.onnx.tensors import Storage
 from shims.onnx.widening import widened
 from shims.onnx.wire import Span, skeleton
-from shims.planner.feed import converted
+from shims.planner.run.feed import converted
 
 ModelSource: TypeAlias = str | os.PathLike[str] | ModelProto
 

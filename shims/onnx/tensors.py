@@ -10,7 +10,7 @@ from onnx import TensorProto, numpy_helper
 
 from numerics.dtypes import DType
 from numerics.tensor import Tensor, stored_as
-from registry.types import TensorType
+from registry.ir.types import TensorType
 from shims.checkpoints.files import Source
 from shims.onnx.errors import OnnxError, blaming
 from shims.onnx.wire import Span

@@ -5,8 +5,8 @@ from dataclasses import replace
 from numerics.dtypes import DType
 from numerics.formats import WeightFormat
 from registry import ops
-from registry.graph import TensorGraph
-from registry.node import Constant, Node, Value, named
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant, Node, Value, named
 from registry.ops.elementwise import cast
 
 HALVES = DType.F16, DType.BF16

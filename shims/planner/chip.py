@@ -9,14 +9,15 @@ from weakref import WeakKeyDictionary
 from numerics.contract import Contract
 from numerics.errors import ShimsError, unknown
 from numerics.quant import QuantFormat
-from registry.canonical import PATTERNS
-from registry.classes import ClassId
-from registry.graph import TensorGraph
-from registry.node import Node
+from registry.ir.classes import ClassId
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Node
+from registry.ir.site import Launch, Site
+from registry.ir.text import call_text
 from registry.ops import ChainedProduct, IntLinear, Op, Transfer
-from registry.rules import SHARED
-from registry.rules.rule import Rule
-from registry.text import call_text
+from registry.rewrites.canonical import PATTERNS
+from registry.rewrites.fusion import SHARED
+from registry.rewrites.rule import Rule
 from shims.planner.record import PlanError, Refusal
 from shims.planner.split import Split
 from shims.protocol import (
@@ -27,7 +28,6 @@ from shims.protocol import (
     End,
     Fits,
     Holding,
-    Launch,
     Link,
     Linked,
     Native,
@@ -36,7 +36,6 @@ from shims.protocol import (
     Rates,
     Refuse,
     Shim,
-    Site,
     Support,
 )
 from shims.runtime.link import PaperLink

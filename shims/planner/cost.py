@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from registry.graph import TensorGraph
-from registry.node import Value
+from registry.analysis.work import Meter, Work
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Value
 from registry.ops import Op, Transfer, is_view
 from shims.planner.chip import Chip
-from shims.planner.work import Meter, Work
 from shims.protocol import Rates
 
 ASSUMED = Rates(memory_bytes=2e10, float_ops=1e11, int8_ops=2e11, launches=1e6)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, get_args
 
 from numerics.contract import Contract
-from registry.graph import TensorGraph
-from registry.node import Constant, Place
-from registry.text import folded, labels, op_text, printable, without_layer
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant, Place
+from registry.ir.text import folded, labels, op_text, printable, without_layer
 from shims.planner.compile import Schedule, Step
 from shims.planner.cost import duration
 from shims.planner.record import Decision, Outcome

@@ -13,24 +13,24 @@ from numpy.typing import ArrayLike
 from numerics.contract import Contract
 from numerics.dtypes import Array
 from numerics.errors import unknown
-from registry.classes import ClassId
-from registry.graph import TensorGraph
-from registry.meaning import RunError
-from registry.node import State
+from registry.ir.classes import ClassId
+from registry.ir.errors import RunError
+from registry.ir.graph import TensorGraph
+from registry.ir.node import State
+from registry.ir.types import show
 from registry.ops import Relayout, Transfer
-from registry.types import show
 from shims.planner import explain
-from shims.planner.borrow import Borrower
 from shims.planner.chip import Chip
 from shims.planner.compile import Schedule, Step, compile_graph
 from shims.planner.cost import Estimate, estimate
-from shims.planner.execute import Executor, own_regions, regions
-from shims.planner.feed import InputChecker, converted
-from shims.planner.load import Residence
 from shims.planner.optimize import optimize
 from shims.planner.partition import partition
 from shims.planner.prepare import prepare
 from shims.planner.record import Decision, PlanError
+from shims.planner.run.borrow import Borrower
+from shims.planner.run.execute import Executor, own_regions, regions
+from shims.planner.run.feed import InputChecker, converted
+from shims.planner.run.load import DeviceContext
 from shims.planner.split import Pins, with_fallback
 from shims.planner.usage import Memory, Partition, Traffic, memory, partitions_of, traffic
 from shims.protocol import Device, Shim
@@ -74,7 +74,7 @@ def plan(
         raise PlanError(f"plan() takes a TensorGraph, not {type(graph).__name__}")
     chip = Chip(with_fallback(shim, fallback, pin), held)
     if share is None:
-        return staged(graph, chip, Residence(chip), borrow)
+        return staged(graph, chip, DeviceContext(chip), borrow)
     ours, theirs = (" with ".join(side.name for side in each.sides) for each in (chip, share._chip))
     if ours != theirs:
         raise PlanError(f"a plan for {ours} cannot share memory with one for {theirs}")
@@ -83,7 +83,7 @@ def plan(
     return staged(graph, chip, share._residence, borrow)
 
 
-def staged(graph: TensorGraph, chip: Chip, residence: Residence, apart: bool = False) -> "Plan":
+def staged(graph: TensorGraph, chip: Chip, residence: DeviceContext, apart: bool = False) -> "Plan":
     with residence.lock, _collector_paused():
         homes = {key: side is residence.fallback for side in residence.sides for key in side.states}
         while True:  # a state is kept as its own chip says, so once more if any has gone to the fallback
@@ -120,7 +120,7 @@ class Plan:
         graphs: Mapping[str, TensorGraph],
         schedule: Schedule,
         decisions: tuple[Decision, ...],
-        residence: Residence,
+        residence: DeviceContext,
         borrows: bool = False,
     ) -> None:
         self.chip: str = chip.name

@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
-from registry.graph import TensorGraph
-from registry.node import Value
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Value
+from registry.ir.site import Buffer, Placed, Region, Site
 from shims.planner.compile import Schedule, Step, compile_graph
-from shims.planner.execute import Executor, regions
-from shims.planner.load import Residence
 from shims.planner.optimize import optimize
 from shims.planner.partition import partition
 from shims.planner.prepare import prepare
 from shims.planner.record import Decision
-from shims.protocol import Buffer, Placed, Region, Relocatable, Relocating, Site
+from shims.planner.run.execute import Executor, regions
+from shims.planner.run.load import DeviceContext
+from shims.protocol import Relocatable, Relocating
 from shims.runtime.layouts import Plain
 
 
@@ -24,7 +25,7 @@ class Procedure:
     link says. After them comes a workspace. Inputs are only read, and states are updated in place.
     """
 
-    def __init__(self, graph: TensorGraph, residence: Residence) -> None:
+    def __init__(self, graph: TensorGraph, residence: DeviceContext) -> None:
         chip, self._residence = residence.chip, residence
         record: list[Decision] = []
         graph = optimize(partition(prepare(graph, chip, record), chip, record), chip, record)
@@ -88,7 +89,7 @@ def is_plain(placed: Placed) -> bool:
     return type(layout) is Plain and layout.dtype is placed.type.dtype and not placed.type.quant
 
 
-def relocatable(schedule: Schedule, residence: Residence, movable: Sequence[Region]) -> Relocatable | None:
+def relocatable(schedule: Schedule, residence: DeviceContext, movable: Sequence[Region]) -> Relocatable | None:
     """All the launches as one program, if they all run on a device that can move their memory."""
     bind = getattr(residence.device, "bind_relocatable", None)
     if bind is None or any(step.site is None or step.op.place.fallback for step in schedule.steps):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from numerics.errors import ShimsError
+from registry.ir.text import call_text, printable, without_layer
 from registry.ops import Op
-from registry.text import call_text, printable, without_layer
 
 Outcome: TypeAlias = Literal[
     "fired", "held", "refused", "decomposed", "inserted", "emulated", "fell back", "moved", "pinned"

@@ -8,8 +8,8 @@ from typing import TypeAlias
 from numerics.contract import Contract
 from numerics.errors import unknown
 from numerics.quant import QuantFormat
-from registry.classes import ClassId
-from registry.graph import TensorGraph
+from registry.ir.classes import ClassId
+from registry.ir.graph import TensorGraph
 from registry.ops import Op
 from shims.planner.record import PlanError
 from shims.protocol import ChipRule, Fits, Position, Refuse, Shim, Support

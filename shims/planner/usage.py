@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from registry.node import Constant
+from registry.analysis.work import Meter
+from registry.ir.node import Constant
 from registry.ops import ExpertLinear, Gather, Op, Relayout, Transfer
 from shims.planner.compile import Schedule, Step
-from shims.planner.order import partitions
-from shims.planner.work import Meter
+from shims.planner.partition.order import partitions
 
 
 @dataclass(frozen=True)

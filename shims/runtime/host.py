@@ -12,8 +12,9 @@ import numpy as np
 
 from numerics.dtypes import Bytes
 from numerics.errors import whole
-from registry.meaning import RunError
-from shims.protocol import Buffer, Launch, LaunchFailed, Region, Relocatable
+from registry.ir.errors import RunError
+from registry.ir.site import Buffer, Launch, Region
+from shims.protocol import LaunchFailed, Relocatable
 from shims.runtime.launches import NativeLaunch, PythonLaunch
 from shims.runtime.machine import usable_memory
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from numerics.dtypes import Bytes, DType
 from numerics.errors import ShimsError, whole
-from registry.types import Rows
-from shims.protocol import Buffer, LaunchFailed, Placed
+from registry.ir.site import Buffer, Placed
+from registry.ir.types import Rows
+from shims.protocol import LaunchFailed
 from shims.runtime.layouts import Plain
 from shims.target import Static, Target
 

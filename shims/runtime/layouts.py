@@ -9,7 +9,7 @@ import numpy as np
 
 from numerics.dtypes import Array, Bytes, DType
 from numerics.tensor import Tensor
-from registry.types import Rows, TensorType
+from registry.ir.types import Rows, TensorType
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from numerics.dtypes import DType
 from numerics.errors import ShimsError
-from registry.classes import ClassId
+from registry.ir.classes import ClassId
+from registry.ir.site import Launch, Layout, Packing, Site
+from registry.ir.types import TensorType
 from registry.ops import Op
-from registry.types import TensorType
-from shims.protocol import Device, Launch, Layout, Packing, Site
+from shims.protocol import Device
 from shims.runtime.host import ALIGNMENT, HostDevice
 from shims.runtime.layouts import Plain
 

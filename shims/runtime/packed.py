@@ -17,7 +17,7 @@ import numerics
 import registry
 from numerics.dtypes import Bytes
 from numerics.tensor import Tensor
-from shims.protocol import Packing
+from registry.ir.site import Packing
 from shims.runtime import store
 from shims.target import host
 

@@ -13,9 +13,10 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from numerics.dtypes import DType
-from registry.meaning import RunError
-from registry.types import Rows
-from shims.protocol import Buffer, LaunchFailed, Placed, Region
+from registry.ir.errors import RunError
+from registry.ir.site import Buffer, Placed, Region
+from registry.ir.types import Rows
+from shims.protocol import LaunchFailed
 from shims.runtime import pool, replay
 from shims.runtime.cache import Variant, addresses
 from shims.runtime.launches import Argument, CLaunch, Count, KernelLaunch, NativeLaunch, Pointer, View

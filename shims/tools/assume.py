@@ -6,30 +6,15 @@ from copy import copy
 from numerics.contract import Contract
 from numerics.errors import ShimsError, unknown
 from numerics.quant import QuantFormat
-from registry.classes import ClassId
-from registry.graph import TensorGraph
-from registry.node import walk
+from registry.ir.classes import ClassId
+from registry.ir.graph import TensorGraph
+from registry.ir.node import walk
+from registry.ir.site import Launch, Layout, Packing, Site
+from registry.ir.types import TensorType
 from registry.ops import Fused, Op, as_op
-from registry.types import TensorType
 from shims.planner.chip import Chip, as_names
 from shims.planner.split import Split
-from shims.protocol import (
-    Bounded,
-    ChipRule,
-    Device,
-    Fits,
-    Launch,
-    Layout,
-    Link,
-    Native,
-    Packing,
-    Position,
-    Rated,
-    Refuse,
-    Shim,
-    Site,
-    Support,
-)
+from shims.protocol import Bounded, ChipRule, Device, Fits, Link, Native, Position, Rated, Refuse, Shim, Support
 
 
 def assume(shim: Shim, classes: Iterable[ClassId | str]) -> Shim:

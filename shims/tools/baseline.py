@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
 from numerics.errors import ShimsError
-from registry.text import printable
+from registry.ir.text import printable
 from shims.checkpoints.errors import CheckpointError, reading
 from shims.checkpoints.files import read_json
 from shims.report import Record, replacing

@@ -6,8 +6,8 @@ from typing import Literal, TypeAlias
 from pydantic import computed_field
 
 from numerics.errors import ShimsError
-from registry.classes import ClassId
-from registry.text import printable
+from registry.ir.classes import ClassId
+from registry.ir.text import printable
 from shims.chips import catalog
 from shims.importing import blamed
 from shims.planner.chip import Chip, as_names

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 from numerics.errors import ShimsError
-from registry.classes import ClassId
-from registry.graph import TensorGraph
-from registry.text import printable
+from registry.ir.classes import ClassId
+from registry.ir.graph import TensorGraph
+from registry.ir.text import printable
 from shims import progress
 from shims.models.model import Model
 from shims.planner.chip import as_names

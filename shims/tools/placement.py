@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
-from registry.classes import ClassId
-from registry.node import walk
+from registry.ir.classes import ClassId
+from registry.ir.node import walk
 from registry.ops import Fused, Op, as_op, is_view
 from shims.planner.compile import Step
 from shims.planner.plan import Plan

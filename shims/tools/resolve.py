@@ -8,14 +8,14 @@ from pathlib import Path
 from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError, whole
 from numerics.formats import WeightFormat
-from registry.graph import TensorGraph
-from registry.node import Constant, Node, named
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant, Node, named
 from registry.ops import ExpertLinear, Linear
 from shims.arrays import read_arrays
 from shims.importing import blamed, imported, is_reference
 from shims.models.model import load
-from shims.models.subject import GraphSubject, ModelSubject, Subject
 from shims.models.weights import encodable, reencoded
+from shims.models.workload import GraphSubject, ModelSubject, Workload
 from shims.planner.prepare import with_final_weights
 
 _BINDING = re.compile(r"(?P<name>.+?)\s*=\s*\[?(?P<sizes>[0-9]{1,18}(\s*[xX,]\s*[0-9]{1,18})*)\]?")
@@ -28,7 +28,7 @@ def resolve(
     context: int | None = None,
     shape: Iterable[str] | None = None,
     inputs: Path | None = None,
-) -> Subject:
+) -> Workload:
     """`source` is anything that `load` takes, an .onnx or .pt2 file, or `module:function`."""
     rows = None if rows is None else whole("rows", rows, least=1)
     suffix = "" if Path(source).is_dir() else Path(source).suffix.lower()

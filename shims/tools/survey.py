@@ -7,18 +7,18 @@ import numpy as np
 
 from numerics.dtypes import Array
 from numerics.errors import ShimsError
-from registry.canonical import PATTERNS
-from registry.classes import ClassId
-from registry.graph import TensorGraph
+from registry.analysis.work import Meter
+from registry.ir.classes import ClassId
+from registry.ir.graph import TensorGraph
+from registry.ir.types import Dim, most
 from registry.ops import Op
-from registry.types import Dim, most
+from registry.rewrites.canonical import PATTERNS
 from shims.models.model import DEFAULT_CONTEXT, Model
-from shims.models.subject import GraphSubject
+from shims.models.workload import GraphSubject
 from shims.planner.chip import Chip, Objection
-from shims.planner.load import Residence
 from shims.planner.plan import Plan, staged
 from shims.planner.record import PlanError, Refusal
-from shims.planner.work import Meter
+from shims.planner.run.load import DeviceContext
 from shims.protocol import Shim
 
 ROWS_AT_THE_END = 32
@@ -102,7 +102,7 @@ class Survey:
 
 def survey(scenario: Scenario, shim: Shim, held: Iterable[str] = ()) -> Survey:
     chip = Surveyor(shim, held)
-    made = staged(scenario.graph, chip, Residence(chip))
+    made = staged(scenario.graph, chip, DeviceContext(chip))
     spelled = {decision.subject for decision in made.decisions if decision.stage == "prepare"}
     chip.met.update(pattern.builds for pattern in PATTERNS if pattern.builds and pattern.name in spelled)
     return Survey(scenario, chip, made)

@@ -5,13 +5,14 @@ from typing import cast
 
 from numerics.errors import ShimsError
 from numerics.tensor import Tensor
-from registry.graph import TensorGraph
-from registry.node import Constant
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant
+from registry.ir.site import Packing
 from shims import progress
 from shims.models.model import Model
 from shims.planner.explain import size
 from shims.planner.plan import Plan, plan
-from shims.protocol import Packing, Shim
+from shims.protocol import Shim
 from shims.runtime import packed, store
 from shims.runtime.machine import cache_folder, cache_limit
 from shims.tools.cache import CacheReport, Holding

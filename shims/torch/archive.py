@@ -21,8 +21,8 @@ from torch._subclasses import FakeTensorMode
 from numerics.dtypes import Array
 from numerics.errors import ShimsError, unknown
 from numerics.tensor import Tensor
-from registry.graph import TensorGraph
-from registry.node import Constant, Value
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant, Value
 from shims.torch import schema
 from shims.torch.aten.table import aten
 from shims.torch.exporting import assembled, output_name

@@ -13,9 +13,9 @@ from torch.utils import _pytree as pytree
 from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from registry import idioms as ix
-from registry.graph import TensorGraph
-from registry.node import Input, Node, State, Value
-from registry.types import TensorType
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Input, Node, State, Value
+from registry.ir.types import TensorType
 from shims.importing import blamed
 from shims.torch.aten import TABLE
 from shims.torch.tensors import Unsupported, constant_of, type_of

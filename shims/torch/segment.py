@@ -12,8 +12,8 @@ from torch import fx
 
 from numerics.dtypes import Array
 from registry import idioms as ix
-from registry.graph import TensorGraph
-from registry.node import Input, Value
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Input, Value
 from shims.planner.plan import Plan, plan
 from shims.protocol import Shim
 from shims.torch.mapped import adopt

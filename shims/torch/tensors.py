@@ -11,8 +11,8 @@ from numerics.errors import ShimsError
 from numerics.formats import WeightFormat
 from numerics.tensor import Tensor
 from registry import ops
-from registry.node import Constant, Value
-from registry.types import TensorType
+from registry.ir.node import Constant, Value
+from registry.ir.types import TensorType
 
 
 class Unsupported(ShimsError):

@@ -15,8 +15,9 @@ from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from registry import idioms as ix
 from registry import ops
-from registry.node import Input, Node, Value, current_name, named
-from registry.types import GraphError, TensorType
+from registry.ir.errors import GraphError
+from registry.ir.node import Input, Node, Value, current_name, named
+from registry.ir.types import TensorType
 from shims.torch.aten import lower
 from shims.torch.aten.table import aten
 from shims.torch.tensors import Unsupported, constant_of, dtype_of

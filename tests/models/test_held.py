@@ -2,7 +2,7 @@
 
 import pytest
 
-from registry.rules import SHARED
+from registry.rewrites.fusion import SHARED
 from shims import LaneShim, load
 from shims.tools.check import check
 from tests.models.test_architectures import saved

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from registry.rules import SHARED
+from registry.rewrites.fusion import SHARED
 from shims import Knobs, LaneShim, ReferenceShim, load, plan
 from tests.models.oracle import logits_of, random_tokens, relative_error, rounded_to
 from tests.support.checkpoints import save_llama, write_gguf

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from registry.rules import SHARED
+from registry.analysis.work import Meter
+from registry.rewrites.fusion import SHARED
 from shims import Knobs, LaneShim, ShimsError, load, plan
 from shims.chips.cube import CubeShim
-from shims.planner.work import Meter
 from shims.tools.check import check
 from tests.models.test_architectures import restate, saved
 from tests.models.test_llama import CHIPS, assert_agrees

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from shims import Knobs, LaneShim, load
-from shims.models.subject import sample_text
+from shims.models.workload import sample_text
 from tests.models.oracle import logits_of, mean_kl, relative_error
 
 

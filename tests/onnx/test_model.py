@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from registry.meaning import evaluate
+from registry.analysis.reference import evaluate
 from shims import Knobs, LaneShim, ShimsError, plan
 from shims.onnx import OnnxError, importer, load
 from tests.onnx.models import normal, one_node, parsed

@@ -5,10 +5,10 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from registry.meaning import evaluate
+from registry.analysis.reference import evaluate
 from shims import Knobs, LaneShim, plan
 from shims.onnx import Backend, load
-from shims.planner import folding
+from shims.planner.prepare import folding
 from tests.onnx.models import agree, normal, one_node, parsed, peer
 
 X, IMAGE, NOTHING = normal(2, 3, 4), normal(2, 4, 7, 6), np.zeros(0, np.float32)

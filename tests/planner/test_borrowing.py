@@ -8,8 +8,8 @@ from shims_simulator import SimulatorShim
 
 from shims import Buffer, GraphBuilder, HostDevice, LaneShim, ReferenceShim, Region, RunError, plan
 from shims.planner.chip import Chip
-from shims.planner.load import Residence
 from shims.planner.procedure import Procedure
+from shims.planner.run.load import DeviceContext
 from tests.support.graphs import normal
 
 X, ROWS, SLOTS = normal(4, 16), normal(2, 16) + 5, np.array([3, 0])
@@ -61,7 +61,7 @@ def test_a_borrowing_plan_moves_nothing_and_names_a_launch_that_fails(monkeypatc
 
 @pytest.mark.parametrize("chip", [LaneShim(), ReferenceShim(), SimulatorShim()], ids=["lane", "paper", "simulator"])
 def test_a_procedure_runs_on_buffers_that_the_caller_owns(chip):
-    residence = Residence(Chip(chip))
+    residence = DeviceContext(Chip(chip))
     procedure, device = Procedure(awkward(), residence), residence.device
     sizes = [*(port.type.size * port.type.dtype.itemsize for port in procedure.ports), procedure.workspace]
     region = Region("the caller's", 1024 * len(sizes))

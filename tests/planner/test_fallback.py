@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from registry.meaning import values_of
+from registry.analysis.reference import values_of
 from shims import (
     ANY_LAYOUT,
     ONE_WORD,

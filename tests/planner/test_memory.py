@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from registry.meaning import values_of
+from registry.analysis.reference import values_of
 from shims import ClassId, GraphBuilder, Rows, ops, plan
-from shims.planner.arena import Lifetime, lay_out
+from shims.planner.compile.arena import Lifetime, lay_out
 from tests.support.graphs import BASE, Scripted, assert_same, decided, mnemonics, normal
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)

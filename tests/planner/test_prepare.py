@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from registry import idioms as ix
-from registry.canonical import PATTERNS
+from registry.rewrites.canonical import PATTERNS
 from shims import ClassId, Refuse, Tensor, WeightFormat, ops, plan
-from shims.planner.folding import fold_constants
 from shims.planner.prepare import with_final_weights
+from shims.planner.prepare.folding import fold_constants
 from tests.docs.pages import DOCS, blocks
 from tests.planner.test_scale import calls_to_plan, graph_of_size
 from tests.support.canonical import weight

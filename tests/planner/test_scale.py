@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 
-from registry.meaning import evaluate
+from registry.analysis.reference import evaluate
 from shims import GraphBuilder, ops, plan
 from tests.support.graphs import BASE, Scripted
 

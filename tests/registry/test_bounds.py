@@ -12,10 +12,10 @@ from numerics.formats import WeightFormat
 from numerics.quant import ONE_WORD, TWO_WORDS
 from numerics.tensor import Tensor
 from registry import ops
+from registry.analysis.reference import meaning
 from registry.bounds import bounds, judge
 from registry.emulation import emulate
-from registry.meaning import meaning
-from registry.node import Constant
+from registry.ir.node import Constant
 from tests.support.numerics import CASES, TILES, Operands, contract
 
 F32 = contract()

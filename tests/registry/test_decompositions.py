@@ -5,7 +5,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from registry.meaning import evaluate
+from registry.analysis.reference import evaluate
 from registry.ops.composite import Activation
 from shims import ops, plan
 from tests.support.graphs import BASE, Scripted, graph_of, meant, normal

@@ -6,9 +6,9 @@ from numerics.contract import EXACT, AttentionNumerics
 from numerics.dtypes import DType
 from numerics.quant import QuantFormat
 from registry import ops
+from registry.analysis.reference import meaning
 from registry.bounds import judge
 from registry.emulation import Emulator, emulate
-from registry.meaning import meaning
 from tests.support.numerics import CASES, F16, TILES, Operands, contract, random_contract
 
 SIZES = [(1, 0), (1, 0), (1, 2), (1e-6, 2), (200, 1), (1e-38, 3), (1e18, 3)]

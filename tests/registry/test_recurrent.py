@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from registry import ops
+from registry.analysis.reference import meaning
 from registry.bounds import bounds
-from registry.meaning import meaning
 from shims import GraphBuilder, GraphError, LaneShim, Rows, RunError, plan
 from tests.registry.test_decompositions import BASE, Scripted
 

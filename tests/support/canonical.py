@@ -3,7 +3,7 @@
 import numpy as np
 
 from registry import idioms as ix
-from registry.meaning import evaluate
+from registry.analysis.reference import evaluate
 from shims.planner.chip import Chip
 from shims.planner.prepare import prepare
 from tests.support.graphs import Scripted, graph_of, normal

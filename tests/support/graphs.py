@@ -3,7 +3,7 @@
 import numpy as np
 
 from numerics.contract import EXACT
-from registry.meaning import evaluate
+from registry.analysis.reference import evaluate
 from shims import ClassId, Decompose, Fits, GraphBuilder, Native, plan
 
 BASE = frozenset(map(ClassId, ["elementwise", "reduce", "product", "move", "gather", "scatter", "quantize"]))

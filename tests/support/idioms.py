@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from registry.meaning import evaluate
+from registry.analysis.reference import evaluate
 from shims import GraphBuilder
 
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from shims import Knobs, LaneShim, load
-from shims.models.subject import sample_tokens
+from shims.models.workload import sample_tokens
 from shims.tools.check.trial import ModelTrial, agreement
 from tests.models.oracle import logits_of
 from tests.support.checkpoints import save_llama

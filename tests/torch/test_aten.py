@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from registry.meaning import values_of
-from registry.node import Input
+from registry.analysis.reference import values_of
+from registry.ir.node import Input
 from shims.torch.aten import Unsupported, lower
 from shims.torch.aten.promotion import result_dtype
 from shims.torch.tensors import as_array, as_tensor, torch_dtype, type_of

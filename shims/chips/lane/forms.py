@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from numerics.formats import WeightFormat
-from registry.node import Constant, Value
+from registry.ir.node import Constant, Value
 from registry.ops import ExpertLinear, GatedLinear, Linear, LinearEpilogue, MergedLinear, Op
 from registry.ops.latent import LatentAttending
 

@@ -2,9 +2,9 @@
 
 from numerics.dtypes import DType
 from numerics.quant import ONE_WORD, TWO_WORDS
+from registry.ir.types import Rows
 from registry.ops import AttentionQuant, Chain, GatedDelta, Op, Softmax
 from registry.ops.latent import LatentAttending
-from registry.types import Rows
 from shims.chips.lane.forms import GEMV_ROWS, form_of, stored_format
 
 BLOCK = ONE_WORD.block

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from registry.types import Rows, Shape, TensorType, most
-from shims.planner.arena import aligned
+from registry.ir.types import Rows, Shape, TensorType, most
+from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Count
 from shims.runtime.layouts import Plain
 

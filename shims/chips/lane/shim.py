@@ -8,18 +8,19 @@ from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Cont
 from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
-from registry.classes import ClassId
-from registry.graph import TensorGraph
+from registry.ir.classes import ClassId
+from registry.ir.graph import TensorGraph
+from registry.ir.site import Launch
 from registry.ops import AttentionQuant, DecodeAttention, ExpandedAttention, LatentAttention, Op, Quantize, Reshape
-from registry.rules import SHARED
-from registry.rules.rule import Rewrite, rule
+from registry.rewrites.fusion import SHARED
+from registry.rewrites.rule import Rewrite, rule
 from shims.chips.lane import limits
 from shims.chips.lane.cpu.answers import CpuAnswers
 from shims.chips.lane.cuda.knobs import CudaKnobs
 from shims.chips.lane.forms import GEMV_ROWS, GemvForm, Latent, form_of, latent_of
 from shims.chips.lane.knobs import Knobs, LaneKnobs, Q8MatKind
 from shims.planner.chip import as_names, check_held
-from shims.protocol import After, Before, ChipRule, Decompose, Fits, Launch, Link, Native, Position, Refuse, Support
+from shims.protocol import After, Before, ChipRule, Decompose, Fits, Link, Native, Position, Refuse, Support
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar

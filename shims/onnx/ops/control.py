@@ -5,7 +5,7 @@ from itertools import count
 
 from numerics.dtypes import DType
 from registry import idioms as ix
-from registry.node import Value
+from registry.ir.node import Value
 from shims.onnx.call import Body, Call, Converter, require
 
 MOST_STEPS = 4096

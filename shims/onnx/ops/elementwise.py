@@ -6,7 +6,7 @@ from functools import reduce
 from numerics.dtypes import DType
 from registry import idioms as ix
 from registry import ops
-from registry.node import Value
+from registry.ir.node import Value
 from registry.ops.composite import Activation
 from shims.onnx.call import Call, Converter, Flag, chosen, require
 from shims.onnx.tensors import dtype_of

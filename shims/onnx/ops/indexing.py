@@ -8,7 +8,7 @@ import numpy as np
 
 from numerics.dtypes import DType
 from registry import idioms as ix
-from registry.node import Value
+from registry.ir.node import Value
 from shims.onnx.call import Call, Converter, chosen, require
 
 _COMBINATIONS: Mapping[str, Literal["sum", "prod", "max", "min"] | None] = {

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from numerics.dtypes import DType
 from registry import idioms as ix
-from registry.node import Value
+from registry.ir.node import Value
 from shims.onnx.call import Call, Converter, Flag, Results, require
 from shims.onnx.tensors import dtype_of
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from numerics.dtypes import DType
 from registry import idioms as ix
-from registry.node import Value
+from registry.ir.node import Value
 from shims.onnx.call import Converter, Flag, require
 from shims.onnx.ops.windows import sliding
 from shims.onnx.tensors import dtype_of

@@ -10,7 +10,7 @@ import numpy as np
 from numerics.dtypes import Array, DType
 from registry import idioms as ix
 from registry import ops
-from registry.node import Value
+from registry.ir.node import Value
 from shims.onnx.call import Call, Converter, Flag, chosen, require
 from shims.onnx.folding import MOST_FOLDED
 

@@ -7,7 +7,7 @@ import numpy as np
 from numerics.dtypes import Array, DType
 from numerics.tensor import Tensor
 from registry import idioms as ix
-from registry.node import Constant, Value
+from registry.ir.node import Constant, Value
 from shims.onnx.call import Call, Converter, Flag, require
 
 LONGEST = 4096

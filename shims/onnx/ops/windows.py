@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 from numerics.dtypes import DType
 from registry import idioms as ix
 from registry import ops
-from registry.node import Value
+from registry.ir.node import Value
 from shims.onnx.call import Call, Converter, Flag, Results, chosen, require
 
 

@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array
 from registry.bounds import Verdict, judge
-from registry.meaning import RunError
-from registry.node import Constant, Node, Value
+from registry.ir.errors import RunError
+from registry.ir.node import Constant, Node, Value
 from registry.ops import Reshape, is_view
 from shims import progress
 from shims.planner.compile import Step
-from shims.planner.execute import Executor
 from shims.planner.plan import Plan
+from shims.planner.run.execute import Executor
 from shims.tools.check.report import LaunchCheck
 from shims.tools.check.unrounded import drift, unrounded
 from shims.tools.placement import fused_parts, placement

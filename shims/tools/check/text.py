@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import reduce
 
 from registry.bounds.verdict import UNDECLARED
-from registry.text import printable
+from registry.ir.text import printable
 from shims.planner.explain import describe
 from shims.tools.check.report import Agreement, CheckReport, LaunchCheck, PlanCheck, SweepReport
 from shims.tools.placement import is_spread

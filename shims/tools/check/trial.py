@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array
 from numerics.errors import ShimsError, whole
-from registry.graph import TensorGraph
-from registry.types import most
+from registry.ir.graph import TensorGraph
+from registry.ir.types import most
 from shims.models.decoder import Decoder
 from shims.models.model import Model
-from shims.models.subject import GraphSubject, sample_tokens
-from shims.planner.feed import InputChecker
+from shims.models.workload import GraphSubject, sample_tokens
 from shims.planner.plan import Plan, plan
+from shims.planner.run.feed import InputChecker
 from shims.protocol import Shim
 from shims.tools.check import unrounded
 from shims.tools.check.report import Agreement

@@ -7,9 +7,9 @@ import numpy as np
 
 from numerics.dtypes import Array
 from registry import ops
-from registry.graph import TensorGraph
-from registry.meaning import exact, meaning, through_parts, values_of
-from registry.node import Node
+from registry.analysis.reference import exact, meaning, through_parts, values_of
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Node
 from registry.ops import Op
 
 

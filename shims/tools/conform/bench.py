@@ -12,12 +12,13 @@ from typing import TypeAlias, cast
 import numpy as np
 
 from numerics.dtypes import Array, Bytes
-from registry.node import Constant, Value
+from registry.ir.node import Constant, Value
+from registry.ir.site import Buffer, Layout, Packing, Placed, Region, Site
 from registry.ops import Op, is_view
-from shims.planner.aliasing import aliases
-from shims.planner.arena import aligned
 from shims.planner.chip import Chip
-from shims.protocol import Buffer, Device, LaunchFailed, Layout, Packing, Placed, Region, Site
+from shims.planner.compile.aliasing import aliases
+from shims.planner.compile.arena import aligned
+from shims.protocol import Device, LaunchFailed
 from shims.runtime.layouts import Plain
 from shims.tools.conform.case import Broken, Fault
 

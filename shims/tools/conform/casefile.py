@@ -18,12 +18,12 @@ from numerics.formats import WeightFormat
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
 from registry import ops
-from registry.graph import TensorGraph
-from registry.node import Input, Node, Pick
-from registry.types import Rows, TensorType, as_shape
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Input, Node, Pick
+from registry.ir.types import Rows, TensorType, as_shape
 from shims.arrays import read_arrays, write_arrays
 from shims.custom import find_op
-from shims.planner.feed import InputChecker, converted
+from shims.planner.run.feed import InputChecker, converted
 from shims.tools.conform.case import PARTS, Case
 
 VERSION = 1

@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable, Iterator
 
 from numerics.errors import ShimsError
-from registry.classes import ClassId
+from registry.ir.classes import ClassId
 from shims.planner.chip import Chip
 
 WANTED = "`supports` must be a `match` on its parameter that names every class and ends in `assert_never`"

@@ -10,9 +10,9 @@ import numpy as np
 from numerics.dtypes import Array, DType
 from numerics.formats import WeightFormat
 from numerics.tensor import Tensor
-from registry.node import Constant, Input, Node, Value
-from registry.types import Dim, Rows, TensorType
-from shims.planner.arena import aligned
+from registry.ir.node import Constant, Input, Node, Value
+from registry.ir.types import Dim, Rows, TensorType
+from shims.planner.compile.arena import aligned
 from shims.tools.conform.casefile import stored_tensor
 
 P = ParamSpec("P")

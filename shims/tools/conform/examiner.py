@@ -10,18 +10,18 @@ import numpy as np
 from numerics.contract import EXACT
 from numerics.dtypes import Array
 from numerics.errors import ShimsError
+from registry.analysis.reference import constant_values
 from registry.bounds import Verdict, judge
 from registry.emulation import emulate
-from registry.graph import TensorGraph
-from registry.meaning import constant_values
-from registry.node import Constant, Node
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant, Node
+from registry.ir.text import call_text
 from registry.ops import Custom, Op, Quantize, is_view
 from registry.ops.composite import Decomposable
-from registry.text import call_text
-from shims.planner.aliasing import make_safe
 from shims.planner.chip import Chip
-from shims.planner.layouts import assign_layouts
+from shims.planner.compile.aliasing import make_safe
 from shims.planner.optimize import insert_quantizes
+from shims.planner.optimize.layouts import assign_layouts
 from shims.planner.partition import partition
 from shims.planner.record import PlanError
 from shims.protocol import ANY_LAYOUT, Decompose, Device, Native, NoDevice

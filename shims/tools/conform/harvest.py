@@ -5,22 +5,22 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from numerics.dtypes import Array
-from registry.graph import TensorGraph
-from registry.meaning import meaning, values_of
-from registry.node import Node
+from registry.analysis.reference import meaning, values_of
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Node
+from registry.ir.text import call_text, printable
 from registry.ops import Op
-from registry.text import call_text, printable
-from shims.models.subject import ModelSubject, Subject
+from shims.models.workload import ModelSubject, Workload
 from shims.planner.chip import Chip
-from shims.planner.feed import InputChecker
 from shims.planner.partition import partition
 from shims.planner.prepare import prepare
 from shims.planner.record import PlanError
+from shims.planner.run.feed import InputChecker
 from shims.tools.conform.case import Case
 from shims.tools.conform.rewrites import Match, optimized
 
 
-def harvest(subject: Subject, chip: Chip, seed: int) -> Iterator[Case]:
+def harvest(subject: Workload, chip: Chip, seed: int) -> Iterator[Case]:
     for name, source in subject.graphs.items():
         graph = prepare(source, chip, [])
         inputs, random = subject.inputs(source, seed), np.random.default_rng(seed)

@@ -6,14 +6,15 @@ from copy import copy
 from dataclasses import dataclass, replace
 
 from numerics.contract import Contract
+from registry.analysis.reference import values_of
 from registry.bounds import judge
-from registry.graph import TensorGraph
-from registry.meaning import RunError, values_of
-from registry.node import Node, Value, walk
+from registry.ir.errors import RunError
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Node, Value, walk
+from registry.ir.text import call_text
 from registry.ops import Chain, Op
-from registry.rules import SHARED
-from registry.rules.rule import Rewrite, Rule
-from registry.text import call_text
+from registry.rewrites.fusion import SHARED
+from registry.rewrites.rule import Rewrite, Rule
 from shims.planner.chip import Chip
 from shims.planner.optimize import optimize
 from shims.tools.conform.case import Broken, Case

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TypeAlias
 
 from numerics.errors import ShimsError, unknown, whole
-from registry.classes import ClassId
-from registry.graph import TensorGraph
+from registry.ir.classes import ClassId
+from registry.ir.graph import TensorGraph
 from shims import progress
 from shims.custom import CustomOp, find_op
 from shims.models.model import Model
-from shims.models.subject import GraphSubject, ModelSubject, Subject
+from shims.models.workload import GraphSubject, ModelSubject, Workload
 from shims.planner.chip import Chip, as_names
 from shims.planner.split import require_single
 from shims.protocol import Decompose, Linked, Shim
@@ -34,23 +34,6 @@ File: TypeAlias = str | os.PathLike[str]
 TOOL = "conform"
 TIMEOUT = 120.0
 LONGEST_TIMEOUT = 1e6
-COMPOSITE = (
-    ClassId.ACTIVATION,
-    ClassId.SOFTMAX,
-    ClassId.RMS_NORM,
-    ClassId.LAYER_NORM,
-    ClassId.TOP_K,
-    ClassId.EXPERT_PRODUCT,
-    ClassId.ROTATION,
-    ClassId.ATTENTION,
-    ClassId.CAUSAL_CONV,
-    ClassId.GATED_DELTA,
-    ClassId.LATENT_ATTENTION,
-    ClassId.CONVOLUTION,
-    ClassId.POOLING,
-    ClassId.MASKED_ATTENTION,
-    ClassId.INTEGER_PRODUCT,
-)
 
 
 def conform(
@@ -59,7 +42,7 @@ def conform(
     parts: Iterable[str] | None = None,
     ops: Iterable[CustomOp | str] = (),
     seed: int = 0,
-    source: Model | TensorGraph | Subject | None = None,
+    source: Model | TensorGraph | Workload | None = None,
     replay: Iterable[File] = (),
     held: Iterable[str] = (),
     max_cases: int | None = None,
@@ -142,13 +125,13 @@ def _chosen(parts: Iterable[str] | None) -> list[Part]:
     return [part for part in PARTS if part in names]
 
 
-def _subject(source: Model | TensorGraph | Subject) -> Subject:
+def _subject(source: Model | TensorGraph | Workload) -> Workload:
     match source:
         case Model():
             return ModelSubject("model", None, source, source.context(None))
         case TensorGraph():
             return GraphSubject("graph", None, source)
-        case Subject():
+        case Workload():
             return source
     raise ShimsError(f"cases are taken from a Model or a TensorGraph, not from a {type(source).__name__}")
 
@@ -183,7 +166,7 @@ def _test(
 
 def _find_dead_ends(chip: Chip, ledger: Ledger) -> None:
     """Parts may be past a limit of the chip's, but not those of every op that a graph could hold."""
-    for cls in COMPOSITE:
+    for cls in (cls for cls in ClassId if cls.kind == "composite"):
         tally = ledger.classes.get(cls)
         if tally and tally.refused and not tally.accepted and chip.supports(cls) == Decompose():
             reason = (

@@ -9,10 +9,10 @@ import numpy as np
 from numerics.dtypes import DType
 from numerics.formats import WeightFormat
 from registry import ops
-from registry.node import Node, Value
+from registry.ir.node import Node, Value
+from registry.ir.types import TensorType
 from registry.ops.composite import Activation
 from registry.ops.elementwise import alike
-from registry.types import TensorType
 from shims.tools.conform.draw import BRIEF, FEW, Draw, Form, Situation, form
 from shims.tools.conform.forms.latent import latent_attention
 

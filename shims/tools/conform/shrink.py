@@ -11,9 +11,10 @@ from numerics.dtypes import Array
 from numerics.formats import WeightFormat
 from numerics.tensor import Tensor
 from registry import ops
-from registry.graph import TensorGraph
-from registry.node import Constant, Input, Node
-from registry.types import Dim, GraphError, Rows, Shape, TensorType, most
+from registry.ir.errors import GraphError
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant, Input, Node
+from registry.ir.types import Dim, Rows, Shape, TensorType, most
 from shims.tools.conform.case import Case
 from shims.tools.conform.casefile import stored_tensor
 

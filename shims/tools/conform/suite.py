@@ -12,9 +12,9 @@ import numpy as np
 from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
-from registry.classes import ClassId
-from registry.graph import TensorGraph
-from registry.node import Input
+from registry.ir.classes import ClassId
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Input
 from registry.ops import Op
 from shims.custom import CustomOp
 from shims.custom.catalog import every_op

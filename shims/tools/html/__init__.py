@@ -7,7 +7,7 @@ from hashlib import sha256
 from importlib import resources
 from pathlib import Path
 
-from registry.text import printable
+from registry.ir.text import printable
 from shims.planner.plan import Plan
 from shims.report import replacing
 from shims.tools.html import layer, plots

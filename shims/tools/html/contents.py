@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, assert_never
 
+from registry.analysis.work import Meter
 from shims.planner.explain import describe, placement_facts, size, tally
 from shims.planner.plan import Plan
-from shims.planner.work import Meter
 from shims.tools.check.report import CheckReport, PlanCheck
 from shims.tools.check.text import alike
 from shims.tools.html.layer import Drawing, drawing
@@ -103,7 +103,7 @@ def _bytes_moved(plan: Plan) -> Bars:
     groups = by_layer(plan.schedule.steps, lambda step: step.name, lambda step: (step.emulated, step.op.place))
     moved = []
     for label, group in groups:
-        nbytes = sum(meter.nbytes(step.op) if step.crosses else meter.step(step).nbytes for step in group)
+        nbytes = sum(meter.nbytes(step.op) if step.crosses else step.work(meter).nbytes for step in group)
         moved.append(Bar(label, nbytes, size(nbytes), placement(plan, group[0]).kind))
     note = "Counted, not measured: at the most rows, with every cache full. shims profile plots time."
     return bars("Bytes moved", note, moved)

@@ -4,9 +4,9 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from registry.node import Node, Pick
+from registry.ir.node import Node, Pick
+from registry.ir.text import call_text, layer_of
 from registry.ops import is_view
-from registry.text import call_text, layer_of
 from shims.planner.compile import Step
 from shims.planner.plan import Plan
 from shims.tools.placement import fused_parts, is_spread, placement

@@ -7,15 +7,15 @@ from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array
 from numerics.errors import whole
-from registry.graph import TensorGraph
-from registry.text import printable
+from registry.analysis.work import Meter, Work
+from registry.ir.graph import TensorGraph
+from registry.ir.text import printable
 from shims import progress
 from shims.models.model import Model
 from shims.planner.chip import Chip
 from shims.planner.compile import Step
 from shims.planner.cost import arithmetic_time
 from shims.planner.plan import Plan
-from shims.planner.work import Meter, Work
 from shims.protocol import Device, Rates, Shim, Timing
 from shims.runtime.host import HostDevice
 from shims.tools.check.trial import trial_of
@@ -119,7 +119,7 @@ def _launch(
         if legs := [work.nbytes / rates.transfer_bytes for rates in both if rates.transfer_bytes]:
             floors["transfer"] = sum(legs)
     else:
-        work, rates = meter.step(step), both[place.fallback]
+        work, rates = step.work(meter), both[place.fallback]
         kernels = [KernelTime(name=x.name, seconds=each) for x, each in zip(step.launches, seconds, strict=False)]
         if rates.memory_bytes:
             floors["memory"] = work.nbytes / rates.memory_bytes

@@ -4,7 +4,8 @@ from functools import cache
 from itertools import cycle, islice
 
 from numerics.dtypes import DType
-from shims.protocol import Buffer, Rates, Region
+from registry.ir.site import Buffer, Region
+from shims.protocol import Rates
 from shims.runtime.host import HostDevice
 from shims.runtime.launches import Argument, KernelLaunch, Pointer
 from shims.runtime.machine import usable_memory

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from registry.text import printable
+from registry.ir.text import printable
 from shims.chips.knobs import VERSION
 from shims.report import Record, Report, replacing
 from shims.tools.tables import figure, table

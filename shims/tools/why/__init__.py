@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from typing import get_args
 
 from numerics.errors import ShimsError, unknown
-from registry.graph import TensorGraph
-from registry.text import printable
+from registry.ir.graph import TensorGraph
+from registry.ir.text import printable
 from shims.importing import blamed
 from shims.models.model import Model
 from shims.planner.chip import Chip, as_names

@@ -7,7 +7,7 @@ from statistics import median
 import numpy as np
 
 from registry.bounds import Verdict, judge
-from registry.meaning import RunError
+from registry.ir.errors import RunError
 from shims import progress
 from shims.planner.compile import Step
 from shims.tools.profile.timing import timed

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias, get_args
 from pydantic import computed_field
 
 from numerics.contract import Contract
-from registry.classes import ClassId
+from registry.ir.classes import ClassId
 from shims.report import Record, Report
 from shims.tools.baseline import Comparison, Status
 from shims.tools.next import Advice

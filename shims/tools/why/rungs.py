@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from numerics.errors import ShimsError
+from registry.ir.site import Region
+from registry.ir.text import call_text, without_layer
 from registry.ops import Op
-from registry.text import call_text, without_layer
 from shims.importing import blamed
 from shims.planner.compile import Step
-from shims.planner.execute import regions
-from shims.protocol import Native, NoDevice, Region
+from shims.planner.run.execute import regions
+from shims.protocol import Native, NoDevice
 from shims.tools.survey import Survey
 from shims.tools.why.report import Case, Measurement, Outcome, Rung
 

@@ -9,7 +9,7 @@ import torch
 
 from numerics.dtypes import DType
 from registry import idioms as ix
-from registry.node import Value
+from registry.ir.node import Value
 from shims.torch.aten.promotion import Operand, converted, default_float, result_dtype
 from shims.torch.aten.table import aten, lowers, prims
 from shims.torch.tensors import dtype_of

@@ -6,7 +6,7 @@ from typing import Any
 from numerics.dtypes import DType
 from registry import idioms as ix
 from registry import ops
-from registry.node import Node, Value
+from registry.ir.node import Node, Value
 from shims.torch.aten.promotion import Operand, as_float, computed_in, converted, promoted, result_dtype
 from shims.torch.aten.table import aten, in_f32, lowers, prims
 

@@ -8,7 +8,7 @@ import torch
 
 from numerics.dtypes import DType
 from registry import idioms as ix
-from registry.node import Node, Value
+from registry.ir.node import Node, Value
 from registry.ops.elementwise import scalar
 from shims.torch.tensors import HALVES, Unsupported, dtype_of, torch_dtype, widened
 

@@ -8,7 +8,7 @@ import torch
 
 from numerics.dtypes import DType
 from registry import idioms as ix
-from registry.node import Value
+from registry.ir.node import Value
 from shims.torch.aten.creation import chosen
 from shims.torch.aten.table import along_an_axis, aten, in_f32, lowers, prims
 from shims.torch.tensors import widened

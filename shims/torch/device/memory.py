@@ -10,9 +10,10 @@ import numpy as np
 
 from numerics.dtypes import Bytes
 from numerics.errors import ShimsError
-from shims.planner.arena import aligned
-from shims.planner.load import Residence
-from shims.protocol import Buffer, Region, Relocating
+from registry.ir.site import Buffer, Region
+from shims.planner.compile.arena import aligned
+from shims.planner.run.load import DeviceContext
+from shims.protocol import Relocating
 from shims.runtime.host import ALIGNMENT, HostDevice
 from shims.torch.device.errors import DeviceError, OutOfMemory
 
@@ -32,7 +33,7 @@ class Lease:
 class Memory:
     """A device that has no addresses of its own borrows them from host memory that nothing touches."""
 
-    def __init__(self, residence: Residence) -> None:
+    def __init__(self, residence: DeviceContext) -> None:
         self._allocated = self.peak = self.reserved = self.allocations = 0
         self.alignment = lcm(residence.alignment, 8)
         self._idle: dict[int, list[int]] = {}

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from numerics.errors import ShimsError
-from shims.planner.execute import named_failure
-from shims.planner.load import Residence
 from shims.planner.procedure import Procedure
+from shims.planner.run.execute import named_failure
+from shims.planner.run.load import DeviceContext
 from shims.protocol import LaunchFailed
 from shims.torch.device.errors import DeviceError
 from shims.torch.device.memory import Memory
@@ -20,7 +20,7 @@ MOST_PLANS = 4096
 class Recipe:
     """The caller holds the residence's lock."""
 
-    def __init__(self, sketch: Sketch, residence: Residence, memory: Memory) -> None:
+    def __init__(self, sketch: Sketch, residence: DeviceContext, memory: Memory) -> None:
         graph, self.results, self.workspace = sketch.graph, sketch.results, 0
         self._procedure = None
         if any(x.type.size for x in (*graph.outputs.values(), *graph.updates)):

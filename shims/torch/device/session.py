@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from shims.planner.chip import Chip
-from shims.planner.load import Residence
+from shims.planner.run.load import DeviceContext
 from shims.torch.device.memory import Memory
 from shims.torch.device.recipe import Recent, Recipe
 from shims.torch.device.storage import Storages
@@ -15,7 +15,7 @@ from shims.torch.device.storage import Storages
 class Session:
     def __init__(self, chip: Chip, name: str, fallback: Literal["cpu"] | None) -> None:
         self.name, self.fallback = name, fallback
-        self.residence = Residence(chip, closed_at_exit=False)  # another thread may still be running an op
+        self.residence = DeviceContext(chip, closed_at_exit=False)  # another thread may still be running an op
         self.memory = Memory(self.residence)
         self.storages = Storages(self.memory, name)
         self.plans: Recent[Recipe | str] = Recent()

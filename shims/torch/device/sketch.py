@@ -11,9 +11,9 @@ from torch.fx.node import map_aggregate
 
 from numerics.dtypes import DType
 from registry import idioms as ix
-from registry.graph import TensorGraph
-from registry.node import Input, Node, State, Value, named
-from registry.types import TensorType
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Input, Node, State, Value, named
+from registry.ir.types import TensorType
 from shims.torch.aten import lower
 from shims.torch.device import schemas
 from shims.torch.device.errors import DeviceError

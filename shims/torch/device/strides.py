@@ -11,8 +11,8 @@ from torch import Tensor
 from numerics.dtypes import DType
 from registry import idioms as ix
 from registry import ops
-from registry.node import Value
-from registry.types import TensorType
+from registry.ir.node import Value
+from registry.ir.types import TensorType
 from shims.torch.device.storage import span
 from shims.torch.tensors import dtype_of
 

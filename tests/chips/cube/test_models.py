@@ -7,7 +7,7 @@ import pytest
 
 from registry.bounds import judge
 from shims import ANY_LAYOUT, CubeKnobs, CubeShim, Fits, Knobs, LaneShim, Split, check, load, plan
-from shims.models.subject import sample_text
+from shims.models.workload import sample_text
 from tests.support.checkpoints import save_llama
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from registry.meaning import evaluate
+from registry.analysis.reference import evaluate
 from shims import plan
 from tests.support.graphs import graph_of, normal
 

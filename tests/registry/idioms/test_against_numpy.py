@@ -7,8 +7,8 @@ import pytest
 
 from numerics.dtypes import DType
 from registry import idioms as ix
-from registry.meaning import RunError, meaning, values_of
-from registry.types import GraphError
+from registry.analysis.reference import meaning, values_of
+from registry.ir.errors import GraphError, RunError
 from tests.support.idioms import doubles, integers, same, through
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -6,7 +6,7 @@ from typing import assert_never
 
 import numpy as np
 
-from registry.meaning import check_indices, meaning
+from registry.analysis.reference import check_indices, meaning
 from shims import (
     TWO_WORDS,
     Approximation,

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from registry.meaning import meaning
+from registry.analysis.reference import meaning
 from shims import ONE_WORD, ClassId, Decompose, End, Fits, PythonLaunch, Refuse, ops, rule
 from tests.tools.conform.honest import F32, Honest, Negating
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from registry.node import Computed, Value
+from registry.ir.node import Computed, Value
 from shims import (
     ClassId,
     GraphBuilder,

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from registry.analysis.work import Meter, Work
 from shims import TWO_WORDS, DType, GraphBuilder, Rows, ops
-from shims.planner.work import Meter, Work
 
 
 @pytest.fixture

@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING, assert_never
 
-from registry.classes import ClassId
+from registry.ir.classes import ClassId
+from registry.ir.site import Launch
 from registry.ops import Chain, ChainedProduct, Custom, MaskedAttention, Op
 from shims.chips.lane import limits
 from shims.chips.lane.forms import GEMV_ROWS, GemvForm, Latent, NamedLaunch, form_of
 from shims.chips.lane.knobs import Knobs
 from shims.chips.lane.loops import as_matrix
-from shims.protocol import Launch, Link
+from shims.protocol import Link
 from shims.runtime.machine import l2_bytes
 from shims.target import target
 

@@ -7,10 +7,10 @@ from typing import Any, assert_never, cast
 
 from numerics.dtypes import DType
 from registry import ops
-from registry.graph import TensorGraph
-from registry.node import Constant, Input, Node, Value, walk
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant, Input, Node, Value, walk
+from registry.ir.types import TensorType
 from registry.ops.composite import Activation
-from registry.types import TensorType
 from shims import vector
 from shims.chips.lane.cpu.kernels.strided import offset
 from shims.vector.values import lane_dtype

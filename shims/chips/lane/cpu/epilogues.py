@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import TypeAlias, assert_never, cast
 
 from registry import ops
-from registry.graph import TensorGraph
-from registry.node import Input, Value
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Input, Value
+from registry.ir.site import Placed, Site
 from shims.chips.lane.cpu.chains import finish_routine
 from shims.chips.lane.loops import as_matrix
-from shims.protocol import Placed, Site
 from shims.runtime.launches import Arguments, Pointer
 
 Bare: TypeAlias = ops.Linear | ops.MatMul | ops.IntLinear | ops.Conv

@@ -10,10 +10,10 @@ from numerics.dtypes import Array, Bytes, DType
 from numerics.formats import Fields, WeightFormat
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
-from registry.types import TensorType
+from registry.ir.types import TensorType
 from shims.chips.lane.families import FAMILIES, code_units, scale_planes
 from shims.chips.lane.words import codes_and_scales
-from shims.planner.arena import aligned
+from shims.planner.compile.arena import aligned
 from shims.runtime.layouts import Plain
 
 BLOCK = 32

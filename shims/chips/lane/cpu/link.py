@@ -8,11 +8,12 @@ from typing import assert_never, cast
 from numerics.errors import ShimsError
 from numerics.formats import WeightFormat
 from registry import ops
-from registry.classes import ClassId
+from registry.ir.classes import ClassId
+from registry.ir.site import Launch, Packing, Site
+from registry.ir.types import TensorType
 from registry.ops import Op
 from registry.ops.composite import Attending
 from registry.ops.latent import LatentAttending
-from registry.types import TensorType
 from shims.chips.lane.cpu import (
     lower_attention,
     lower_dense,
@@ -29,7 +30,6 @@ from shims.chips.lane.cpu.answers import CUSTOM_KERNELS, CpuAnswers
 from shims.chips.lane.cpu.layouts import Interleaved, Words
 from shims.chips.lane.forms import GemvForm, form_of, stored_format, weights_of
 from shims.chips.lane.shim import LaneShim
-from shims.protocol import Launch, Packing, Site
 from shims.runtime.launches import KernelLaunch
 from shims.runtime.layouts import Plain
 from shims.runtime.link import HostLink

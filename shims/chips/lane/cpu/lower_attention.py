@@ -4,13 +4,13 @@ from numerics.contract import AttentionNumerics
 from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from registry import ops
+from registry.ir.site import Site
 from registry.ops.composite import Attending
 from shims.chips.lane.cpu.kernels import decode, prefill, rounding
 from shims.chips.lane.cpu.lower_rows import put
 from shims.chips.lane.knobs import Q8MatKind
 from shims.chips.lane.loops import chunks
 from shims.chips.lane.shim import LaneShim
-from shims.protocol import Site
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.target import Static
 from shims.vector import Routine

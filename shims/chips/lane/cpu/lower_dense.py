@@ -6,8 +6,9 @@ from typing import assert_never
 
 from numerics.dtypes import DType
 from registry import ops
-from registry.node import Constant
-from registry.types import Dim, TensorType, most
+from registry.ir.node import Constant
+from registry.ir.site import Buffer, Packing, Placed, Site
+from registry.ir.types import Dim, TensorType, most
 from shims.chips.lane.cpu import lower_windows
 from shims.chips.lane.cpu.epilogues import Dense, Epilogue, Product, products_of
 from shims.chips.lane.cpu.kernels import dense, tiles
@@ -16,8 +17,7 @@ from shims.chips.lane.cpu.lower_windows import Padding
 from shims.chips.lane.cpu.panels import WORD, Filters, Quads
 from shims.chips.lane.forms import GEMV_ROWS, stored_format
 from shims.chips.lane.loops import Loops, chunks, count, strides
-from shims.planner.arena import aligned
-from shims.protocol import Buffer, Packing, Placed, Site
+from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain
 from shims.target import Static, Target

@@ -8,14 +8,14 @@ import numpy as np
 
 from numerics.dtypes import DType
 from registry import ops
-from registry.graph import TensorGraph
-from registry.node import Input
-from registry.types import Shape, TensorType
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Input
+from registry.ir.site import Site
+from registry.ir.types import Shape, TensorType
 from shims import vector
 from shims.chips.lane.cpu.chains import constant_routine, line_routine
 from shims.chips.lane.cpu.kernels import indexing, reductions, strided
 from shims.chips.lane.loops import Loops, chunks, strides
-from shims.protocol import Site
 from shims.runtime.launches import Arguments, Count, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain
 

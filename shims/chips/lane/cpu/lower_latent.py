@@ -5,6 +5,7 @@ from typing import cast
 from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from registry import ops
+from registry.ir.site import Placed, Site
 from registry.ops.latent import LatentAttending
 from shims.chips.lane.cpu.kernels import decode, latent, prefill
 from shims.chips.lane.cpu.layouts import ByHead
@@ -14,7 +15,6 @@ from shims.chips.lane.cpu.lower_rows import put
 from shims.chips.lane.forms import GEMV_ROWS, latent_of
 from shims.chips.lane.loops import chunks
 from shims.chips.lane.shim import LaneShim
-from shims.protocol import Placed, Site
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.vector import LANES
 

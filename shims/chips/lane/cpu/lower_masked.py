@@ -1,13 +1,13 @@
 """Launches for attention with an additive mask."""
 
 from registry import ops
-from registry.meaning import values_of
+from registry.analysis.reference import values_of
+from registry.ir.site import Placed, Site
 from registry.ops.elementwise import scalar
 from shims.chips.lane.cpu.kernels import masked
 from shims.chips.lane.cpu.lower_dense import tile_argument, tile_of
 from shims.chips.lane.forms import GEMV_ROWS
 from shims.chips.lane.loops import chunks, strides
-from shims.protocol import Placed, Site
 from shims.runtime.launches import Argument, Arguments, KernelLaunch, Pointer
 from shims.target import Target
 from shims.vector import Routine

@@ -5,12 +5,12 @@ from typing import cast
 
 from numerics.dtypes import DType
 from registry import ops
+from registry.ir.site import Site
 from shims.chips.lane.cpu.kernels import mixture
 from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words
 from shims.chips.lane.cpu.lower_products import CHUNK_WEIGHTS, MOST_PARTS, Schedule, packed, reading, summing
 from shims.chips.lane.loops import chunks, count
-from shims.planner.arena import aligned
-from shims.protocol import Site
+from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.target import Static
 

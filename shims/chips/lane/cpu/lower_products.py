@@ -4,6 +4,7 @@ from math import prod
 from typing import Literal, NamedTuple, cast
 
 from registry import ops
+from registry.ir.site import Placed, Site
 from shims.chips.lane.cpu.chains import activation_routine
 from shims.chips.lane.cpu.kernels import indexing, products, sums
 from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words
@@ -13,8 +14,7 @@ from shims.chips.lane.forms import GEMV_ROWS, GemvForm, weights_of
 from shims.chips.lane.knobs import Knobs
 from shims.chips.lane.loops import Loops, chunks, count, strides
 from shims.chips.lane.shim import LaneShim
-from shims.planner.arena import aligned
-from shims.protocol import Placed, Site
+from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.target import Static, target
 from shims.vector import Routine

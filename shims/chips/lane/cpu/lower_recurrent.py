@@ -1,9 +1,9 @@
 """Launches for the recurrent ops."""
 
 from registry import ops
+from registry.ir.site import Site
 from shims.chips.lane.cpu.kernels import recurrent
 from shims.chips.lane.loops import chunks
-from shims.protocol import Site
 from shims.runtime.launches import Arguments, KernelLaunch
 from shims.vector import LANES
 

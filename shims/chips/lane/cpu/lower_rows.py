@@ -4,10 +4,10 @@ from math import prod
 
 from numerics.quant import QuantFormat
 from registry import ops
-from registry.node import Value
+from registry.ir.node import Value
+from registry.ir.site import Site
 from shims.chips.lane.cpu.kernels import indexing, rows, words
 from shims.chips.lane.loops import chunks, count
-from shims.protocol import Site
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.vector import Routine
 

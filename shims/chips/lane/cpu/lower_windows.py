@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from math import prod
 
 from registry import ops
-from registry.types import TensorType
+from registry.ir.site import Buffer, Placed, Site
+from registry.ir.types import TensorType
 from shims.chips.lane.cpu.chains import constant_routine
 from shims.chips.lane.cpu.epilogues import Epilogue
 from shims.chips.lane.cpu.kernels import windows
 from shims.chips.lane.cpu.lower_general import copy
 from shims.chips.lane.loops import Loops, chunks, count, strides
-from shims.planner.arena import aligned
-from shims.protocol import Buffer, Placed, Site
+from shims.planner.compile.arena import aligned
 from shims.runtime.host import ALIGNMENT
 from shims.runtime.launches import Arguments, Count, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, assert_never
 
 from numerics.contract import Approximation, Arithmetic
-from registry.classes import ClassId
+from registry.ir.classes import ClassId
+from registry.ir.site import Launch
 from registry.ops import Custom, Op
 from registry.ops.composite import Attending
 from shims.chips.lane import limits
@@ -14,7 +15,7 @@ from shims.chips.lane.cuda.launches import LARGEST
 from shims.chips.lane.cuda.link import CUSTOM_KERNELS, CudaLink
 from shims.chips.lane.cuda.profiles import DETECT, PROFILES, detected
 from shims.chips.lane.forms import GEMV_ROWS, GemvForm, Latent, latent_of
-from shims.protocol import Launch, Link
+from shims.protocol import Link
 
 if TYPE_CHECKING:
     from shims.chips.lane.shim import LaneShim

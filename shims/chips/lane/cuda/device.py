@@ -9,14 +9,15 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from numerics.dtypes import Bytes, DType
-from registry.meaning import RunError
+from registry.ir.errors import RunError
+from registry.ir.site import Buffer, Launch, Region
 from shims import progress
 from shims.chips.lane.cuda.cubins import cubin
 from shims.chips.lane.cuda.driver import Driver
 from shims.chips.lane.cuda.launches import OUT_OF_RANGE, CudaLaunch, own
 from shims.chips.lane.cuda.profiles import Profile
 from shims.chips.lane.cuda.simt.program import Program
-from shims.protocol import Buffer, Launch, LaunchFailed, NoDevice, Region
+from shims.protocol import LaunchFailed, NoDevice
 
 Handle: TypeAlias = Any
 

@@ -7,12 +7,12 @@ from math import prod
 from typing import NamedTuple, TypeAlias, cast
 
 from numerics.dtypes import DType
-from registry.meaning import RunError
-from registry.types import Rows
+from registry.ir.errors import RunError
+from registry.ir.site import Buffer, Launch, Placed
+from registry.ir.types import Rows
 from shims.chips.lane.cuda.simt import Ptr
 from shims.chips.lane.cuda.simt.program import Program
 from shims.chips.lane.cuda.simt.values import Tracer, tracer
-from shims.protocol import Buffer, Launch, Placed
 from shims.runtime.launches import Count, Pointer
 
 OUT_OF_RANGE = "an index is out of range"

@@ -10,7 +10,7 @@ from numerics.dtypes import Array, Bytes, DType
 from numerics.formats import WeightFormat
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
-from registry.types import TensorType
+from registry.ir.types import TensorType
 from shims.chips.lane.cuda.simt import Val
 from shims.chips.lane.families import FAMILIES, code_units, scale_planes
 from shims.chips.lane.limits import BLOCK

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, assert_never, cast
 
 from numerics.errors import ShimsError
 from registry import ops
-from registry.classes import ClassId
+from registry.ir.classes import ClassId
+from registry.ir.site import Launch, Packing, Site
+from registry.ir.types import Rows, TensorType
 from registry.ops import Op
 from registry.ops.composite import Attending
 from registry.ops.latent import LatentAttending
-from registry.types import Rows, TensorType
 from shims.chips.lane.cuda import lower_attention, lower_general, lower_latent, lower_products, lower_rows
 from shims.chips.lane.cuda.device import CudaDevice
 from shims.chips.lane.cuda.knobs import CudaKnobs
@@ -20,7 +21,7 @@ from shims.chips.lane.cuda.layouts import PlanarRows, WordRows
 from shims.chips.lane.cuda.profiles import Profile
 from shims.chips.lane.cuda.simulated import SimulatedDevice
 from shims.chips.lane.forms import form_of, stored_format, weights_of
-from shims.protocol import Device, Launch, Packing, Site
+from shims.protocol import Device
 from shims.runtime.layouts import Plain
 
 if TYPE_CHECKING:

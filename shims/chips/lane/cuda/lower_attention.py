@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from registry import ops
+from registry.ir.site import Site
+from registry.ir.types import Dim
 from registry.ops.composite import Attending
 from registry.ops.latent import LatentAttending
-from registry.types import Dim
 from shims.chips.lane.cuda.kernels import decode, prefill
 from shims.chips.lane.cuda.kernels.decode import Bundle
 from shims.chips.lane.cuda.kernels.rounding import Rounded, round_cache
@@ -18,8 +19,7 @@ from shims.chips.lane.cuda.launches import THREADS, Argument, Arguments, Blocks,
 from shims.chips.lane.cuda.lower_rows import words_in
 from shims.chips.lane.forms import GEMV_ROWS, KEY_TILE
 from shims.chips.lane.knobs import Q8MatKind
-from shims.planner.arena import aligned
-from shims.protocol import Site
+from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Pointer
 
 if TYPE_CHECKING:

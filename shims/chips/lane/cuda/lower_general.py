@@ -7,14 +7,14 @@ from typing import assert_never
 
 from numerics.dtypes import DType
 from registry import ops
+from registry.ir.site import Placed, Site
+from registry.ir.types import Dim, Shape, most
 from registry.ops.base import Reduction
-from registry.types import Dim, Shape, most
 from shims.chips.lane.cuda.kernels import strided, tiles
 from shims.chips.lane.cuda.kernels.formulas import Formula
 from shims.chips.lane.cuda.launches import THREADS, Arguments, Blocks, CudaLaunch, Fixed
 from shims.chips.lane.cuda.simt import RAW, WARP
 from shims.chips.lane.loops import Loops, strides
-from shims.protocol import Placed, Site
 from shims.runtime.launches import Count, Pointer
 from shims.runtime.layouts import Plain
 

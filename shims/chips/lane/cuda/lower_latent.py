@@ -7,8 +7,9 @@ from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from numerics.formats import WeightFormat
 from registry import ops
+from registry.ir.site import Site
+from registry.ir.types import Dim
 from registry.ops.latent import LatentAttending
-from registry.types import Dim
 from shims.chips.lane.cuda.kernels import latent
 from shims.chips.lane.cuda.kernels.decode import Bundle
 from shims.chips.lane.cuda.kernels.rounding import Rounded
@@ -26,8 +27,7 @@ from shims.chips.lane.cuda.lower_attention import (
 )
 from shims.chips.lane.cuda.lower_products import routed
 from shims.chips.lane.forms import KEY_TILE, GemvForm, Latent, latent_of
-from shims.planner.arena import aligned
-from shims.protocol import Site
+from shims.planner.compile.arena import aligned
 
 if TYPE_CHECKING:
     from shims.chips.lane.shim import LaneShim

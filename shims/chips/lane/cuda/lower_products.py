@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, cast
 from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from registry import ops
+from registry.ir.site import Site
 from shims.chips.lane.cuda.kernels import gemv, tiles
 from shims.chips.lane.cuda.kernels.epilogue import Scheme
 from shims.chips.lane.cuda.knobs import CudaKnobs
@@ -12,7 +13,6 @@ from shims.chips.lane.cuda.launches import Arguments, Blocks, CudaLaunch, Fixed,
 from shims.chips.lane.cuda.lower_rows import words_in
 from shims.chips.lane.forms import GEMV_ROWS, GemvForm, form_of, weights_of
 from shims.chips.lane.loops import count
-from shims.protocol import Site
 from shims.runtime.launches import Pointer
 
 if TYPE_CHECKING:

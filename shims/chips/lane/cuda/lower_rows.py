@@ -4,7 +4,8 @@ from collections.abc import Callable
 from math import prod
 
 from registry import ops
-from registry.types import TensorType
+from registry.ir.site import Site
+from registry.ir.types import TensorType
 from shims.chips.lane.cuda.kernels import indexing, rows
 from shims.chips.lane.cuda.kernels.together import SPARE
 from shims.chips.lane.cuda.launches import THREADS, Arguments, Blocks, CudaLaunch, Fixed
@@ -12,7 +13,6 @@ from shims.chips.lane.cuda.layouts import PlanarRows
 from shims.chips.lane.cuda.lower_general import raw
 from shims.chips.lane.cuda.simt import WARP
 from shims.chips.lane.loops import Loops, count, strides
-from shims.protocol import Site
 
 
 def words_in(type: TensorType) -> int:

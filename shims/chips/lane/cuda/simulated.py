@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import cast
 
 from numerics.dtypes import Bytes
+from registry.ir.site import Buffer, Launch, Region
 from shims.chips.lane.cuda.launches import OUT_OF_RANGE, CudaLaunch, own
 from shims.chips.lane.cuda.profiles import Profile
 from shims.chips.lane.cuda.simt.simulator import simulate
 from shims.chips.lane.cuda.simt.spaces import Fault, GlobalMemory
-from shims.protocol import Buffer, Launch, LaunchFailed, Region
+from shims.protocol import LaunchFailed
 from shims.runtime.host import HostDevice
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import assert_never
 
 from numerics.quant import QuantFormat
-from registry.classes import ClassId
+from registry.ir.classes import ClassId
 from registry.ops import ExpandedAttention, LatentAttention
 from shims.tools.conform.draw import Form
 from shims.tools.conform.forms import (

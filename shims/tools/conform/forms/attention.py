@@ -8,10 +8,10 @@ import numpy as np
 from numerics.dtypes import Array, DType
 from numerics.quant import QuantFormat
 from registry import ops
-from registry.classes import ClassId
-from registry.node import Node, Value
-from registry.types import Dim, TensorType
-from shims.planner.arena import aligned
+from registry.ir.classes import ClassId
+from registry.ir.node import Node, Value
+from registry.ir.types import Dim, TensorType
+from shims.planner.compile.arena import aligned
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
 from shims.tools.conform.forms.movement import STRAYS, Stray, row_indices
 from shims.tools.conform.forms.rows import block

@@ -7,8 +7,9 @@ import numpy as np
 
 from numerics.dtypes import DType
 from numerics.errors import ShimsError
-from registry.node import Node
-from registry.types import GraphError, TensorType
+from registry.ir.errors import GraphError
+from registry.ir.node import Node
+from registry.ir.types import TensorType
 from shims.custom import CustomOp
 from shims.custom.schema import REQUIRED, Parameter
 from shims.importing import blamed

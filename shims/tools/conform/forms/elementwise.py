@@ -5,10 +5,10 @@ from typing import get_args
 
 from numerics.dtypes import DType
 from registry import ops
-from registry.graph import TensorGraph
-from registry.node import Node, Value
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Node, Value
+from registry.ir.types import Dim
 from registry.ops.composite import Activation
-from registry.types import Dim
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
 
 PATTERNS = (("rw", "w"), ("r1", "rw"), ("r1", "1w"), ("rw", ""), ("3rw", "r1"), ("2wr", "21r"), ("2r132", "21w12"))

@@ -6,9 +6,9 @@ import numpy as np
 
 from numerics.dtypes import DType
 from numerics.formats import WeightFormat
-from registry.node import Node
+from registry.ir.node import Node
+from registry.ir.types import TensorType
 from registry.ops.latent import LatentAttending
-from registry.types import TensorType
 from shims.tools.conform.draw import BRIEF, THOROUGH, Draw, Form, form
 from shims.tools.conform.forms.attention import Spans, draw_spans
 

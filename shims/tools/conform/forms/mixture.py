@@ -6,7 +6,7 @@ from numerics.dtypes import DType
 from numerics.formats import WeightFormat
 from numerics.tensor import Tensor
 from registry import ops
-from registry.node import Constant, Node
+from registry.ir.node import Constant, Node
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
 
 EXPERTS = 5

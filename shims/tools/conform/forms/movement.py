@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from numerics.dtypes import DType
 from numerics.formats import WeightFormat
 from registry import ops
-from registry.node import Node, Value
+from registry.ir.node import Node, Value
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
 
 Stray: TypeAlias = Literal["below", "above"]

@@ -12,10 +12,10 @@ from numerics.formats import WeightFormat
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
 from registry import ops
-from registry.graph import TensorGraph
-from registry.node import Constant, Node, Value
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant, Node, Value
+from registry.ir.types import TensorType
 from registry.ops.composite import Activation
-from registry.types import TensorType
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
 from shims.tools.conform.forms.rows import block
 from shims.tools.conform.forms.windows import PADDED, convolution

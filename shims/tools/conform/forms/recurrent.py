@@ -6,8 +6,8 @@ import numpy as np
 
 from numerics.dtypes import DType
 from registry import ops
-from registry.node import Node, Value
-from registry.types import TensorType
+from registry.ir.node import Node, Value
+from registry.ir.types import TensorType
 from shims.tools.conform.draw import BRIEF, THOROUGH, Draw, Form, form
 from shims.tools.conform.forms.movement import STRAYS, Stray, row_indices
 

@@ -6,9 +6,9 @@ from typing import get_args
 from numerics.dtypes import DType
 from numerics.quant import QuantFormat
 from registry import ops
-from registry.node import Node, Value
+from registry.ir.node import Node, Value
+from registry.ir.types import Dim
 from registry.ops.base import Reduction
-from registry.types import Dim
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
 
 AXES = (("trw", 0), ("rtw", 1), ("wrt", 2), ("rw", 0), ("wr", 1))

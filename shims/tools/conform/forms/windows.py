@@ -5,7 +5,7 @@ from typing import get_args
 
 from numerics.dtypes import DType
 from registry import ops
-from registry.node import Node, Value
+from registry.ir.node import Node, Value
 from registry.ops import Window
 from registry.ops.windows import Pooling
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form

@@ -9,9 +9,9 @@ import numpy as np
 
 from numerics.dtypes import DType
 from registry import ops
-from registry.node import Constant, Input, Node, Value, walk
+from registry.ir.node import Constant, Input, Node, Value, walk
+from registry.ir.types import TensorType
 from registry.ops.composite import Activation
-from registry.types import TensorType
 from shims.chips.lane.cuda.simt import (
     BOOL,
     F32,

@@ -1,0 +1,1 @@
+"""What is worked out from ops: reference values, emulation, error bounds and work."""

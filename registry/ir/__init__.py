@@ -1,0 +1,1 @@
+"""Values, types and graphs: how they are built, printed and stored."""

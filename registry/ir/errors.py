@@ -1,0 +1,11 @@
+"""What goes wrong in building a graph, and in running one."""
+
+from numerics.errors import ShimsError
+
+
+class GraphError(ShimsError):
+    """An op or a graph that is not well formed."""
+
+
+class RunError(ShimsError):
+    """A graph could not be run on these values."""

@@ -1,0 +1,136 @@
+"""An immutable graph of tensor ops."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from types import MappingProxyType
+from typing import TYPE_CHECKING, cast
+
+from registry.ir.errors import GraphError
+from registry.ir.node import Computed, Input, Node, State, Value, walk
+from registry.ir.text import graph_text
+from registry.ir.types import Rows
+
+if TYPE_CHECKING:
+    from registry.ops import Op
+
+
+class TensorGraph:
+    """Named outputs, and the next value of each state, computed from named inputs.
+
+    `nodes` holds all that they read, operands first; `ops` is the part of it that a chip must run.
+    Those given as `order` come first, in that order.
+    """
+
+    def __init__(
+        self,
+        inputs: Iterable[Input],
+        outputs: Mapping[str, Value],
+        updates: Mapping[State, Value] | None = None,
+        order: Iterable[Node] = (),
+    ) -> None:
+        self.inputs = tuple(inputs)
+        self.outputs: Mapping[str, Value] = MappingProxyType(dict(outputs))
+        self.updates: Mapping[State, Value] = MappingProxyType(dict(updates or {}))
+        self.nodes = tuple(walk([*self.inputs, *order, *self.outputs.values(), *self.updates.values(), *self.updates]))
+
+    @staticmethod
+    def between(inputs: Sequence[Value], outputs: Sequence[Value]) -> "TensorGraph":
+        """The ops that lead from some values to others, as a graph with numbered inputs and outputs."""
+        fresh = [Input(str(number), value.type) for number, value in enumerate(inputs)]
+        results = _copied(outputs, dict(zip(inputs, fresh, strict=True)))
+        return TensorGraph(fresh, {str(number): value for number, value in enumerate(results)})
+
+    def applied(self, operands: Sequence[Value]) -> tuple[Value, ...]:
+        """The outputs, built on `operands` in place of the inputs."""
+        return _copied(list(self.outputs.values()), dict(zip(self.inputs, operands, strict=True)))
+
+    @cached_property
+    def ops(self) -> tuple["Op", ...]:
+        return tuple(cast("Op", node) for node in self.nodes if isinstance(node, Computed))
+
+    @cached_property
+    def states(self) -> tuple[State, ...]:
+        return tuple(node for node in self.nodes if isinstance(node, State))
+
+    @cached_property
+    def rows(self) -> Rows | None:
+        """The range of the run-time row count, if the graph has one."""
+        return next((dim for x in self.inputs for dim in x.type.shape if isinstance(dim, Rows)), None)
+
+    @cached_property
+    def position(self) -> Mapping[Node, int]:
+        return {node: number for number, node in enumerate(self.nodes)}
+
+    def __contains__(self, node: object) -> bool:
+        return node in self.position
+
+    def users(self, node: Node) -> Sequence[Node]:
+        """The nodes that read this one, in order."""
+        return self._users.get(node, ())
+
+    def leaves(self, node: Node) -> bool:
+        """Whether it is an output or a state's next value."""
+        return node in self._leaving
+
+    def replaced(self, new: Mapping[Value, Value]) -> "TensorGraph":
+        """The graph with some values swapped for others, which may themselves read swapped values."""
+        done: dict[Node, Node] = {}
+        roots = [*self.inputs, *self.outputs.values(), *self.updates.values(), *self.updates]
+        for node in walk(roots, reads=lambda node: (new[node],) if node in new else node.operands):
+            done[node] = done[new[node]] if node in new else node.over(done)
+        return self._through(done)
+
+    def rebuilt(self, change: Callable[[Node], Node]) -> "TensorGraph":
+        """The graph with `change` applied to each node, once its operands have been changed."""
+        done: dict[Node, Node] = {}
+        for node in self.nodes:
+            done[node] = change(node.over(done))
+        return self._through(done)
+
+    def check(self) -> None:
+        """Raise a `GraphError` unless the graph is well formed. Ops check their own types when built."""
+        for kind, keys in ("input", [x.key for x in self.inputs]), ("state", [x.key for x in self.states]):
+            if len(set(keys)) < len(keys):
+                raise GraphError(f"two {kind}s are named {next(key for key in keys if keys.count(key) > 1)!r}")
+        declared = set(self.inputs)
+        for node in self.nodes:
+            if isinstance(node, Input) and node not in declared:
+                raise GraphError(f"the input {node.key!r} belongs to another graph")
+            for dim in (dim for type in node.types for dim in type.shape if isinstance(dim, Rows)):
+                if dim != self.rows or isinstance(node, State):
+                    raise GraphError(f"{node!r}: a graph has one range of rows, set by its inputs; state has none")
+        for state, value in self.updates.items():
+            if value.type != state.type:
+                raise GraphError(f"the state {state.key!r} is {state.type}, but its next value is {value.type}")
+
+    def text(self, fold: bool = False) -> str:
+        """The text form. With `fold`, a layer that repeats the one before it is only counted."""
+        return graph_text(self, fold)
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def _through(self, done: Mapping[Node, Node]) -> "TensorGraph":
+        return TensorGraph(
+            self.inputs,
+            {name: done[value] for name, value in self.outputs.items()},
+            {cast(State, done[state]): done[value] for state, value in self.updates.items()},
+        )
+
+    @cached_property
+    def _users(self) -> Mapping[Node, Sequence[Node]]:
+        users: dict[Node, list[Node]] = {}
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.operands):
+                users.setdefault(operand, []).append(node)
+        return users
+
+    @cached_property
+    def _leaving(self) -> frozenset[Node]:
+        return frozenset([*self.outputs.values(), *self.updates.values()])
+
+
+def _copied(values: Sequence[Value], new: dict[Node, Node]) -> tuple[Value, ...]:
+    for node in walk(values, stop=new):
+        new[node] = node.over(new)
+    return tuple(new[value] for value in values)

@@ -1,0 +1,279 @@
+"""What all values in a graph share: typed fields, inferred types, a source name, and walking."""
+
+import re
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform, get_type_hints
+
+from numerics.quant import QuantFormat
+from numerics.tensor import Tensor
+from registry.ir.classes import ClassId
+from registry.ir.errors import GraphError
+from registry.ir.fields import items, kinds, reader
+from registry.ir.types import TensorType
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where the planner has put a node."""
+
+    fallback: bool = False
+    engine: str | None = None
+    pinned: bool = False
+
+    def __str__(self) -> str:
+        return " ".join(["fallback"] * self.fallback + ([self.engine] if self.engine else []))
+
+
+UNPLACED = Place()
+_source: ContextVar[tuple[str, Place]] = ContextVar("source", default=("", UNPLACED))
+
+
+class named:
+    """Give this source name and place to every op built inside. The planner enters one for each op and rule."""
+
+    def __init__(self, name: str, place: Place = UNPLACED) -> None:
+        self._source = name, place
+
+    def __enter__(self) -> None:
+        self._token = _source.set(self._source)
+
+    def __exit__(self, *_: object) -> None:
+        _source.reset(self._token)
+
+
+def current_name() -> str:
+    return _source.get()[0]
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+class Node:
+    """A subclass lists its operands and attributes as fields, and gives its result types in `infer`.
+
+    Nodes are frozen and compare by identity. A node with one result stands for that result; the
+    results of a node with several are `node.results`.
+    """
+
+    name: str
+    """Where it came from in the model, such as `layers.3.self_attn`."""
+    place: Place
+    operands: tuple["Node", ...]
+    """Every field that holds a value, in field order."""
+    types: tuple[TensorType, ...]
+
+    mnemonic: ClassVar[str]
+    __match_args__: ClassVar[tuple[str, ...]]
+    _operand_kinds: ClassVar[Mapping[str, tuple[type, ...]]]
+    _readers: ClassVar[Mapping[str, tuple[Callable[[Any], object], str]]]
+    __array_ufunc__ = None  # `array * value` must come to us, not build an array of objects
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+        hints = get_type_hints(cls)
+        cls._operand_kinds = {name: held for name in cls.__match_args__ if Node in (held := kinds(hints[name]))}
+        cls._readers = {name: found for name in cls.__match_args__ if (found := reader(hints[name]))}
+        cls.mnemonic = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
+
+    def __post_init__(self) -> None:
+        for name, (read, form) in self._readers.items():
+            try:
+                vars(self)[name] = read(getattr(self, name))
+            except (TypeError, ValueError, OverflowError):
+                raise GraphError(f"{self.mnemonic}: {name} must be {form}, not {getattr(self, name)!r:.60}") from None
+        for name, allowed in self._operand_kinds.items():
+            for item in items(getattr(self, name)):
+                if not isinstance(item, allowed):
+                    raise GraphError(f"{self.mnemonic}: {name} must be a value of the graph, not {type(item).__name__}")
+        operands = tuple(item for _, held in self.fields() for item in items(held) if isinstance(item, Node))
+        name, place = _source.get()
+        vars(self).update(name=name, place=place, operands=operands)
+        types = self.infer()
+        vars(self)["types"] = types if isinstance(types, tuple) else (types,)
+
+    def infer(self) -> TensorType | tuple[TensorType, ...]:
+        raise NotImplementedError
+
+    def require(self, condition: object, message: str) -> None:
+        """Fail the line that built this node, unless `condition` holds."""
+        if not condition:
+            call = f"{self.mnemonic}({', '.join(str(operand.type) for operand in self.operands)})"
+            raise GraphError(f"{self.name}{': ' if self.name else ''}{call}: {message}")
+
+    @property
+    def type(self) -> TensorType:
+        if len(self.types) != 1:
+            raise GraphError(f"{self.mnemonic} has {len(self.types)} results: pick one of its .results")
+        return self.types[0]
+
+    @property
+    def results(self) -> tuple["Node", ...]:
+        return (self,) if len(self.types) == 1 else self._picks
+
+    @cached_property
+    def _picks(self) -> tuple["Node", ...]:
+        with named(self.name, self.place):
+            return tuple(Pick(self, index) for index in range(len(self.types)))
+
+    def fields(self) -> Iterator[tuple[str, object]]:
+        return ((name, getattr(self, name)) for name in self.__match_args__)
+
+    def reading(self, operands: Iterable["Node"]) -> Self:
+        """The same op on other operands."""
+        others = tuple(operands)
+        if others == self.operands:
+            return self
+        supply = iter(others)
+
+        def swap(held: object) -> object:
+            if isinstance(held, Node):
+                return next(supply)
+            return tuple(map(swap, held)) if isinstance(held, tuple) else held
+
+        swapped = {name: swap(getattr(self, name)) for name in self.__match_args__}
+        if [other.types for other in others] != [operand.types for operand in self.operands]:
+            with named(self.name, self.place):
+                return type(self)(**swapped)
+        return self._twin(**swapped, operands=others)
+
+    def placed(self, place: Place) -> Self:
+        return self if place == self.place else self._twin(place=place)
+
+    def laid(self, layouts: Iterable[str | None]) -> Self:
+        """The same node with its results in these layouts."""
+        types = tuple(replace(type, layout=layout) for type, layout in zip(self.types, layouts, strict=True))
+        return self if types == self.types else self._twin(types=types)
+
+    def _twin(self, **changes: object) -> Self:
+        """A copy, when there is nothing to check or infer."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **changes)
+        vars(twin).pop("_picks", None)
+        return twin
+
+    def over(self, new: Mapping["Node", "Node"]) -> "Node":
+        """The same node with each operand looked up in `new`."""
+        return self.reading(new.get(operand, operand) for operand in self.operands)
+
+    def __repr__(self) -> str:
+        return f"<{self.mnemonic} {self.name}{' ' if self.name else ''}{', '.join(map(str, self.types))}>"
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return _operator("Add", self, other)
+
+    def __radd__(self, other: float) -> "Value":
+        return _operator("Add", other, self)
+
+    def __sub__(self, other: "Value | float") -> "Value":
+        return _operator("Sub", self, other)
+
+    def __rsub__(self, other: float) -> "Value":
+        return _operator("Sub", other, self)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return _operator("Mul", self, other)
+
+    def __rmul__(self, other: float) -> "Value":
+        return _operator("Mul", other, self)
+
+    def __truediv__(self, other: "Value | float") -> "Value":
+        return _operator("Div", self, other)
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return _operator("Div", other, self)
+
+    def __neg__(self) -> "Value":
+        return _operator("Neg", self)
+
+
+Value: TypeAlias = Node
+
+
+class Computed(Node):
+    """A node that a chip must run. `registry.ops.Op` is the closed union of them."""
+
+    @property
+    def cls(self) -> ClassId:
+        raise NotImplementedError
+
+    def overwrites(self) -> Mapping[int, int]:
+        """Results that take over an operand's memory, as result index to operand index."""
+        return {}
+
+    def indices(self) -> Mapping[Value, int]:
+        """Operands that hold indices, each with the size that they must lie below."""
+        return {}
+
+
+class Input(Node):
+    key: str
+    declared: TensorType
+
+    def infer(self) -> TensorType:
+        return self.declared
+
+
+class State(Node):
+    """A tensor that lasts from one run to the next, and starts as zeros.
+
+    The chip's contract says how a `cache` and a `recurrent` state are kept.
+    """
+
+    key: str
+    declared: TensorType
+    role: str | None = None
+
+    def infer(self) -> TensorType:
+        return self.declared
+
+
+class Constant(Node):
+    tensor: Tensor
+    quant: QuantFormat | None = None
+
+    def infer(self) -> TensorType:
+        return TensorType(self.tensor.shape, self.tensor.dtype, self.quant)
+
+
+class Pick(Node):
+    """One result of an op that has several."""
+
+    op: Node
+    index: int
+
+    def infer(self) -> TensorType:
+        return self.op.types[self.index]
+
+    def over(self, new: Mapping[Node, Node]) -> Node:
+        return new.get(self.op, self.op).results[self.index]
+
+
+def walk(
+    roots: Iterable[Node],
+    stop: Container[Node] = (),
+    reads: Callable[[Node], Iterable[Node]] = lambda node: node.operands,
+) -> list[Node]:
+    """The roots and all that they read, operands first, short of the nodes in `stop`. No depth is too great."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    path: list[Node] = []
+    pending = [iter(roots)]
+    while pending:
+        node = next(pending[-1], None)
+        if node is None:
+            pending.pop()
+            if path:
+                order.append(path.pop())
+        elif node not in seen and node not in stop:
+            seen.add(node)
+            path.append(node)
+            pending.append(iter(reads(node)))
+    return order
+
+
+def _operator(name: str, *operands: Value | float) -> Value:
+    from registry.ops import elementwise  # the ops are built on this module
+
+    op: Value = getattr(elementwise, name)(*elementwise.alike(*operands))
+    return op

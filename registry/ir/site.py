@@ -1,0 +1,91 @@
+"""Where an op's values lie in a device's memory, and what the op is lowered to."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from numerics.dtypes import Array, Bytes
+from numerics.errors import ShimsError
+from numerics.tensor import Tensor
+from registry.ir.errors import RunError
+from registry.ir.node import Value
+from registry.ir.types import TensorType
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A handle on one allocation. It exists from plan time; the device gives it memory at load."""
+
+    name: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Buffer:
+    region: Region
+    offset: int
+    nbytes: int
+
+    def part(self, offset: int, nbytes: int) -> "Buffer":
+        if not 0 <= offset <= offset + nbytes <= self.nbytes:
+            raise RunError(f"{nbytes} bytes at {offset} do not lie in a buffer of {self.nbytes}")
+        return Buffer(self.region, self.offset + offset, nbytes)
+
+
+class Layout(Protocol):
+    """How a value that is computed or fed at run time lies in a buffer."""
+
+    @property
+    def nbytes(self) -> int:
+        """Room for the largest row count."""
+
+    def extent(self, rows: int) -> int:
+        """How many leading bytes hold the value at this row count."""
+
+    def pack(self, values: Array) -> Bytes: ...
+
+    def unpack(self, data: Bytes, rows: int) -> Array: ...
+
+
+class Packing(Protocol):
+    """How a constant lies in a buffer. Ops whose packings of a constant are equal share one copy."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def pieces(self, tensor: Tensor) -> Iterator[Bytes]:
+        """The packed bytes, in order, a little at a time."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A value's place in device memory."""
+
+    type: TensorType
+    buffer: Buffer
+    layout: Layout | Packing
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an op's operands and results lie. A result that `op.overwrites()` names lies on its operand."""
+
+    operands: tuple[Placed, ...]
+    results: tuple[Placed, ...]
+    scratch: Buffer
+    values: tuple[Value, ...]
+
+    def __getitem__(self, operand: Value) -> Placed:
+        places = [placed for value, placed in zip(self.values, self.operands, strict=True) if value is operand]
+        if not places:
+            raise ShimsError(f"at[...] takes an operand of the op, not {operand!r}: see at.operands and at.results")
+        if any(placed.buffer != places[0].buffer for placed in places):
+            raise ShimsError(f"{operand!r} is packed in two ways for this op: take the right one from at.operands")
+        return places[0]
+
+
+class Launch(Protocol):
+    """One piece of work for a device. The planner reads only its name."""
+
+    @property
+    def name(self) -> str: ...

@@ -1,0 +1,163 @@
+"""Attention that is spelled out, and what frameworks put around it."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from registry import idioms
+from registry.idioms import broadcast_to, dims, isnan, rank_of, reduce_sum, reshape, swapaxes, transpose, where
+from registry.ir.classes import ClassId
+from registry.ir.node import Value
+from registry.ops import Add, Broadcast, Equal, MaskedAttention, MatMul, Not, Op, Reshape, Softmax, Transpose, Where
+from registry.rewrites.canonical.pattern import LARGEST_TABLE, Facts, either_way, pattern
+
+DEEPEST = 8
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """scale * product + mask, where the mask broadcasts to `shape`."""
+
+    product: MatMul
+    shape: tuple[int, ...]
+    scale: float = 1
+    mask: Value | None = None
+    causal: bool = False
+
+
+def _matrices(x: Value) -> Value:
+    """What `x` is a reshape of, if only the batch was reshaped."""
+    return x.x if isinstance(x, Reshape) and dims(x.x)[-2:] == dims(x)[-2:] else x
+
+
+@pattern(MatMul, ClassId.MASKED_ATTENTION)
+def spelled_attention(op: Op, facts: Facts) -> Value | None:
+    """softmax(queries @ transpose(keys) * scale + mask) @ values"""
+    weights, values = _matrices(op.operands[0]), op.operands[1]
+    guarded = _without_nan(weights, facts)
+    if weights in facts.shared:
+        return None
+    weights = guarded or weights
+    if not isinstance(weights, Softmax) or weights.axis != rank_of(weights) - 1:
+        return None
+    scores = _scores(weights.x, facts, DEEPEST)
+    if scores is None or math.prod(dims(op)[:-1]) != math.prod(scores.shape[:-1]):
+        return None
+
+    def batched(x: Value, result: Value) -> Value:
+        whole = broadcast_to(x, dims(result)[:-2] + dims(x)[-2:])
+        return reshape(whole, scores.shape[:-2] + dims(x)[-2:])
+
+    queries, keys = (batched(x, scores.product) for x in scores.product.operands)
+    mixed = idioms.attention(
+        queries,
+        swapaxes(keys, -1, -2),
+        batched(values, op),
+        scores.mask,
+        scale=scores.scale,
+        causal=scores.causal,
+        safe=False,
+    )
+    mixed = reshape(mixed, dims(op))
+    return where(isnan(mixed), reduce_sum(values * 0, -2, keepdims=True), mixed) if guarded else mixed
+
+
+def _without_nan(weights: Value, facts: Facts) -> Value | None:
+    """The softmax, if this is where(isnan(softmax), 0, softmax). Its rows are NaN throughout or nowhere."""
+    match weights:
+        case Where(Not(Equal(a, b)), zero, softmax) if a is b is softmax and facts.number(zero) == 0:
+            return softmax
+    return None
+
+
+def _scores(x: Value, facts: Facts, depth: int) -> _Scores | None:
+    x = _matrices(x)
+    if x in facts.shared or not depth:
+        return None
+    if isinstance(x, MatMul):
+        unmerged = dims(_matrices(x.a))[:-2] + dims(x)[-2:]
+        return _Scores(x, unmerged if math.prod(unmerged) == x.type.size else dims(x))
+    if scaled := facts.scaled(x):
+        inner = _scores(scaled[0], facts, depth - 1)
+        return inner and replace(inner, scale=inner.scale * scaled[1], mask=inner.mask and inner.mask * scaled[1])
+    for term, mask in either_way(x, Add):
+        inner = _scores(term, facts, depth - 1) if term.type == x.type else None
+        if inner and not inner.causal and (inner.mask is None or inner.shape == dims(x)):
+            return replace(inner, shape=dims(x), mask=mask if inner.mask is None else inner.mask + mask)
+    if isinstance(x, Where) and (seen := _causally(x, facts)) and (inner := _scores(seen, facts, depth - 1)):
+        return replace(inner, causal=True)
+    return None
+
+
+def _causally(x: Where, facts: Facts) -> Value | None:
+    """The scores, if just those above the diagonal become -inf. Any other choice would hide a NaN that a sum keeps."""
+    for seen, hidden, when in (x.a, x.b, True), (x.b, x.a, False):
+        if seen.type == x.type and facts.number(hidden) == -math.inf:
+            chosen = facts.values(x.condition, LARGEST_TABLE)
+            if chosen is not None and ((chosen == when) == np.tri(dims(x)[-2], dims(x)[-1])).all():
+                return seen
+    return None
+
+
+@pattern(MaskedAttention)
+def fold_into_attention(op: Op, facts: Facts) -> Value | None:
+    """attention takes in a scale on its queries or keys, repeated key heads, and a mask of zeros"""
+    if not isinstance(op, MaskedAttention):
+        return None
+    if found := _unscaled(op.queries, facts):
+        return replace(op, queries=found[0], scale=op.scale * found[1])
+    if found := _unscaled(op.keys, facts):
+        return replace(op, keys=found[0], scale=op.scale * found[1])
+    keys, values = _unrepeated(op.keys, 2), _unrepeated(op.values, 2)
+    if keys and values and dims(keys)[2] == dims(values)[2]:
+        return replace(op, keys=keys, values=values)
+    if isinstance(op.mask, Broadcast):
+        return replace(op, mask=reshape(op.mask.x, (1,) * (4 - rank_of(op.mask.x)) + dims(op.mask.x)))
+    if op.mask and (added := facts.values(op.mask, LARGEST_TABLE)) is not None and not added.any():
+        return replace(op, mask=None)
+    return None
+
+
+@pattern(MaskedAttention)
+def attend_by_group(op: Op, facts: Facts) -> Value | None:
+    """keys and values that lie heads first stay there, with each group as a batch of its own"""
+    match op:
+        case MaskedAttention(queries, Transpose(keys, (0, 2, 1, 3)), Transpose(values, (0, 2, 1, 3)), mask):
+            (batch, rows, heads, _), (_, groups, slots, _) = dims(queries), dims(keys)
+            if rows * heads >= slots * groups and not isinstance(queries, Transpose):
+                return None
+            each, count = heads // groups, batch * groups
+            queries = reshape(
+                swapaxes(reshape(queries, [batch, rows, groups, each, -1]), 1, 2), [count, rows, each, -1]
+            )
+            keys, values = (reshape(x, [count, slots, 1, -1]) for x in (keys, values))
+            if mask and dims(mask)[:2] != (1, 1):
+                spread = broadcast_to(mask, [batch, max(groups, dims(mask)[1]), *dims(mask)[2:]])
+                mask = reshape(spread, [count, -1, *dims(mask)[2:]])
+            mixed = replace(op, queries=queries, keys=keys, values=values, mask=mask)
+            return reshape(swapaxes(reshape(mixed, [batch, groups, rows, -1]), 1, 2), dims(op))
+    return None
+
+
+def _unscaled(x: Value, facts: Facts, depth: int = DEEPEST) -> tuple[Value, float] | None:
+    if isinstance(x, Reshape | Transpose) and depth and (found := _unscaled(x.x, facts, depth - 1)):
+        return x.reading([found[0]]), found[1]
+    return facts.scaled(x)
+
+
+def _unrepeated(x: Value, axis: int, depth: int = DEEPEST) -> Value | None:
+    """What `x` is made from by repeating each element along an axis."""
+    if isinstance(x, Transpose):
+        found = _unrepeated(x.x, x.order[axis], depth - 1) if depth else None
+        return found and transpose(found, x.order)
+    copies = x.x if isinstance(x, Reshape) else x
+    if not isinstance(copies, Broadcast):
+        return None
+    shape, wide = list(dims(x)), dims(copies)
+    narrow = (1,) * (len(wide) - rank_of(copies.x)) + dims(copies.x)
+    grown = [n for n in range(len(wide)) if narrow[n] != wide[n]]
+    if len(grown) != 1 or math.prod(wide[grown[0] + 1 :]) != math.prod(shape[axis + 1 :]):
+        return None
+    shape[axis], rest = divmod(shape[axis], wide[grown[0]])
+    return None if rest else reshape(copies.x, shape)

@@ -1,0 +1,126 @@
+"""Rules that fuse work into and between matrix products."""
+
+from typing import cast
+
+from registry.ir.classes import ClassId
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant, Node, Value
+from registry.ops import (
+    Activate,
+    Add,
+    ChainedProduct,
+    Conv,
+    GatedLinear,
+    IntLinear,
+    Linear,
+    LinearEpilogue,
+    MergedLinear,
+    Mul,
+    Op,
+    Quantize,
+)
+from registry.rewrites.fusion.rows import chain_to
+from registry.rewrites.rule import Rewrite, rule, users_before
+
+MOST_MERGED = 6
+"""More products are merged in several groups: each count is a kernel to compile."""
+
+
+def _either_way(op: Op, kind: type[Add | Mul]) -> list[tuple[Value, Value]]:
+    return [(op.a, op.b), (op.b, op.a)] if isinstance(op, kind) else []
+
+
+@rule(ClassId.GATED_PRODUCT)
+def gated_product(op: Op, g: TensorGraph) -> Rewrite:
+    """activation(linear(x, gate)) * linear(x, up)"""
+    for factors in _either_way(op, Mul):
+        match factors:
+            case Activate(Linear(x, gate), kind), Linear(same, up) if x is same and gate.type.shape == up.type.shape:
+                return GatedLinear(x, gate, up, kind)
+    return None
+
+
+@rule(ClassId.GATED_QUANT)
+def gated_quant(op: Op, g: TensorGraph) -> Rewrite:
+    """quantize(gated_linear(x, gate, up))"""
+    match op:
+        case Quantize(GatedLinear(x, gate, up, kind, None), format):
+            return GatedLinear(x, gate, up, kind, format)
+    return None
+
+
+@rule(ClassId.PRODUCT_EPILOGUE)
+def bias_epilogue(op: Op, g: TensorGraph) -> Rewrite:
+    """linear(x, weight) + bias"""
+    for terms in _either_way(op, Add):
+        match terms:
+            case Linear(x, weight), bias if bias.type.shape == weight.type.shape[:1]:
+                return LinearEpilogue(x, weight, bias, None)
+    return None
+
+
+@rule(ClassId.PRODUCT_EPILOGUE)
+def residual_epilogue(op: Op, g: TensorGraph) -> Rewrite:
+    """linear(x, weight) + bias + residual"""
+    for product, residual in reversed(_either_way(op, Add)):
+        if (found := _biased(product)) and product is not residual and product.type.shape == residual.type.shape:
+            return LinearEpilogue(*found, residual)
+    return None
+
+
+@rule(ClassId.PRODUCT_CHAIN)
+def product_chain(op: Op, g: TensorGraph) -> Rewrite:
+    """f(g(product(x, weight)), ...) before the product leaves the chip's accumulators"""
+    members, inputs = chain_to(op, g)
+    products = [
+        x
+        for x in inputs
+        if isinstance(x, Linear | LinearEpilogue | IntLinear | Conv)
+        and x.type.shape == op.type.shape
+        and not g.leaves(x)
+        and all(user in members for user in g.users(x))
+    ]
+    if not products:
+        return None
+    last = max(products, key=g.position.__getitem__)
+    x, weight, *terms = last.operands
+    window = last.window if isinstance(last, Conv) else None
+    bare = ChainedProduct.product_of(x, weight, window)
+    start = sum(terms, start=cast(Value, bare))
+    results = TensorGraph.between(inputs, [op]).applied([start if value is last else value for value in inputs])
+    extras = tuple(dict.fromkeys(value for value in (*terms, *inputs) if value is not last))
+    return ChainedProduct(x, weight, window, extras, TensorGraph.between((bare, *extras), results))
+
+
+@rule(ClassId.MERGED_PRODUCT)
+def merge_products(op: Op, g: TensorGraph) -> Rewrite:
+    """linear(x, q), linear(x, k), linear(x, v), where the weights are stored alike"""
+
+    def kind(node: Node) -> object:
+        match _biased(node):
+            case x, Constant(weight), Constant() | None:
+                return x, weight.format
+        return None
+
+    mine = kind(op)
+    if mine is None:
+        return None
+    x = op.operands[0]
+    if any(kind(user) == mine for user in users_before(op, x, g)):
+        return None
+    siblings = [(user, *found[1:]) for user in g.users(x) if kind(user) == mine and (found := _biased(user))]
+    merged: dict[Value, Value] = {}
+    for first in range(0, len(siblings) - 1, MOST_MERGED):
+        products, weights, biases = zip(*siblings[first : first + MOST_MERGED], strict=True)
+        merged.update(zip(products, MergedLinear(x, weights, biases).results, strict=True))
+    return merged or None
+
+
+def _biased(node: Node) -> tuple[Value, Value, Value | None] | None:
+    """(x, weight, bias) of a product with nothing but a bias fused into it."""
+    match node:
+        case Linear(x, weight):
+            return x, weight, None
+        case LinearEpilogue(x, weight, bias, None):
+            return x, weight, bias
+    return None

@@ -1,0 +1,116 @@
+"""What a command is pointed at, a language model or a graph, as graphs with sample inputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import resources
+
+import numpy as np
+
+from numerics.dtypes import Array, DType
+from numerics.errors import whole
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Input, Node
+from registry.ops import Cast, Move, Where
+from shims.models.model import Model
+from shims.planner.chip import as_names
+from shims.planner.plan import Plan, plan
+from shims.protocol import Shim
+
+SMALL_INTEGERS = 8
+"""A random integer input lies below this, unless it is an index."""
+
+
+@dataclass(frozen=True)
+class Workload(ABC):
+    name: str
+    rows: int | None
+    """As asked for."""
+
+    @property
+    @abstractmethod
+    def graphs(self) -> Mapping[str, TensorGraph]: ...
+
+    @abstractmethod
+    def inputs(self, graph: TensorGraph, seed: int = 0) -> dict[str, Array]:
+        """Sample inputs for one of the graphs, with the rows asked for, or else the most that it takes."""
+
+    def plans(self, shim: Shim, held: Iterable[str] = ()) -> dict[str, Plan]:
+        """A plan for each graph. They share weights and state."""
+        plans: dict[str, Plan] = {}
+        held = as_names(held)
+        for name, graph in self.graphs.items():
+            plans[name] = plan(graph, shim, held=held, share=next(iter(plans.values()), None))
+        return plans
+
+
+@dataclass(frozen=True)
+class ModelSubject(Workload):
+    """Its graphs are a decoder's two, `narrow` and `wide`, or the one for the rows asked for."""
+
+    model: Model
+    context: int
+
+    @cached_property
+    def graphs(self) -> Mapping[str, TensorGraph]:
+        chunks = self.model.chunks(self.context)
+        if self.rows is not None:
+            chunks = {"narrow" if self.rows == 1 else "wide": self.rows}
+        return {name: self.model.graph(rows, self.context) for name, rows in chunks.items()}
+
+    def inputs(self, graph: TensorGraph, seed: int = 0) -> dict[str, Array]:
+        places = np.arange(graph.inputs[0].type.size, dtype=np.int32)
+        return {"tokens": sample_tokens(self.model, len(places), seed), "positions": places, "slots": places}
+
+
+@dataclass(frozen=True)
+class GraphSubject(Workload):
+    """Its one graph is called `main`. Its sample inputs are those `given`, or else random, with masks all ones."""
+
+    graph: TensorGraph
+    given: Mapping[str, Array] | None = None
+
+    @property
+    def graphs(self) -> Mapping[str, TensorGraph]:
+        return {"main": self.graph}
+
+    def inputs(self, graph: TensorGraph, seed: int = 0) -> dict[str, Array]:
+        random = np.random.default_rng(whole("seed", seed, least=0))
+        if self.given is not None:
+            return dict(self.given)
+        rows, limits = self.rows or (graph.rows.most if graph.rows else 1), _index_limits(graph)
+
+        def drawn(x: Input) -> Array:
+            shape, dtype = x.type.at(rows), x.type.dtype
+            if x.key.lower().endswith("mask") and x not in limits:
+                return np.ones(shape, dtype.numpy)
+            if dtype.is_float:
+                return np.asarray(random.standard_normal(shape), dtype.numpy)
+            limit = 2 if dtype is DType.BOOL else min(limits.get(x, SMALL_INTEGERS), np.iinfo(dtype.numpy).max)
+            return np.asarray(random.integers(max(limit, 1), size=shape), dtype.numpy)
+
+        return {x.key: drawn(x) for x in graph.inputs}
+
+
+def sample_text() -> str:
+    """A short story in English, of about 600 tokens."""
+    return resources.files("shims.models").joinpath("sample.txt").read_text("utf-8")
+
+
+def sample_tokens(model: Model, count: int, seed: int = 0) -> Array:
+    """The sample text, repeated as need be; random ids if the model has no tokenizer."""
+    if model.tokenizer is None:
+        return np.random.default_rng(seed).integers(model.config.vocab_size, size=count, dtype=np.int32)
+    return np.resize(np.array(model.tokenizer.encode(sample_text()), np.int32), count)
+
+
+def _index_limits(graph: TensorGraph) -> dict[Node, int]:
+    """The smallest size that each integer helps to index, once it has been moved, cast or chosen."""
+    limits: dict[Node, int] = {}
+    for op in reversed(graph.ops):
+        copied = op.operands if isinstance(op, Move | Cast | Where) and op in limits else ()
+        for x, size in [*((x, limits[op]) for x in copied), *op.indices().items()]:
+            if x.type.dtype.is_integer:
+                limits[x] = min(size, limits.get(x, size))
+    return limits

@@ -1,0 +1,180 @@
+"""Stage 4: give every value a place, and lower every op to launches. Nothing is compiled or read yet."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from numerics.errors import ShimsError, whole
+from registry.analysis.work import Meter, Work
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant, Node, State, Value
+from registry.ir.site import Buffer, Launch, Layout, Packing, Placed, Region, Site
+from registry.ops import Copy, Op, Transfer, is_view
+from shims.planner.chip import Chip
+from shims.planner.compile.aliasing import make_safe, owners
+from shims.planner.compile.arena import Lifetime, lay_out
+from shims.planner.record import Decision, Refusal
+from shims.planner.run.load import DeviceContext
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One op of the plan, with the launches that run it. Emulated ops and transfers have no site."""
+
+    name: str
+    """Unique in the plan, such as `layers.3.mlp:gated_linear`."""
+    op: Op
+    site: Site | None
+    launches: tuple[Launch, ...]
+
+    @property
+    def emulated(self) -> bool:
+        return self.site is None and not self.crosses
+
+    @property
+    def crosses(self) -> bool:
+        return isinstance(self.op, Transfer)
+
+    def work(self, meter: Meter) -> Work:
+        """With constants as the link has packed them."""
+        placed = zip(self.op.operands, self.site.operands, strict=True) if self.site else ()
+        return meter.op(self.op, {x: place.buffer.nbytes for x, place in placed if isinstance(x, Constant)})
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """The launch of a transfer: a download from one device, and an upload to the other."""
+
+    name: str = "transfer"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    graph: TensorGraph
+    steps: tuple[Step, ...]
+    places: Mapping[Value, Placed]
+    """Every value but the constants, which have a place for each way in which they are packed."""
+    arenas: tuple[Region, ...]
+    """The chip's, and the fallback's."""
+
+
+def compile_graph(
+    graph: TensorGraph, chip: Chip, residence: DeviceContext, record: list[Decision], apart: bool = False
+) -> Schedule:
+    """With `apart`, each input and output has a region of its own, for which other memory can stand in."""
+
+    def copier(value: Value) -> Copy:
+        """With a fallback nothing is refused for want of a copy: it can go through the host."""
+        copy = Copy(value)
+        if chip.fallback and chip.of(copy).objection(copy, graph):
+            return Transfer(value).laid([value.type.layout])
+        return copy.placed(replace(copy.place, engine=chip.of(copy).fit(copy, graph).engine))
+
+    graph, commits = make_safe(graph, record, copier, apart)
+    order = sorted((op for op in graph.ops if not is_view(op)), key=lambda op: op in commits)
+    sides = [
+        _Lowering(graph, order, commits, side, home, fallback=side is chip.fallback, apart=apart)
+        for side, home in zip(chip.sides, residence.sides, strict=True)
+    ]
+    steps = tuple(
+        sides[op.place.fallback].step(name, op, record) for op, name in zip(order, _names(order), strict=True)
+    )
+    chip.reject([refusal for op in graph.ops if (refusal := sides[op.place.fallback].refused.get(op))])
+    places = {value: placed for side in sides for value, placed in side.places.items()}
+    return Schedule(graph, steps, places, tuple(side.arena for side in sides))
+
+
+class _Lowering:
+    """One chip's share of a graph."""
+
+    def __init__(
+        self,
+        graph: TensorGraph,
+        order: Sequence[Op],
+        commits: Mapping[Node, State],
+        chip: Chip,
+        residence: DeviceContext,
+        fallback: bool,
+        apart: bool,
+    ) -> None:
+        self.chip, self._residence, self._fallback, self._apart = chip, residence, fallback, apart
+        mine = [op for op in graph.ops if op.place.fallback == fallback and not isinstance(op, Transfer)]
+        self.refused = {op: Refusal(op, chip.name, no.why) for op in mine if (no := chip.objection(op, graph))}
+        link, launched = chip.link, [op for op in mine if not is_view(op) and op not in self.refused]
+        has_kernels = {cls: chip.ask(link.lowers, cls) for cls in {op.cls for op in launched}}
+        scratch: dict[Op, int] = {}
+        wanted: dict[tuple[Op, int], tuple[Constant, Packing]] = {}
+        for op in (op for op in launched if has_kernels[op.cls]):
+            with self._lowering(op):
+                weights = ((i, x) for i, x in enumerate(op.operands) if isinstance(x, Constant))
+                wanted |= {(op, i): (x, chip.ask(link.packing, op, i)) for i, x in weights}
+                scratch[op] = whole("scratch()", chip.ask(link.scratch, op), least=0)
+        self.places, self._scratch, self.arena = self._place(graph, order, commits, scratch)
+        self._constants = dict(zip(wanted, residence.place_constants(list(wanted.values())), strict=True))
+
+    def step(self, name: str, op: Op, record: list[Decision]) -> Step:
+        step = Step(name, op, None, (Crossing(),) if isinstance(op, Transfer) else ())
+        if op in self._scratch:
+            operands = tuple(self._constants.get((op, i)) or self.places[x] for i, x in enumerate(op.operands))
+            site = Site(operands, tuple(self.places[result] for result in op.results), self._scratch[op], op.operands)
+            with self._lowering(op):
+                step = Step(name, op, site, self.chip.lower(op, site))
+        if op in self.refused:
+            record.append(Decision.about(op, "compile", "refused", op.cls.name, self.refused[op].why))
+        elif step.emulated:
+            record.append(Decision.about(op, "compile", "emulated", op.cls.name, "the chip has no kernel for it"))
+        return step
+
+    @contextmanager
+    def _lowering(self, op: Op) -> Iterator[None]:
+        try:
+            yield
+        except ShimsError as error:
+            self.refused[op] = Refusal(op, self.chip.name, f"it was accepted, but cannot be lowered: {error}")
+
+    def _place(
+        self, graph: TensorGraph, order: Sequence[Op], commits: Mapping[Node, State], scratch: Mapping[Op, int]
+    ) -> tuple[dict[Value, Placed], dict[Op, Buffer], Region]:
+        """State lies in the residence; all else shares one arena, by liveness."""
+        owner = {**owners(graph), **commits}
+        everywhere = (*graph.inputs, *graph.states, *(result for op in graph.ops for result in op.results))
+        values = dict.fromkeys(value for value in everywhere if value.place.fallback == self._fallback)
+        layouts = {
+            type: self.chip.having("layout", self.chip.ask(self.chip.link.layout, type), Layout)
+            for type in {value.type for value in values}
+        }
+        ends = (*graph.inputs, *graph.outputs.values()) if self._apart else ()
+        apart = {owner.get(x, x): layouts[x.type].nbytes for x in ends if x in values}
+        lives: dict[Value, Lifetime] = {}
+
+        def touch(touched: Sequence[Value], time: int) -> None:
+            for value in (owner.get(value, value) for value in touched if value in values):
+                if not isinstance(value, State) and value not in apart:
+                    lives.setdefault(value, Lifetime(layouts[value.type].nbytes, time, time)).last = time
+
+        touch(graph.inputs, -1)
+        for time, op in enumerate(order):
+            touch([*op.operands, *op.results], time)
+        touch(list(graph.outputs.values()), len(order))
+        pads = {op: Lifetime(scratch[op], time, time) for time, op in enumerate(order) if op in scratch}
+
+        blocks = [*lives.values(), *pads.values()]
+        offsets, size = lay_out(blocks, self._residence.alignment)
+        arena = Region("arena", size)
+        buffers = [Buffer(arena, offset, block.nbytes) for offset, block in zip(offsets, blocks, strict=True)]
+        homes = dict(zip(lives, buffers, strict=False))
+        homes.update((x, Buffer(Region("an input or output", nbytes), 0, nbytes)) for x, nbytes in apart.items())
+        homes.update((x, self._residence.place_state(x, layouts[x.type]).buffer) for x in graph.states if x in values)
+        places = {value: Placed(value.type, homes[owner.get(value, value)], layouts[value.type]) for value in values}
+        return places, dict(zip(pads, buffers[len(lives) :], strict=True)), arena
+
+
+def _names(order: Sequence[Op]) -> list[str]:
+    uses: Counter[str] = Counter()
+    names = []
+    for op in order:
+        name = f"{op.name}:{op.mnemonic}" if op.name else op.mnemonic
+        uses[name] += 1
+        names.append(name if uses[name] == 1 else f"{name}#{uses[name]}")
+    return names

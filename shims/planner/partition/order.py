@@ -1,0 +1,85 @@
+"""Engines, and an order of the ops that cuts a graph into few, large partitions."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import groupby
+from typing import TypeAlias
+
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Node, Pick, Place
+from registry.ops import Op, Transfer, as_op, is_view
+from shims.planner.chip import Chip
+
+Unit: TypeAlias = tuple[bool, str | None]
+"""Whether on the fallback, and on which engine."""
+
+
+def with_engines(graph: TensorGraph, chip: Chip) -> TensorGraph:
+    """A view runs on none."""
+
+    def engine(op: Op) -> str | None:
+        return None if is_view(op) else chip.of(op).fit(op, graph).engine
+
+    new: dict[Node, Node] = {}
+    for op in graph.ops:
+        if (name := engine(op)) != op.place.engine:
+            new.update(zip(op.results, op.placed(replace(op.place, engine=name)).results, strict=True))
+    return graph.replaced(new) if new else graph
+
+
+def scheduled(graph: TensorGraph) -> TensorGraph:
+    """Each engine, and each chip, does all that it can before the next takes over.
+
+    Partitions are runs of this order, so none waits for a later one. No order changes chips less often.
+    """
+    units = {_unit(op.place) for op in graph.ops}
+    if len(units) < 2:
+        return graph
+    orders = (_greedy(graph, first) for first in sorted({fallback for fallback, _ in units}))
+    order = min(orders, key=lambda order: sum(1 for _ in groupby(op.place.fallback for op in order)))
+    return TensorGraph(graph.inputs, graph.outputs, graph.updates, order)
+
+
+def partitions(ops: Iterable[Op]) -> list[tuple[Unit, list[Op]]]:
+    """Runs of ops on one engine of one chip. An op with no engine joins its neighbours; transfers lie between."""
+    runs: list[tuple[Unit, list[Op]]] = []
+    for op in (op for op in ops if not isinstance(op, Transfer)):
+        fallback, engine = _unit(op.place)
+        if runs and runs[-1][0][0] == fallback and (None in (engine, runs[-1][0][1]) or engine == runs[-1][0][1]):
+            runs[-1] = (fallback, engine or runs[-1][0][1]), runs[-1][1]
+            runs[-1][1].append(op)
+        else:
+            runs.append(((fallback, engine), [op]))
+    return runs
+
+
+def _unit(place: Place) -> Unit:
+    return place.fallback, place.engine
+
+
+def _greedy(graph: TensorGraph, fallback: bool) -> list[Op]:
+    unread = Counter(user for node in graph.nodes for user in graph.users(node))
+    ready: dict[Unit, list[tuple[bool, int]]] = {}
+
+    def finish(node: Node) -> None:
+        for user in graph.users(node):
+            unread[user] -= 1
+            if isinstance(user, Pick):
+                finish(user)
+            elif not unread[user]:  # transfers first, so that they do not cut a partition's launches in two
+                entry = not isinstance(user, Transfer), graph.position[user]
+                heapq.heappush(ready.setdefault(_unit(user.place), []), entry)
+
+    for leaf in (node for node in graph.nodes if not node.operands):
+        finish(leaf)
+    order: list[Op] = []
+    engine = None
+    while waiting := [unit for unit, heap in ready.items() if heap]:
+        unit = min(waiting, key=lambda u: (u[0] != fallback, u[1] is not None, u[1] != engine, ready[u][0]))
+        fallback, engine = unit[0], unit[1] or engine
+        node = graph.nodes[heapq.heappop(ready[unit])[1]]
+        order += filter(None, [as_op(node)])
+        finish(node)
+    return order

@@ -1,0 +1,77 @@
+"""Stage 1: check the graph, and bring it to one canonical form."""
+
+from collections.abc import Callable, Mapping
+
+from numerics.contract import EXACT, Contract
+from registry import ops
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Node, State, named
+from registry.ir.types import TensorType
+from registry.ops import as_op
+from registry.ops.elementwise import cast
+from shims.planner.chip import Chip
+from shims.planner.prepare.folding import fold_constants
+from shims.planner.prepare.rewriting import Shared, canonical
+from shims.planner.record import Decision
+
+READ_AS_KEPT: Mapping[type, tuple[int, ...]] = {
+    ops.Scatter: (0,),
+    ops.Attention: (1, 2),
+    ops.LatentAttention: (1,),
+    ops.CausalConv: (0,),
+    ops.GatedDelta: (0,),
+}
+"""The operands that take a cache or a recurrent state in any float type."""
+
+
+def prepare(
+    graph: TensorGraph, chip: Chip, record: list[Decision], homes: Mapping[str, bool] | None = None
+) -> TensorGraph:
+    """`homes` says of each state that already has a place whether the fallback holds it."""
+    graph.check()
+    graph = keep_state(graph, lambda state: chip.sides[(homes or {}).get(state.key, False)].contract)
+    graph = canonical(graph, chip, record)
+    folded = fold_constants(graph)
+    return graph if folded is graph else folded.rebuilt(Shared())
+
+
+def with_final_weights(graph: TensorGraph) -> TensorGraph:
+    """With constant products as `Linear`, and their weights folded, so that these can be stored in another format."""
+    return simplify(canonical(graph, None, []))
+
+
+def simplify(graph: TensorGraph) -> TensorGraph:
+    """Dead ops need no pass: a graph holds only what its results read."""
+    return fold_constants(graph).rebuilt(Shared())
+
+
+def keep_state(graph: TensorGraph, contract_of: Callable[[State], Contract | None]) -> TensorGraph:
+    """Give caches and recurrent state the type in which the chip keeps them."""
+    new: dict[Node, Node] = {}
+    for state in graph.states:
+        contract = contract_of(state) or EXACT
+        dtype = {"cache": contract.cache.dtype, "recurrent": contract.state.dtype}.get(state.role or "")
+        if dtype not in (None, state.type.dtype) and state.type.dtype.is_float:
+            new[state] = State(state.key, TensorType(state.type.shape, dtype or state.type.dtype), state.role)
+    if not new:
+        return graph
+
+    def as_declared(value: Node) -> Node:
+        with named(value.name):
+            return cast(new[value], value.type.dtype)
+
+    for node in graph.nodes:
+        if as_op(node):
+            direct = READ_AS_KEPT.get(type(node), ())
+            new[node] = node.reading(
+                new[x] if number in direct or new[x].types == x.types else as_declared(x)
+                for number, x in enumerate(node.operands)
+            )
+        elif node not in new:
+            new[node] = node.over(new)
+    states = {state: kept_as for state in graph.updates if isinstance(kept_as := new[state], State)}
+    return TensorGraph(
+        graph.inputs,
+        {name: as_declared(value) for name, value in graph.outputs.items()},
+        {states[state]: cast(new[value], new[state].type.dtype) for state, value in graph.updates.items()},
+    )

@@ -1,0 +1,131 @@
+"""Folding constants. A folded one is computed when it is read, and a large one is not kept after that."""
+
+from collections.abc import Callable, Container, Hashable, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from numerics.dtypes import Array, Bytes
+from numerics.tensor import Tensor, stored_as
+from registry.analysis.reference import meaning, values_of
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant, Node, named, walk
+from registry.ir.types import Rows
+from registry.ops import Floor, Op, Reshape, Round, Transpose
+from shims.planner.groups import components
+
+SMALL = 4096
+"""A folded constant may hold this many values even when that is more than it was made from."""
+LONGEST_RECIPE = 64
+"""Constants that are made alike in up to this many steps are equal, so that plans which share weights hold one."""
+
+
+def is_constant(node: Node, constants: Container[Node]) -> bool:
+    """Whether it is a constant or will be folded into one, given the same of its operands."""
+    if not node.operands or not all(x in constants for x in node.operands):
+        return isinstance(node, Constant)
+    source = max(SMALL, sum(type.size for operand in node.operands for type in operand.types))
+    return all(
+        type.quant is None and type.size <= source and not any(isinstance(dim, Rows) for dim in type.shape)
+        for type in node.types
+    )
+
+
+def fold_constants(graph: TensorGraph) -> TensorGraph:
+    """Replace what depends on constants alone by a constant."""
+    steps: dict[Node, int] = {}
+    for node in graph.nodes:
+        if is_constant(node, steps):
+            steps[node] = min(1 + sum(steps[x] for x in node.operands), LONGEST_RECIPE + 1)
+    computed = dict.fromkeys(node for node in steps if not isinstance(node, Constant))
+    folded: dict[Node, Node] = {}
+    for group in components(computed, ((node, x) for node in computed for x in node.operands if x in computed)):
+        wanted = [node for node in group if graph.leaves(node) or any(user not in steps for user in graph.users(node))]
+        compute = _together(wanted)
+        for value in wanted:
+            identity = _recipe(value) if steps[value] <= LONGEST_RECIPE else object()
+            with named(value.name):
+                folded[value] = Constant(_lazy(value, partial(compute, value), identity))
+    return graph.replaced(folded) if folded else graph
+
+
+def _recipe(value: Node) -> Hashable:
+    order = {node: number for number, node in enumerate(walk([value]))}
+
+    def numbered(held: object) -> object:
+        if isinstance(held, Node):
+            return Node, order[held]
+        return tuple(map(numbered, held)) if isinstance(held, tuple) else held
+
+    return tuple((type(node), node.types, *(numbered(held) for _, held in node.fields())) for node in order)
+
+
+def _together(values: Sequence[Node]) -> Callable[[Node], Array]:
+    """What computes any of them. The first time it computes all, so that what they share is computed once."""
+
+    @cache
+    def unclaimed() -> dict[Node, Array]:
+        computed = [value for value in values if _rearranged(value) is None]
+        return dict(zip(computed, _evaluated(computed), strict=True))
+
+    def compute(value: Node) -> Array:
+        if view := _rearranged(value):
+            return view()
+        found = unclaimed().pop(value, None)
+        return _evaluated([value])[0] if found is None else found
+
+    return compute
+
+
+def _evaluated(values: Sequence[Node]) -> list[Array]:
+    """Where a last bit could decide an index or a mask, each step is rounded, as it would be in a run."""
+    deciding = set(walk([x for node in walk(values) if _jumps(node) for x in node.operands]))
+    arrays = values_of(values, {}, compute=lambda op, *rest: (stepwise if op in deciding else meaning)(op, *rest))
+    with np.errstate(over="ignore"):
+        return [np.asarray(array, x.type.dtype.numpy) for x, array in zip(values, arrays, strict=True)]
+
+
+def _jumps(node: Node) -> bool:
+    if not any(x.type.dtype.is_float for x in node.operands if len(x.types) == 1):
+        return False
+    return isinstance(node, Floor | Round) or not all(type.dtype.is_float for type in node.types)
+
+
+def stepwise(op: Op, operands: Sequence[Array], rows: int) -> list[Array]:
+    """Its meaning, with floats rounded to their type: floor(10 * 0.7f) is 7, though 0.7f < 0.7."""
+    results = zip(meaning(op, operands, rows), op.types, strict=True)
+    return [type.dtype.round(array) if type.dtype.is_float else array for array, type in results]
+
+
+def _rearranged(value: Node) -> Callable[[], Array] | None:
+    """What gives a view of the stored values, if it only reshapes and transposes a plain constant."""
+    moves: list[Reshape | Transpose] = []
+    while isinstance(value, Reshape | Transpose):
+        moves.append(value)
+        value = value.x
+    if not isinstance(value, Constant) or value.quant or value.tensor.format is not stored_as(value.type.dtype):
+        return None
+    source = value.tensor
+
+    def view() -> Array:
+        array = np.ascontiguousarray(source.read(0, source.rows)).view(source.dtype.numpy).reshape(source.shape)
+        for move in reversed(moves):
+            array = array.transpose(move.order) if isinstance(move, Transpose) else array.reshape(move.type.capacity)
+        return array
+
+    return view if value.type.size else None
+
+
+def _lazy(value: Node, compute: Callable[[], Array], identity: Hashable) -> Tensor:
+    @cache
+    def table() -> Array:
+        return compute().reshape(tensor.rows, tensor.width)
+
+    def read(start: int, stop: int) -> Bytes:
+        rows = np.ascontiguousarray(table()[start:stop])
+        if stop >= tensor.rows and value.type.size > SMALL:
+            table.cache_clear()
+        return rows.view(np.uint8)
+
+    tensor = Tensor(value.type.capacity, stored_as(value.type.dtype), read, identity)
+    return tensor

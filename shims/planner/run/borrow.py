@@ -1,0 +1,51 @@
+"""Runs a plan on the caller's own arrays, where the chip's memory is the host's."""
+
+import numpy as np
+
+from numerics.dtypes import Array
+from registry.ir.node import Value
+from shims.planner.compile import Schedule
+from shims.planner.procedure import is_plain, relocatable
+from shims.planner.run.execute import Executor, named_failure
+from shims.planner.run.feed import Feed
+from shims.planner.run.load import DeviceContext
+from shims.protocol import LaunchFailed
+from shims.runtime.host import HostDevice
+
+
+class Borrower(Executor):
+    """For a schedule whose inputs and outputs lie apart. Where it cannot borrow, it copies as any executor does."""
+
+    def __init__(self, schedule: Schedule, residence: DeviceContext) -> None:
+        super().__init__(schedule, residence)
+        graph, self._alignment = schedule.graph, residence.alignment
+        ends = [schedule.places[x] for x in (*graph.inputs, *graph.outputs.values())]
+        able = isinstance(residence.device, HostDevice) and not graph.rows and all(map(is_plain, ends))
+        self._replay = relocatable(schedule, residence, [end.buffer.region for end in ends]) if able else None
+
+    def run(self, feed: Feed) -> dict[str, Array]:
+        if self._replay is None:
+            return super().run(feed)
+        graph, arrays = self.schedule.graph, {x.key: array for x, array in feed.arrays.items()}
+        inputs = [self._readable(x, arrays[x.key]) for x in graph.inputs]
+        outputs = [self._fresh(x) for x in graph.outputs.values()]
+        try:
+            self._replay([address for _, address in inputs + outputs])
+        except LaunchFailed as failure:
+            raise named_failure(failure, self.schedule.steps) from failure
+        return {name: array for name, (array, _) in zip(graph.outputs, outputs, strict=True)}
+
+    def _readable(self, x: Value, array: Array) -> tuple[Array, int]:
+        """The array itself if it lies as kernels expect, and else a copy; with its address."""
+        address = array.ctypes.data
+        if array.flags.c_contiguous and address % self._alignment == 0:
+            return array, address
+        copy, address = self._fresh(x)
+        copy[...] = array
+        return copy, address
+
+    def _fresh(self, x: Value) -> tuple[Array, int]:
+
+        block = np.empty(self.schedule.places[x].buffer.nbytes + self._alignment, np.uint8)
+        skip = -(start := block.ctypes.data) % self._alignment
+        return np.ndarray(x.type.capacity, x.type.dtype.numpy, block, skip), start + skip

@@ -1,0 +1,176 @@
+"""Stage 6: write the inputs, replay the launches, and read the outputs."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from time import perf_counter
+from typing import cast
+
+from numerics.contract import EXACT
+from numerics.dtypes import Array, DType
+from registry.analysis.reference import constant_values
+from registry.ir.errors import RunError
+from registry.ir.node import Constant, Value
+from registry.ir.site import Buffer, Layout, Region
+from registry.ir.text import printable
+from shims.planner.compile import Schedule, Step
+from shims.planner.run.feed import Feed
+from shims.planner.run.load import DeviceContext
+from shims.protocol import LaunchFailed, Timing
+
+
+class Executor:
+    """A loaded schedule. The caller holds the residence's lock."""
+
+    def __init__(self, schedule: Schedule, residence: DeviceContext) -> None:
+        self.schedule, self._sides = schedule, residence.sides
+        for fallback, side in enumerate(self._sides):
+            with side.using("loading"):
+                side.load(regions(schedule, bool(fallback)))
+        self._programs: dict[tuple[Step, ...], object] = {}
+        self._singles: dict[tuple[Step, ...], list[object]] = {}
+        runs = groupby(schedule.steps, lambda step: (step.site is None, step.op.place.fallback))
+        self._segments = [tuple(steps) for _, steps in runs]
+        exact = (residence.chip.contract or EXACT).default.result is DType.F64
+        self._outputs = [
+            (name, x, (DType.F64 if exact and x.type.dtype.is_float else x.type.dtype).numpy)
+            for name, x in schedule.graph.outputs.items()
+        ]
+        for segment in self._segments:
+            if segment[0].site:
+                self._program(segment)
+
+    def run(self, feed: Feed) -> dict[str, Array]:
+        self.begin(feed)
+        self.perform_all(feed.rows)
+        return self.outputs(feed.rows)
+
+    def begin(self, feed: Feed) -> None:
+        """An input that both chips read is in the graph twice."""
+        arrays = {x.key: array for x, array in feed.arrays.items()}
+        for x in self.schedule.graph.inputs:
+            self.write(x, arrays[x.key])
+
+    def perform_all(self, rows: int) -> None:
+        for segment in self._segments:
+            self.perform(segment, rows)
+
+    def perform(self, steps: tuple[Step, ...], rows: int) -> None:
+        """Run neighbouring steps: kernels of one chip, or else transfers and emulated ops."""
+        if steps[0].site is None:
+            for step in steps:
+                self._through_host(step, rows)
+            return
+        try:
+            with self._sides[steps[0].op.place.fallback].using(f"replay from {printable(steps[0].name)}") as device:
+                device.replay(self._program(steps), rows)
+                device.synchronize()
+        except LaunchFailed as failure:
+            raise named_failure(failure, steps) from failure
+
+    def timed(self, rows: int) -> dict[Step, list[float]]:
+        """Run every step in order, and give the seconds of each of its launches, or of its emulation."""
+        seconds: dict[Step, list[float]] = {}
+        for segment in self._segments:
+            if segment[0].site is None:
+                for step in segment:
+                    began = perf_counter()
+                    self._through_host(step, rows)
+                    seconds[step] = [perf_counter() - began]
+            else:
+                times = iter(self._launch_times(segment, rows))
+                seconds.update((step, [next(times) for _ in step.launches]) for step in segment)
+        return seconds
+
+    def outputs(self, rows: int) -> dict[str, Array]:
+        """Floats have their declared type, unless the chip computes in float64."""
+        results = {}
+        for name, value, dtype in self._outputs:
+            array = self.value(value, rows).astype(dtype, order="C", copy=isinstance(value, Constant))
+            results[name] = array if array.flags.writeable else array.copy()
+        return results
+
+    def value(self, value: Value, rows: int) -> Array:
+        """What a value holds now. It is meaningful from the step that computes it to the last that reads it."""
+        if isinstance(value, Constant):
+            return constant_values(value)
+        placed = self.schedule.places[value]
+        layout = cast(Layout, placed.layout)
+        wanted = _leading(placed.buffer, layout.extent(rows))
+        with self._sides[value.place.fallback].using("download") as device:
+            data = device.download(wanted)
+        if data is None or len(data) != wanted.nbytes:
+            raise RunError(f"download() gave {data!r:.60}, not an array of {wanted.nbytes} bytes")
+        return layout.unpack(data, rows)
+
+    def write(self, value: Value, array: Array) -> None:
+        placed = self.schedule.places[value]
+        data = cast(Layout, placed.layout).pack(array)
+        with self._sides[value.place.fallback].using("upload") as device:
+            device.upload(_leading(placed.buffer, data.nbytes), data)
+
+    def _through_host(self, step: Step, rows: int) -> None:
+        op = step.op
+        if step.crosses:
+            self.write(op, self.value(op.operands[0], rows))
+            return
+        results = self._sides[op.place.fallback].emulator(op, lambda x: self.value(x, rows), rows)
+        for result, values in zip(op.results, results, strict=True):
+            self.write(result, values)
+
+    def _launch_times(self, steps: tuple[Step, ...], rows: int) -> Sequence[float]:
+        launches = [launch for step in steps for launch in step.launches]
+        seconds: list[float] = []
+        device = self._sides[steps[0].op.place.fallback].device
+        try:
+            if isinstance(device, Timing):
+                seconds += device.replay_timed(self._program(steps), rows)
+            else:
+                if steps not in self._singles:
+                    self._singles[steps] = [device.bind([launch]) for launch in launches]
+                for program in self._singles[steps]:
+                    began = perf_counter()
+                    device.replay(program, rows)
+                    device.synchronize()
+                    seconds.append(perf_counter() - began)
+        except LaunchFailed as failure:
+            failure.index += len(seconds)
+            raise named_failure(failure, steps) from failure
+        if len(seconds) != len(launches):
+            raise RunError(f"replay_timed() gave {len(seconds)} times for {len(launches)} launches")
+        return seconds
+
+    def _program(self, steps: Sequence[Step]) -> object:
+        key = tuple(steps)
+        if key not in self._programs:
+            with self._sides[steps[0].op.place.fallback].using("bind") as device:
+                self._programs[key] = device.bind([launch for step in steps for launch in step.launches])
+        return self._programs[key]
+
+
+def _leading(buffer: Buffer, nbytes: int) -> Buffer:
+    return buffer if nbytes == buffer.nbytes else buffer.part(0, nbytes)
+
+
+def named_failure(failure: LaunchFailed, steps: Sequence[Step]) -> RunError:
+    launches = dict(enumerate((step, launch) for step in steps for launch in step.launches))
+    if failure.index not in launches:
+        return RunError(f"the device blames launch {failure.index} of a program of {len(launches)}: {failure}")
+    step, launch = launches[failure.index]
+    return RunError(f"{printable(step.name)}: the launch {launch.name} failed: {failure}")
+
+
+def own_regions(schedule: Schedule, fallback: bool = False) -> list[Region]:
+    """The memory on one chip that no other plan shares: the arena, and any inputs and outputs that lie apart."""
+    graph, places = schedule.graph, schedule.places
+    ends = [x for x in (*graph.inputs, *graph.outputs.values()) if x in places and x.place.fallback == fallback]
+    shared = {places[x].buffer.region for x in graph.states}
+    found = dict.fromkeys([schedule.arenas[fallback], *(places[x].buffer.region for x in ends)])
+    return [region for region in found if region not in shared]
+
+
+def regions(schedule: Schedule, fallback: bool = False) -> Iterator[Region]:
+    """All the memory that a schedule uses on one chip, with repeats."""
+    yield from own_regions(schedule, fallback)
+    yield from (schedule.places[x].buffer.region for x in schedule.graph.states if x.place.fallback == fallback)
+    sites = (step.site for step in schedule.steps if step.site and step.op.place.fallback == fallback)
+    yield from (placed.buffer.region for site in sites for placed in site.operands)

@@ -1,0 +1,84 @@
+"""Inputs, checked before any kernel runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from numerics.dtypes import Array, DType
+from numerics.errors import unknown
+from registry.analysis.reference import check_indices
+from registry.ir.errors import RunError
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Input
+from registry.ir.types import Rows, show
+from registry.ops import Reshape
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Inputs that have been checked."""
+
+    arrays: Mapping[Input, Array]
+    rows: int
+
+
+class InputChecker:
+    """Finds all that is wrong with inputs before any kernel runs."""
+
+    def __init__(self, graph: TensorGraph) -> None:
+        self._inputs = {x.key: x for x in graph.inputs}
+        self._limits: dict[Input, int] = {}
+        for op in graph.ops:
+            for index, size in op.indices().items():
+                while isinstance(index, Reshape):
+                    index = index.x
+                if isinstance(index, Input):
+                    self._limits[index] = min(size, self._limits.get(index, size))
+
+    def __call__(self, inputs: Mapping[str, ArrayLike]) -> Feed:
+        if not isinstance(inputs, Mapping):
+            raise RunError(f"the inputs are a mapping from name to array; the names are {', '.join(self._inputs)}")
+        for name in inputs.keys() - self._inputs.keys():
+            raise RunError(unknown("input", name, self._inputs))
+        arrays, rows = {}, None
+        for name, x in self._inputs.items():
+            if name not in inputs:
+                raise RunError(f"the input {name!r}, {x.type}, is missing")
+            array = arrays[x] = converted(f"input {name!r}", inputs[name], x.type.dtype)
+            if array.shape != x.type.shape:
+                rows = _row_count(x, array.shape, rows)
+            if x in self._limits:
+                check_indices(f"input {name!r}", array, self._limits[x])
+        return Feed(arrays, rows or 1)
+
+
+def _row_count(x: Input, shape: tuple[int, ...], rows: int | None) -> int | None:
+    """The first input that has rows sets their count, and the others must agree."""
+    for dim, size in zip(x.type.shape, shape, strict=False):
+        if isinstance(dim, Rows) and rows is None:
+            rows = size
+            if not dim.least <= size <= dim.most:
+                raise RunError(f"input {x.key!r} has {size} rows; this plan takes {dim.least} to {dim.most}")
+    if shape != x.type.at(rows or 1):
+        wanted = x.type.shape if rows is None else x.type.at(rows)
+        raise RunError(f"input {x.key!r} has the shape {show(shape)}, not {show(wanted)}")
+    return rows
+
+
+def converted(what: str, given: ArrayLike, dtype: DType) -> Array:
+    """Any real numbers may become floats. Integers and bools must keep their values."""
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise RunError(f"{what} is not an array: {error}") from None
+    if array.dtype == dtype.numpy:
+        return array
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise RunError(f"{what} holds {array.dtype}, not {dtype}")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype.numpy)
+    if not dtype.is_float and (changed := array[result != array]).size:
+        raise RunError(f"{what} holds {changed[0]}, which is not a value of {dtype}")
+    return result
