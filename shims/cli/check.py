@@ -12,7 +12,7 @@ from numerics.errors import ShimsError, unknown
 from shims.chips import catalog
 from shims.chips import knobs as knob_files
 from shims.cli import options
-from shims.models.workload import ModelSubject
+from shims.models.workload import ModelWorkload
 from shims.protocol import Shim
 from shims.tools import check as tool
 from shims.tools.baseline import against_baseline, read_baseline
@@ -69,22 +69,22 @@ def check(
         settings = _settings(chip, sweep, knob or (), knobs)
         run = partial(tool.sweep, shims={label: backed(shim) for label, shim in settings.items()})
 
-    subject = resolve(source, weights, rows, context, shape, inputs)
+    workload = resolve(source, weights, rows, context, shape, inputs)
     common = partial(run, tokens=tokens, seed=seed or 0, held=hold or (), name=source)
-    if isinstance(subject, ModelSubject):
+    if isinstance(workload, ModelWorkload):
         if rows is not None:
             raise ShimsError(f"{source} is a language model: set the length of its prompt with --tokens, not --rows")
-        report = common(subject.model, context=subject.context)
+        report = common(workload.model, context=workload.context)
     else:
-        (graph,) = subject.graphs.values()
-        report = common(graph, inputs=subject.inputs(graph, seed or 0))
+        (graph,) = workload.graphs.values()
+        report = common(graph, inputs=workload.inputs(graph, seed or 0))
 
     if baseline is not None and isinstance(report, tool.CheckReport):
         comparison = against_baseline(baseline, "check", report.findings(), update=update_baseline)
         report = report.model_copy(update={"baseline": comparison})
     print(report.to_json() if as_json else report)
     if html is not None and isinstance(report, tool.CheckReport):
-        write_html(html, subject.plans(backed(options.chosen_chip(chip, knob, knobs)), hold or ()), report)
+        write_html(html, workload.plans(backed(options.chosen_chip(chip, knob, knobs)), hold or ()), report)
     if not report.ok:
         raise Exit(1)
 

@@ -49,14 +49,14 @@ def plan(
     if unfold and stage is None:
         raise ShimsError("--unfold needs --stage")
     shim = options.backed(assume(options.chosen_chip(chip, knob, knobs), assumed or ()), fallback, fallback_knob, pin)
-    subject = resolve(source, weights, rows, context, shape, inputs)
-    plans = subject.plans(shim, hold or ())
+    workload = resolve(source, weights, rows, context, shape, inputs)
+    plans = workload.plans(shim, hold or ())
     if html is not None:
         write_html(html, plans, title=source)
     if as_json:
         from shims.cli.plan_report import PlanReport
 
-        print(PlanReport.of(subject, plans, stage).to_json())
+        print(PlanReport.of(workload, plans, stage).to_json())
     else:
         texts = {name: each.stages[stage].text(not unfold) if stage else each.explain() for name, each in plans.items()}
         print("\n\n".join(f"== {name} ==\n{text}" if len(texts) > 1 else text for name, text in texts.items()))

@@ -6,7 +6,7 @@ from typing import Self
 from numerics.contract import Contract
 from registry.ir.text import printable
 from registry.ir.types import Rows
-from shims.models.workload import ModelSubject, Workload
+from shims.models.workload import ModelWorkload, Workload
 from shims.planner.cost import Estimate
 from shims.planner.plan import Plan, PlannedLaunch
 from shims.planner.record import Decision
@@ -64,11 +64,11 @@ class PlanReport(Report):
     plans: tuple[PlanRecord, ...]
 
     @classmethod
-    def of(cls, subject: Workload, plans: Mapping[str, Plan], stage: str | None = None) -> Self:
+    def of(cls, workload: Workload, plans: Mapping[str, Plan], stage: str | None = None) -> Self:
         first = next(iter(plans.values()))
         return cls(
-            model=printable(subject.name),
-            context=subject.context if isinstance(subject, ModelSubject) else None,
+            model=printable(workload.name),
+            context=workload.context if isinstance(workload, ModelWorkload) else None,
             chip=first.chip,
             contract=first.contract,
             fallback=first.fallback,

@@ -8,7 +8,7 @@ from typer import Option
 
 from numerics.errors import ShimsError
 from shims.cli import options
-from shims.models.workload import ModelSubject
+from shims.models.workload import ModelWorkload
 from shims.tools import profile as tool
 from shims.tools.html import write_html
 from shims.tools.resolve import resolve
@@ -40,17 +40,17 @@ def profile(
     A model's wide plan is timed on a prompt, and its narrow one on the token that follows.
     """
     shim = options.backed(options.chosen_chip(chip, knob, knobs), fallback, fallback_knob, pin)
-    subject = resolve(source, weights, rows, context, shape, inputs)
+    workload = resolve(source, weights, rows, context, shape, inputs)
     run = partial(tool.profile, shim=shim, tokens=tokens, runs=runs, seed=seed or 0, held=hold or (), name=source)
-    if isinstance(subject, ModelSubject):
+    if isinstance(workload, ModelWorkload):
         if rows is not None:
             raise ShimsError(f"{source} is a language model: set the length of its prompt with --tokens, not --rows")
-        report = run(subject.model, context=subject.context)
+        report = run(workload.model, context=workload.context)
     else:
-        (graph,) = subject.graphs.values()
-        report = run(graph, inputs=subject.inputs(graph, seed or 0))
+        (graph,) = workload.graphs.values()
+        report = run(graph, inputs=workload.inputs(graph, seed or 0))
     print(report.to_json() if as_json else report)
     if trace is not None:
         report.write_trace(trace)
     if html is not None:
-        write_html(html, subject.plans(shim, hold or ()), report)
+        write_html(html, workload.plans(shim, hold or ()), report)

@@ -14,7 +14,7 @@ from registry.ir.text import printable
 from registry.ir.types import show
 from shims.arrays import portable, write_arrays
 from shims.cli import options
-from shims.models.workload import ModelSubject
+from shims.models.workload import ModelWorkload
 from shims.tools.resolve import resolve
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,13 +48,13 @@ def run(
 ) -> None:
     """Stream a model's answer to a prompt, or run a graph once."""
     shim = options.backed(options.chosen_chip(chip, knob, knobs), fallback, fallback_knob, pin)
-    subject = resolve(source, weights, rows, context, shape, inputs)
-    if not isinstance(subject, ModelSubject):
+    workload = resolve(source, weights, rows, context, shape, inputs)
+    if not isinstance(workload, ModelWorkload):
         sampling = {"--temperature": temperature or None, "--top-k": top_k, "--top-p": None if top_p == 1 else top_p}
         text = {"--prompt": prompt, "--system": system, "--raw": raw or None, "--ids": ids or None}
         _refuse(text | sampling, f"{source} is a graph")
-        (graph,), (plan,) = subject.graphs.values(), subject.plans(shim, hold or ()).values()
-        arrays = subject.inputs(graph, seed or 0)
+        (graph,), (plan,) = workload.graphs.values(), workload.plans(shim, hold or ()).values()
+        arrays = workload.inputs(graph, seed or 0)
         if not quiet:
             print(plan.summary(), end="\n\n", flush=True)
         results = plan.run(arrays)
@@ -66,9 +66,9 @@ def run(
     _refuse({"--output": output, "--rows": rows}, f"{source} is a language model")
     if prompt is None:
         raise ShimsError('a language model needs a prompt, as in -p "Why is the sky blue?"')
-    if not ids and subject.model.tokenizer is None:
+    if not ids and workload.model.tokenizer is None:
         raise ShimsError(f"{source} has no tokenizer. Give token ids, as in --ids -p '1 15 7'.")
-    decoder = subject.model.decoder(shim, subject.context, hold or ())
+    decoder = workload.model.decoder(shim, workload.context, hold or ())
     answer: Iterable[str]
     if ids:
         _refuse({"--system": system}, "--ids skips the chat template")

@@ -9,7 +9,7 @@ from typer import Option
 from numerics.errors import ShimsError
 from shims.chips.knobs import settings
 from shims.cli import options
-from shims.models.workload import ModelSubject
+from shims.models.workload import ModelWorkload
 from shims.tools import tune as tool
 from shims.tools.resolve import resolve
 
@@ -36,11 +36,11 @@ def tune(
     """
     if output.is_dir() or not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
         raise ShimsError(f"cannot write {output}: it is a folder, or its folder does not exist or is read-only")
-    fixed, subject = settings(knobs, knob or ()), resolve(source, weights, None, context)
-    if not isinstance(subject, ModelSubject):
+    fixed, workload = settings(knobs, knob or ()), resolve(source, weights, None, context)
+    if not isinstance(workload, ModelWorkload):
         raise ShimsError(f"{source} is a graph, which has no KL divergence. Compare knobs with: shims check --sweep")
     report = tool.tune(
-        subject.model, chip, max_kl=max_kl, fixed=fixed, prompt=prompt, answer=answer, context=context, rounds=rounds
+        workload.model, chip, max_kl=max_kl, fixed=fixed, prompt=prompt, answer=answer, context=context, rounds=rounds
     )
     try:
         report.write(output)

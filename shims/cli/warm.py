@@ -1,7 +1,7 @@
 """`shims warm`: compile and pack ahead of time."""
 
 from shims.cli import options
-from shims.models.workload import ModelSubject
+from shims.models.workload import ModelWorkload
 from shims.tools import warm as tool
 from shims.tools.resolve import resolve
 
@@ -26,7 +26,7 @@ def warm(
     Give the options with which it will be served.
     """
     shim = options.backed(options.chosen_chip(chip, knob, knobs), fallback, fallback_knob, pin)
-    subject = resolve(source, weights, None, context, shape, inputs)
-    served = subject.model if isinstance(subject, ModelSubject) else subject.graphs["main"]
+    workload = resolve(source, weights, None, context, shape, inputs)
+    served = workload.model if isinstance(workload, ModelWorkload) else workload.graphs["main"]
     report = tool.warm(served, shim, context=context, held=hold or ())
     print(report.to_json() if as_json else report)

@@ -6,7 +6,7 @@ from typer import Exit, Option
 
 from numerics.errors import ShimsError
 from shims.cli import options
-from shims.models.workload import ModelSubject
+from shims.models.workload import ModelWorkload
 from shims.tools import why as tool
 from shims.tools.baseline import against_baseline, read_baseline
 from shims.tools.html import write_html
@@ -44,8 +44,8 @@ def why(
     if baseline is not None:
         read_baseline(baseline, "why")
     shim = options.chosen_chip(chip, knob, knobs)
-    subject = resolve(source, weights, None, context, shape, inputs)
-    model = subject.model if isinstance(subject, ModelSubject) else subject.graphs["main"]
+    workload = resolve(source, weights, None, context, shape, inputs)
+    model = workload.model if isinstance(workload, ModelWorkload) else workload.graphs["main"]
     report = tool.why(model, shim, measure=measure, require=require, context=context, held=hold or (), name=source)
     if baseline is not None:
         comparison = against_baseline(

@@ -46,7 +46,7 @@ class Workload(ABC):
 
 
 @dataclass(frozen=True)
-class ModelSubject(Workload):
+class ModelWorkload(Workload):
     """Its graphs are a decoder's two, `narrow` and `wide`, or the one for the rows asked for."""
 
     model: Model
@@ -65,7 +65,7 @@ class ModelSubject(Workload):
 
 
 @dataclass(frozen=True)
-class GraphSubject(Workload):
+class GraphWorkload(Workload):
     """Its one graph is called `main`. Its sample inputs are those `given`, or else random, with masks all ones."""
 
     graph: TensorGraph

@@ -1,4 +1,4 @@
-"""Finds the subject that a command's MODEL names, with the options that describe it."""
+"""Finds the workload that a command's MODEL names, with the options that describe it."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from shims.arrays import read_arrays
 from shims.importing import blamed, imported, is_reference
 from shims.models.model import load
 from shims.models.weights import encodable, reencoded
-from shims.models.workload import GraphSubject, ModelSubject, Workload
+from shims.models.workload import GraphWorkload, ModelWorkload, Workload
 from shims.planner.prepare import with_final_weights
 
 _BINDING = re.compile(r"(?P<name>.+?)\s*=\s*\[?(?P<sizes>[0-9]{1,18}(\s*[xX,]\s*[0-9]{1,18})*)\]?")
@@ -39,7 +39,7 @@ def resolve(
         if inputs is not None:
             raise ShimsError(f"{source} is a language model, so it has no use for --inputs")
         model = load(source, weights)
-        return ModelSubject(source, rows, model, model.context(context))
+        return ModelWorkload(source, rows, model, model.context(context))
     if context is not None:
         raise ShimsError(f"{source} is a graph, whose context cannot be set")
     format = None if weights is None else encodable(weights)
@@ -50,7 +50,7 @@ def resolve(
     if rows is not None and not (graph.rows and graph.rows.least <= rows <= graph.rows.most):
         takes = f"takes {graph.rows.least} to {graph.rows.most} rows" if graph.rows else "has no range of rows"
         raise ShimsError(f"{source} cannot run {rows} rows: it {takes}")
-    return GraphSubject(source, rows, graph if format is None else _with_weights(graph, format), arrays)
+    return GraphWorkload(source, rows, graph if format is None else _with_weights(graph, format), arrays)
 
 
 def _shapes(words: Iterable[str]) -> dict[str, int | list[int]]:

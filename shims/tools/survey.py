@@ -14,7 +14,7 @@ from registry.ir.types import Dim, most
 from registry.ops import Op
 from registry.rewrites.canonical import PATTERNS
 from shims.models.model import DEFAULT_CONTEXT, Model
-from shims.models.workload import GraphSubject
+from shims.models.workload import GraphWorkload
 from shims.planner.chip import Chip, Objection
 from shims.planner.plan import Plan, staged
 from shims.planner.record import PlanError, Refusal
@@ -49,7 +49,7 @@ def scenarios(subject: Model | TensorGraph, context: int | None = None) -> list[
     if isinstance(subject, TensorGraph):
         if context is not None:
             raise ShimsError("only a language model has a context")
-        inputs = GraphSubject("graph", None, subject).inputs(subject)
+        inputs = GraphWorkload("graph", None, subject).inputs(subject)
         return [Scenario("main", subject, inputs, subject.rows.most if subject.rows else 1)]
     if not isinstance(subject, Model):
         raise ShimsError(f"this takes a Model or a TensorGraph, not {type(subject).__name__}")

@@ -4,7 +4,7 @@ import pytest
 from registry.ir.node import Constant
 from shims import GraphBuilder, ReferenceShim, Rows, ShimsError
 from shims.models.workload import sample_text
-from shims.tools import resolve as subjects
+from shims.tools import resolve as resolving
 from shims.tools.resolve import resolve
 
 
@@ -18,15 +18,15 @@ def lookup():
 
 @pytest.fixture
 def reference(monkeypatch):
-    monkeypatch.setattr(subjects, "imported", lambda _: lookup)
+    monkeypatch.setattr(resolving, "imported", lambda _: lookup)
     return "graphs:lookup"
 
 
 def test_a_model_gives_a_decoders_graphs_and_real_text(tiny):
-    subject = resolve(str(tiny[0]), context=40)
-    text = subject.model.tokenizer.encode(sample_text())
-    for (name, plan), rows in zip(subject.plans(ReferenceShim()).items(), [1, 40], strict=True):
-        inputs = subject.inputs(subject.graphs[name])
+    workload = resolve(str(tiny[0]), context=40)
+    text = workload.model.tokenizer.encode(sample_text())
+    for (name, plan), rows in zip(workload.plans(ReferenceShim()).items(), [1, 40], strict=True):
+        inputs = workload.inputs(workload.graphs[name])
         assert inputs["tokens"].tolist() == text[:rows]
         assert plan.run(inputs)["logits"].shape == (1, 320)
     assert [graph.inputs[0].type.shape for graph in resolve(str(tiny[0]), rows=7).graphs.values()] == [(7,)]
@@ -34,9 +34,9 @@ def test_a_model_gives_a_decoders_graphs_and_real_text(tiny):
 
 @pytest.mark.parametrize(("rows", "expected"), [(None, 50), (9, 9)])
 def test_random_inputs_are_seeded_and_valid(reference, rows, expected):
-    subject = resolve(reference, rows=rows)
-    first, same, other = (subject.inputs(subject.graphs["main"], seed) for seed in (1, 1, 2))
-    assert subject.plans(ReferenceShim())["main"].run(first)["y"].shape == (expected, 5)
+    workload = resolve(reference, rows=rows)
+    first, same, other = (workload.inputs(workload.graphs["main"], seed) for seed in (1, 1, 2))
+    assert workload.plans(ReferenceShim())["main"].run(first)["y"].shape == (expected, 5)
     assert np.array_equal(first["x"], same["x"])
     assert not np.array_equal(first["x"], other["x"])
 

@@ -15,7 +15,7 @@ from registry.ir.graph import TensorGraph
 from registry.ir.types import most
 from shims.models.decoder import Decoder
 from shims.models.model import Model
-from shims.models.workload import GraphSubject, sample_tokens
+from shims.models.workload import GraphWorkload, sample_tokens
 from shims.planner.plan import Plan, plan
 from shims.planner.run.feed import InputChecker
 from shims.protocol import Shim
@@ -43,7 +43,9 @@ def trial_of(
         raise ShimsError(f"a check takes a Model or a TensorGraph, not {type(subject).__name__}")
     if tokens is not None or context is not None:
         raise ShimsError("a graph takes inputs: only a language model has tokens and a context")
-    return GraphTrial(subject, GraphSubject("graph", None, subject).inputs(subject, seed) if inputs is None else inputs)
+    return GraphTrial(
+        subject, GraphWorkload("graph", None, subject).inputs(subject, seed) if inputs is None else inputs
+    )
 
 
 class GraphTrial:

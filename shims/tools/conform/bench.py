@@ -56,12 +56,12 @@ class Bench:
         self._op, self._operands, self._rows, self._left = op, operands, rows, left
         link = chip.link
         with blaming("build", "it was accepted, but cannot be lowered"):
-            forms: list[Layout | Packing] = [
+            layouts: list[Layout | Packing] = [
                 link.packing(op, number) if isinstance(x, Constant) else link.layout(x.type)
                 for number, x in enumerate(op.operands)
             ]
             self._layouts = {result: link.layout(result.type) for result in op.results}
-            self._place(forms, 0 if is_view(op) else link.scratch(op), max(1, link.alignment()))
+            self._place(layouts, 0 if is_view(op) else link.scratch(op), max(1, link.alignment()))
             self._launches = () if is_view(op) else chip.lower(op, self._site)
 
     def as_read(self) -> dict[Value, Array]:
@@ -79,12 +79,12 @@ class Bench:
             finally:
                 device.free(self._whole.region)
 
-    def _place(self, forms: Sequence[Layout | Packing], scratch: int, alignment: int) -> None:
+    def _place(self, layouts: Sequence[Layout | Packing], scratch: int, alignment: int) -> None:
         op, over = self._op, dict(aliases(self._op))
-        keys = [(x, form) if isinstance(x, Constant) else x for x, form in zip(op.operands, forms, strict=True)]
+        keys = [(x, layout) if isinstance(x, Constant) else x for x, layout in zip(op.operands, layouts, strict=True)]
         blocks: dict[object, tuple[str, int]] = {}
-        for number, (key, form) in enumerate(zip(keys, forms, strict=True)):
-            blocks.setdefault(key, (f"operand {number}", form.nbytes))
+        for number, (key, layout) in enumerate(zip(keys, layouts, strict=True)):
+            blocks.setdefault(key, (f"operand {number}", layout.nbytes))
         blocks |= {y: (f"result {n}", self._layouts[y].nbytes) for n, y in enumerate(op.results) if y not in over}
         blocks["scratch"] = "the scratch", scratch
 
@@ -97,7 +97,7 @@ class Bench:
         self._whole = Buffer(region, 0, region.nbytes)
         self._named = {name: buffers[key] for key, (name, _) in blocks.items()}
         self._site = Site(
-            tuple(Placed(x.type, buffers[key], form) for x, key, form in zip(op.operands, keys, forms, strict=True)),
+            tuple(Placed(x.type, buffers[key], each) for x, key, each in zip(op.operands, keys, layouts, strict=True)),
             tuple(Placed(y.type, buffers[over.get(y, y)], self._layouts[y]) for y in op.results),
             buffers["scratch"],
             op.operands,

@@ -177,19 +177,19 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Form:
+class CaseGenerator:
     """One way to build an op: its dtypes, formats and pattern of shapes. The sizes and values are drawn."""
 
     build: Callable[[Draw], Node]
     situations: Sequence[Situation]
 
 
-def form(
+def cases(
     situations: Sequence[Situation], build: Callable[Concatenate[Draw, P], Node], *a: P.args, **k: P.kwargs
-) -> Form:
-    return Form(lambda draw: build(draw, *a, **k), situations)
+) -> CaseGenerator:
+    return CaseGenerator(lambda draw: build(draw, *a, **k), situations)
 
 
 def depth(usual: bool) -> Sequence[Situation]:
-    """The forms that models use meet every situation."""
+    """The dtypes and formats that models use meet every situation."""
     return THOROUGH if usual else BRIEF

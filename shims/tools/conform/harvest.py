@@ -10,7 +10,7 @@ from registry.ir.graph import TensorGraph
 from registry.ir.node import Node
 from registry.ir.text import call_text, printable
 from registry.ops import Op
-from shims.models.workload import ModelSubject, Workload
+from shims.models.workload import ModelWorkload, Workload
 from shims.planner.chip import Chip
 from shims.planner.partition import partition
 from shims.planner.prepare import prepare
@@ -20,12 +20,12 @@ from shims.tools.conform.case import Case
 from shims.tools.conform.rewrites import Match, optimized
 
 
-def harvest(subject: Workload, chip: Chip, seed: int) -> Iterator[Case]:
-    for name, source in subject.graphs.items():
+def harvest(workload: Workload, chip: Chip, seed: int) -> Iterator[Case]:
+    for name, source in workload.graphs.items():
         graph = prepare(source, chip, [])
-        inputs, random = subject.inputs(source, seed), np.random.default_rng(seed)
-        if isinstance(subject, ModelSubject):  # the last rows of a full cache, so that attention has all to see
-            later = subject.context - len(inputs["tokens"])
+        inputs, random = workload.inputs(source, seed), np.random.default_rng(seed)
+        if isinstance(workload, ModelWorkload):  # the last rows of a full cache, so that attention has all to see
+            later = workload.context - len(inputs["tokens"])
             inputs |= {key: inputs[key] + later for key in ("positions", "slots")}
         feed = InputChecker(graph)(inputs)
         known = dict[Node, Array](feed.arrays.items())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from shims.tools.baseline import Status
 from shims.tools.conform.case import Case, Part
-from shims.tools.conform.examiner import Outcome
+from shims.tools.conform.case_runner import Outcome
 from shims.tools.conform.report import Failure, Tally
 
 

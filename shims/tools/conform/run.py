@@ -13,7 +13,7 @@ from registry.ir.graph import TensorGraph
 from shims import progress
 from shims.custom import CustomOp, find_op
 from shims.models.model import Model
-from shims.models.workload import GraphSubject, ModelSubject, Workload
+from shims.models.workload import GraphWorkload, ModelWorkload, Workload
 from shims.planner.chip import Chip, as_names
 from shims.planner.split import require_single
 from shims.protocol import Decompose, Linked, Shim
@@ -89,7 +89,7 @@ def conform(
         typecheck.require_mypy()
     if "coverage" in chosen:
         _cover(chip, ledger, mypy)
-    given = saved or (None if source is None else harvest(_subject(source), chip, seed))
+    given = saved or (None if source is None else harvest(_workload(source), chip, seed))
     cases_of = Suite(chip, seed, max_cases, customs).cases if given is None else _supply(given, max_cases)
     if isinstance(shim, Linked):
         import_module("shims.runtime.table")  # and with it numba, once and not in each worker
@@ -125,12 +125,12 @@ def _chosen(parts: Iterable[str] | None) -> list[Part]:
     return [part for part in PARTS if part in names]
 
 
-def _subject(source: Model | TensorGraph | Workload) -> Workload:
+def _workload(source: Model | TensorGraph | Workload) -> Workload:
     match source:
         case Model():
-            return ModelSubject("model", None, source, source.context(None))
+            return ModelWorkload("model", None, source, source.context(None))
         case TensorGraph():
-            return GraphSubject("graph", None, source)
+            return GraphWorkload("graph", None, source)
         case Workload():
             return source
     raise ShimsError(f"cases are taken from a Model or a TensorGraph, not from a {type(source).__name__}")

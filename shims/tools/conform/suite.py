@@ -1,4 +1,4 @@
-"""The generated cases of each part. They depend on the seed, and on the quantized forms that the chip asks for."""
+"""The generated cases of each part. They depend on the seed, and on the quantization formats that the chip asks for."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -21,10 +21,10 @@ from shims.custom.catalog import every_op
 from shims.planner.chip import Chip
 from shims.protocol import ANY_LAYOUT, Native
 from shims.tools.conform.case import Case, Part
-from shims.tools.conform.draw import FEW, MANY, THOROUGH, Draw, Form, Situation
-from shims.tools.conform.forms import forms_of
-from shims.tools.conform.forms.custom import customs
-from shims.tools.conform.scenes import scenes
+from shims.tools.conform.draw import FEW, MANY, THOROUGH, CaseGenerator, Draw, Situation
+from shims.tools.conform.generators import generators_of
+from shims.tools.conform.generators.custom import customs
+from shims.tools.conform.graphs import rule_test_graphs
 
 T = TypeVar("T")
 
@@ -44,22 +44,23 @@ class Suite:
                 case for op in self._ops or every_op() for case in _drawn(part, customs([op]), self._seed, self._most)
             ]
         if isinstance(part, ClassId):
-            return list(_drawn(part, forms_of(part, self._formats), self._seed, self._most))
-        singles = [Form(each.build, each.situations[:1]) for cls in ClassId for each in forms_of(cls, self._formats)]
-        return list(_drawn(part, [*scenes(), *singles], self._seed, self._most))
+            return list(_drawn(part, generators_of(part, self._formats), self._seed, self._most))
+        every = (each for cls in ClassId for each in generators_of(cls, self._formats))
+        singles = [CaseGenerator(each.build, each.situations[:1]) for each in every]
+        return list(_drawn(part, [*rule_test_graphs(), *singles], self._seed, self._most))
 
 
-def _drawn(part: Part, forms: Iterable[Form], seed: int, most: int | None = None) -> Iterator[Case]:
-    recipes = [(form.build, situation) for form in forms for situation in form.situations]
+def _drawn(part: Part, generators: Iterable[CaseGenerator], seed: int, most: int | None = None) -> Iterator[Case]:
+    pairs = [(generator.build, situation) for generator in generators for situation in generator.situations]
     key = seed, crc32(part.encode())
-    for number in sorted(np.random.default_rng(key).permutation(len(recipes))[:most]):
-        build, situation = recipes[number]
+    for number in sorted(np.random.default_rng(key).permutation(len(pairs))[:most]):
+        build, situation = pairs[number]
         draw = Draw(situation, np.random.default_rng((*key, number)))
         yield Case.cut(part, situation.name, build(draw).results, draw.known, draw.count)
 
 
 def layouts_asked(chip: Chip) -> list[str]:
-    """The layouts of its own that it names for the usual forms."""
+    """The layouts of its own that it names for the usual ops."""
 
     def named(op: Op, graph: TensorGraph) -> Iterable[str | None]:
         fit = chip.fit(op, graph)
@@ -73,13 +74,13 @@ def _formats_asked(chip: Chip) -> Iterator[QuantFormat]:
 
 
 def _answers(chip: Chip, ask: Callable[[Op, TensorGraph], Iterable[T | None]]) -> Iterator[T]:
-    """To a question about each of the usual forms. A failure to answer is left for the op's own case."""
+    """To a question about each usual op. A failure to answer is left for the op's own case."""
     random = np.random.default_rng(0)
     for cls in ClassId:
         with suppress(ShimsError):
-            forms = forms_of(cls, lambda: COMMON_FORMATS[:1]) if chip.supports(cls) == Native() else ()
-            for form, probe in product((form for form in forms if form.situations is THOROUGH), PROBES):
+            generators = generators_of(cls, lambda: COMMON_FORMATS[:1]) if chip.supports(cls) == Native() else ()
+            for generator, probe in product((each for each in generators if each.situations is THOROUGH), PROBES):
                 draw = Draw(probe, random)
-                outputs = {str(number): value for number, value in enumerate(form.build(draw).results)}
+                outputs = {str(number): value for number, value in enumerate(generator.build(draw).results)}
                 graph = TensorGraph((x for x in draw.known if isinstance(x, Input)), outputs)
                 yield from filter(None, ask(graph.ops[-1], graph))

@@ -21,8 +21,8 @@ from shims import progress
 from shims.planner.chip import Chip
 from shims.protocol import NoDevice
 from shims.tools.conform.case import Case
+from shims.tools.conform.case_runner import CaseRunner, Outcome
 from shims.tools.conform.casefile import decode, encode
-from shims.tools.conform.examiner import Examiner, Outcome
 
 SECONDS_TO_CLOSE = 5
 
@@ -94,17 +94,17 @@ def _serve(chip: Chip, pipe: Connection) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.dup2(2, 1)  # what a kernel prints must not land in a report
         sys.stdout = sys.stderr
-        examiner = Examiner(chip)
+        runner = CaseRunner(chip)
         with progress.listening(None):
             while (arrays := pipe.recv()) is not None:
                 try:
-                    outcome = examiner(decode(arrays))
+                    outcome = runner(decode(arrays))
                     pipe.send((replace(outcome, culprit=None), outcome.culprit and encode(outcome.culprit)))
                 except NoDevice as absent:
                     pipe.send((absent, None))
                 except Exception:
                     pipe.send((traceback.format_exc(), None))
-        examiner.close()
+        runner.close()
     except SystemExit as exit:
         status = exit.code if isinstance(exit.code, int) else 1
     finally:

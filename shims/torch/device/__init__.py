@@ -8,7 +8,7 @@ import torch
 
 from shims.planner.chip import Chip
 from shims.protocol import Shim
-from shims.torch.device import guard, kernels, mends, private
+from shims.torch.device import guard, kernels, patches, private
 from shims.torch.device.errors import DeviceError, OutOfMemory, Refused
 from shims.torch.device.module import DeviceModule, Fallback
 from shims.torch.device.session import Session
@@ -35,7 +35,7 @@ def register_device(shim: Shim, name: str = "lane", fallback: Literal["cpu"] | N
     module = DeviceModule(session)
     _kept.append(private.set_up(name, module, guard.TYPE))
     _kept.append(kernels.install(session))
-    mends.mend(session.storages)
+    patches.patch(session.storages)
     return module
 
 

@@ -14,10 +14,10 @@ from numerics.errors import ShimsError
 from shims.planner.record import PlanError
 from shims.torch.device import guard, host, schemas
 from shims.torch.device.errors import DeviceError, Refused
+from shims.torch.device.executable import CachedExecutable
 from shims.torch.device.private import tensor_over
-from shims.torch.device.recipe import Recipe
 from shims.torch.device.session import Session
-from shims.torch.device.sketch import Resize, Sketch, is_operand, tensors_in
+from shims.torch.device.traced import Resize, TracedGraph, is_operand, tensors_in
 from shims.torch.tensors import Unsupported
 
 BY_VALUE = "its numbers are part of its plan"
@@ -51,13 +51,13 @@ class Operator:
         addresses: list[int] = []
         numbers: list[bytes] | None = [] if lift else None
         _describe((*args, *kwargs.values()) if kwargs else args, key, addresses, numbers, memory.alignment)
-        with session.residence.lock:
-            recipe = session.plans.get(tuple(key))
-            if isinstance(recipe, Recipe):
+        with session.context.lock:
+            executable = session.plans.get(tuple(key))
+            if isinstance(executable, CachedExecutable):
                 if numbers:
                     addresses += memory.numbers(numbers)
                 results: list[Tensor | None] = []
-                for result in recipe.results:
+                for result in executable.results:
                     if result is None:
                         results.append(None)
                         continue
@@ -65,19 +65,19 @@ class Operator:
                     lease = memory.lease(nbytes)
                     addresses.append(lease.address)
                     results.append(tensor_over(session.storages.over(lease, nbytes), dtype, shape, ()))
-                workspace = memory.lease(recipe.workspace) if recipe.workspace else None
+                workspace = memory.lease(executable.workspace) if executable.workspace else None
                 addresses.append(workspace.address if workspace else 0)
-                recipe.run(addresses)
+                executable.run(addresses)
                 if self._written:
                     results = [args[at] if at < len(args) else kwargs[name] for at, name in self._written]
                 return results[0] if self._single else tuple(results) if self._op._schema.returns else None
-        if recipe is None:
+        if executable is None:
             return self._first_call(tuple(key), args, kwargs, lift, bool(numbers))
-        if recipe is BY_VALUE:
+        if executable is BY_VALUE:
             return self._call(args, kwargs, False)
         if session.fallback is None or self._strict:
-            raise Refused(self._op, recipe)
-        return host.fall_back(session, self._op, args, kwargs, recipe)
+            raise Refused(self._op, executable)
+        return host.fall_back(session, self._op, args, kwargs, executable)
 
     def _first_call(
         self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], lift: bool, has_numbers: bool
@@ -88,7 +88,7 @@ class Operator:
             args, kwargs = self._gathered(args, kwargs)
             return self._call(args, kwargs, lift)
         try:
-            with session.residence.lock:
+            with session.context.lock:
                 session.plans.put(key, self._planned(args, kwargs, has_numbers))
         except Resize as resize:
             for name, shape in resize.shapes.items():
@@ -97,13 +97,13 @@ class Operator:
                 session.storages.resize(kwargs[name], shape)
         return self._call(args, kwargs, lift)
 
-    def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_numbers: bool) -> Recipe | str:
+    def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_numbers: bool) -> CachedExecutable | str:
         session = self._session
         try:
             if has_numbers and not _can_lift(args, kwargs):
                 return BY_VALUE
-            sketch = Sketch(self._op, args, kwargs, session.memory.alignment, has_numbers)
-            recipe = Recipe(sketch, session.residence, session.memory)
+            traced = TracedGraph(self._op, args, kwargs, session.memory.alignment, has_numbers)
+            executable = CachedExecutable(traced, session.context, session.memory)
         except (DeviceError, Resize):
             raise
         except Exception as error:
@@ -117,7 +117,7 @@ class Operator:
                 return str(error)
             raise DeviceError(f"{self._op}: {error}") from (None if isinstance(error, ShimsError) else error)
         session.planned += 1
-        return recipe
+        return executable
 
     def _gathered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As with a GPU, indices and tensors without axes may come from the CPU."""

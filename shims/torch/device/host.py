@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate
 from shims.torch.device import schemas
 from shims.torch.device.errors import DeviceError
 from shims.torch.device.session import Session
-from shims.torch.device.sketch import tensors_in
+from shims.torch.device.traced import tensors_in
 
 
 def fall_back(session: Session, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], why: str) -> Any:

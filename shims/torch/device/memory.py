@@ -33,16 +33,16 @@ class Lease:
 class Memory:
     """A device that has no addresses of its own borrows them from host memory that nothing touches."""
 
-    def __init__(self, residence: DeviceContext) -> None:
+    def __init__(self, context: DeviceContext) -> None:
         self._allocated = self.peak = self.reserved = self.allocations = 0
-        self.alignment = lcm(residence.alignment, 8)
+        self.alignment = lcm(context.alignment, 8)
         self._idle: dict[int, list[int]] = {}
         self._leased: dict[ref[Lease], tuple[int, int]] = {}
         self._ended: list[ref[Lease]] = []
-        self.residence, self._earlier_peak = residence, 0
+        self.context, self._earlier_peak = context, 0
         self._regions: dict[int, Region] = {}
         self._starts: list[int] = []
-        relocates = getattr(residence.device, "bind_relocatable", None) is not None
+        relocates = getattr(context.device, "bind_relocatable", None) is not None
         self._stand_in = None if relocates else HostDevice(alignment=self.alignment)
         self._smallest = lcm(self.alignment, ALIGNMENT)
         self._numbers: dict[bytes, int] = {}
@@ -53,7 +53,7 @@ class Memory:
         """Sizes are rounded up by at most an eighth, so that a tensor that grows can reuse blocks."""
         size = aligned(nbytes or 1, max(self._smallest, 1 << nbytes.bit_length() >> 4))
         lease = Lease()
-        with self.residence.lock:
+        with self.context.lock:
             if self._ended:
                 self._collect()
             idle = self._idle.get(size)
@@ -67,12 +67,12 @@ class Memory:
 
     @property
     def allocated(self) -> int:
-        with self.residence.lock:
+        with self.context.lock:
             self._collect()
             return self._allocated
 
     def numbers(self, values: list[bytes]) -> list[int]:
-        """Addresses that hold these bytes until the next call. The caller holds the residence's lock."""
+        """Addresses that hold these bytes until the next call. The caller holds the device context's lock."""
         known = self._numbers
         if len(known) + len(values) > NUMBERS:
             known.clear()
@@ -88,15 +88,15 @@ class Memory:
             return Buffer(self._regions[self._table], 0, 0)
         start = self._starts[bisect(self._starts, address) - 1]
         if not start <= address <= start + self._regions[start].nbytes - nbytes:
-            raise DeviceError(f"{nbytes:,} bytes at {address:#x} are not memory of {self.residence.chip.name}")
+            raise DeviceError(f"{nbytes:,} bytes at {address:#x} are not memory of {self.context.chip.name}")
         return Buffer(self._regions[start], address - start, nbytes)
 
     def upload(self, address: int, data: Bytes) -> None:
-        with self.residence.lock, self.residence.using("upload") as device:
+        with self.context.lock, self.context.using("upload") as device:
             device.upload(self.buffer(address, data.nbytes), data)
 
     def download(self, address: int, nbytes: int) -> Bytes:
-        with self.residence.lock, self.residence.using("download") as device:
+        with self.context.lock, self.context.using("download") as device:
             return device.download(self.buffer(address, nbytes))
 
     def reset_peak(self) -> None:
@@ -104,14 +104,14 @@ class Memory:
 
     def trim(self) -> None:
         """Give the idle blocks back to the device."""
-        with self.residence.lock:
+        with self.context.lock:
             self._collect()
             idle, self._idle = self._idle, {}
             for address in chain(*idle.values()):
                 region = self._regions.pop(address)
                 del self._starts[bisect(self._starts, address) - 1]
                 self.reserved -= region.nbytes
-                self.residence.release(region)
+                self.context.release(region)
                 if self._stand_in:
                     self._stand_in.free(region)
 
@@ -128,16 +128,16 @@ class Memory:
             return self._reserve(size)
         except (ShimsError, MemoryError):
             self.trim()
-        capacity, chip = self.residence.capacity, self.residence.chip.name
-        if capacity is not None and self.residence.resident_bytes + size > capacity:
-            used = f"{self.residence.resident_bytes:,} of its {capacity:,}"
+        capacity, chip = self.context.capacity, self.context.chip.name
+        if capacity is not None and self.context.resident_bytes + size > capacity:
+            used = f"{self.context.resident_bytes:,} of its {capacity:,}"
             raise OutOfMemory(f"{chip} is out of memory: {size:,} bytes are wanted, and {used} are in use")
         return self._reserve(size)
 
     def _reserve(self, size: int) -> int:
         region = Region("a tensor", size)
-        with self.residence.using("allocate") as device:
-            self.residence.load([region])
+        with self.context.using("allocate") as device:
+            self.context.load([region])
             if self._stand_in:
                 self._stand_in.allocate(region)
             address = cast(Relocating, self._stand_in or device).address(region)

@@ -89,7 +89,7 @@ class DeviceModule(ModuleType):
         return []
 
     def get_device_name(self, device: Which = None) -> str:
-        return self._session.residence.chip.name
+        return self._session.context.chip.name
 
     def is_available(self) -> bool:
         return True

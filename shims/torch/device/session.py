@@ -7,18 +7,18 @@ import torch
 
 from shims.planner.chip import Chip
 from shims.planner.run.load import DeviceContext
+from shims.torch.device.executable import CachedExecutable, Recent
 from shims.torch.device.memory import Memory
-from shims.torch.device.recipe import Recent, Recipe
 from shims.torch.device.storage import Storages
 
 
 class Session:
     def __init__(self, chip: Chip, name: str, fallback: Literal["cpu"] | None) -> None:
         self.name, self.fallback = name, fallback
-        self.residence = DeviceContext(chip, closed_at_exit=False)  # another thread may still be running an op
-        self.memory = Memory(self.residence)
+        self.context = DeviceContext(chip, closed_at_exit=False)  # another thread may still be running an op
+        self.memory = Memory(self.context)
         self.storages = Storages(self.memory, name)
-        self.plans: Recent[Recipe | str] = Recent()
+        self.plans: Recent[CachedExecutable | str] = Recent()
         """By signature: a plan, or why there is none."""
         self.planned = 0
         self.fallbacks: Counter[tuple[str, str]] = Counter()

@@ -93,7 +93,7 @@ class Storages:
         if not x.numel():
             return
         length = span(x.shape, x.stride())
-        with self.memory.residence.lock:  # another thread may be writing what lies between
+        with self.memory.context.lock:  # another thread may be writing what lies between
             if is_flagged(x):
                 image = _flagged(self.to_host(x).copy_(values), x)
             elif x.is_contiguous() and (values.dtype, values.shape, values.is_contiguous()) == (x.dtype, x.shape, True):

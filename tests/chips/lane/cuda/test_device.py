@@ -11,7 +11,7 @@ from shims import ClassId, CudaKnobs, GraphBuilder, LaneShim, Rows, RunError, Sh
 from shims.chips.lane.cuda import device, profiles
 from shims.chips.lane.cuda.driver import Driver
 from shims.planner.chip import Chip
-from shims.tools.conform.examiner import Examiner
+from shims.tools.conform.case_runner import CaseRunner
 from shims.tools.conform.shrink import within
 from shims.tools.conform.suite import Suite
 from tests.chips.lane.cuda import mock
@@ -57,8 +57,8 @@ def test_a_llama_decodes_from_compiled_code_with_one_graph_a_step(api, tmp_path,
 @pytest.mark.parametrize("cls", [ClassId.ELEMENTWISE, ClassId.REDUCE, ClassId.PRODUCT, ClassId.GATHER, ClassId.SCATTER])
 def test_compiled_code_conforms(api, cls):
     chip = Chip(mock.MockLane(api))
-    cases, examine = (within(case, 4000) for case in Suite(chip, seed=0, most=10).cases(cls)), Examiner(chip)
-    outcomes = [examine(case) for case in cases if case]
+    cases, run = (within(case, 4000) for case in Suite(chip, seed=0, most=10).cases(cls)), CaseRunner(chip)
+    outcomes = [run(case) for case in cases if case]
     assert not [each.reason for each in outcomes if each.status == "failed"]
     assert any(each.status == "kernel" for each in outcomes)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from shims import ReferenceShim
 from shims.torch import register_device
-from shims.torch.device.recipe import Recent
+from shims.torch.device.executable import Recent
 from tests.torch.device.inside import normal, same
 
 paper = register_device(ReferenceShim(), "paper")

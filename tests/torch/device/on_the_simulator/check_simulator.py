@@ -44,7 +44,7 @@ def test_a_torch_that_is_not_known_is_refused(monkeypatch):
 
 
 def test_values_stay_on_the_chip_between_ops(sim):
-    x, counters = X.to("sim"), sim._session.residence.device.counters
+    x, counters = X.to("sim"), sim._session.context.device.counters
     downloads = counters.downloads
     y = torch.softmax(x[1:, ::2] @ x[:3] * 2, -1).tanh_()
     assert counters.downloads == downloads and sim.report() == []
@@ -87,7 +87,7 @@ def test_idle_blocks_make_way_before_memory_runs_out(sim):
 
 def test_a_chip_that_dies_is_an_error(sim):
     x = X.to("sim")
-    os.kill(sim._session.residence.device.pid, signal.SIGKILL)
+    os.kill(sim._session.context.device.pid, signal.SIGKILL)
     for use in x.neg, x.cpu:
         with pytest.raises(ShimsError, match="simulator"):
             use()

@@ -9,50 +9,50 @@ from registry import ops
 from registry.ir.node import Node, Value
 from registry.ir.types import Dim
 from registry.ops.base import Reduction
-from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 
 AXES = (("trw", 0), ("rtw", 1), ("wrt", 2), ("rw", 0), ("wr", 1))
 """Shapes, a character an axis (rows, terms, width), each with the axis to work along."""
 
 
-def reductions() -> Iterator[Form]:
+def reductions() -> Iterator[CaseGenerator]:
     for kind in get_args(Reduction):
         for dtype in DType:
             if dtype.is_float or kind in ("max", "min") or (kind == "sum" and dtype.is_integer):
-                yield form(depth(dtype is DType.F32), _reduce, kind, dtype, "rt", 1)
-        yield from (form(depth(kind == "sum"), _reduce, kind, DType.F32, shape, axis) for shape, axis in AXES)
+                yield cases(depth(dtype is DType.F32), _reduce, kind, dtype, "rt", 1)
+        yield from (cases(depth(kind == "sum"), _reduce, kind, DType.F32, shape, axis) for shape, axis in AXES)
 
 
-def softmaxes() -> Iterator[Form]:
-    yield from (form(depth(dtype is DType.F32), _softmax, dtype, "rt", 1) for dtype in FLOATS)
-    yield from (form(BRIEF, _softmax, DType.F32, shape, axis) for shape, axis in AXES)
+def softmaxes() -> Iterator[CaseGenerator]:
+    yield from (cases(depth(dtype is DType.F32), _softmax, dtype, "rt", 1) for dtype in FLOATS)
+    yield from (cases(BRIEF, _softmax, DType.F32, shape, axis) for shape, axis in AXES)
 
 
-def norms(residual: bool) -> Iterator[Form]:
-    yield from (form(depth(dtype is DType.F32), _norm, residual, dtype) for dtype in FLOATS)
-    yield form(BRIEF, _norm, residual, before=(3,))
-    yield form(BRIEF, _norm, residual, constant=False)
-    yield form(THOROUGH, _norm, residual, eps=0)
+def norms(residual: bool) -> Iterator[CaseGenerator]:
+    yield from (cases(depth(dtype is DType.F32), _norm, residual, dtype) for dtype in FLOATS)
+    yield cases(BRIEF, _norm, residual, before=(3,))
+    yield cases(BRIEF, _norm, residual, constant=False)
+    yield cases(THOROUGH, _norm, residual, eps=0)
 
 
-def layer_norms() -> Iterator[Form]:
-    yield from (form(depth(dtype is DType.F32), _layer_norm, dtype) for dtype in FLOATS)
-    yield form(BRIEF, _layer_norm, before=(3,))
-    yield form(BRIEF, _layer_norm, constant=False)
-    yield form(BRIEF, _layer_norm, eps=0)
+def layer_norms() -> Iterator[CaseGenerator]:
+    yield from (cases(depth(dtype is DType.F32), _layer_norm, dtype) for dtype in FLOATS)
+    yield cases(BRIEF, _layer_norm, before=(3,))
+    yield cases(BRIEF, _layer_norm, constant=False)
+    yield cases(BRIEF, _layer_norm, eps=0)
 
 
-def quantized_norms(formats: Sequence[QuantFormat]) -> Iterator[Form]:
+def quantized_norms(formats: Sequence[QuantFormat]) -> Iterator[CaseGenerator]:
     for format in formats:
-        yield from (form(THOROUGH, _norm, residual, format=format) for residual in (False, True))
-        yield form(BRIEF, _norm, True, DType.F16, format, before=(3,))
+        yield from (cases(THOROUGH, _norm, residual, format=format) for residual in (False, True))
+        yield cases(BRIEF, _norm, True, DType.F16, format, before=(3,))
 
 
-def quantizes(formats: Sequence[QuantFormat]) -> Iterator[Form]:
+def quantizes(formats: Sequence[QuantFormat]) -> Iterator[CaseGenerator]:
     for format in formats:
-        yield from (form(depth(dtype is DType.F32), _quantize, format, dtype, block(format)) for dtype in FLOATS[:3])
-        yield form(BRIEF, _quantize, format, DType.F32, block(format), before=(3,))
-        yield form(BRIEF, _quantize, format, DType.F32, multiple=1)
+        yield from (cases(depth(dtype is DType.F32), _quantize, format, dtype, block(format)) for dtype in FLOATS[:3])
+        yield cases(BRIEF, _quantize, format, DType.F32, block(format), before=(3,))
+        yield cases(BRIEF, _quantize, format, DType.F32, multiple=1)
 
 
 def block(format: QuantFormat | None) -> int:

@@ -1,4 +1,4 @@
-"""Where torch takes a C++ back end for granted. Each mend replaces one Python name, and leaves other devices alone."""
+"""Where torch takes a C++ back end for granted. Each patch replaces one Python name, and leaves other devices alone."""
 
 from typing import Any
 
@@ -11,15 +11,15 @@ from shims.torch.device.guard import Engine
 from shims.torch.device.storage import Storages
 
 
-def mend(storages: Storages) -> None:
-    _mend_storages(storages)
-    _mend_printing(storages)
+def patch(storages: Storages) -> None:
+    _patch_storages(storages)
+    _patch_printing(storages)
     torch.autograd.Variable._execution_engine = Engine()
     # Under the device's own name, attention layers would take it for a GPU, and call fused kernels that only GPUs have.
     backend_registration._privateuse1_backend_name = "privateuseone"
 
 
-def _mend_storages(storages: Storages) -> None:
+def _patch_storages(storages: Storages) -> None:
     """Torch would call the device's C++ allocator, which is a null pointer."""
     kind: Any = UntypedStorage
     construct, new, resize = kind.__new__, kind.new, kind.resize_
@@ -48,7 +48,7 @@ def _mend_storages(storages: Storages) -> None:
     kind.new = lambda storage: storages.storage(0) if is_ours(storage.device) else new(storage)
 
 
-def _mend_printing(storages: Storages) -> None:
+def _patch_printing(storages: Storages) -> None:
     """Torch would work out the widths of columns on the device, in float64."""
     printer: Any = _tensor_str
     text = printer._tensor_str

@@ -11,27 +11,27 @@ from shims.planner.run.load import DeviceContext
 from shims.protocol import LaunchFailed
 from shims.torch.device.errors import DeviceError
 from shims.torch.device.memory import Memory
-from shims.torch.device.sketch import Sketch, result_of
+from shims.torch.device.traced import TracedGraph, result_of
 
 T = TypeVar("T")
 MOST_PLANS = 4096
 
 
-class Recipe:
-    """The caller holds the residence's lock."""
+class CachedExecutable:
+    """The caller holds the device context's lock."""
 
-    def __init__(self, sketch: Sketch, residence: DeviceContext, memory: Memory) -> None:
-        graph, self.results, self.workspace = sketch.graph, sketch.results, 0
+    def __init__(self, traced: TracedGraph, context: DeviceContext, memory: Memory) -> None:
+        graph, self.results, self.workspace = traced.graph, traced.results, 0
         self._procedure = None
         if any(x.type.size for x in (*graph.outputs.values(), *graph.updates)):
-            self._procedure = procedure = Procedure(graph, residence)
+            self._procedure = procedure = Procedure(graph, context)
             graph, self.workspace = procedure.schedule.graph, procedure.workspace
             keys = map(int, (*(x.key for x in graph.inputs), *(x.key for x in graph.states), *graph.outputs))
-            self._order = [*((key, sketch.leads.get(key, 0)) for key in keys), (-1, 0)]
+            self._order = [*((key, traced.leads.get(key, 0)) for key in keys), (-1, 0)]
             self._replay = procedure.replay_at or partial(_bound_anew, procedure, memory)
 
     def run(self, addresses: Sequence[int]) -> None:
-        """The addresses are in the sketch's order, and then comes the workspace's."""
+        """The addresses are in the traced graph's order, and then comes the workspace's."""
         if self._procedure:
             try:
                 self._replay([addresses[at] - lead for at, lead in self._order])

@@ -45,14 +45,14 @@ class Outcome:
     culprit: Case | None = None
 
 
-class Examiner:
+class CaseRunner:
     def __init__(self, chip: Chip) -> None:
         self._chip = chip
 
     def __call__(self, case: Case) -> Outcome:
         try:
             with np.errstate(all="ignore"):
-                return self._examine(case)
+                return self._outcome(case)
         except Broken as broken:
             if isinstance(broken.__cause__, NoDevice):
                 raise broken.__cause__ from None
@@ -73,7 +73,7 @@ class Examiner:
     def _layouts(self) -> list[str]:
         return layouts_asked(self._chip)
 
-    def _examine(self, case: Case) -> Outcome:
+    def _outcome(self, case: Case) -> Outcome:
         chip, graph = self._chip, case.graph
         if case.part != "rules" and (whole := self._whole(graph)):
             return self._in_each_layout(case, whole)
@@ -90,7 +90,7 @@ class Examiner:
         return self._run(case, parts, decomposed=True) if parts.ops else Outcome("planned")
 
     def _whole(self, graph: TensorGraph) -> TensorGraph | None:
-        """The op, reading its operands in the forms that the chip asks for, if the chip will have it so."""
+        """The op, reading its operands in the formats that the chip asks for, if the chip will have it so."""
         chip, op = self._chip, graph.ops[-1]
         if chip.supports(op.cls) != Native():
             return None

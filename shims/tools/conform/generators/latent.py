@@ -9,21 +9,21 @@ from numerics.formats import WeightFormat
 from registry.ir.node import Node
 from registry.ir.types import TensorType
 from registry.ops.latent import LatentAttending
-from shims.tools.conform.draw import BRIEF, THOROUGH, Draw, Form, form
-from shims.tools.conform.forms.attention import Spans, draw_spans
+from shims.tools.conform.draw import BRIEF, THOROUGH, CaseGenerator, Draw, cases
+from shims.tools.conform.generators.attention import Spans, draw_spans
 
 WIDEST_PART = 40
 
 
-def attentions(kind: type[LatentAttending]) -> Iterator[Form]:
+def attentions(kind: type[LatentAttending]) -> Iterator[CaseGenerator]:
     def build(d: Draw, spans: Spans, kept: DType, keys: WeightFormat | None, values: WeightFormat, heads: int) -> Node:
         return latent_attention(d, kind, spans, kept, (keys, values), heads)
 
-    yield form(THOROUGH, build, "causal", DType.F16, WeightFormat.Q8_0, WeightFormat.Q8_0, 4)
-    yield form(THOROUGH, build, "ragged", DType.F16, WeightFormat.F32, WeightFormat.Q8_0, 3)
-    yield form(BRIEF, build, "window", DType.F32, WeightFormat.F32, WeightFormat.F32, 4)
-    yield form(BRIEF, build, "causal", DType.E4M3, WeightFormat.Q4_K, WeightFormat.Q4_K, 4)
-    yield form(BRIEF, build, "causal", DType.F16, None, WeightFormat.F32, 4)
+    yield cases(THOROUGH, build, "causal", DType.F16, WeightFormat.Q8_0, WeightFormat.Q8_0, 4)
+    yield cases(THOROUGH, build, "ragged", DType.F16, WeightFormat.F32, WeightFormat.Q8_0, 3)
+    yield cases(BRIEF, build, "window", DType.F32, WeightFormat.F32, WeightFormat.F32, 4)
+    yield cases(BRIEF, build, "causal", DType.E4M3, WeightFormat.Q4_K, WeightFormat.Q4_K, 4)
+    yield cases(BRIEF, build, "causal", DType.F16, None, WeightFormat.F32, 4)
 
 
 def latent_attention(

@@ -44,7 +44,7 @@ def is_operand(number: object) -> bool:
     return type(number) is int and abs(number) < 1 << 63 and number not in (0, 1)
 
 
-class Sketch:
+class TracedGraph:
     """The graph of a call. Its ports are named by their place among the call's addresses.
 
     Those are the tensors in the order of the arguments, then any numbers that are operands, then the new results.

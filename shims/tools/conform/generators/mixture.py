@@ -7,22 +7,22 @@ from numerics.formats import WeightFormat
 from numerics.tensor import Tensor
 from registry import ops
 from registry.ir.node import Constant, Node
-from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 
 EXPERTS = 5
 
 
-def choices() -> Iterator[Form]:
-    yield from (form(depth(dtype is DType.F32), _top_k, dtype) for dtype in FLOATS)
-    yield form(BRIEF, _top_k, DType.F32, before=(3,))
+def choices() -> Iterator[CaseGenerator]:
+    yield from (cases(depth(dtype is DType.F32), _top_k, dtype) for dtype in FLOATS)
+    yield cases(BRIEF, _top_k, DType.F32, before=(3,))
 
 
-def products() -> Iterator[Form]:
+def products() -> Iterator[CaseGenerator]:
     """A format of `None` makes the weights a run-time input."""
-    yield form(THOROUGH, _product, WeightFormat.Q8_0)
-    yield from (form(BRIEF, _product, format) for format in (WeightFormat.F32, WeightFormat.Q4_K, None))
-    yield form(BRIEF, _product, WeightFormat.Q8_0, shared=False)
-    yield from (form(BRIEF[:1], _product, WeightFormat.Q8_0, stray=stray) for stray in (-1, EXPERTS))
+    yield cases(THOROUGH, _product, WeightFormat.Q8_0)
+    yield from (cases(BRIEF, _product, format) for format in (WeightFormat.F32, WeightFormat.Q4_K, None))
+    yield cases(BRIEF, _product, WeightFormat.Q8_0, shared=False)
+    yield from (cases(BRIEF[:1], _product, WeightFormat.Q8_0, stray=stray) for stray in (-1, EXPERTS))
 
 
 def _top_k(d: Draw, dtype: DType, before: tuple[int, ...] = ()) -> Node:

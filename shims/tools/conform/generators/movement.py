@@ -7,16 +7,16 @@ from numerics.dtypes import DType
 from numerics.formats import WeightFormat
 from registry import ops
 from registry.ir.node import Node, Value
-from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 
 Stray: TypeAlias = Literal["below", "above"]
 STRAYS: tuple[Stray, ...] = ("below", "above")
 
 
-def moves() -> Iterator[Form]:
+def moves() -> Iterator[CaseGenerator]:
     for dtype in DType:
         for build in _transposed, _sliced, _joined, _last_row:
-            yield form(depth(dtype is DType.F32), build, dtype)
+            yield cases(depth(dtype is DType.F32), build, dtype)
     others: list[Callable[[Draw], Node]] = [
         lambda d: ops.Copy(d.input((d.rows, d.width()))),
         lambda d: ops.Copy(d.constant((d.terms(), d.width()))),
@@ -29,25 +29,25 @@ def moves() -> Iterator[Form]:
         lambda d: ops.Broadcast(d.input((d.rows, 1)), (2, d.rows, d.width())),
         lambda d: ops.Broadcast(d.input((d.rows, 1, width := d.width())), (d.rows, 3, width)),
     ]
-    yield from (form(THOROUGH, build) for build in others)
+    yield from (cases(THOROUGH, build) for build in others)
 
 
-def gathers() -> Iterator[Form]:
-    yield from (form(depth(format.encodable), _embedding, format) for format in WeightFormat)
-    yield from (form(depth(dtype is DType.F32), _gather, dtype) for dtype in DType)
-    yield from (form(BRIEF, _gather, index=dtype) for dtype in DType if dtype.is_integer and dtype is not DType.I32)
-    yield form(BRIEF, lambda d: ops.Gather(d.input((size := d.terms(),)), d.indices((3, d.rows), size)))
-    yield form(BRIEF, lambda d: ops.Gather(d.input((size := d.terms(), 2, d.width())), d.indices((), size)))
+def gathers() -> Iterator[CaseGenerator]:
+    yield from (cases(depth(format.encodable), _embedding, format) for format in WeightFormat)
+    yield from (cases(depth(dtype is DType.F32), _gather, dtype) for dtype in DType)
+    yield from (cases(BRIEF, _gather, index=dtype) for dtype in DType if dtype.is_integer and dtype is not DType.I32)
+    yield cases(BRIEF, lambda d: ops.Gather(d.input((size := d.terms(),)), d.indices((3, d.rows), size)))
+    yield cases(BRIEF, lambda d: ops.Gather(d.input((size := d.terms(), 2, d.width())), d.indices((), size)))
     for stray in STRAYS:
-        yield form(BRIEF, _gather, stray=stray)
-        yield form(BRIEF, _embedding, WeightFormat.Q8_0, stray)
+        yield cases(BRIEF, _gather, stray=stray)
+        yield cases(BRIEF, _embedding, WeightFormat.Q8_0, stray)
 
 
-def scatters() -> Iterator[Form]:
-    yield from (form(depth(dtype is DType.F32), _scatter, dtype, dtype) for dtype in DType)
-    yield from (form(depth(kept is DType.F16), _scatter, kept, DType.F32) for kept in FLOATS[1:])
-    yield form(BRIEF, _scatter, DType.F32, DType.F32, index=DType.I64)
-    yield from (form(BRIEF, _scatter, DType.F32, DType.F32, stray=stray) for stray in STRAYS)
+def scatters() -> Iterator[CaseGenerator]:
+    yield from (cases(depth(dtype is DType.F32), _scatter, dtype, dtype) for dtype in DType)
+    yield from (cases(depth(kept is DType.F16), _scatter, kept, DType.F32) for kept in FLOATS[1:])
+    yield cases(BRIEF, _scatter, DType.F32, DType.F32, index=DType.I64)
+    yield from (cases(BRIEF, _scatter, DType.F32, DType.F32, stray=stray) for stray in STRAYS)
 
 
 def row_indices(d: Draw, size: int, dtype: DType = DType.I32, stray: Stray | None = None) -> Value:

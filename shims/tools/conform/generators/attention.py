@@ -12,9 +12,9 @@ from registry.ir.classes import ClassId
 from registry.ir.node import Node, Value
 from registry.ir.types import Dim, TensorType
 from shims.planner.compile.arena import aligned
-from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
-from shims.tools.conform.forms.movement import STRAYS, Stray, row_indices
-from shims.tools.conform.forms.rows import block
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
+from shims.tools.conform.generators.movement import STRAYS, Stray, row_indices
+from shims.tools.conform.generators.rows import block
 
 Spans: TypeAlias = Literal["causal", "window", "ragged"]
 Operands: TypeAlias = tuple[Value, Value, Value, Value, Value, float]
@@ -28,30 +28,30 @@ _KINDS = {
 }
 
 
-def rotations() -> Iterator[Form]:
-    yield from (form(depth(dtype is DType.F32), _rotate, dtype) for dtype in FLOATS)
+def rotations() -> Iterator[CaseGenerator]:
+    yield from (cases(depth(dtype is DType.F32), _rotate, dtype) for dtype in FLOATS)
 
 
-def cache_writes() -> Iterator[Form]:
-    yield from (form(depth(kept in USUAL), _rotate_write, kept) for kept in FLOATS)
-    yield from (form(BRIEF, _rotate_write, DType.F16, stray) for stray in STRAYS)
+def cache_writes() -> Iterator[CaseGenerator]:
+    yield from (cases(depth(kept in USUAL), _rotate_write, kept) for kept in FLOATS)
+    yield from (cases(BRIEF, _rotate_write, DType.F16, stray) for stray in STRAYS)
 
 
-def attentions(cls: ClassId) -> Iterator[Form]:
+def attentions(cls: ClassId) -> Iterator[CaseGenerator]:
     def build(d: Draw, spans: Spans, kept: DType, dtype: DType = DType.F32, heads: tuple[int, int] = (6, 2)) -> Node:
         return _KINDS[cls](*_operands(d, spans, kept, dtype, heads))
 
     def capped(d: Draw, cap: float) -> Node:
         return _KINDS[cls](*_operands(d, "window", DType.F16, DType.F32, (6, 2)), cap)
 
-    yield from (form(THOROUGH, build, spans, DType.F16) for spans in get_args(Spans))
-    yield from (form(depth(kept in USUAL), build, "causal", kept) for kept in FLOATS if kept is not DType.F16)
-    yield form(BRIEF, build, "ragged", DType.F16, DType.F16)
-    yield from (form(BRIEF, build, "ragged", DType.F16, heads=heads) for heads in ((3, 3), (8, 1)))
-    yield from (form(BRIEF, capped, cap) for cap in (0.75, 50.0))
+    yield from (cases(THOROUGH, build, spans, DType.F16) for spans in get_args(Spans))
+    yield from (cases(depth(kept in USUAL), build, "causal", kept) for kept in FLOATS if kept is not DType.F16)
+    yield cases(BRIEF, build, "ragged", DType.F16, DType.F16)
+    yield from (cases(BRIEF, build, "ragged", DType.F16, heads=heads) for heads in ((3, 3), (8, 1)))
+    yield from (cases(BRIEF, capped, cap) for cap in (0.75, 50.0))
 
 
-def masked_attentions() -> Iterator[Form]:
+def masked_attentions() -> Iterator[CaseGenerator]:
     """A mask's shape has a character an axis: the batch, the heads, the rows, the slots, or 1."""
 
     def build(d: Draw, /, mask: str | None, dtype: DType = DType.F32, groups: int = 4, **kind: bool) -> Node:
@@ -63,11 +63,11 @@ def masked_attentions() -> Iterator[Form]:
         added = None if mask is None else _mask(d, TensorType(tuple(sizes[axis] for axis in mask), dtype))
         return ops.MaskedAttention(queries, keys, values, added, max(width, 1) ** -0.5, **kind)
 
-    yield from (form(THOROUGH, build, mask) for mask in (None, "b1rs"))
-    yield from (form(BRIEF, build, mask) for mask in ("b11s", "1hrs", "11r1"))
-    yield from (form(BRIEF, build, mask, groups=2, causal=True) for mask in (None, "b11s"))
-    yield form(BRIEF, build, "b1rs", safe=False)
-    yield from (form(BRIEF, build, "b1rs", dtype) for dtype in FLOATS[1:4])
+    yield from (cases(THOROUGH, build, mask) for mask in (None, "b1rs"))
+    yield from (cases(BRIEF, build, mask) for mask in ("b11s", "1hrs", "11r1"))
+    yield from (cases(BRIEF, build, mask, groups=2, causal=True) for mask in (None, "b11s"))
+    yield cases(BRIEF, build, "b1rs", safe=False)
+    yield from (cases(BRIEF, build, "b1rs", dtype) for dtype in FLOATS[1:4])
 
 
 def _mask(d: Draw, type: TensorType) -> Value:
@@ -78,14 +78,14 @@ def _mask(d: Draw, type: TensorType) -> Value:
     return d.holding(type, np.where(d.random.random((*shape[:-1], 1)) < 0.15, -np.inf, mask))
 
 
-def quantized_attentions(formats: Sequence[QuantFormat]) -> Iterator[Form]:
+def quantized_attentions(formats: Sequence[QuantFormat]) -> Iterator[CaseGenerator]:
     def build(d: Draw, spans: Spans, format: QuantFormat, cap: float | None = None) -> Node:
         return ops.AttentionQuant(*_operands(d, spans, DType.F16, DType.F32, (6, 2), block(format)), cap, format)
 
     for format in formats:
-        yield form(THOROUGH, build, "causal", format)
-        yield form(BRIEF, build, "ragged", format)
-        yield form(BRIEF, build, "window", format, cap=0.75)
+        yield cases(THOROUGH, build, "causal", format)
+        yield cases(BRIEF, build, "ragged", format)
+        yield cases(BRIEF, build, "window", format, cap=0.75)
 
 
 def _head(d: Draw, multiple: int = 1) -> int:

@@ -8,7 +8,7 @@ from registry import ops
 from registry.ir.node import Node, Value
 from registry.ops import Window
 from registry.ops.windows import Pooling
-from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 
 PADDED = Window((3, 3), pads=((1, 1), (1, 1)))
 OTHERS = (
@@ -19,22 +19,22 @@ OTHERS = (
 )
 
 
-def convolutions() -> Iterator[Form]:
-    yield form(THOROUGH, convolution, PADDED)
-    yield from (form(BRIEF, convolution, window) for window in OTHERS)
-    yield form(BRIEF, convolution, PADDED, stored=False)
-    yield form(BRIEF, convolution, PADDED, groups=3)
-    yield form(BRIEF, _depthwise)
-    yield from (form(BRIEF, convolution, PADDED, dtype) for dtype in FLOATS[1:4])
+def convolutions() -> Iterator[CaseGenerator]:
+    yield cases(THOROUGH, convolution, PADDED)
+    yield from (cases(BRIEF, convolution, window) for window in OTHERS)
+    yield cases(BRIEF, convolution, PADDED, stored=False)
+    yield cases(BRIEF, convolution, PADDED, groups=3)
+    yield cases(BRIEF, _depthwise)
+    yield from (cases(BRIEF, convolution, PADDED, dtype) for dtype in FLOATS[1:4])
 
 
-def pools() -> Iterator[Form]:
+def pools() -> Iterator[CaseGenerator]:
     def build(d: Draw, kind: Pooling, window: Window, dtype: DType = DType.F32) -> Node:
         return ops.Pool(_image(d, window, d.width(), dtype), kind, window)
 
     for kind in get_args(Pooling):
-        yield from (form(depth(window is PADDED), build, kind, window) for window in (PADDED, *OTHERS))
-        yield from (form(BRIEF, build, kind, PADDED, dtype) for dtype in (DType.F16, DType.U8))
+        yield from (cases(depth(window is PADDED), build, kind, window) for window in (PADDED, *OTHERS))
+        yield from (cases(BRIEF, build, kind, PADDED, dtype) for dtype in (DType.F16, DType.U8))
 
 
 def convolution(d: Draw, window: Window, dtype: DType = DType.F32, groups: int = 1, stored: bool = True) -> Node:

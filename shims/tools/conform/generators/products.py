@@ -16,19 +16,19 @@ from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant, Node, Value
 from registry.ir.types import TensorType
 from registry.ops.composite import Activation
-from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
-from shims.tools.conform.forms.rows import block
-from shims.tools.conform.forms.windows import PADDED, convolution
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
+from shims.tools.conform.generators.rows import block
+from shims.tools.conform.generators.windows import PADDED, convolution
 
 FORMATS = (*WeightFormat, None)
 USUAL = (WeightFormat.F32, WeightFormat.Q8_0)
 
 
-def plain() -> Iterator[Form]:
-    yield from (form(THOROUGH, _linear, format) for format in FORMATS)
-    yield from (form(BRIEF, _linear, format, before=(3,)) for format in (*USUAL, None))
-    yield from (form(depth(dtype is DType.F32), _matmul, dtype) for dtype in FLOATS)
-    yield from (form(BRIEF, _narrow_linear, dtype) for dtype in FLOATS[1:])
+def plain() -> Iterator[CaseGenerator]:
+    yield from (cases(THOROUGH, _linear, format) for format in FORMATS)
+    yield from (cases(BRIEF, _linear, format, before=(3,)) for format in (*USUAL, None))
+    yield from (cases(depth(dtype is DType.F32), _matmul, dtype) for dtype in FLOATS)
+    yield from (cases(BRIEF, _narrow_linear, dtype) for dtype in FLOATS[1:])
     others: list[Callable[[Draw], Node]] = [
         lambda d: ops.Linear(d.input((k := d.terms(),)), d.weight(d.width(), k, WeightFormat.F32)),
         lambda d: ops.Linear(d.constant((d.width(), k := d.terms())), d.input((d.rows, k))),
@@ -38,39 +38,39 @@ def plain() -> Iterator[Form]:
         lambda d: ops.MatMul(d.input((3, d.rows)), d.input((d.rows, d.width()))),
         lambda d: ops.MatMul(d.input((d.rows, 2, k := d.terms())), d.input((d.rows, k, d.width()))),
     ]
-    yield from (form(BRIEF, build) for build in others)
+    yield from (cases(BRIEF, build) for build in others)
 
 
-def with_epilogue() -> Iterator[Form]:
-    yield from (form(depth(format in USUAL), _epilogue, format, bias=True, residual=True) for format in FORMATS)
+def with_epilogue() -> Iterator[CaseGenerator]:
+    yield from (cases(depth(format in USUAL), _epilogue, format, bias=True, residual=True) for format in FORMATS)
     for format in USUAL:
-        yield form(BRIEF, _epilogue, format, bias=True, residual=False)
-        yield form(BRIEF, _epilogue, format, bias=False, residual=True)
+        yield cases(BRIEF, _epilogue, format, bias=True, residual=False)
+        yield cases(BRIEF, _epilogue, format, bias=False, residual=True)
 
 
-def merged() -> Iterator[Form]:
-    yield from (form(depth(format in USUAL), _merged, format, (True, False, True)) for format in FORMATS)
-    yield from (form(BRIEF, _merged, WeightFormat.Q8_0, biased) for biased in ((False, False), (True,) * 4))
+def merged() -> Iterator[CaseGenerator]:
+    yield from (cases(depth(format in USUAL), _merged, format, (True, False, True)) for format in FORMATS)
+    yield from (cases(BRIEF, _merged, WeightFormat.Q8_0, biased) for biased in ((False, False), (True,) * 4))
 
 
-def gated() -> Iterator[Form]:
-    yield from (form(depth(format in USUAL), _gated, format, "silu") for format in FORMATS)
-    yield from (form(BRIEF, _gated, WeightFormat.Q8_0, kind) for kind in get_args(Activation) if kind != "silu")
+def gated() -> Iterator[CaseGenerator]:
+    yield from (cases(depth(format in USUAL), _gated, format, "silu") for format in FORMATS)
+    yield from (cases(BRIEF, _gated, WeightFormat.Q8_0, kind) for kind in get_args(Activation) if kind != "silu")
 
 
-def gated_and_quantized(formats: Sequence[QuantFormat]) -> Iterator[Form]:
+def gated_and_quantized(formats: Sequence[QuantFormat]) -> Iterator[CaseGenerator]:
     for written in formats:
-        yield form(THOROUGH, _gated, WeightFormat.Q8_0, "silu", written)
-        yield from (form(BRIEF, _gated, format, "silu", written) for format in (WeightFormat.Q4_K, WeightFormat.F16))
+        yield cases(THOROUGH, _gated, WeightFormat.Q8_0, "silu", written)
+        yield from (cases(BRIEF, _gated, format, "silu", written) for format in (WeightFormat.Q4_K, WeightFormat.F16))
 
 
-def of_integers() -> Iterator[Form]:
+def of_integers() -> Iterator[CaseGenerator]:
     for x, weight in product((DType.U8, DType.I8), repeat=2):
-        yield from (form(depth(x is DType.U8 and stored), _integers, x, weight, stored) for stored in (True, False))
-    yield form(BRIEF, _integers, DType.U8, DType.I8, True, within=64)
+        yield from (cases(depth(x is DType.U8 and stored), _integers, x, weight, stored) for stored in (True, False))
+    yield cases(BRIEF, _integers, DType.U8, DType.I8, True, within=64)
 
 
-def chained() -> Iterator[Form]:
+def chained() -> Iterator[CaseGenerator]:
     def gelu(y: Value, bias: Value, other: Value) -> Value:
         return ops.Activate(y + bias, "gelu")
 
@@ -80,10 +80,10 @@ def chained() -> Iterator[Form]:
     def scaled(y: Value, scales: Value, other: Value) -> Value:
         return ops.Cast(y, DType.F32) * scales + other
 
-    yield form(THOROUGH, _chained, gelu, lambda d: _linear(d, WeightFormat.F32))
-    yield from (form(BRIEF, _chained, relu_of_sum, partial(_linear, format=format)) for format in (*USUAL, None))
-    yield form(THOROUGH, _chained, relu_of_sum, lambda d: convolution(d, PADDED))
-    yield form(THOROUGH, _chained, scaled, lambda d: _integers(d, DType.U8, DType.I8, True))
+    yield cases(THOROUGH, _chained, gelu, lambda d: _linear(d, WeightFormat.F32))
+    yield from (cases(BRIEF, _chained, relu_of_sum, partial(_linear, format=format)) for format in (*USUAL, None))
+    yield cases(THOROUGH, _chained, relu_of_sum, lambda d: convolution(d, PADDED))
+    yield cases(THOROUGH, _chained, scaled, lambda d: _integers(d, DType.U8, DType.I8, True))
 
 
 def _integers(d: Draw, x: DType, weight: DType, stored: bool, within: int = 256) -> Node:

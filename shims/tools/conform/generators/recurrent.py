@@ -8,25 +8,25 @@ from numerics.dtypes import DType
 from registry import ops
 from registry.ir.node import Node, Value
 from registry.ir.types import TensorType
-from shims.tools.conform.draw import BRIEF, THOROUGH, Draw, Form, form
-from shims.tools.conform.forms.movement import STRAYS, Stray, row_indices
+from shims.tools.conform.draw import BRIEF, THOROUGH, CaseGenerator, Draw, cases
+from shims.tools.conform.generators.movement import STRAYS, Stray, row_indices
 
 WIDEST_HEAD = 131
 
 
-def convolutions() -> Iterator[Form]:
+def convolutions() -> Iterator[CaseGenerator]:
     yield from _forms(_convolution)
-    yield form(BRIEF, _convolution, DType.F32, 3, None, taps=1)
+    yield cases(BRIEF, _convolution, DType.F32, 3, None, taps=1)
 
 
-def deltas() -> Iterator[Form]:
+def deltas() -> Iterator[CaseGenerator]:
     return _forms(_delta)
 
 
-def _forms(build: Callable[[Draw, DType, int, Stray | None], Node]) -> Iterator[Form]:
-    yield form(THOROUGH, build, DType.F32, 3, None)
-    yield from (form(BRIEF, build, kept, count, None) for kept, count in ((DType.F32, 1), (DType.BF16, 3)))
-    yield from (form(BRIEF[:1], build, DType.F32, 3, stray) for stray in STRAYS)
+def _forms(build: Callable[[Draw, DType, int, Stray | None], Node]) -> Iterator[CaseGenerator]:
+    yield cases(THOROUGH, build, DType.F32, 3, None)
+    yield from (cases(BRIEF, build, kept, count, None) for kept, count in ((DType.F32, 1), (DType.BF16, 3)))
+    yield from (cases(BRIEF[:1], build, DType.F32, 3, stray) for stray in STRAYS)
 
 
 def _carried(d: Draw, kept: DType, shape: tuple[int, ...], stray: Stray | None) -> tuple[Value, Value, Value]:

@@ -9,34 +9,34 @@ from registry.ir.graph import TensorGraph
 from registry.ir.node import Node, Value
 from registry.ir.types import Dim
 from registry.ops.composite import Activation
-from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, Draw, Form, depth, form
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 
 PATTERNS = (("rw", "w"), ("r1", "rw"), ("r1", "1w"), ("rw", ""), ("3rw", "r1"), ("2wr", "21r"), ("2r132", "21w12"))
 """Pairs of shapes that broadcast, a character an axis: the rows, a width, or that size."""
 
 
-def singles() -> Iterator[Form]:
+def singles() -> Iterator[CaseGenerator]:
     for kind in get_args(ops.Elementwise):
         if kind is not ops.Cast:
             dtypes = _dtypes(kind)
-            yield from (form(depth(dtype is dtypes[0]), _single, kind, dtype) for dtype in dtypes)
+            yield from (cases(depth(dtype is dtypes[0]), _single, kind, dtype) for dtype in dtypes)
     pairs = [pair for dtype in DType for hub in (DType.F32, DType.I32) for pair in ((hub, dtype), (dtype, hub))]
-    yield from (form(BRIEF, _cast, source, to) for source, to in dict.fromkeys(pairs) if source is not to)
-    yield from (form(THOROUGH, _broadcast, ops.Sub, pattern) for pattern in PATTERNS)
-    yield form(BRIEF, _broadcast, ops.Where, ("r1", "w", "3rw"))
-    yield form(BRIEF, _broadcast, ops.Add, ("r", "r"))
-    yield form(BRIEF, _broadcast, ops.Div, ("", ""))
-    yield form(BRIEF, lambda d: d.input((d.rows, width := d.width())) * d.constant((width,)))
-    yield form(BRIEF, lambda d: d.input((d.rows, d.width())) * 0.3)
-    yield form(BRIEF, lambda d: (x := d.input((d.rows, d.width()))) * x)
+    yield from (cases(BRIEF, _cast, source, to) for source, to in dict.fromkeys(pairs) if source is not to)
+    yield from (cases(THOROUGH, _broadcast, ops.Sub, pattern) for pattern in PATTERNS)
+    yield cases(BRIEF, _broadcast, ops.Where, ("r1", "w", "3rw"))
+    yield cases(BRIEF, _broadcast, ops.Add, ("r", "r"))
+    yield cases(BRIEF, _broadcast, ops.Div, ("", ""))
+    yield cases(BRIEF, lambda d: d.input((d.rows, width := d.width())) * d.constant((width,)))
+    yield cases(BRIEF, lambda d: d.input((d.rows, d.width())) * 0.3)
+    yield cases(BRIEF, lambda d: (x := d.input((d.rows, d.width()))) * x)
 
 
-def activations() -> Iterator[Form]:
+def activations() -> Iterator[CaseGenerator]:
     for kind in get_args(Activation):
-        yield from (form(depth(dtype is DType.F32), _activation, kind, dtype) for dtype in FLOATS)
+        yield from (cases(depth(dtype is DType.F32), _activation, kind, dtype) for dtype in FLOATS)
 
 
-def chains() -> Iterator[Form]:
+def chains() -> Iterator[CaseGenerator]:
     def gated(x: Value, y: Value, gain: Value) -> Value:
         return ops.Activate(x, "silu") * y + gain
 
@@ -53,9 +53,9 @@ def chains() -> Iterator[Form]:
     def counted(x: Value, y: Value, gain: Value) -> Value:
         return ops.Cast(ops.Equal(x, y), DType.I32) * x + ops.Minimum(y, gain)
 
-    yield from (form(THOROUGH, _chain, body, DType.F32) for body in (gated, masked, reused, narrowed))
-    yield from (form(BRIEF, _chain, gated, dtype) for dtype in FLOATS[1:])
-    yield form(BRIEF, _chain, counted, DType.I32)
+    yield from (cases(THOROUGH, _chain, body, DType.F32) for body in (gated, masked, reused, narrowed))
+    yield from (cases(BRIEF, _chain, gated, dtype) for dtype in FLOATS[1:])
+    yield cases(BRIEF, _chain, counted, DType.I32)
 
 
 def _dtypes(kind: type[Node]) -> Sequence[DType]:

@@ -13,7 +13,7 @@ from registry.ir.types import TensorType
 from shims.custom import CustomOp
 from shims.custom.schema import REQUIRED, Parameter
 from shims.importing import blamed
-from shims.tools.conform.draw import Draw, Form, Situation, depth, form
+from shims.tools.conform.draw import CaseGenerator, Draw, Situation, cases, depth
 
 SCALARS: Mapping[str, object] = {"int": 2, "float": 0.75, "bool": True}
 """For a parameter that has no default, and that the sample leaves out."""
@@ -23,12 +23,12 @@ PROBE = CustomOp("conform::muladd(Tensor a, Tensor b, float c) -> Tensor", parts
 PROBE.kernel(dtypes="f32")(lambda a, b, c: a * b + c)
 
 
-def customs(chosen: Iterable[CustomOp]) -> Iterator[Form]:
+def customs(chosen: Iterable[CustomOp]) -> Iterator[CaseGenerator]:
     """In each type that a kernel names."""
     for op in chosen:
         named = op.dtypes or (DType.F32,)
         for dtype in named:
-            yield form(depth(dtype is DType.F32 or len(named) == 1), _case, op, dtype)
+            yield cases(depth(dtype is DType.F32 or len(named) == 1), _case, op, dtype)
 
 
 def _case(d: Draw, op: CustomOp, dtype: DType) -> Node:

@@ -1,4 +1,4 @@
-"""Graphs of several ops, for a chip's own rules to match in."""
+"""Test graphs of several ops, for a chip's own rules to match in."""
 
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -13,8 +13,8 @@ from registry.ir.node import Node, Value
 from registry.ir.types import TensorType
 from registry.ops.composite import Activation
 from registry.ops.elementwise import alike
-from shims.tools.conform.draw import BRIEF, FEW, Draw, Form, Situation, form
-from shims.tools.conform.forms.latent import latent_attention
+from shims.tools.conform.draw import BRIEF, FEW, CaseGenerator, Draw, Situation, cases
+from shims.tools.conform.generators.latent import latent_attention
 
 HEADS, HEAD, SLOTS = 2, 32, 40
 WIDTH = HEADS * HEAD
@@ -26,15 +26,15 @@ PLAIN = (Situation("odd sizes", FEW),)
 Step = Callable[[Draw, Value], Value]
 
 
-def scenes() -> Iterator[Form]:
+def rule_test_graphs() -> Iterator[CaseGenerator]:
     for format in WeightFormat.F32, WeightFormat.Q8_0:
-        yield from (form((*PLAIN, *BRIEF), _layer, format, kind) for kind in get_args(Activation))
-        yield form(BRIEF, _layer, format, "silu", last_only=True)
-    yield form(BRIEF, latent_attention, ops.LatentAttention, "causal", DType.F16, (WeightFormat.Q8_0,) * 2, HEADS)
+        yield from (cases((*PLAIN, *BRIEF), _layer, format, kind) for kind in get_args(Activation))
+        yield cases(BRIEF, _layer, format, "silu", last_only=True)
+    yield cases(BRIEF, latent_attention, ops.LatentAttention, "causal", DType.F16, (WeightFormat.Q8_0,) * 2, HEADS)
     steps = list(_steps())
-    yield from (form(PLAIN, _composed, *pair) for pair in product(steps, repeat=2))
+    yield from (cases(PLAIN, _composed, *pair) for pair in product(steps, repeat=2))
     for kind, number in product(BINARY, SCALARS):
-        yield form(BRIEF, _with_number, kind, number)
+        yield cases(BRIEF, _with_number, kind, number)
 
 
 def _with_number(d: Draw, kind: type[Node], number: float) -> Node:

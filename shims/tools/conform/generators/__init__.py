@@ -1,6 +1,6 @@
-"""The generators: for each class, the forms that its ops take.
+"""The case generators of each class: one for each way to build its ops.
 
-The forms are the same at every seed, so a chip that compiles a kernel for each compiles a bounded number.
+The generators are the same at every seed, so a chip that compiles a kernel for each compiles a bounded number.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -9,8 +9,8 @@ from typing import assert_never
 from numerics.quant import QuantFormat
 from registry.ir.classes import ClassId
 from registry.ops import ExpandedAttention, LatentAttention
-from shims.tools.conform.draw import Form
-from shims.tools.conform.forms import (
+from shims.tools.conform.draw import CaseGenerator
+from shims.tools.conform.generators import (
     attention,
     custom,
     elementwise,
@@ -24,8 +24,8 @@ from shims.tools.conform.forms import (
 )
 
 
-def forms_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) -> Iterable[Form]:
-    """`formats` gives the quantized forms to be written."""
+def generators_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) -> Iterable[CaseGenerator]:
+    """`formats` gives the quantization formats to be written."""
     match cls:
         case ClassId.ELEMENTWISE:
             return elementwise.singles()
