@@ -11,7 +11,7 @@ from shims.target import Isa
 
 
 class Q8MatKind(StrEnum):
-    """How a product by block-quantized weights reads its activations."""
+    """How a matmul by block-quantized weights reads its activations."""
 
     TWO_PASS_INT8 = "two_pass_int8"
     INT8_ACT = "int8_act"

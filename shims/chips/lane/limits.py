@@ -1,11 +1,11 @@
-"""The limits of the lane's kernels. Each function gives the reason why an op is past one, or `None`."""
+"""The limits that hold on both backends. Each function gives the reason why an op is past one, or `None`."""
 
 from numerics.dtypes import DType
 from numerics.quant import ONE_WORD, TWO_WORDS
+from registry import ops
 from registry.ir.types import Rows
-from registry.ops import AttentionQuant, Chain, GatedDelta, Op, Softmax
-from registry.ops.latent import LatentAttending
-from shims.chips.lane.forms import GEMV_ROWS, form_of, stored_format
+from registry.ops import Op
+from shims.chips.lane.shapes import GEMV_ROWS, gemm_shape, stored_format
 
 BLOCK = ONE_WORD.block
 WIDEST_TILED_HEAD = 256
@@ -13,58 +13,67 @@ WIDEST_DELTA_KEY = 256
 
 
 def dtypes(op: Op) -> str | None:
-    inner = op.body.nodes if isinstance(op, Chain) else ()
+    inner = op.body.nodes if isinstance(op, ops.Chain) else ()
     for type in (*op.types, *(value.type for value in (*op.operands, *inner))):
         if type.dtype is DType.F64:
             return f"it has no {type.dtype} arithmetic"
         if type.quant not in (None, ONE_WORD, TWO_WORDS):
             return f"its quantized forms are {ONE_WORD} and {TWO_WORDS}, not {type.quant}"
-    form = form_of(op)
-    first_plain = 1 if form and form.format.quantized else 0
+    gemm = gemm_shape(op)
+    first_plain = 1 if gemm and gemm.format.quantized else 0
     if any(value.type.quant for value in op.operands[first_plain:]):
         return "only a product by block-quantized weights reads a quantized operand"
     return None
 
 
-def last_axis(op: Op) -> str | None:
-    if isinstance(op, Softmax) and op.axis != len(op.type.shape) - 1:
-        return f"it works along the last axis, not axis {op.axis}"
+def shapes(op: Op, batch: bool) -> str | None:
+    match op:
+        case ops.Softmax() if op.axis != len(op.type.shape) - 1:
+            return f"it works along the last axis, not axis {op.axis}"
+        case ops.Quantize() | ops.NormQuant():
+            return _whole_blocks(op)
+        case ops.LinearEpilogue() | ops.MergedLinear() | ops.GatedLinear() | ops.ExpertLinear():
+            return _packed_weights(op) or _whole_blocks(op)
+        case ops.DecodeAttention() | ops.AttentionQuant():
+            return (None if batch else _few_rows(op)) or _whole_blocks(op)
+        case ops.PrefillAttention():
+            return _many_rows(op) or _tiled_heads(op)
+        case ops.LatentAttention():
+            return _mla_weights(op) or _tiled_heads(op)
+        case ops.ExpandedAttention():
+            return _mla_weights(op) or _tiled_heads(op) or _many_rows(op)
     return None
 
 
-def whole_blocks(op: Op) -> str | None:
+def head_widths(*widths: int) -> str | None:
+    return f"head width {max(widths)} is more than {WIDEST_TILED_HEAD}" if max(widths) > WIDEST_TILED_HEAD else None
+
+
+def _tiled_heads(op: Op) -> str | None:
+    return head_widths(op.operands[0].type.capacity[2], op.type.capacity[2])
+
+
+def _whole_blocks(op: Op) -> str | None:
     type = op.types[-1]
-    width = op.values.type.shape[-1] if isinstance(op, AttentionQuant) else (type.shape or (1,))[-1]
+    width = op.values.type.shape[-1] if isinstance(op, ops.AttentionQuant) else (type.shape or (1,))[-1]
     if type.quant and (isinstance(width, Rows) or width % BLOCK):
         return f"the width {width} is not a multiple of {BLOCK}"
     return None
 
 
-def packed_weights(op: Op) -> str | None:
-    return None if form_of(op) else "its fused and expert products need constant weights of one format"
+def _packed_weights(op: Op) -> str | None:
+    return None if gemm_shape(op) else "its fused and expert products need constant weights of one format"
 
 
-def delta_keys(op: Op) -> str | None:
-    width = op.keys.type.capacity[2] if isinstance(op, GatedDelta) else 0
-    return f"key width {width} is more than {WIDEST_DELTA_KEY}" if width > WIDEST_DELTA_KEY else None
+def _mla_weights(op: ops.LatentAttention | ops.ExpandedAttention) -> str | None:
+    stored = stored_format(op.key_weight) and stored_format(op.value_weight)
+    return None if stored else "its key and value weights must be constants in a weight format"
 
 
-def few_rows(op: Op) -> str | None:
+def _few_rows(op: Op) -> str | None:
     rows = op.type.capacity[0]
     return f"{rows} rows are more than the {GEMV_ROWS} that it takes one at a time" if rows > GEMV_ROWS else None
 
 
-def tiled(op: Op) -> str | None:
-    return f"up to {GEMV_ROWS} rows are taken one at a time" if op.type.capacity[0] <= GEMV_ROWS else _wide_heads(op)
-
-
-def latent_heads(op: Op) -> str | None:
-    assert isinstance(op, LatentAttending)
-    if not (stored_format(op.key_weight) and stored_format(op.value_weight)):
-        return "its key and value weights must be constants in a weight format"
-    return _wide_heads(op)
-
-
-def _wide_heads(op: Op) -> str | None:
-    width = max(op.operands[0].type.capacity[2], op.type.capacity[2])
-    return f"head width {width} is more than {WIDEST_TILED_HEAD}" if width > WIDEST_TILED_HEAD else None
+def _many_rows(op: Op) -> str | None:
+    return f"up to {GEMV_ROWS} rows are taken one at a time" if op.type.capacity[0] <= GEMV_ROWS else None

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, Any, Generic, Self, assert_never, cast
+from typing import TYPE_CHECKING, Generic, Self, assert_never, cast
 
-from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Contract
-from numerics.dtypes import DType
+from numerics.contract import AttentionNumerics, Contract
 from numerics.errors import ShimsError
 from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
 from registry.ir.classes import ClassId
@@ -15,17 +14,17 @@ from registry.ops import AttentionQuant, DecodeAttention, ExpandedAttention, Lat
 from registry.rewrites.fusion import SHARED
 from registry.rewrites.rule import Rewrite, rule
 from shims.chips.lane import limits
-from shims.chips.lane.cpu.answers import CpuAnswers
+from shims.chips.lane.attention import ATTENTION_NUMERICS
+from shims.chips.lane.backend import Backend
+from shims.chips.lane.cpu.backend import CpuBackend
 from shims.chips.lane.cuda.knobs import CudaKnobs
-from shims.chips.lane.forms import GEMV_ROWS, GemvForm, Latent, form_of, latent_of
 from shims.chips.lane.knobs import Knobs, LaneKnobs, Q8MatKind
+from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, Latent, gemm_shape, mla_shape
 from shims.planner.chip import as_names, check_held
 from shims.protocol import After, Before, ChipRule, Decompose, Fits, Link, Native, Position, Refuse, Support
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
-
-    from shims.chips.lane.cuda.answers import CudaAnswers
 
     K = TypeVar("K", bound=Knobs | CudaKnobs, default=Knobs)
 else:
@@ -33,21 +32,7 @@ else:
 
     K = TypeVar("K", bound=Knobs | CudaKnobs)
 
-ROWS_A_WARP = "rows_a_warp"
-"""Held, it keeps a GPU's `per_warp` at one. It rewrites nothing, so it is a choice and not a rule."""
-
-ULP = 2.0**-23
-ARITHMETIC = Arithmetic(
-    functions={
-        "exp": Approximation(relative=1.5 * ULP),
-        "log": Approximation(relative=2.5 * ULP),
-        "sigmoid": Approximation(relative=3 * ULP),
-        "tanh": Approximation(relative=4 * ULP),
-        "erf": Approximation(relative=5 * ULP),
-        "sin": Approximation(relative=2.0**-34, absolute=2.0**-46),
-        "cos": Approximation(relative=2.0**-34, absolute=2.0**-46),
-    }
-)
+_ACTIVATIONS = {Q8MatKind.TWO_PASS_INT8: TWO_WORDS, Q8MatKind.INT8_ACT: ONE_WORD, Q8MatKind.DEQUANT: None}
 
 
 @rule(ClassId.ATTENTION_QUANT)
@@ -69,6 +54,14 @@ def latent_expanded(op: Op, g: TensorGraph) -> Rewrite:
     return None
 
 
+def _backend_for(knobs: K, batch: bool, held: Sequence[str]) -> Backend[K]:
+    if isinstance(knobs, Knobs):
+        return cast(Backend[K], CpuBackend(knobs, batch))
+    from shims.chips.lane.cuda.backend import CudaBackend  # this loads its kernels
+
+    return cast(Backend[K], CudaBackend(knobs, held))
+
+
 class LaneShim(Generic[K]):
     """Numba kernels for this machine's CPU, or with `CudaKnobs` for a GPU.
 
@@ -80,29 +73,22 @@ class LaneShim(Generic[K]):
             raise ShimsError(f"LaneShim takes Knobs(...) or CudaKnobs(...), not {type(knobs).__name__}")
         if batch not in (False, True):
             raise ShimsError(f"batch is True or False, not {batch!r}; the rules to hold go in held=")
-        chosen: Knobs | CudaKnobs = knobs or Knobs()
-        self.knobs: K = cast(K, chosen)
+        self.knobs: K = cast(K, knobs or Knobs())
         self.batch: bool = batch
-        names = [*as_names(held), *chosen.held]
-        self._answers: CpuAnswers | CudaAnswers
-        if isinstance(chosen, CudaKnobs):
-            from shims.chips.lane.cuda import answers  # with its kernels
-
-            self._answers = answers.CudaAnswers(chosen, four_rows=ROWS_A_WARP not in names)
-            names = [name for name in names if name != ROWS_A_WARP]
-        else:
-            self._answers = CpuAnswers(chosen, batch)
-        self.held = check_held(names, [*SHARED, *(own for _, own in self.rules())])
+        names = [*as_names(held), *self.knobs.held]
+        self._backend: Backend[K] = _backend_for(self.knobs, batch, names)
+        rules = [name for name in names if name not in self._backend.choices]
+        self.held = check_held(rules, [*SHARED, *(own for _, own in self.rules())])
 
     def name(self) -> str:
-        return f"{self._answers.name()}:{self.knobs.activations.label}"
+        return f"{self._backend.name()}:{self.knobs.activations.label}"
 
     def choices(self) -> Sequence[str]:
-        return [ROWS_A_WARP] if isinstance(self.knobs, CudaKnobs) else []
+        return list(self._backend.choices)
 
     def holding(self, choices: Sequence[str]) -> Self:
         lane = copy(self)
-        lane._answers = LaneShim(self.knobs, self.batch, choices)._answers
+        lane._backend = LaneShim(self.knobs, self.batch, choices)._backend
         return lane
 
     def supports(self, cls: ClassId) -> Support:
@@ -110,17 +96,14 @@ class LaneShim(Generic[K]):
             case (
                 ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
                 | ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM
-                | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION
+                | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION | ClassId.LATENT_ATTENTION
+                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
+                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
                 | ClassId.ADD_NORM | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ELEMENTWISE_CHAIN
-                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.LATENT_ATTENTION | ClassId.CUSTOM
+                | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
             ):  # fmt: skip
-                return Native()
-            case (
-                ClassId.CAUSAL_CONV | ClassId.GATED_DELTA | ClassId.CONVOLUTION | ClassId.POOLING
-                | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT | ClassId.PRODUCT_CHAIN
-            ):  # fmt: skip
-                return Native() if isinstance(self._answers, CpuAnswers) else Decompose()
+                return Decompose() if cls in self._backend.decomposed else Native()
             case ClassId.PREFILL_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return Refuse("the rows of a batch share no keys") if self.batch else Native()
             case ClassId.NORM_QUANT | ClassId.GATED_QUANT | ClassId.ATTENTION_QUANT:
@@ -129,62 +112,14 @@ class LaneShim(Generic[K]):
                 assert_never(cls)
 
     def fits(self, op: Op, g: TensorGraph) -> Fits | Refuse:
-        """The limits that hold on a CPU and on a GPU alike, and then the target's own."""
-        cls = op.cls
-        match cls:
-            case (
-                ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
-                | ClassId.SCATTER | ClassId.ACTIVATION | ClassId.RMS_NORM | ClassId.LAYER_NORM | ClassId.ROTATION
-                | ClassId.ATTENTION | ClassId.TOP_K | ClassId.ADD_NORM | ClassId.ROTATE_WRITE
-                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA | ClassId.CONVOLUTION | ClassId.ELEMENTWISE_CHAIN
-                | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT | ClassId.PRODUCT_CHAIN
-                | ClassId.CUSTOM
-            ):  # fmt: skip
-                why = None
-            case ClassId.SOFTMAX:
-                why = limits.last_axis(op)
-            case ClassId.QUANTIZE | ClassId.NORM_QUANT:
-                why = limits.whole_blocks(op)
-            case (
-                ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
-                | ClassId.EXPERT_PRODUCT
-            ):  # fmt: skip
-                why = limits.packed_weights(op) or limits.whole_blocks(op)
-            case ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT:
-                why = (None if self.batch else limits.few_rows(op)) or limits.whole_blocks(op)
-            case ClassId.PREFILL_ATTENTION:
-                why = limits.tiled(op)
-            case ClassId.LATENT_ATTENTION:
-                why = limits.latent_heads(op)
-            case ClassId.EXPANDED_ATTENTION:
-                why = limits.latent_heads(op) or limits.tiled(op)
-            case _:
-                assert_never(cls)
-        why = limits.dtypes(op) or why or self._answers.limit(op) or self._stays_absorbed(op)
+        """The limits that hold on a CPU and on a GPU alike, and then the backend's own."""
+        why = limits.dtypes(op) or limits.shapes(op, self.batch) or self._backend.limit(op) or self._stays_absorbed(op)
         return Refuse(why) if why else Fits()
 
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
-        cls = consumer.cls
-        match cls:
-            case (
-                ClassId.PRODUCT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT
-                | ClassId.GATED_QUANT | ClassId.EXPERT_PRODUCT
-            ):  # fmt: skip
-                form = form_of(consumer) if operand == 0 else None
-                return _WORDS[self.knobs.activations] if form and form.format.quantized and form.k else None
-            case (
-                ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.MOVE | ClassId.GATHER | ClassId.SCATTER
-                | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM | ClassId.ROTATION
-                | ClassId.LAYER_NORM | ClassId.ATTENTION | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.ROTATE_WRITE
-                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
-                | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
-                | ClassId.TOP_K | ClassId.ELEMENTWISE_CHAIN | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION
-                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
-                | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
-            ):  # fmt: skip
-                return None
-            case _:
-                assert_never(cls)
+        """Only a matmul by block-quantized weights reads its rows quantized."""
+        gemm = gemm_shape(consumer) if operand == 0 else None
+        return _ACTIVATIONS[self.knobs.activations] if gemm and gemm.format.quantized and gemm.k else None
 
     def rules(self) -> Sequence[tuple[Position, ChipRule]]:
         return [(Before(SHARED[0]), latent_expanded), (After("gated_quant"), attention_quant)]
@@ -195,54 +130,40 @@ class LaneShim(Generic[K]):
             cache=self.knobs.cache_precision,
             state=self.knobs.recurrent_state,
             attention=self.attention(self.knobs.activations),
-            default=ARITHMETIC if isinstance(self._answers, CpuAnswers) else self._answers.arithmetic,
+            default=self._backend.arithmetic,
         )
 
     def link(self) -> Link:
-        return self._answers.link(cast(Any, self))
+        return self._backend.link(self)
 
     def per_warp(self, p: GemvForm) -> int:
         """Output rows that one group of lanes takes: 1, 2 or 4 on a GPU; on a CPU, the 8, 16 or 32 packed together."""
-        return self._answers.per_warp(p)
+        return self._backend.per_warp(p)
 
     def on_tensor_cores(self, p: GemvForm) -> bool:
-        """Whether the product takes the int8 tile kernel."""
+        """Whether the matmul takes the int8 tile kernel."""
         quantized = p.format.quantized and self.knobs.activations is not Q8MatKind.DEQUANT
         return quantized and p.rows > GEMV_ROWS and not self.batch
 
     def latent_launches(self, l: Latent) -> tuple[Launch, Launch, Launch] | None:  # noqa: E741
-        """Latent attention expanded: every head's keys, their values, then attention in tiles.
+        """Expanded MLA: every head's keys, their values, then attention in tiles.
 
         `None` when fast memory cannot hold one head: a core's L2 cache, or a block's shared memory.
         """
-        return self._answers.latent_launches(l)
+        launches = self._backend.mla_launches(l)
+        return None if isinstance(launches, Refuse) else launches
+
+    @staticmethod
+    def attention(activations: Q8MatKind | str) -> AttentionNumerics | None:
+        """How attention reads its operands in a chunk wider than the GEMV's rows."""
+        return ATTENTION_NUMERICS[LaneKnobs(activations=activations).activations]
 
     def _stays_absorbed(self, op: Op) -> str | None:
         if not isinstance(op, ExpandedAttention):
             return None
         if self.knobs.activations is Q8MatKind.DEQUANT:
             return "activations are not quantized"
-        if self.latent_launches(form := latent_of(op)) is not None:
+        if self.latent_launches(shape := mla_shape(op)) is not None:
             return None
-        if isinstance(self._answers, CpuAnswers):
-            return f"latent_launches() answered None: one head takes {form.head_bytes:,} bytes of a core's L2 cache"
-        return ": ".join(filter(None, ("latent_launches() answered None", self._answers.latent_limit(form))))
-
-    @staticmethod
-    def attention(activations: Q8MatKind | str) -> AttentionNumerics | None:
-        """How attention reads its operands in a chunk wider than the GEMV's rows."""
-        kind = LaneKnobs(activations=activations).activations
-        match kind:
-            case Q8MatKind.TWO_PASS_INT8:
-                two, three = (QuantFormat(scale_by="row", words=words) for words in (2, 3))
-                return AttentionNumerics(queries=two, keys_values=two, weights=three)
-            case Q8MatKind.INT8_ACT:
-                half = QuantFormat(cast=DType.F16)
-                return AttentionNumerics(queries=half, keys_values=half, weights=half)
-            case Q8MatKind.DEQUANT:
-                return None
-            case _:
-                assert_never(kind)
-
-
-_WORDS = {Q8MatKind.TWO_PASS_INT8: TWO_WORDS, Q8MatKind.INT8_ACT: ONE_WORD, Q8MatKind.DEQUANT: None}
+        own = self._backend.mla_launches(shape)
+        return "latent_launches() answered None" + (f": {own.why}" if isinstance(own, Refuse) else "")

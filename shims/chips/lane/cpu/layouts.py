@@ -11,7 +11,7 @@ from numerics.formats import Fields, WeightFormat
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
 from registry.ir.types import TensorType
-from shims.chips.lane.families import FAMILIES, code_units, scale_planes
+from shims.chips.lane.block_formats import BLOCK_FORMATS, code_units, scale_planes
 from shims.chips.lane.words import codes_and_scales
 from shims.planner.compile.arena import aligned
 from shims.runtime.layouts import Plain
@@ -104,7 +104,7 @@ class Interleaved:
 
     @property
     def row_bytes(self) -> int:
-        if family := FAMILIES.get(self.format):
+        if family := BLOCK_FORMATS.get(self.format):
             codes, scales = family
             return self.k // BLOCK * (scales.nbytes + 4 * codes.bits) + scales.nested * (self.k // (8 * BLOCK) * 4)
         return self.format.nbytes(self.k)
@@ -128,7 +128,7 @@ class Interleaved:
                 yield self._across_lanes(stored, len(stored), 1, self.dtype.itemsize).reshape(-1)
 
     def _blocks(self, fields: Fields, rows: int) -> Bytes:
-        (codes, scales), blocks = FAMILIES[self.format], self.k // BLOCK
+        (codes, scales), blocks = BLOCK_FORMATS[self.format], self.k // BLOCK
         planes = scale_planes(fields, scales)
         quads = np.ascontiguousarray(fields.codes).view(np.uint32).reshape(-1, 8)
         parts = (planes, planes.itemsize), (code_units(quads, codes.bits), 4)

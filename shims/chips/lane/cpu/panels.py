@@ -1,4 +1,4 @@
-"""How the constant weights of convolutions and integer products lie in memory."""
+"""How the constant weights of convolutions and integer matmuls lie in memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -11,8 +11,8 @@ from numerics.formats import WeightFormat
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
 from registry.ir.types import TensorType
+from shims.chips.lane.block_formats import BLOCK_FORMATS, code_units, scale_planes
 from shims.chips.lane.cuda.simt import Val
-from shims.chips.lane.families import FAMILIES, code_units, scale_planes
 from shims.chips.lane.limits import BLOCK
 from shims.chips.lane.words import codes_and_scales
 from shims.runtime.layouts import Plain
@@ -38,7 +38,7 @@ def weight_pitch(k: N, format: WeightFormat) -> N:
     """The bytes of a row of `PlanarRows`."""
     if not format.quantized:
         return rounded_up(k * format.nbytes(1), 16)
-    codes, scales = FAMILIES[format]
+    codes, scales = BLOCK_FORMATS[format]
     return rounded_up(k // BLOCK * (4 * codes.bits + scales.nbytes) + k // (8 * BLOCK) * (4 * scales.nested), 16)
 
 
@@ -93,7 +93,7 @@ class PlanarRows:
 
     A row of blocks is cut into planes, so that neighbouring lanes read neighbouring blocks with wide loads: the units
     of each block's low 8, 4 or 2 bits; the units of any bits that are left; if scales are nested, two f16 factors for
-    each eight blocks; and each block's scales. `families` says how units and scales are ordered.
+    each eight blocks; and each block's scales. `block_formats` says how units and scales are ordered.
     """
 
     rows: int
@@ -115,7 +115,7 @@ class PlanarRows:
     def _planes(self, stored: Bytes) -> list[Array]:
         if not self.format.quantized:
             return [stored]
-        (codes, scales), fields = FAMILIES[self.format], self.format.fields(stored)
+        (codes, scales), fields = BLOCK_FORMATS[self.format], self.format.fields(stored)
         units = code_units(np.ascontiguousarray(fields.codes).view(np.uint32).reshape(-1, 8), codes.bits)
         floor = np.zeros_like(fields.scale) if fields.floor is None else fields.floor
         factors = [np.hstack([fields.scale, floor])] if scales.nested else []

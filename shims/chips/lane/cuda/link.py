@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
-from typing import TYPE_CHECKING, assert_never, cast
+from typing import assert_never, cast
 
 from numerics.errors import ShimsError
 from registry import ops
@@ -13,26 +13,28 @@ from registry.ir.types import Rows, TensorType
 from registry.ops import Op
 from registry.ops.composite import Attending
 from registry.ops.latent import LatentAttending
-from shims.chips.lane.cuda import lower_attention, lower_general, lower_latent, lower_products, lower_rows
+from shims.chips.lane.backend import Lane
 from shims.chips.lane.cuda.device import CudaDevice
 from shims.chips.lane.cuda.knobs import CudaKnobs
 from shims.chips.lane.cuda.launches import CudaLaunch
 from shims.chips.lane.cuda.layouts import PlanarRows, WordRows
+from shims.chips.lane.cuda.lower import attention, general, mla, packed, rows
 from shims.chips.lane.cuda.profiles import Profile
 from shims.chips.lane.cuda.simulated import SimulatedDevice
-from shims.chips.lane.forms import form_of, stored_format, weights_of
+from shims.chips.lane.shapes import gemm_shape, stored_format, weights_of
 from shims.protocol import Device
 from shims.runtime.layouts import Plain
 
-if TYPE_CHECKING:
-    from shims.chips.lane.shim import LaneShim
-
 ALIGNMENT = 256
 CUSTOM_KERNELS = ("cuda",)
+NO_KERNELS = frozenset({
+    ClassId.CAUSAL_CONV, ClassId.GATED_DELTA, ClassId.CONVOLUTION, ClassId.POOLING, ClassId.MASKED_ATTENTION,
+    ClassId.INTEGER_PRODUCT, ClassId.PRODUCT_CHAIN,
+})  # fmt: skip
 
 
 class CudaLink:
-    def __init__(self, lane: "LaneShim[CudaKnobs]", profile: Profile) -> None:
+    def __init__(self, lane: Lane[CudaKnobs], profile: Profile) -> None:
         self.lane, self.profile = lane, profile
 
     def lowers(self, cls: ClassId) -> bool:
@@ -43,24 +45,24 @@ class CudaLink:
 
     @staticmethod
     def packed_operands(op: Op) -> Sequence[int]:
-        """A table is packed as a product would pack it, so that a tied embedding is held once."""
+        """A table is packed as a matmul would pack it, so that a tied embedding is held once."""
         if isinstance(op, LatentAttending):
-            return lower_latent.WEIGHTS
+            return mla.WEIGHTS
         if isinstance(op, ops.Gather):
             return [0] if stored_format(op.table) else []
-        return range(1, 1 + len(weights_of(op))) if form_of(op) else []
+        return range(1, 1 + len(weights_of(op))) if gemm_shape(op) else []
 
     def packing(self, consumer: Op, operand: int) -> Packing:
         value = consumer.operands[operand]
         if operand in self.packed_operands(consumer) and (format := stored_format(value, len(value.type.shape))):
-            *rows, k = value.type.capacity
-            return PlanarRows(prod(rows), k, format)
+            *leading, k = value.type.capacity
+            return PlanarRows(prod(leading), k, format)
         return self.layout(value.type)
 
     def scratch(self, op: Op) -> int:
         if isinstance(op, LatentAttending):
-            return sum(lower_latent.areas(op, self.lane))
-        return sum(lower_attention.areas(op, self.lane)) if isinstance(op, Attending) else 0
+            return sum(mla.areas(op, self.lane))
+        return sum(attention.areas(op, self.lane)) if isinstance(op, Attending) else 0
 
     def alignment(self) -> int:
         return ALIGNMENT
@@ -82,42 +84,42 @@ class CudaLink:
 
     def _launches(self, op: Op, at: Site) -> list[CudaLaunch]:
         if isinstance(op, ops.Elementwise | ops.Activate | ops.Chain):
-            return lower_general.elementwise(op, at)
+            return general.elementwise(op, at)
         if isinstance(op, ops.Move):
-            return lower_general.move(op, at)
+            return general.move(op, at)
         match op:
             case ops.Reduce():
-                return lower_general.reduce(op, at)
+                return general.reduce(op, at)
             case ops.MatMul():
-                return lower_general.matmul(op, at)
+                return general.matmul(op, at)
             case ops.Linear() | ops.LinearEpilogue() | ops.MergedLinear() | ops.GatedLinear():
-                if (form := form_of(op)) is None:
-                    return lower_general.matmul(cast(ops.Linear, op), at)
-                return lower_products.product(op, at, form, self.lane)
+                if (gemm := gemm_shape(op)) is None:
+                    return general.matmul(cast(ops.Linear, op), at)
+                return packed.matmul(op, at, gemm, self.lane)
             case ops.ExpertLinear():
-                return lower_products.experts(op, at, self.lane)
+                return packed.experts(op, at, self.lane)
             case ops.Gather():
-                return lower_rows.gather(op, at)
+                return rows.gather(op, at)
             case ops.Scatter():
-                return lower_rows.scatter(op, at)
+                return rows.scatter(op, at)
             case ops.TopK():
-                return lower_rows.top_k(op, at)
+                return rows.top_k(op, at)
             case ops.Quantize():
-                return lower_rows.quantize(op, at)
+                return rows.quantize(op, at)
             case ops.Softmax():
-                return lower_rows.softmax(op, at)
+                return rows.softmax(op, at)
             case ops.RmsNorm() | ops.AddNorm() | ops.NormQuant():
-                return lower_rows.norm(op, at)
+                return rows.norm(op, at)
             case ops.LayerNorm():
-                return lower_rows.layer_norm(op, at)
+                return rows.layer_norm(op, at)
             case ops.Rotate() | ops.RotateWrite():
-                return lower_rows.rotate(op, at)
+                return rows.rotate(op, at)
             case ops.Attention() | ops.DecodeAttention() | ops.AttentionQuant() | ops.PrefillAttention():
-                return lower_attention.attention(op, at, self.lane)
+                return attention.attention(op, at, self.lane)
             case ops.LatentAttention():
-                return lower_latent.absorbed(op, at, self.lane)
+                return mla.absorbed(op, at, self.lane)
             case ops.ExpandedAttention():
-                return lower_latent.expanded(op, at, self.lane)
+                return mla.expanded(op, at, self.lane)
             case (
                 ops.CausalConv() | ops.GatedDelta() | ops.Conv() | ops.Pool() | ops.MaskedAttention()
                 | ops.IntLinear() | ops.ChainedProduct() | ops.Custom()

@@ -11,7 +11,7 @@ from shims.report import Record
 GIB = 1 << 30
 DETECT = "detect"
 OLDEST = (8, 0)
-"""The compute capability that brought the int8 and f16 products of 16 by 8."""
+"""The compute capability that brought the int8 and f16 MMAs of 16 by 8."""
 
 
 class Profile(Record):

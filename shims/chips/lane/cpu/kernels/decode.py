@@ -11,7 +11,7 @@ import numpy as np
 from shims.chips.lane.cpu.kernels.rows import scores_at
 from shims.chips.lane.cpu.kernels.strided import share
 from shims.chips.lane.cpu.kernels.words import BLOCK
-from shims.chips.lane.forms import KEY_TILE
+from shims.chips.lane.shapes import KEY_TILE
 from shims.vector import (
     F32,
     LANES,

@@ -8,8 +8,8 @@ import math
 
 from shims.chips.lane.cpu.kernels.decode import LOWEST, soft_cap, span
 from shims.chips.lane.cpu.kernels.indexing import copy
-from shims.chips.lane.forms import KEY_TILE
 from shims.chips.lane.limits import WIDEST_TILED_HEAD
+from shims.chips.lane.shapes import KEY_TILE
 from shims.vector import (
     F32,
     I32,

@@ -2,8 +2,8 @@
 
 from typing import TypeAlias
 
+from shims.chips.lane.block_formats import E2M1, LINEAR, NONLINEAR, TABLES
 from shims.chips.lane.cpu.kernels.words import BLOCK
-from shims.chips.lane.families import E2M1, LINEAR, NONLINEAR, TABLES
 from shims.vector import (
     F16,
     F32,

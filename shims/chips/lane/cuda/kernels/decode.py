@@ -22,11 +22,11 @@ from shims.chips.lane.cuda.simt import (
     clamp,
     exp,
     fma,
-    function,
     loop,
     maximum,
     minimum,
     shared,
+    tanh,
     thread,
     value,
     when,
@@ -76,7 +76,7 @@ class Spans(NamedTuple):
 
 
 def soft_capped(score: Val, cap: Val | None) -> Val:
-    return score if cap is None else function("tanh", score / cap) * cap
+    return score if cap is None else tanh(score / cap) * cap
 
 
 def attend_split(

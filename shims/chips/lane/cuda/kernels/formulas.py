@@ -7,6 +7,7 @@ from typing import assert_never, cast
 
 import numpy as np
 
+from numerics.contract import Approximation, Arithmetic, Function
 from numerics.dtypes import DType
 from registry import ops
 from registry.ir.node import Constant, Input, Node, Value, walk
@@ -18,14 +19,21 @@ from shims.chips.lane.cuda.simt import (
     I64,
     Val,
     clamp,
-    exp,
-    function,
+    floor,
     held_as,
+    libdevice,
     maximum,
     minimum,
+    rint,
     rounded,
+    sqrt,
     value,
     where,
+)
+
+_ULPS: dict[Function, int] = {**libdevice.ULPS, "sigmoid": 2 * libdevice.ULPS["exp"]}
+ARITHMETIC = Arithmetic(
+    functions={name: Approximation(relative=(n + 0.5) * 2.0**-23, absolute=n * 2.0**-149) for name, n in _ULPS.items()}
 )
 
 
@@ -50,7 +58,7 @@ class Formula:
     def __call__(self, *operands: Val) -> Val:
         known: dict[Node, Val] = dict(zip(self.inputs, operands, strict=True))
         for node in walk([self.output], stop=known):
-            if isinstance(node, Constant):  # a number in an activation's parts; a chain's own are inputs
+            if isinstance(node, Constant):  # a number in an activation's decomposition; a chain's own are inputs
                 known[node] = value(float(node.tensor.values()))
             elif isinstance(node, ops.Activate):
                 known[node] = activation(node.kind)(known[node.x])
@@ -98,20 +106,26 @@ def _computed(op: ops.Elementwise, operands: Sequence[Val]) -> Val:
             return ~a
         case ops.Where():
             return where(*operands)
-        case (
-            ops.Exp()
-            | ops.Log()
-            | ops.Sqrt()
-            | ops.Tanh()
-            | ops.Erf()
-            | ops.Sin()
-            | ops.Cos()
-            | ops.Floor()
-            | ops.Round()
-        ):
-            return function(op.mnemonic, a)
+        case ops.Sqrt():
+            return sqrt(a)
+        case ops.Floor():
+            return floor(a)
+        case ops.Round():
+            return rint(a)
+        case ops.Exp():
+            return libdevice.exp(a)
+        case ops.Log():
+            return libdevice.log(a)
+        case ops.Tanh():
+            return libdevice.tanh(a)
+        case ops.Erf():
+            return libdevice.erf(a)
+        case ops.Sin():
+            return libdevice.sin(a)
+        case ops.Cos():
+            return libdevice.cos(a)
         case ops.Sigmoid():
-            small = exp(-abs(a))
+            small = libdevice.exp(-abs(a))
             return where(a >= 0, 1, small) / (small + 1)
         case ops.Cast(_, dtype):
             return _cast(a, dtype)

@@ -12,10 +12,10 @@ from shims.chips.lane.cuda.simt import (
     Ptr,
     Val,
     fma,
-    function,
     maximum,
     mma,
     pair,
+    rint,
     value,
     where,
 )
@@ -62,7 +62,7 @@ def as_words(weights: Sequence[Sequence[Val]]) -> tuple[Fragments, list[Val]]:
         most = across_lanes(reduce(maximum, row), maximum, 4)
         lift = where(most < 2.0**-64, 2.0**64, 1.0)  # or the reciprocal could overflow
         factor = THREE_WORDS / where(most > 0, most * lift, 1)
-        codes.append([function("round", x * lift * factor).to(I32) for x in row])
+        codes.append([rint(x * lift * factor).to(I32) for x in row])
         steps.append(most / 127)
     planes = [
         [

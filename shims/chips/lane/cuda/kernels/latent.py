@@ -20,7 +20,7 @@ from shims.chips.lane.cuda.simt import (
     threads,
     when,
 )
-from shims.chips.lane.forms import KEY_TILE
+from shims.chips.lane.shapes import KEY_TILE
 
 
 def absorb_keys(

@@ -37,7 +37,7 @@ from shims.chips.lane.cuda.simt import (
     when,
     where,
 )
-from shims.chips.lane.forms import KEY_TILE
+from shims.chips.lane.shapes import KEY_TILE
 
 BAND = 64
 THREADS = 128

@@ -34,7 +34,7 @@ from shims.chips.lane.cuda.simt import (
     warp,
     when,
 )
-from shims.chips.lane.forms import KEY_TILE
+from shims.chips.lane.shapes import KEY_TILE
 
 LINE = KEY_TILE // 2
 """The words of a line of values."""

@@ -16,10 +16,10 @@ from shims.chips.lane.cuda.simt import (
     block,
     exp,
     fma,
-    function,
     loop,
     maximum,
     shared,
+    sqrt,
     thread,
     threads,
     when,
@@ -38,7 +38,7 @@ def _root_mean_square(width: Val, element: Callable[[Val], Val], eps: Val) -> Va
         x = element(at)
         return x * x
 
-    return function("sqrt", _along(width, square) / width.to(F32) + eps)
+    return sqrt(_along(width, square) / width.to(F32) + eps)
 
 
 def quantize(x: Ptr, rows: Val, width: Val, out: Ptr, words: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import TypeAlias
 
+from shims.chips.lane.block_formats import BLOCK_FORMATS
 from shims.chips.lane.cuda.kernels.epilogue import Matrix, Scheme, Share
 from shims.chips.lane.cuda.kernels.strided import Strided, located
 from shims.chips.lane.cuda.kernels.together import chained
@@ -33,7 +34,6 @@ from shims.chips.lane.cuda.simt import (
     warp,
     when,
 )
-from shims.chips.lane.families import FAMILIES
 from shims.chips.lane.limits import BLOCK
 
 TILE = 64
@@ -151,7 +151,7 @@ def _stage_block(x: Ptr, row: Val, line: WeightRow, scheme: Scheme, number: Val)
 def _integer_tile(x: Ptr, row: Val, line: WeightRow, scheme: Scheme) -> Iterator[tuple[Val, Val, Val]]:
     """As `float_tile`. A warp takes 16 lines of weights, as the A of its products, by 32 rows of x, as four Bs."""
     levels, codes, factors, steps = shared(_integer_stage(scheme))
-    scales, blocks, (g, t) = FAMILIES[scheme.format].scales, line.k // BLOCK, divmod(lane(), 4)
+    scales, blocks, (g, t) = BLOCK_FORMATS[scheme.format].scales, line.k // BLOCK, divmod(lane(), 4)
     lines, left = warp() % 4 * 16 + g, warp() // 4 * 32
     sums = [[Var(0.0) for _ in range(4)] for _ in range(4)]
     for base in loop(0, blocks, STAGED_BLOCKS):

@@ -8,9 +8,9 @@ import numpy as np
 
 from numerics.dtypes import DType
 from numerics.formats import WeightFormat
+from shims.chips.lane.block_formats import BLOCK_FORMATS, TABLES, Codes
 from shims.chips.lane.cuda.layouts import low_bits, weight_pitch
 from shims.chips.lane.cuda.simt import F32, I32, Ptr, Val, fma, from_bits, permute, where, widened
-from shims.chips.lane.families import FAMILIES, TABLES, Codes
 from shims.chips.lane.limits import BLOCK
 
 ONES = 0x01010101
@@ -49,7 +49,7 @@ class WeightRow:
 
     def factors(self, block: Val) -> list[Factors]:
         """The block's, or those of each of its halves."""
-        (codes, scales), blocks = FAMILIES[self.format], self.k // BLOCK
+        (codes, scales), blocks = BLOCK_FORMATS[self.format], self.k // BLOCK
         outer = self.start + blocks * (4 * codes.bits)
         own = outer + (blocks // 8 * (4 * scales.nested) + block * scales.nbytes)
         if not scales.nested:
@@ -83,13 +83,13 @@ class WeightRow:
 
     def _fields(self, block: Val) -> list[tuple[int, Ptr]]:
         """The width in bits of each field of the codes, low first, and where the block's units of it are."""
-        bits, units = FAMILIES[self.format].codes.bits, self.start.view(I32)
+        bits, units = BLOCK_FORMATS[self.format].codes.bits, self.start.view(I32)
         low = low_bits(bits)
         high = [(bits - low, units + (self.k // BLOCK * low + block * (bits - low)))] if bits > low else []
         return [(low, units + block * low), *high]
 
     def _signed(self, fields: list[Val]) -> Val:
-        codes = FAMILIES[self.format].codes
+        codes = BLOCK_FORMATS[self.format].codes
         quad = fields[0] | fields[1] << low_bits(codes.bits) if fields[1:] else fields[0]
         if codes.table in TABLES:
             return _looked_up(quad, codes)

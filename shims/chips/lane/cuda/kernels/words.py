@@ -2,7 +2,7 @@
 
 from shims.chips.lane.cuda.kernels.together import across_lanes
 from shims.chips.lane.cuda.layouts import word_pitch
-from shims.chips.lane.cuda.simt import F32, I32, RAW, Ptr, Val, clamp, function, lane, maximum, when, where
+from shims.chips.lane.cuda.simt import F32, I32, RAW, Ptr, Val, clamp, lane, maximum, rint, when, where
 from shims.chips.lane.limits import BLOCK
 
 
@@ -16,8 +16,8 @@ def words_of(x: Val, scale: Val, words: int) -> list[Val]:
     """It divides, because the reciprocal of a tiny scale overflows."""
     steps = clamp(x / where(scale > 0, scale, 1), -127, 127)
     if words == 1:
-        return [function("round", steps).to(I32)]
-    code = function("round", steps * 128).to(I32)
+        return [rint(steps).to(I32)]
+    code = rint(steps * 128).to(I32)
     first = code + 64 >> 7
     return [first, code - (first << 7)]
 

@@ -6,6 +6,7 @@ to them, and so leaves a `Program`. Python's own `if` and `for` shape that progr
 """
 
 from shims.chips.lane.cuda.simt.instructions import WARP
+from shims.chips.lane.cuda.simt.libdevice import exp, tanh
 from shims.chips.lane.cuda.simt.memory import RAW, Ptr, held_as, rounded, shared, widened
 from shims.chips.lane.cuda.simt.operations import (
     barrier,
@@ -14,11 +15,10 @@ from shims.chips.lane.cuda.simt.operations import (
     butterfly,
     clamp,
     dp4a,
-    exp,
     fail,
+    floor,
     fma,
     from_bits,
-    function,
     lane,
     loop,
     maximum,
@@ -26,6 +26,8 @@ from shims.chips.lane.cuda.simt.operations import (
     mma,
     pair,
     permute,
+    rint,
+    sqrt,
     thread,
     threads,
     warp,
@@ -35,6 +37,7 @@ from shims.chips.lane.cuda.simt.values import BOOL, F32, I32, I64, Operand, Val,
 
 __all__ = [
     "BOOL", "F32", "I32", "I64", "RAW", "WARP", "Operand", "Ptr", "Val", "Var", "barrier", "bits", "block", "butterfly",
-    "clamp", "dp4a", "exp", "fail", "fma", "from_bits", "function", "held_as", "lane", "loop", "maximum", "minimum",
-    "mma", "pair", "permute", "rounded", "shared", "thread", "threads", "value", "warp", "when", "where", "widened",
+    "clamp", "dp4a", "exp", "fail", "floor", "fma", "from_bits", "held_as", "lane", "loop", "maximum", "minimum", "mma",
+    "pair", "permute", "rint", "rounded", "shared", "sqrt", "tanh", "thread", "threads", "value", "warp", "when",
+    "where", "widened",
 ]  # fmt: skip

@@ -1,9 +1,8 @@
-"""The instructions that compute: how each is spelled for a GPU, beside what it means in NumPy.
+"""The instructions that compute: how each is spelled for a GPU, beside its simulation in NumPy.
 
-A meaning takes and gives an array with an element for each thread, or one number that all threads share.
+A simulation takes and gives an array with an element for each thread, or one number that all threads share.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,12 +19,12 @@ WARP = 32
 class Instruction:
     """`llvm` leaves it to the optimizer. Float arithmetic is `ptx` with a stated rounding, which nothing contracts.
 
-    A `warp` instruction is PTX that all 32 lanes must reach together; its meaning is given [warps, lanes].
+    A `warp` instruction is PTX that all 32 lanes must reach together; its simulation is given [warps, lanes].
     """
 
     kind: Literal["llvm", "ptx", "warp", "libdevice"]
     spelling: str
-    meaning: Callable[..., Any]
+    simulate: Callable[..., Any]
 
 
 def _unsigned(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
@@ -86,7 +85,7 @@ def _mma(element: DType, registers: int) -> Instruction:
         runs = np.concatenate([fragment.reshape(-1, 8, 4) for fragment in fragments], axis=2)
         return np.ascontiguousarray(runs).view(element.numpy).astype(np.float64 if element.is_float else np.float32)
 
-    def meaning(*operands: Array) -> list[Array]:
+    def simulate(*operands: Array) -> list[Array]:
         a, b, c = operands[: 2 * registers], operands[2 * registers : -4], operands[-4:]
         columns = lines(b).transpose(0, 2, 1)
         halves = [(lines(a[half::2]) @ columns).reshape(-1, WARP, 2) for half in range(2)]
@@ -96,12 +95,7 @@ def _mma(element: DType, registers: int) -> Instruction:
     groups = (", ".join(f"${next(numbers)}" for _ in range(count)) for count in (4, 2 * registers, registers, 4))
     types = "f32.f16.f16.f32" if element.is_float else "s32.s8.s8.s32"
     operands = ", ".join(f"{{{group}}}" for group in groups)
-    return Instruction("warp", f"mma.sync.aligned.m16n8k{depth}.row.col.{types} {operands};", meaning)
-
-
-def _library(name: str, function: Callable[[Array], Array]) -> Instruction:
-    """Simulated as correctly rounded. The GPU's is within the error that the contract states."""
-    return Instruction("libdevice", f"__nv_{name}f", lambda x: np.asarray(function(np.float64(x)), np.float32))  # type: ignore[arg-type]
+    return Instruction("warp", f"mma.sync.aligned.m16n8k{depth}.row.col.{types} {operands};", simulate)
 
 
 INTEGER = {
@@ -146,13 +140,9 @@ NEGATE = Instruction("ptx", "neg.f32 $0, $1;", np.negative)
 ABSOLUTE = Instruction("ptx", "abs.f32 $0, $1;", np.abs)
 MAXIMUM = Instruction("ptx", "max.NaN.f32 $0, $1, $2;", np.maximum)
 MINIMUM = Instruction("ptx", "min.NaN.f32 $0, $1, $2;", np.minimum)
-FUNCTIONS = {
-    "sqrt": Instruction("ptx", "sqrt.rn.f32 $0, $1;", np.sqrt),
-    "floor": Instruction("ptx", "cvt.rmi.f32.f32 $0, $1;", np.floor),
-    "round": Instruction("ptx", "cvt.rni.f32.f32 $0, $1;", np.rint),
-    "erf": _library("erf", np.vectorize(math.erf, otypes=[np.float64])),
-    **{name: _library(name, getattr(np, name)) for name in ("exp", "log", "tanh", "sin", "cos")},
-}
+SQRT = Instruction("ptx", "sqrt.rn.f32 $0, $1;", np.sqrt)
+FLOOR = Instruction("ptx", "cvt.rmi.f32.f32 $0, $1;", np.floor)
+RINT = Instruction("ptx", "cvt.rni.f32.f32 $0, $1;", np.rint)
 
 FROM_HALF = Instruction(
     "ptx",

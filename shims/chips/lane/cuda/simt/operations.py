@@ -73,13 +73,17 @@ def clamp(x: Val, low: Operand, high: Operand) -> Val:
     return minimum(maximum(x, low), high)
 
 
-def function(name: str, x: Val) -> Val:
-    """One of `instructions.FUNCTIONS`."""
-    return apply(instructions.FUNCTIONS[name], F32, value(x, F32))
+def sqrt(x: Val) -> Val:
+    return apply(instructions.SQRT, F32, value(x, F32))
 
 
-def exp(x: Val) -> Val:
-    return function("exp", x)
+def floor(x: Val) -> Val:
+    return apply(instructions.FLOOR, F32, value(x, F32))
+
+
+def rint(x: Val) -> Val:
+    """The nearest whole number, ties to even."""
+    return apply(instructions.RINT, F32, value(x, F32))
 
 
 def bits(x: Val) -> Val:

@@ -66,11 +66,11 @@ def _prepared(program: Program) -> list[_Ready]:
 
 
 def _plain(step: Step) -> Callable[..., Any] | None:
-    """The meaning of a step that is the same under any mask."""
+    """The simulation of a step that is the same under any mask."""
     action = step.action
     if isinstance(action, str):
         return (lambda x: x) if action == "get" else None
-    return None if action.kind == "warp" or action in (INTEGER["//"], INTEGER["%"]) else action.meaning
+    return None if action.kind == "warp" or action in (INTEGER["//"], INTEGER["%"]) else action.simulate
 
 
 class _Wave:
@@ -121,14 +121,14 @@ class _Wave:
                 self.shared.settle()
             case "fail":
                 self.failed = True
-            case Instruction("warp", spelling, meaning):
+            case Instruction("warp", spelling, simulated):
                 self._require_whole(mask, WARP, spelling.split()[0], "warp")
-                results = meaning(*(self._each(x).reshape(-1, WARP) for x in operands))
+                results = simulated(*(self._each(x).reshape(-1, WARP) for x in operands))
                 return [result.reshape(-1) for result in (results if isinstance(results, list) else [results])]
-            case Instruction(_, _, meaning):
+            case Instruction(_, _, simulated):
                 if self._narrowed(mask, operands[1] == 0) is not False:
                     raise Fault("a thread divided by zero")
-                return [meaning(*operands)]
+                return [simulated(*operands)]
         return ()
 
     def _narrowed(self, mask: Mask, condition: Array | None = None) -> Any:

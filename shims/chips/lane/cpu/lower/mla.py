@@ -1,4 +1,4 @@
-"""Launches and scratch for latent attention, absorbed and expanded."""
+"""Launches and scratch for multi-head latent attention (MLA), absorbed and expanded."""
 
 from typing import cast
 
@@ -7,14 +7,16 @@ from numerics.errors import ShimsError
 from registry import ops
 from registry.ir.site import Placed, Site
 from registry.ops.latent import LatentAttending
+from shims.chips.lane.attention import attention_kind
+from shims.chips.lane.backend import Lane
 from shims.chips.lane.cpu.kernels import decode, latent, prefill
 from shims.chips.lane.cpu.layouts import ByHead
-from shims.chips.lane.cpu.lower_attention import SPARE_ROWS, heads_together, rounders
-from shims.chips.lane.cpu.lower_products import reading
-from shims.chips.lane.cpu.lower_rows import put
-from shims.chips.lane.forms import GEMV_ROWS, latent_of
+from shims.chips.lane.cpu.lower.attention import ROUNDINGS, SPARE_ROWS, heads_together
+from shims.chips.lane.cpu.lower.packed import reading
+from shims.chips.lane.cpu.lower.rows import put
+from shims.chips.lane.knobs import Knobs
 from shims.chips.lane.loops import chunks
-from shims.chips.lane.shim import LaneShim
+from shims.chips.lane.shapes import GEMV_ROWS, mla_shape
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.vector import LANES
 
@@ -23,9 +25,9 @@ WEIGHTS = (2, 3)
 
 
 def packing(op: LatentAttending, operand: int) -> ByHead:
-    form, (plain, _, rank, value) = latent_of(op), op.widths
-    width, format = (plain, form.key_format) if operand == WEIGHTS[0] else (value, form.value_format)
-    return ByHead(form.heads, width, rank, format, LANES)
+    mla, (plain, _, rank, value) = mla_shape(op), op.widths
+    width, format = (plain, mla.key_format) if operand == WEIGHTS[0] else (value, mla.value_format)
+    return ByHead(mla.heads, width, rank, format, LANES)
 
 
 def _splits(op: LatentAttending, batch: bool) -> int:
@@ -85,11 +87,11 @@ def absorbed(op: ops.LatentAttention, at: Site, batch: bool) -> list[KernelLaunc
     ]
 
 
-def expanded(op: ops.ExpandedAttention, at: Site, lane: LaneShim) -> list[KernelLaunch]:
-    if (launches := lane.latent_launches(latent_of(op))) is None:
+def expanded(op: ops.ExpandedAttention, at: Site, lane: Lane[Knobs]) -> list[KernelLaunch]:
+    if (launches := lane.latent_launches(mla_shape(op))) is None:
         raise ShimsError("latent_launches() answered None")
     (rows, heads, _), (plain, rotated, rank, value) = op.type.capacity, op.widths
-    _, round_row, round_weights = rounders(lane.attention(lane.knobs.activations))
+    _, round_row, round_weights = ROUNDINGS[attention_kind(lane)]
     key_codes, value_codes = _areas(op, at, batch=False)
     bands, parts = -(-rows // prefill.BAND), chunks(op.latents.type.size * heads)
     both: Arguments = {**_spans(op, at), "round_row": round_row}

@@ -5,25 +5,25 @@ from typing import Literal, NamedTuple, cast
 
 from registry import ops
 from registry.ir.site import Placed, Site
-from shims.chips.lane.cpu.chains import activation_routine
+from shims.chips.lane.backend import Lane
+from shims.chips.lane.block_formats import BLOCK_FORMATS, BlockFormat, Codes, Scales
 from shims.chips.lane.cpu.kernels import indexing, products, sums
 from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words
-from shims.chips.lane.cpu.lower_rows import optional, put
-from shims.chips.lane.families import FAMILIES, Codes, Family, Scales
-from shims.chips.lane.forms import GEMV_ROWS, GemvForm, weights_of
+from shims.chips.lane.cpu.lower.chains import activation_routine
+from shims.chips.lane.cpu.lower.rows import optional, put
 from shims.chips.lane.knobs import Knobs
 from shims.chips.lane.loops import Loops, chunks, count, strides
-from shims.chips.lane.shim import LaneShim
+from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, weights_of
 from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.target import Static, target
 from shims.vector import Routine
 
 CHUNK_WEIGHTS = 32768
-"""Weights in a chunk: a few microseconds' reading, so that threads finish a product close together."""
+"""Weights in a chunk: a few microseconds' reading, so that threads finish a matmul close together."""
 MOST_PARTS = 256
 MATRICES = 3
-"""The list of a product's matrices is padded to a multiple of this, so that merging does not multiply kernels."""
+"""The list of a matmul's matrices is padded to a multiple of this, so that merging does not multiply kernels."""
 
 
 class Schedule(NamedTuple):
@@ -33,17 +33,15 @@ class Schedule(NamedTuple):
     tile: int
 
 
-def schedule(lane: LaneShim, form: GemvForm, quantized: bool) -> Schedule:
+def schedule_of(lane: Lane[Knobs], gemm: GemvForm, quantized: bool) -> Schedule:
     """A tile's integer sums take half of the registers."""
-    knobs = lane.knobs
-    assert isinstance(knobs, Knobs)
-    cpu = target(knobs.isa)
-    fitting = cpu.registers // 2 * cpu.register_lanes // lane.per_warp(form)
-    tile = knobs.tile_rows or min(max(fitting, GEMV_ROWS), products.TALLEST_TILE)
-    tile = tile if tile <= form.rows else GEMV_ROWS
-    if form.rows > GEMV_ROWS and (lane.on_tensor_cores(form) or not quantized):
+    cpu = target(lane.knobs.isa)
+    fitting = cpu.registers // 2 * cpu.register_lanes // lane.per_warp(gemm)
+    tile = lane.knobs.tile_rows or min(max(fitting, GEMV_ROWS), products.TALLEST_TILE)
+    tile = tile if tile <= gemm.rows else GEMV_ROWS
+    if gemm.rows > GEMV_ROWS and (lane.on_tensor_cores(gemm) or not quantized):
         return Schedule("tile", tile)
-    return Schedule("batch", tile) if lane.batch and form.rows > GEMV_ROWS else Schedule("gemv", 1)
+    return Schedule("batch", tile) if lane.batch and gemm.rows > GEMV_ROWS else Schedule("gemv", 1)
 
 
 def packed(placed: Placed) -> Pointer:
@@ -51,7 +49,7 @@ def packed(placed: Placed) -> Pointer:
 
 
 def reading(packing: Interleaved) -> Arguments:
-    family = FAMILIES.get(packing.format) or Family(Codes(8 * packing.dtype.itemsize), Scales(0))
+    family = BLOCK_FORMATS.get(packing.format) or BlockFormat(Codes(8 * packing.dtype.itemsize), Scales(0))
     codes, scales = (tuple(Static(int(number)) for number in part) for part in family)
     return {"pitch": packing.row_bytes // packing.dtype.itemsize, "form": (codes, scales, Static(packing.lanes))}
 
@@ -64,27 +62,28 @@ def summing(x: Placed, packing: Interleaved) -> tuple[Routine, int]:
     return sums.by_decoded if packing.format.quantized else sums.by_floats, packing.k
 
 
-def product(
+def matmul(
     op: ops.Linear | ops.LinearEpilogue | ops.MergedLinear | ops.GatedLinear,
     at: Site,
-    form: GemvForm,
-    schedule: Schedule,
+    gemm: GemvForm,
+    lane: Lane[Knobs],
 ) -> list[KernelLaunch]:
+    schedule = schedule_of(lane, gemm, quantized=bool(op.x.type.quant))
     x, weights = at.operands[0], at.operands[1 : 1 + len(weights_of(op))]
     packing = cast(Interleaved, weights[0].layout)
     scheme, stride = summing(x, packing)
     gated = isinstance(op, ops.GatedLinear)
-    span = max(CHUNK_WEIGHTS // max(1, form.k * (1 + gated)), form.n // MOST_PARTS, 1)
+    span = max(CHUNK_WEIGHTS // max(1, gemm.k * (1 + gated)), gemm.n // MOST_PARTS, 1)
     span, bands = (
         aligned(span, BLOCK) if gated else max(span // packing.lanes, 1) * packing.lanes,
-        -(-form.rows // products.BAND),
+        -(-gemm.rows // products.BAND),
     )
     arguments: Arguments = {
         **reading(packing),
         "x": x,
         "stride": stride,
         "rows": count(x.type.shape[:-1]),
-        "k": form.k,
+        "k": gemm.k,
         "span": span,
         "bands": bands,
         "sums": scheme,
@@ -105,7 +104,7 @@ def product(
         arguments["matrices"] = (*matrices, *matrices[:1] * (-len(matrices) % MATRICES))
         has_residual = isinstance(op, ops.LinearEpilogue) and op.residual is not None
         arguments["residual"] = at.operands[-1] if has_residual else Pointer(None, op.x.type.dtype)
-    label = f"{'gated_' if gated else ''}{schedule.name}[{form.format} {scheme.__name__}]"
+    label = f"{'gated_' if gated else ''}{schedule.name}[{gemm.format} {scheme.__name__}]"
     return [KernelLaunch(kernel, arguments, bands * sum(-(-n // span) for n in widths), label=label)]
 
 

@@ -1,4 +1,4 @@
-"""Launches for dense products and convolutions."""
+"""Launches for dense matmuls and convolutions."""
 
 from dataclasses import dataclass, replace
 from math import prod
@@ -9,14 +9,14 @@ from registry import ops
 from registry.ir.node import Constant
 from registry.ir.site import Buffer, Packing, Placed, Site
 from registry.ir.types import Dim, TensorType, most
-from shims.chips.lane.cpu import lower_windows
-from shims.chips.lane.cpu.epilogues import Dense, Epilogue, Product, products_of
 from shims.chips.lane.cpu.kernels import dense, tiles
 from shims.chips.lane.cpu.layouts import Interleaved
-from shims.chips.lane.cpu.lower_windows import Padding
+from shims.chips.lane.cpu.lower import windows
+from shims.chips.lane.cpu.lower.epilogues import Dense, Epilogue, Gemm, gemms_of
+from shims.chips.lane.cpu.lower.windows import Padding
 from shims.chips.lane.cpu.panels import WORD, Filters, Quads
-from shims.chips.lane.forms import GEMV_ROWS, stored_format
 from shims.chips.lane.loops import Loops, chunks, count, strides
+from shims.chips.lane.shapes import GEMV_ROWS, stored_format
 from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain
@@ -29,11 +29,11 @@ MOST_UNITS = 1024
 TALLEST = 8
 """Rows of a tile. More would run out of registers for their addresses."""
 THIN_UNIT = 1 << 15
-"""Weights that a thin product reads in a unit."""
+"""Weights that a thin matmul reads in a unit."""
 ONCE, ALONE = Loops((), ((),)).padded(), Loops((), ((),) * 4).padded()
 UNKNOWN = Pointer(None, DType.BOOL)
 
-BYTE_PRODUCTS = {
+BYTE_DOTS = {
     (DType.U8, DType.I8): tiles.unsigned_by_signed,
     (DType.I8, DType.U8): tiles.signed_by_unsigned,
     (DType.I8, DType.I8): tiles.signed_by_signed,
@@ -58,7 +58,7 @@ def packing(op: ops.Conv | ops.IntLinear, target: Target) -> Packing:
     if isinstance(op, ops.IntLinear):
         return Quads(n, prod(terms), lanes)
     format = stored_format(op.weight, 1 + len(terms))
-    if format is None or format.quantized or lower_windows.is_depthwise(op):
+    if format is None or format.quantized or windows.is_depthwise(op):
         return Plain.of(op.weight.type)
     return Filters(Interleaved(n // op.groups, prod(terms), format, lanes, op.groups))
 
@@ -92,7 +92,7 @@ class _Weights:
 
 @dataclass(frozen=True)
 class _Matrices:
-    """A product as `tiled_product` sees it."""
+    """A matmul as `tiled_product` sees it."""
 
     x: Pointer
     rows: Loops
@@ -153,24 +153,24 @@ class _Matrices:
         }
 
 
-def product(op: Dense, at: Site, target: Target) -> list[KernelLaunch]:
-    products = (each for each in products_of(op, at) if each.op.type.size)
-    return [launch for each in products for launch in _launches(each, at.scratch, target)]
+def matmul(op: Dense, at: Site, target: Target) -> list[KernelLaunch]:
+    gemms = (each for each in gemms_of(op, at) if each.op.type.size)
+    return [launch for each in gemms for launch in _launches(each, at.scratch, target)]
 
 
-def _launches(product: Product, room: Buffer, target: Target) -> list[KernelLaunch]:
-    op, x, weight, epilogue = product.op, product.x, product.weight, product.epilogue
+def _launches(gemm: Gemm, room: Buffer, target: Target) -> list[KernelLaunch]:
+    op, x, weight, epilogue = gemm.op, gemm.x, gemm.weight, gemm.epilogue
     match op:
         case ops.Linear() | ops.MatMul():
             matrices = _linear(x, weight) if isinstance(op, ops.Linear) else _batched(op, x, weight)
             if matrices.weights.group is None and matrices.most_rows <= GEMV_ROWS:
                 return [matrices.thin(epilogue)]
-            form = matrices.weights.pointer.dtype if matrices.weights.group else "run-time"
-            return [matrices.tiled(f"dense[{form}]", tile_of(target), epilogue)]
+            stored = matrices.weights.pointer.dtype if matrices.weights.group else "run-time"
+            return [matrices.tiled(f"dense[{stored}]", tile_of(target), epilogue)]
         case ops.IntLinear():
             return _integer(x, weight, epilogue, room, target)
-        case ops.Conv() if lower_windows.is_depthwise(op):
-            return lower_windows.depthwise(op, x, weight, epilogue, room)
+        case ops.Conv() if windows.is_depthwise(op):
+            return windows.depthwise(op, x, weight, epilogue, room)
         case ops.Conv():
             launches, x = Padding.under(op).applied(x, 0, room)
             (high, lanes), matrices = tile_of(target), _convolution(op, x, weight)
@@ -204,16 +204,16 @@ def _batched(op: ops.MatMul, a: Placed, b: Placed) -> _Matrices:
 def _convolution(op: ops.Conv, x: Placed, weight: Placed) -> _Matrices:
     """Each group is a matrix of the batch. Neighbouring taps are one run if nothing lies between their channels."""
     weights, each, n = _Weights.of(weight), weight.type.capacity[-1], op.type.capacity[-1] // op.groups
-    runs, run, _ = Loops.over((*op.window.size, each), [*lower_windows.gaps(op, x.type), 1]).lines()
+    runs, run, _ = Loops.over((*op.window.size, each), [*windows.gaps(op, x.type), 1]).lines()
     pitch = weights.pitch * (aligned(n, tiles.WIDEST) if weights.group else n)
     groups = Loops.over((op.groups,), [each], [pitch], [0], [n]).padded()
-    rows = lower_windows.places(op, x.type)
+    rows = windows.places(op, x.type)
     return _Matrices(Pointer.to(x), rows, run.times, weights, n, prod(op.type.capacity[:-1]), runs, groups, op.groups)
 
 
 def _integer(x: Placed, weight: Placed, epilogue: Epilogue, room: Buffer, target: Target) -> list[KernelLaunch]:
     padding, (n, k), signs = _whole_words(x.type), weight.type.capacity, (x.type.dtype, weight.type.dtype)
-    (launches, x), words, multiply = padding.applied(x, 0, room), -(-k // WORD), [BYTE_PRODUCTS[signs]]
+    (launches, x), words, multiply = padding.applied(x, 0, room), -(-k // WORD), [BYTE_DOTS[signs]]
     if isinstance(weight.layout, Quads):
         weights = _Weights.of(weight)
         if signs == (DType.U8, DType.I8) and not target.unsigned_dots:

@@ -13,7 +13,7 @@ from shims.vector import Routine
 
 
 def put(format: QuantFormat | None) -> Routine:
-    """The routine that writes results in this form."""
+    """The routine that writes results in this quantization format."""
     return words.put_floats if format is None else (words.put_one_word, words.put_two_words)[format.words - 1]
 
 

@@ -5,9 +5,9 @@ from registry.analysis.reference import values_of
 from registry.ir.site import Placed, Site
 from registry.ops.elementwise import scalar
 from shims.chips.lane.cpu.kernels import masked
-from shims.chips.lane.cpu.lower_dense import tile_argument, tile_of
-from shims.chips.lane.forms import GEMV_ROWS
+from shims.chips.lane.cpu.lower.dense import tile_argument, tile_of
 from shims.chips.lane.loops import chunks, strides
+from shims.chips.lane.shapes import GEMV_ROWS
 from shims.runtime.launches import Argument, Arguments, KernelLaunch, Pointer
 from shims.target import Target
 from shims.vector import Routine
@@ -36,7 +36,7 @@ def attention(op: ops.MaskedAttention, at: Site, target: Target) -> list[KernelL
         "values": _operand(at[op.values]),
         "mask": (Pointer(None, op.type.dtype), 0, 0, 0) if op.mask is None else _operand(at[op.mask], (0, 2, 1)),
         "out": _operand(at.results[0]),
-        "scale": float(values_of([scalar(op.scale, op.type.dtype)], {})[0]),  # as its parts hold it
+        "scale": float(values_of([scalar(op.scale, op.type.dtype)], {})[0]),  # as it decomposes
         "causal": int(op.causal),
         "safe": int((op.safe and op.mask is not None) or not slots),
     }

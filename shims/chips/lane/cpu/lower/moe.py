@@ -1,4 +1,4 @@
-"""Launches and scratch for a mixture of experts."""
+"""Launches and scratch for a mixture of experts (MoE)."""
 
 from math import prod
 from typing import cast
@@ -6,10 +6,13 @@ from typing import cast
 from numerics.dtypes import DType
 from registry import ops
 from registry.ir.site import Site
+from shims.chips.lane.backend import Lane
 from shims.chips.lane.cpu.kernels import mixture
 from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words
-from shims.chips.lane.cpu.lower_products import CHUNK_WEIGHTS, MOST_PARTS, Schedule, packed, reading, summing
+from shims.chips.lane.cpu.lower.packed import CHUNK_WEIGHTS, MOST_PARTS, packed, reading, schedule_of, summing
+from shims.chips.lane.knobs import Knobs
 from shims.chips.lane.loops import chunks, count
+from shims.chips.lane.shapes import GemvForm, gemm_shape
 from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.target import Static
@@ -44,9 +47,10 @@ def scratch(op: ops.ExpertLinear) -> int:
     return WORD * (_starts(op)[-1] + op.chosen.type.size * _vector_words(op))
 
 
-def product(op: ops.ExpertLinear, at: Site, schedule: Schedule) -> list[KernelLaunch]:
+def matmul(op: ops.ExpertLinear, at: Site, lane: Lane[Knobs]) -> list[KernelLaunch]:
     """The pairs of a row and its choice are sorted by expert, so that each chosen matrix is read once."""
     x, weights, chosen = at.operands
+    schedule = schedule_of(lane, cast(GemvForm, gemm_shape(op)), quantized=bool(x.type.quant))
     (experts, n, k), packing = op.weights.type.capacity, cast(Interleaved, weights.layout)
     runs, order, vectors = (Pointer(at.scratch, DType.I32, start) for start in _starts(op))
     sort: Arguments = {

@@ -1,4 +1,4 @@
-"""Every dense op as products that each have an epilogue."""
+"""Every dense op as GEMMs that each have an epilogue."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from registry import ops
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Input, Value
 from registry.ir.site import Placed, Site
-from shims.chips.lane.cpu.chains import finish_routine
+from shims.chips.lane.cpu.lower.chains import finish_routine
 from shims.chips.lane.loops import as_matrix
 from shims.runtime.launches import Arguments, Pointer
 
@@ -41,35 +41,35 @@ class Epilogue:
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     op: Bare
     x: Placed
     weight: Placed
     epilogue: Epilogue
 
 
-def products_of(op: Dense, at: Site) -> list[Product]:
+def gemms_of(op: Dense, at: Site) -> list[Gemm]:
     """In the order in which they must run."""
     (x, weight, *others), out = at.operands, at.results[0]
     match op:
         case ops.Linear() | ops.MatMul() | ops.IntLinear() | ops.Conv():
-            return [Product(op, x, weight, Epilogue.adding((), out))]
+            return [Gemm(op, x, weight, Epilogue.adding((), out))]
         case ops.ChainedProduct():
-            return [Product(op.product(), x, weight, Epilogue(op.body, others, out))]
+            return [Gemm(op.product(), x, weight, Epilogue(op.body, others, out))]
         case ops.LinearEpilogue():
-            return [Product(ops.Linear(op.x, op.weight), x, weight, Epilogue.adding(others, out))]
+            return [Gemm(ops.Linear(op.x, op.weight), x, weight, Epilogue.adding(others, out))]
         case ops.MergedLinear():
             biases = iter(at.operands[1 + len(op.weights) :])
             terms = [[] if bias is None else [next(biases)] for bias in op.biases]
             return [
-                Product(ops.Linear(op.x, matrix), x, packed, Epilogue.adding(added, result))
+                Gemm(ops.Linear(op.x, matrix), x, packed, Epilogue.adding(added, result))
                 for matrix, packed, added, result in zip(op.weights, at.operands[1:], terms, at.results, strict=False)
             ]
         case ops.GatedLinear():
             gate = Epilogue.of(lambda sums: ops.Activate(sums, op.activation), (), out)
             return [
-                Product(ops.Linear(op.x, op.gate), x, weight, gate),
-                Product(ops.Linear(op.x, op.up), x, others[0], Epilogue.of(ops.Mul, [out], out)),
+                Gemm(ops.Linear(op.x, op.gate), x, weight, gate),
+                Gemm(ops.Linear(op.x, op.up), x, others[0], Epilogue.of(ops.Mul, [out], out)),
             ]
         case _:
             assert_never(op)

@@ -13,8 +13,8 @@ from registry.ir.node import Input
 from registry.ir.site import Site
 from registry.ir.types import Shape, TensorType
 from shims import vector
-from shims.chips.lane.cpu.chains import constant_routine, line_routine
 from shims.chips.lane.cpu.kernels import indexing, reductions, strided
+from shims.chips.lane.cpu.lower.chains import constant_routine, line_routine
 from shims.chips.lane.loops import Loops, chunks, strides
 from shims.runtime.launches import Arguments, Count, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain

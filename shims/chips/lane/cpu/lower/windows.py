@@ -7,10 +7,10 @@ from math import prod
 from registry import ops
 from registry.ir.site import Buffer, Placed, Site
 from registry.ir.types import TensorType
-from shims.chips.lane.cpu.chains import constant_routine
-from shims.chips.lane.cpu.epilogues import Epilogue
 from shims.chips.lane.cpu.kernels import windows
-from shims.chips.lane.cpu.lower_general import copy
+from shims.chips.lane.cpu.lower.chains import constant_routine
+from shims.chips.lane.cpu.lower.epilogues import Epilogue
+from shims.chips.lane.cpu.lower.general import copy
 from shims.chips.lane.loops import Loops, chunks, count, strides
 from shims.planner.compile.arena import aligned
 from shims.runtime.host import ALIGNMENT

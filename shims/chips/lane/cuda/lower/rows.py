@@ -10,7 +10,7 @@ from shims.chips.lane.cuda.kernels import indexing, rows
 from shims.chips.lane.cuda.kernels.together import SPARE
 from shims.chips.lane.cuda.launches import THREADS, Arguments, Blocks, CudaLaunch, Fixed
 from shims.chips.lane.cuda.layouts import PlanarRows
-from shims.chips.lane.cuda.lower_general import raw
+from shims.chips.lane.cuda.lower.general import raw
 from shims.chips.lane.cuda.simt import WARP
 from shims.chips.lane.loops import Loops, count, strides
 

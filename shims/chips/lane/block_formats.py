@@ -1,4 +1,4 @@
-"""The block formats as a few families of codes and scales, so that formats do not multiply kernels."""
+"""Each block-quantized format as a kind of codes and a kind of scales, so that formats do not multiply kernels."""
 
 from collections.abc import Mapping
 from functools import reduce
@@ -33,25 +33,25 @@ class Scales(NamedTuple):
     """With each scale comes a floor."""
 
 
-class Family(NamedTuple):
+class BlockFormat(NamedTuple):
     codes: Codes
     scales: Scales
 
 
-FAMILIES: Mapping[WeightFormat, Family] = {
-    WeightFormat.Q8_0: Family(Codes(8), Scales(2)),
-    WeightFormat.Q5_0: Family(Codes(5, zero=16), Scales(2)),
-    WeightFormat.Q4_0: Family(Codes(4, zero=8), Scales(2)),
-    WeightFormat.Q5_1: Family(Codes(5), Scales(4, floored=True)),
-    WeightFormat.Q4_1: Family(Codes(4), Scales(4, floored=True)),
-    WeightFormat.Q6_K: Family(Codes(6, zero=32), Scales(2, nested=True, halved=True)),
-    WeightFormat.Q5_K: Family(Codes(5), Scales(2, nested=True, floored=True)),
-    WeightFormat.Q4_K: Family(Codes(4), Scales(2, nested=True, floored=True)),
-    WeightFormat.Q3_K: Family(Codes(3, zero=4), Scales(2, nested=True, halved=True)),
-    WeightFormat.Q2_K: Family(Codes(2), Scales(2, nested=True, halved=True, floored=True)),
-    WeightFormat.IQ4_NL: Family(Codes(4, table=NONLINEAR), Scales(2)),
-    WeightFormat.IQ4_XS: Family(Codes(4, table=NONLINEAR), Scales(1, nested=True)),
-    WeightFormat.MXFP4: Family(Codes(4, table=E2M1), Scales(1)),
+BLOCK_FORMATS: Mapping[WeightFormat, BlockFormat] = {
+    WeightFormat.Q8_0: BlockFormat(Codes(8), Scales(2)),
+    WeightFormat.Q5_0: BlockFormat(Codes(5, zero=16), Scales(2)),
+    WeightFormat.Q4_0: BlockFormat(Codes(4, zero=8), Scales(2)),
+    WeightFormat.Q5_1: BlockFormat(Codes(5), Scales(4, floored=True)),
+    WeightFormat.Q4_1: BlockFormat(Codes(4), Scales(4, floored=True)),
+    WeightFormat.Q6_K: BlockFormat(Codes(6, zero=32), Scales(2, nested=True, halved=True)),
+    WeightFormat.Q5_K: BlockFormat(Codes(5), Scales(2, nested=True, floored=True)),
+    WeightFormat.Q4_K: BlockFormat(Codes(4), Scales(2, nested=True, floored=True)),
+    WeightFormat.Q3_K: BlockFormat(Codes(3, zero=4), Scales(2, nested=True, halved=True)),
+    WeightFormat.Q2_K: BlockFormat(Codes(2), Scales(2, nested=True, halved=True, floored=True)),
+    WeightFormat.IQ4_NL: BlockFormat(Codes(4, table=NONLINEAR), Scales(2)),
+    WeightFormat.IQ4_XS: BlockFormat(Codes(4, table=NONLINEAR), Scales(1, nested=True)),
+    WeightFormat.MXFP4: BlockFormat(Codes(4, table=E2M1), Scales(1)),
 }
 
 

@@ -2,39 +2,30 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 from numerics.dtypes import DType
-from numerics.errors import ShimsError
 from registry import ops
 from registry.ir.site import Site
 from registry.ir.types import Dim
 from registry.ops.composite import Attending
 from registry.ops.latent import LatentAttending
+from shims.chips.lane.attention import attention_kind
+from shims.chips.lane.backend import Lane
 from shims.chips.lane.cuda.kernels import decode, prefill
 from shims.chips.lane.cuda.kernels.decode import Bundle
 from shims.chips.lane.cuda.kernels.rounding import Rounded, round_cache
 from shims.chips.lane.cuda.knobs import CudaKnobs
 from shims.chips.lane.cuda.launches import THREADS, Argument, Arguments, Blocks, CudaLaunch, Fixed
-from shims.chips.lane.cuda.lower_rows import words_in
-from shims.chips.lane.forms import GEMV_ROWS, KEY_TILE
+from shims.chips.lane.cuda.lower.rows import words_in
 from shims.chips.lane.knobs import Q8MatKind
+from shims.chips.lane.shapes import GEMV_ROWS, KEY_TILE
 from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Pointer
 
-if TYPE_CHECKING:
-    from shims.chips.lane.shim import LaneShim
 
-
-def tile_words(lane: "LaneShim[CudaKnobs]") -> int | None:
+def tile_words(lane: Lane[CudaKnobs]) -> int | None:
     """What the tensor cores read: 2 words, or 0 for f16. `None` where attention stays in f32."""
-    from shims.chips.lane.shim import LaneShim
-
-    words = {Q8MatKind.TWO_PASS_INT8: 2, Q8MatKind.INT8_ACT: 0, Q8MatKind.DEQUANT: None}
-    known, numerics = {LaneShim.attention(kind): n for kind, n in words.items()}, lane.attention(lane.knobs.activations)
-    if numerics not in known:
-        raise ShimsError(f"no kernel reads attention's operands as {numerics}")
-    return known[numerics]
+    return {Q8MatKind.TWO_PASS_INT8: 2, Q8MatKind.INT8_ACT: 0, Q8MatKind.DEQUANT: None}[attention_kind(lane)]
 
 
 def bundle_of(op: Attending) -> Bundle:
@@ -65,12 +56,12 @@ def rounded_bytes(rounded: Rounded, slots: int, groups: int) -> list[int]:
     return [4 * groups * -(-slots // KEY_TILE) * words for words in (rounded.key_tile, rounded.value_tile)]
 
 
-def _rounding(op: Attending, lane: "LaneShim[CudaKnobs]") -> Rounded | None:
+def _rounding(op: Attending, lane: Lane[CudaKnobs]) -> Rounded | None:
     words = tile_words(lane) if isinstance(op, ops.PrefillAttention) else None
     return None if words is None else rounded_of(op, words)
 
 
-def areas(op: Attending, lane: "LaneShim[CudaKnobs]") -> list[int]:
+def areas(op: Attending, lane: Lane[CudaKnobs]) -> list[int]:
     """Bytes of scratch: for the rounded keys and values, or else for the partial results."""
     slots, groups, width = op.values.type.capacity
     rounded = _rounding(op, lane)
@@ -89,7 +80,7 @@ def spans_of(op: Attending | LatentAttending, at: Site) -> Argument:
 def by_row(
     attend: Arguments, rows: Dim, heads: int, width: int, splits: int, bundle: Bundle, out: Arguments
 ) -> list[CudaLaunch]:
-    """Attention over each split of the cache, and their merging into `out`."""
+    """Attention over each split of the KV cache, and their merging into `out`."""
     attend = {**attend, "heads": heads, "value_width": width, "splits": splits, "bundle": Fixed(bundle)}
     merge: Arguments = {
         **{name: attend[name] for name in ("partial", "spans", "heads", "splits")},
@@ -109,7 +100,7 @@ def in_tiles(attend: Arguments, rows: Dim, heads: int, rounded: Rounded, label: 
     return CudaLaunch(prefill.attend_tiles, arguments, blocks, prefill.THREADS, tiled_bytes(rounded), label)
 
 
-def attention(op: Attending, at: Site, lane: "LaneShim[CudaKnobs]") -> list[CudaLaunch]:
+def attention(op: Attending, at: Site, lane: Lane[CudaKnobs]) -> list[CudaLaunch]:
     rows, (_, heads, key_width), (slots, groups, width) = (
         op.type.shape[0],
         op.queries.type.capacity,

@@ -1,4 +1,4 @@
-"""Products and latent attention as the lane sees them."""
+"""The shapes of matmuls and of MLA, by which the lane chooses its kernels."""
 
 from dataclasses import dataclass
 from math import prod
@@ -28,7 +28,7 @@ class GemvForm:
 
 @dataclass(frozen=True)
 class Latent:
-    """Latent attention. A head's key is `plain + rotated` wide, and a latent row `rank + rotated`."""
+    """Multi-head latent attention. A head's key is `plain + rotated` wide, and a latent row `rank + rotated`."""
 
     rows: int
     slots: int
@@ -51,13 +51,6 @@ class Latent:
         return weights + 4 * KEY_TILE * (self.plain + self.rotated + self.value)
 
 
-@dataclass(frozen=True)
-class NamedLaunch:
-    """A launch before it has buffers. Lowering gives it its kernel."""
-
-    name: str
-
-
 def stored_format(weight: Value, rank: int = 2) -> WeightFormat | None:
     match weight:
         case Constant(tensor, None) if isinstance(tensor.format, WeightFormat) and len(tensor.shape) == rank:
@@ -77,8 +70,8 @@ def weights_of(op: Op) -> tuple[Value, ...]:
     return ()
 
 
-def form_of(op: Op) -> GemvForm | None:
-    """The product, its weights stacked, or one expert's. `None` unless they are constants in one weight format."""
+def gemm_shape(op: Op) -> GemvForm | None:
+    """Of a matmul with its weights stacked, or of one expert. `None` unless they are constants in one format."""
     weights = weights_of(op)
     formats = {stored_format(weight, 3 if isinstance(op, ExpertLinear) else 2) for weight in weights}
     if len(formats) != 1 or (format := formats.pop()) is None:
@@ -88,9 +81,8 @@ def form_of(op: Op) -> GemvForm | None:
     return GemvForm(prod(rows), sum(weight.type.capacity[-2] for weight in weights), k, format)
 
 
-def latent_of(op: Op | LatentAttending) -> Latent:
-    """Of an op that `limits.latent_heads` accepts."""
-    assert isinstance(op, LatentAttending)
+def mla_shape(op: LatentAttending) -> Latent:
+    """Of an op that is within the lane's limits."""
     (rows, heads, _), keys, values = op.type.capacity, stored_format(op.key_weight), stored_format(op.value_weight)
     assert keys and values
     return Latent(rows, op.latents.type.capacity[0], heads, *op.widths, keys, values)

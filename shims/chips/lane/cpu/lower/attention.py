@@ -1,34 +1,24 @@
 """Launches and scratch for attention."""
 
-from numerics.contract import AttentionNumerics
 from numerics.dtypes import DType
-from numerics.errors import ShimsError
 from registry import ops
 from registry.ir.site import Site
 from registry.ops.composite import Attending
 from shims.chips.lane.cpu.kernels import decode, prefill, rounding
-from shims.chips.lane.cpu.lower_rows import put
+from shims.chips.lane.cpu.lower.rows import put
 from shims.chips.lane.knobs import Q8MatKind
 from shims.chips.lane.loops import chunks
-from shims.chips.lane.shim import LaneShim
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.target import Static
-from shims.vector import Routine
 
 ROUNDINGS = {
-    LaneShim.attention(Q8MatKind.TWO_PASS_INT8): ("two words", rounding.two_word_row, rounding.three_word_weights),
-    LaneShim.attention(Q8MatKind.INT8_ACT): ("f16", rounding.half_row, rounding.half_weights),
-    LaneShim.attention(Q8MatKind.DEQUANT): ("f32", rounding.exact_row, rounding.exact_weights),
+    Q8MatKind.TWO_PASS_INT8: ("two words", rounding.two_word_row, rounding.three_word_weights),
+    Q8MatKind.INT8_ACT: ("f16", rounding.half_row, rounding.half_weights),
+    Q8MatKind.DEQUANT: ("f32", rounding.exact_row, rounding.exact_weights),
 }
+"""Each one's name, and the routines that round a row and the softmax weights."""
 SPARE_ROWS = 8
 """A tile reads up to this many rows past the last key, and ignores them."""
-
-
-def rounders(numerics: AttentionNumerics | None) -> tuple[str, Routine, Routine]:
-    """Its name, and the routines that round a row and the weights."""
-    if numerics not in ROUNDINGS:
-        raise ShimsError(f"no kernel reads attention's operands as {numerics}")
-    return ROUNDINGS[numerics]
 
 
 def heads_together(sharing: int) -> Static:
@@ -61,7 +51,7 @@ def _spans(op: Attending, at: Site) -> Arguments:
     }
 
 
-def _cache(op: Attending) -> Arguments:
+def _kv_cache(op: Attending) -> Arguments:
     _, groups, key_width = op.keys.type.shape
     return {"groups": groups, "key_width": key_width, "value_width": op.values.type.shape[2]}
 
@@ -75,7 +65,7 @@ def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
     together, splits = heads_together(heads // op.keys.type.capacity[1]), _splits(op)
     both: Arguments = {**_spans(op, at), "heads": heads, "partial": Pointer(at.scratch, DType.F32), "splits": splits}
     operands: Arguments = {**_scores(op, at), "keys": at[op.keys], "values": at[op.values]}
-    attend: Arguments = {**both, **_cache(op), **operands, "together": together}
+    attend: Arguments = {**both, **_kv_cache(op), **operands, "together": together}
     attend["value_pitch"] = op.values.type.shape[2]
     parts = chunks(splits * op.type.size, rows)
     merge: Arguments = {
@@ -91,15 +81,15 @@ def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
     ]
 
 
-def tiled(op: Attending, at: Site, numerics: AttentionNumerics | None) -> list[KernelLaunch]:
-    name, round_row, round_weights = rounders(numerics)
+def tiled(op: Attending, at: Site, kind: Q8MatKind) -> list[KernelLaunch]:
+    name, round_row, round_weights = ROUNDINGS[kind]
     rows, heads, _ = op.queries.type.capacity
     bands, parts = -(-rows // prefill.BAND), chunks(op.keys.type.size, 16)
     codes: Arguments = {
         "key_codes": Pointer(at.scratch, DType.F32),
         "value_codes": Pointer(at.scratch, DType.F32, _rounded(op)[0]),
     }
-    both: Arguments = {**_spans(op, at), **_cache(op), **codes, "round_row": round_row}
+    both: Arguments = {**_spans(op, at), **_kv_cache(op), **codes, "round_row": round_row}
     cache: Arguments = {**both, "chunks": parts, "keys": at[op.keys], "values": at[op.values]}
     attend: Arguments = {**both, **_scores(op, at), "bands": bands, "heads": heads}
     attend |= {"out": at.results[0], "round_weights": round_weights}

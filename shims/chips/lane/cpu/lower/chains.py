@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, assert_never, cast
+from typing import Any, cast
 
 from numerics.dtypes import DType
 from registry import ops
@@ -12,6 +12,7 @@ from registry.ir.node import Constant, Input, Node, Value, walk
 from registry.ir.types import TensorType
 from registry.ops.composite import Activation
 from shims import vector
+from shims.chips.lane.cpu.elementwise import expression
 from shims.chips.lane.cpu.kernels.strided import offset
 from shims.vector.values import lane_dtype
 
@@ -83,46 +84,15 @@ def _statements(inputs: Sequence[Value], output: Value) -> tuple[list[str], str]
                 write(part := node.parts()[0])
                 names[node] = names[part]
                 continue
-            if isinstance(node, Constant):  # a number in an activation's parts; a chain's own are inputs
-                expression = f"filled({float(node.tensor.values())!r})"
+            if isinstance(node, Constant):  # a number in an activation's decomposition; a chain's own are inputs
+                code = f"filled({float(node.tensor.values())!r})"
             else:
-                expression = _spelling(cast(ops.Elementwise, node)).format(*(names[x] for x in node.operands))
+                code = expression(cast(ops.Elementwise, node), *(names[x] for x in node.operands))
             names[node] = f"v{len(lines)}"
-            lines.append(f"{names[node]} = {expression}")
+            lines.append(f"{names[node]} = {code}")
 
     write(output)
     return lines, names[output]
-
-
-def _spelling(op: ops.Elementwise) -> str:
-    match op:
-        case ops.Div() if op.type.dtype.is_integer:
-            return "quotient({}, {})"
-        case ops.Add() | ops.Sub() | ops.Mul() | ops.Div() | ops.Less() | ops.Equal() | ops.And() | ops.Or():
-            return f"{{}} {_SYMBOLS[op.mnemonic]} {{}}"
-        case ops.Exp() | ops.Log() | ops.Sqrt() | ops.Tanh() | ops.Sigmoid() | ops.Erf():
-            return f"{op.mnemonic}({{}})"
-        case ops.Sin() | ops.Cos() | ops.Floor():
-            return f"{op.mnemonic}({{}})"
-        case ops.Round():
-            return "rint({})"
-        case ops.Maximum() | ops.Minimum():
-            return f"{op.mnemonic}({{}}, {{}})"
-        case ops.Neg():
-            return "-{}"
-        case ops.Not():
-            return "~{}"
-        case ops.Abs():
-            return "absolute({})"
-        case ops.Where():
-            return "where({}, {}, {})"
-        case ops.Cast(_, dtype):
-            return f"convert({{}}, {dtype.name})"
-        case _:
-            assert_never(op)
-
-
-_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "less": "<", "equal": "==", "and": "&", "or": "|"}
 
 
 @cache

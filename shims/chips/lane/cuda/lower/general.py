@@ -21,7 +21,7 @@ from shims.runtime.layouts import Plain
 Strided = tuple[Pointer, Sequence[int]]
 
 NARROWEST_TILE = 8
-"""A product with fewer rows or columns than this is a reduction for each result."""
+"""A matmul with fewer rows or columns than this is a reduction for each result."""
 
 
 def raw(placed: Placed, offset: int = 0) -> Pointer:

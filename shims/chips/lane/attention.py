@@ -1,0 +1,27 @@
+"""How tiled attention reads its operands, at each setting of the knob `activations`."""
+
+from collections.abc import Mapping
+
+from numerics.contract import AttentionNumerics
+from numerics.dtypes import DType
+from numerics.errors import ShimsError
+from numerics.quant import QuantFormat
+from shims.chips.lane.backend import Lane
+from shims.chips.lane.knobs import LaneKnobs, Q8MatKind
+
+_TWO, _THREE = (QuantFormat(scale_by="row", words=words) for words in (2, 3))
+_HALF = QuantFormat(cast=DType.F16)
+ATTENTION_NUMERICS: Mapping[Q8MatKind, AttentionNumerics | None] = {
+    Q8MatKind.TWO_PASS_INT8: AttentionNumerics(queries=_TWO, keys_values=_TWO, weights=_THREE),
+    Q8MatKind.INT8_ACT: AttentionNumerics(queries=_HALF, keys_values=_HALF, weights=_HALF),
+    Q8MatKind.DEQUANT: None,
+}
+
+
+def attention_kind(lane: Lane[LaneKnobs]) -> Q8MatKind:
+    """The setting whose kernels round as the lane's `attention` says."""
+    answered = lane.attention(lane.knobs.activations)
+    for kind, numerics in ATTENTION_NUMERICS.items():
+        if numerics == answered:
+            return kind
+    raise ShimsError(f"no kernel reads attention's operands as {answered}")

@@ -1,0 +1,83 @@
+"""The lane's answers that depend on its running on a GPU: from the profile, and from its kernels' own limits."""
+
+from collections.abc import Sequence
+
+from registry import ops
+from registry.ir.site import Launch
+from registry.ops import Op
+from shims.chips.lane import limits
+from shims.chips.lane.backend import Lane
+from shims.chips.lane.cuda.kernels import formulas
+from shims.chips.lane.cuda.kernels.decode import WIDEST_VALUE, Bundle
+from shims.chips.lane.cuda.knobs import CudaKnobs
+from shims.chips.lane.cuda.launches import LARGEST
+from shims.chips.lane.cuda.link import CUSTOM_KERNELS, NO_KERNELS, CudaLink
+from shims.chips.lane.cuda.lower import attention, mla
+from shims.chips.lane.cuda.profiles import DETECT, PROFILES, detected
+from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, Latent, mla_shape
+from shims.protocol import Link, Refuse
+
+ROWS_A_WARP = 4
+SHARED_LOADS = "rows_a_warp"
+"""Held, it keeps `per_warp` at one. It rewrites nothing, so it is a choice and not a rule."""
+RESIDENT_WARPS = 16
+"""On each multiprocessor, to hide the latency of memory."""
+
+
+class CudaBackend:
+    arithmetic = formulas.ARITHMETIC
+    choices: tuple[str, ...] = (SHARED_LOADS,)
+    decomposed = NO_KERNELS
+
+    def __init__(self, knobs: CudaKnobs, held: Sequence[str]) -> None:
+        self.shares_loads = SHARED_LOADS not in held
+        self.profile = detected() if knobs.chip == DETECT else PROFILES[knobs.chip]
+
+    def name(self) -> str:
+        return f"cuda-lane:{self.profile.name}"
+
+    def limit(self, op: Op) -> str | None:
+        match op:
+            case ops.Attention() | ops.DecodeAttention() | ops.AttentionQuant():
+                why = self._by_row(attention.bundle_of(op))
+            case ops.PrefillAttention():
+                why = self._staging(attention.tiled_bytes(attention.rounded_of(op, words=2)))
+            case ops.LatentAttention():
+                why = self._by_row(mla.bundle_of(mla_shape(op)))
+            case ops.Custom():
+                why = op.refusal(*CUSTOM_KERNELS)
+            case _:
+                why = "it has no CUDA kernel" if op.cls in NO_KERNELS else None
+        return why or _indexable(op)
+
+    def per_warp(self, gemm: GemvForm) -> int:
+        """Four rows share each load of x, where that still leaves warps enough for every multiprocessor."""
+        wide = gemm.n >= ROWS_A_WARP * RESIDENT_WARPS * self.profile.multiprocessors
+        return ROWS_A_WARP if self.shares_loads and wide and gemm.format.quantized and gemm.rows <= GEMV_ROWS else 1
+
+    def mla_launches(self, shape: Latent) -> tuple[Launch, Launch, Launch] | Refuse:
+        if why := limits.head_widths(shape.plain + shape.rotated, shape.value):
+            return Refuse(why)
+        launches = mla.outline(shape)
+        why = self._staging(max(launch.shared for launch in launches))
+        return Refuse(why) if why else launches
+
+    def link(self, lane: Lane[CudaKnobs]) -> Link:
+        return CudaLink(lane, self.profile)
+
+    def _by_row(self, bundle: Bundle) -> str | None:
+        if bundle.value_room > WIDEST_VALUE:
+            return f"a block's registers hold values up to {WIDEST_VALUE} wide"
+        return self._staging(4 * sum(bundle.staged))
+
+    def _staging(self, nbytes: int) -> str | None:
+        most = self.profile.shared_bytes
+        return f"it needs {nbytes:,} bytes of shared memory, and a block has {most:,}" if nbytes > most else None
+
+
+def _indexable(op: Op) -> str | None:
+    """Packed weights are addressed by row, and so may be larger."""
+    packed = CudaLink.packed_operands(op)
+    plain = [x.type for number, x in enumerate(op.operands) if number not in packed]
+    size = max(type.size for type in (*op.types, *plain))
+    return f"{size:,} elements are more than the {LARGEST:,} that its kernels can count" if size > LARGEST else None
