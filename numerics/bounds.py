@@ -33,6 +33,12 @@ class Ball:
     """A type to which the chip's values have been rounded already."""
 
     @staticmethod
+    def of(array: Array) -> "Ball":
+        """Values that the chip holds exactly."""
+        dtype = DType.of(array.dtype)
+        return Ball(array, held=dtype if dtype.is_float else None)
+
+    @staticmethod
     def around(value: Array, radius: Array | float) -> "Ball":
         """With a radius that was worked out heedless of infinities and NaN."""
         return Ball(value, np.where(np.isfinite(value), np.where(np.isnan(radius), np.inf, radius), 0))
@@ -41,6 +47,11 @@ class Ball:
     def reach(self) -> Array:
         """The radius that a later step must assume."""
         return np.where(self.overflows, np.inf, self.radius) if self.overflows.any() else self.radius
+
+    @property
+    def reaches(self) -> Array:
+        """`reach` for each element."""
+        return np.broadcast_to(self.reach, self.value.shape)
 
     @property
     def size(self) -> Array:
@@ -172,7 +183,7 @@ def half_step(format: QuantFormat) -> float:
 def _scale(x: Ball, format: QuantFormat, to: Rounding) -> tuple[Array, Array]:
     """Each value's exact scale, and how far the chip's may lie from it."""
     to, scale = _with_scales(to), format.scales(x.value)
-    carried = format.scales(np.broadcast_to(x.reach, x.value.shape)) * (2 if format.zero_point else 1)
+    carried = format.scales(x.reaches) * (2 if format.zero_point else 1)
     nonzero = format.scales((x.size > 0).astype(np.float64)) > 0
     return scale, carried + growth(to, 4) * (scale + carried) + nonzero * (2 * format.refinement * to.tiny)
 

@@ -17,9 +17,9 @@ from registry.ir.errors import GraphError
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant, Input, Node, State, Value, current_name, named
 from registry.ir.types import Dim, Rows, Shape, TensorType, as_shape, most
-from registry.ops.base import Reduction
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from registry.ops.elementwise import alike, cast
+from registry.ops.reductions import Reduction
 from registry.ops.windows import Pooling
 
 

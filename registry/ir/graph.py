@@ -6,7 +6,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, cast
 
 from registry.ir.errors import GraphError
-from registry.ir.node import Computed, Input, Node, State, Value, walk
+from registry.ir.node import Input, Node, State, Value, walk
+from registry.ir.op import Computed
 from registry.ir.text import graph_text
 from registry.ir.types import Rows
 

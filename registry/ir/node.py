@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform, get_type
 
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
-from registry.ir.classes import ClassId
 from registry.ir.errors import GraphError
 from registry.ir.fields import items, kinds, reader
 from registry.ir.types import TensorType
@@ -188,22 +187,6 @@ class Node:
 
 
 Value: TypeAlias = Node
-
-
-class Computed(Node):
-    """A node that a chip must run. `registry.ops.Op` is the closed union of them."""
-
-    @property
-    def cls(self) -> ClassId:
-        raise NotImplementedError
-
-    def overwrites(self) -> Mapping[int, int]:
-        """Results that take over an operand's memory, as result index to operand index."""
-        return {}
-
-    def indices(self) -> Mapping[Value, int]:
-        """Operands that hold indices, each with the size that they must lie below."""
-        return {}
 
 
 class Input(Node):

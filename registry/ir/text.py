@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, groupby
 from typing import TYPE_CHECKING
 
-from registry.ir.node import Computed, Constant, Input, Node, Pick, State
+from registry.ir.node import Constant, Input, Node, Pick, State
+from registry.ir.op import Computed
 from registry.ir.types import show
 
 if TYPE_CHECKING:

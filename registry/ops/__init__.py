@@ -2,40 +2,20 @@
 
 from typing import TypeAlias, cast
 
-from registry.ir.node import Computed, Constant, Input, Node, State
-from registry.ops.base import (
-    Broadcast,
-    Concat,
-    Copy,
-    Gather,
-    LastRow,
-    Linear,
-    MatMul,
-    Move,
-    Reduce,
-    Relayout,
-    Reshape,
-    Scatter,
-    Slice,
-    Transfer,
-    Transpose,
-)
-from registry.ops.composite import Activate, Attention, LayerNorm, RmsNorm, Rotate, Softmax
+from registry.ir.node import Constant, Input, Node, State
+from registry.ir.op import Computed
+from registry.ops.activations import Activate, Softmax
+from registry.ops.attention import Attention
 from registry.ops.custom import Custom
 from registry.ops.elementwise import (
     Abs,
     Add,
     And,
+    Arithmetic,
     Cast,
-    Cos,
     Div,
-    Elementwise,
     Equal,
-    Erf,
-    Exp,
-    Floor,
     Less,
-    Log,
     Maximum,
     Minimum,
     Mul,
@@ -43,14 +23,10 @@ from registry.ops.elementwise import (
     Not,
     Or,
     Quantize,
-    Round,
-    Sigmoid,
-    Sin,
-    Sqrt,
     Sub,
-    Tanh,
     Where,
 )
+from registry.ops.functions import Cos, Erf, Exp, Floor, Function, Log, Round, Sigmoid, Sin, Sqrt, Tanh
 from registry.ops.fused import (
     AddNorm,
     AttentionQuant,
@@ -65,11 +41,29 @@ from registry.ops.fused import (
     PrefillAttention,
     RotateWrite,
 )
-from registry.ops.integer import IntLinear
-from registry.ops.latent import ExpandedAttention, LatentAttention
-from registry.ops.masked import MaskedAttention
-from registry.ops.mixture import ExpertLinear, TopK
-from registry.ops.recurrent import CausalConv, GatedDelta, Recurrent
+from registry.ops.gated_delta import GatedDelta
+from registry.ops.matmul import IntLinear, Linear, MatMul
+from registry.ops.mla import ExpandedAttention, LatentAttention
+from registry.ops.moe import ExpertLinear, TopK
+from registry.ops.moves import (
+    Broadcast,
+    Concat,
+    Copy,
+    Gather,
+    LastRow,
+    Move,
+    Relayout,
+    Reshape,
+    Scatter,
+    Slice,
+    Transfer,
+    Transpose,
+)
+from registry.ops.norms import LayerNorm, RmsNorm
+from registry.ops.recurrent import CausalConv
+from registry.ops.reductions import Reduce
+from registry.ops.rope import Rotate
+from registry.ops.sdpa import MaskedAttention
 from registry.ops.windows import Conv, Pool, Window
 
 __all__ = [
@@ -156,6 +150,8 @@ __all__ = [
     "is_view",
 ]
 
+Elementwise: TypeAlias = Arithmetic | Function | Less | Equal | And | Or | Not | Where | Cast
+Recurrent: TypeAlias = CausalConv | GatedDelta
 Base: TypeAlias = Elementwise | Reduce | Linear | MatMul | Move | Gather | Scatter | Quantize
 Composite: TypeAlias = (
     Activate | Softmax | RmsNorm | LayerNorm | Rotate | Attention | LatentAttention | TopK | ExpertLinear

@@ -1,16 +1,21 @@
 """Ops that users define. They share one class, and a chip tells them apart by the kernels that each brings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
+import numpy as np
+
+from numerics.bounds import Ball, rounded, summed
 from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
 from registry.ir.classes import ClassId
-from registry.ir.node import Computed, Node, Value
+from registry.ir.node import Constant, Node, Value
+from registry.ir.op import Computed, Decomposable, Results, constant_ball, interpret
 from registry.ir.site import Launch, Site
 from registry.ir.types import TensorType
-from registry.ops.composite import Decomposable
+from registry.ir.unit import Counts, Run, Unit, exact, widened
+from registry.ops.recurrent import Recurring
 
 Arguments: TypeAlias = tuple[object, ...]
 """One for each parameter of a schema. What stands for a tensor depends on who is called."""
@@ -42,7 +47,7 @@ class Definition:
     meaning: OnArrays
     """For an op with no parts, as is `error`."""
     error: OnArrays
-    """How far each result may lie from the meaning before it is rounded, in unit roundoffs of the accumulator."""
+    """How far each result may lie from the reference before it is rounded, in unit roundoffs of the accumulator."""
     advice: str
     """What to add when a kernel is beyond its bound."""
     kernels: list[Kernel] = field(default_factory=list)
@@ -60,9 +65,7 @@ class Custom(Computed):
     arguments: Arguments
     definition: ClassVar[Definition]
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.CUSTOM
+    cls = ClassId.CUSTOM
 
     def fields(self) -> Iterator[tuple[str, object]]:
         return zip(self.definition.parameters, self.arguments, strict=True)
@@ -81,6 +84,34 @@ class Custom(Computed):
 
     def meant(self, operands: Sequence[Array], rows: int) -> tuple[Array, ...]:
         return self.definition.meaning(self, operands, rows)
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Results:
+        return self.meant(operands, rows)
+
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Results:
+        return tuple(unit.accumulator(y) if y.dtype == np.float64 else y for y in self.meant(operands, unit.rows))
+
+    def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
+        """Its author states the error. What rounding the operands does to a result is computed, not estimated."""
+        narrow, to = unit.to(unit.arithmetic.operands), unit.accumulator
+        given = [exact(ball.value, x.type.dtype) for ball, x in zip(operands, self.operands, strict=True)]
+        read = [narrow(array) if array.dtype == np.float64 else array for array in given]
+        errors = self.definition.error(self, read, unit.rows)
+        values = self.meant(given, unit.rows)
+        same = all(np.array_equal(a, b, equal_nan=True) for a, b in zip(read, given, strict=True))
+        terms = sum(array.size for array in given)
+
+        def ball(value: Array, moved: Array, error: Array) -> Ball:
+            if value.dtype != np.float64:
+                return Ball(value).freed(moved != value)
+            start = Ball.around(value, np.abs(moved - value)).freed(np.isfinite(moved) & ~np.isfinite(value))
+            return rounded(summed(start, error, to, terms=0, steps=1, underflows=terms), to)
+
+        balls = map(ball, values, values if same else self.meant(read, unit.rows), errors)
+        return tuple(map(unit.bound_write, balls, self.types))
+
+    def work(self, run: Run) -> Counts:
+        return Counts(sum(map(run.size, self.results)))
 
     def refusal(self, *chips: str) -> str | None:
         """Why none of its kernels for these chips will do, for `fits`; `None` if one will."""
@@ -103,9 +134,28 @@ class Custom(Computed):
         return [kernel for chip in chips for kernel in self.definition.kernels if kernel.chip == chip]
 
 
-class CustomParts(Custom, Decomposable):
-    """A custom op that has a decomposition, which is also its meaning."""
+class CustomParts(Decomposable, Custom):
+    """A custom op that has a decomposition, which is also its reference semantics."""
 
     def parts(self) -> tuple[Value, ...]:
         assert self.definition.parts is not None
         return self.definition.parts(self)
+
+    def bulky(self) -> Container[int]:
+        return range(len(self.operands))
+
+    def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
+        def step(part: Computed, given: Sequence[Ball]) -> tuple[Ball, ...]:
+            if isinstance(part, Recurring | Custom) and not isinstance(part, CustomParts):
+                raise ShimsError(
+                    f"{self.mnemonic} has no bound: errors cannot be carried through its part {part.mnemonic}"
+                )
+            return part.bound_launch(unit, given)
+
+        def constant(x: Constant) -> Ball:
+            """Its kernel may hold a scalar more exactly than its decomposition does."""
+            ball = constant_ball(x)
+            return rounded(ball, unit.to(ball.held)) if ball.held else ball
+
+        known = {x: widened(ball, x.type) for x, ball in zip(self.operands, operands, strict=True)}
+        return interpret(self.parts(), known, step, constant)

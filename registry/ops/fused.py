@@ -1,4 +1,4 @@
-"""Ops that rules build. Each means what its parts mean, and has their types."""
+"""Ops that rules build. Each has the reference semantics and the types of its decomposition."""
 
 from collections.abc import Mapping
 from typing import TypeAlias
@@ -7,16 +7,20 @@ from numerics.quant import ONE_WORD, QuantFormat
 from registry.ir.classes import ClassId
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Value
+from registry.ir.op import Fusion
 from registry.ir.types import TensorType
-from registry.ops.base import Linear, Reshape, Scatter
-from registry.ops.composite import Activate, Activation, Attending, Attention, Decomposable, RmsNorm, Rotate
+from registry.ops.activations import Activate, Activation
+from registry.ops.attention import Attending, Attention
 from registry.ops.elementwise import Quantize
-from registry.ops.integer import IntLinear
-from registry.ops.latent import ExpandedAttention
+from registry.ops.matmul import IntLinear, Linear
+from registry.ops.mla import ExpandedAttention
+from registry.ops.moves import Reshape, Scatter
+from registry.ops.norms import RmsNorm
+from registry.ops.rope import Rotate
 from registry.ops.windows import Conv, Window
 
 
-class _Fused(Decomposable):
+class _Fused(Fusion):
     def infer(self) -> tuple[TensorType, ...]:
         return tuple(part.type for part in self.parts())
 
@@ -35,9 +39,7 @@ class AddNorm(_Fused):
     gain: Value
     eps: float
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.ADD_NORM
+    cls = ClassId.ADD_NORM
 
     def parts(self) -> tuple[Value, ...]:
         self.require(self.x.type.shape == self.residual.type.shape, "the shapes differ")
@@ -54,9 +56,7 @@ class NormQuant(_Fused):
     eps: float
     format: QuantFormat
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.NORM_QUANT
+    cls = ClassId.NORM_QUANT
 
     def parts(self) -> tuple[Value, ...]:
         if self.residual is None:
@@ -73,9 +73,7 @@ class LinearEpilogue(_Fused):
     bias: Value | None
     residual: Value | None
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.PRODUCT_EPILOGUE
+    cls = ClassId.PRODUCT_EPILOGUE
 
     def parts(self) -> tuple[Value, ...]:
         product = Linear(self.x, self.weight)
@@ -92,9 +90,7 @@ class MergedLinear(_Fused):
     weights: tuple[Value, ...]
     biases: tuple[Value | None, ...]
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.MERGED_PRODUCT
+    cls = ClassId.MERGED_PRODUCT
 
     def parts(self) -> tuple[Value, ...]:
         self.require(len(self.weights) == len(self.biases) > 1, "needs several weights, each with a bias or None")
@@ -103,7 +99,7 @@ class MergedLinear(_Fused):
 
 
 class GatedLinear(_Fused):
-    """activation(linear(x, gate)) * linear(x, up), quantized if there is a format."""
+    """activation(linear(x, gate)) * linear(x, up), as in SwiGLU; quantized if there is a format."""
 
     x: Value
     gate: Value
@@ -133,9 +129,7 @@ class RotateWrite(_Fused):
     value_cache: Value
     slots: Value
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.ROTATE_WRITE
+    cls = ClassId.ROTATE_WRITE
 
     def parts(self) -> tuple[Value, ...]:
         self.require(self.keys.type.shape[:2] == self.values.type.shape[:2], "keys and values have different heads")
@@ -153,35 +147,30 @@ class RotateWrite(_Fused):
         return {self.slots: min(self.key_cache.type.capacity[0], self.value_cache.type.capacity[0])}
 
 
-class _Scheduled(Attending):
+class _Scheduled(Attending, Fusion):
     def parts(self) -> tuple[Value, ...]:
         return (Attention(self.queries, self.keys, self.values, self.start, self.stop, self.scale, self.cap),)
 
 
 class DecodeAttention(_Scheduled):
-    """Attention for a few rows: the work is split over the cache."""
+    """Attention for a few rows: the work is split over the KV cache."""
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.DECODE_ATTENTION
+    cls = ClassId.DECODE_ATTENTION
 
 
 class PrefillAttention(_Scheduled):
     """Attention for many rows, in tiles, reading its operands as the contract's `attention` says."""
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.PREFILL_ATTENTION
+    cls = ClassId.PREFILL_ATTENTION
+    tiled = True
 
 
-class AttentionQuant(Attending):
+class AttentionQuant(Attending, Fusion):
     """Decode attention, its heads side by side in one quantized row."""
 
     format: QuantFormat = ONE_WORD
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.ATTENTION_QUANT
+    cls = ClassId.ATTENTION_QUANT
 
     def infer(self) -> TensorType:
         return self.parts()[0].type
@@ -198,16 +187,14 @@ class Chain(_Fused):
     inputs: tuple[Value, ...]
     body: TensorGraph
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.ELEMENTWISE_CHAIN
+    cls = ClassId.ELEMENTWISE_CHAIN
 
     def parts(self) -> tuple[Value, ...]:
         return self.body.applied(self.inputs)
 
 
 class ChainedProduct(_Fused):
-    """A product, or with a window a convolution, then elementwise ops. `body` takes the product, then the extras."""
+    """A matmul, or with a window a convolution, then elementwise ops. `body` takes the product, then the extras."""
 
     x: Value
     weight: Value
@@ -215,9 +202,7 @@ class ChainedProduct(_Fused):
     extras: tuple[Value, ...]
     body: TensorGraph
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.PRODUCT_CHAIN
+    cls = ClassId.PRODUCT_CHAIN
 
     @staticmethod
     def product_of(x: Value, weight: Value, window: Window | None) -> Linear | IntLinear | Conv:

@@ -1,21 +1,28 @@
-"""Ops that carry a state from each row of a sequence to the next."""
+"""Ops that carry a state from each row of a sequence to the next: what they share, and the causal convolution."""
 
-from collections.abc import Mapping
-from typing import TypeAlias
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 
+from numerics.arithmetic import total
+from numerics.bounds import Ball, stored, summed
 from numerics.dtypes import Array, DType
+from numerics.rounding import Rounding
 from numerics.tensor import Tensor
 from registry.ir.classes import ClassId
 from registry.ir.node import Constant, Value
+from registry.ir.op import Decomposable, fixed
 from registry.ir.types import TensorType
-from registry.ops.base import Broadcast, Concat, Gather, MatMul, Reduce, Reshape, Scatter, Slice, Transpose, fixed
-from registry.ops.composite import Decomposable
-from registry.ops.elementwise import And, Equal, Exp, Less, Not, Where, alike, cast, scalar
+from registry.ir.unit import Counts, Run, Unit, share, widened
+from registry.ops.elementwise import And, Equal, Less, Not, Where, alike, cast, scalar
+from registry.ops.moves import Broadcast, Concat, Gather, Reshape, Scatter, Slice, Transpose
+from registry.ops.reductions import Reduce
 
 
-class _Recurrent(Decomposable):
+class Recurring(Decomposable):
     """Gives each row's output, and `state` with state[sequences[r]] carried past each row r.
 
     The rows of one sequence must come in order, at consecutive positions; those of others may lie between them. A row
@@ -25,6 +32,8 @@ class _Recurrent(Decomposable):
     state: Value
     sequences: Value
     positions: Value
+
+    reads_state = (0,)
 
     def overwrites(self) -> Mapping[int, int]:
         return {1: 0}
@@ -41,9 +50,46 @@ class _Recurrent(Decomposable):
             self.require(by_row, "sequences and positions must be i32[rows]")
         return out, TensorType(state.shape, state.dtype)
 
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> tuple[Array, Array]:
+        """Rounded at every step. A state is stored when a stretch of its sequence's rows ends."""
+        state, sequences, positions, *given = operands
+        state = np.array(state, np.float64)
+        given = [np.asarray(x, np.float64) for x in given]
+        outputs = []
+        for sequence, rows, held in stretches(state, sequences, positions):
+            held = unit.accumulator(held)
+            for row in rows:
+                out, held = self._emulate_row(unit, held, given, row)
+                outputs.append(out)
+            state[sequence] = unit.write(held, self.types[1])
+        return np.array(outputs, np.float64).reshape(self.types[0].at(len(sequences))), state
+
+    @abstractmethod
+    def _emulate_row(self, unit: Unit, held: Array, given: Sequence[Array], row: int) -> tuple[Array, Array]:
+        """A row's output, and the state after it. `given` holds the operands that follow `positions`."""
+
+    def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
+        past = widened(operands[0], self.state.type)
+        given = [unit.bound_read(ball, x.type) for ball, x in zip(operands[1:], self.operands[1:], strict=True)]
+        values = self.evaluate([x.value for x in (past, *given)], unit.rows)
+        storing = unit.to(unit.arithmetic.result), unit.to(self.types[1].dtype)
+        out, state = self._bound_rows(unit, values, [stored(past, unit.accumulator), *given], storing)
+        return unit.bound_write(out, self.types[0]), state
+
+    @abstractmethod
+    def _bound_rows(
+        self, unit: Unit, values: Sequence[Array], operands: Sequence[Ball], storing: Sequence[Rounding]
+    ) -> tuple[Ball, Ball]:
+        """The outputs in the accumulator, and the state as it is kept, once it has been through `storing`."""
+
+    def _counts(self, run: Run, operations: int) -> Counts:
+        """Every row may be of another sequence."""
+        carried = share(run.size(self.sequences), self.state.type.capacity[0])
+        return Counts(operations, read={0: carried}, written={1: carried})
+
     def _members(self) -> Value:
         """[sequences, rows]: whether the row is of the sequence."""
-        return Transpose(Gather(_table(np.eye(self.state.type.capacity[0], dtype=bool)), self.sequences), (1, 0))
+        return Transpose(Gather(table(np.eye(self.state.type.capacity[0], dtype=bool)), self.sequences), (1, 0))
 
     def _order(self) -> tuple[Value, Value, Value]:
         """[r, s]: whether s is before r in its sequence; and whether it is up to r. Then [r]: how many are before."""
@@ -61,7 +107,7 @@ class _Recurrent(Decomposable):
         return Where(fresh, *alike(0, cast(self.state, self.types[0].dtype)))
 
 
-class CausalConv(_Recurrent):
+class CausalConv(Recurring):
     """Each channel of x[rows, channels] by its own taps[n, channels], the last of which meets the row itself.
 
     A sequence's state is its latest n - 1 rows.
@@ -70,9 +116,7 @@ class CausalConv(_Recurrent):
     x: Value
     taps: Value
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.CAUSAL_CONV
+    cls = ClassId.CAUSAL_CONV
 
     def infer(self) -> tuple[TensorType, TensorType]:
         taps, channels = fixed(self, self.taps, 0), fixed(self, self.x, 1)
@@ -90,103 +134,56 @@ class CausalConv(_Recurrent):
         room = Broadcast(scalar(0, dtype), (count, most, channels))
         lines = Reshape(Concat((self._past(), room), 1), (count * (past + most), channels))
         first = self.sequences * (past + most) + self._order()[2]
-        spans = Reshape(first, (rows, 1)) + _table(np.arange(past + 1, dtype=np.int32))
+        spans = Reshape(first, (rows, 1)) + table(np.arange(past + 1, dtype=np.int32))
         windows = Gather(Scatter(lines, first + past, self.x), spans)
         out = Reshape(Reduce(windows * self.taps, "sum", 1), (rows, channels))
         return out, Scatter(self.state, self.sequences, Slice(windows, 1, 1, past + 1))
 
+    def reference(self, operands: Sequence[Array], rows: int) -> tuple[Array, Array]:
+        return _convolved(*operands)
 
-class GatedDelta(_Recurrent):
-    """The gated delta rule. Each head has a state S[d, e], which a row fades, corrects and then reads:
+    def _emulate_row(self, unit: Unit, held: Array, given: Sequence[Array], row: int) -> tuple[Array, Array]:
+        (x, taps), to = given, unit.accumulator
+        window = np.concatenate([held, x[row, None]])
+        return total(to(window * taps), 0, to)[0], window[1:]
 
-        S = exp(log_decay) * S;    S = S + outer(key, rate * (value - key @ S));    out = query @ S
+    def _bound_rows(
+        self, unit: Unit, values: Sequence[Array], operands: Sequence[Ball], storing: Sequence[Rounding]
+    ) -> tuple[Ball, Ball]:
+        """A row may have passed through the state before a later one reads it."""
+        (out, state), to = values, unit.accumulator
+        past, sequences, positions, x, taps = operands
+        past, x = (reduce(stored, (to, *storing), each) for each in (past, x))
+        rows = sequences.value, positions.value
+        magnitude, _ = _convolved(past.size, *rows, x.size, taps.size)
+        by_rows, kept = _convolved(past.reaches, *rows, x.reaches, taps.size)
+        by_taps, _ = _convolved(past.size, *rows, x.size, taps.reaches)
+        terms = len(taps.value)
+        return summed(Ball.around(out, by_rows + by_taps), magnitude, to, terms, 1, 2 * terms), Ball.around(state, kept)
 
-    Queries and keys are [rows, groups, d], values [rows, heads, e], and log_decay and rate [rows, heads]. Each run of
-    heads / groups heads shares its queries and keys.
+    def work(self, run: Run) -> Counts:
+        return self._counts(run, 2 * run.size(self.x) * self.taps.type.capacity[0])
+
+
+def stretches(state: Array, sequences: Array, positions: Array) -> Iterator[tuple[int, range, Array]]:
+    """Each stretch of neighbouring rows that continue one sequence: its number, its rows, and the state before them.
+
+    A chip may hold that state in its accumulator until the stretch ends.
     """
-
-    queries: Value
-    keys: Value
-    values: Value
-    log_decay: Value
-    rate: Value
-
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.GATED_DELTA
-
-    def infer(self) -> tuple[TensorType, TensorType]:
-        q, k, v = self.queries.type.shape, self.keys.type.shape, self.values.type.shape
-        self.require(q == k and len(k) == len(v) == 3 and k[0] == v[0], "needs [rows, groups, d] and [rows, heads, e]")
-        groups, heads = fixed(self, self.keys, 1), fixed(self, self.values, 1)
-        self.require(groups > 0 and heads % groups == 0, "the value heads must be a multiple of the key heads")
-        self.require(self.log_decay.type.shape == self.rate.type.shape == v[:2], "needs decays and rates [rows, heads]")
-        out = self.like(self.values, self.queries, self.keys, self.log_decay, self.rate)
-        return self.giving(out, heads, fixed(self, self.keys, 2), fixed(self, self.values, 2))
-
-    def parts(self) -> tuple[Value, Value]:
-        """All rows at once: a row's correction depends linearly on those before it, which is a triangular system."""
-        (rows, _, _), dtype = self.values.type.shape, self.values.type.dtype
-        if rows == 0:
-            return self.values, self.state
-        count, heads, _, _ = self.state.type.capacity
-        members, past = Reshape(self._members(), (count, 1, rows, 1)), self._past()
-        before, up_to, place = self._order()
-
-        def by_head(x: Value) -> Value:
-            """[sequences, heads, rows, width], with zeros for the rows of other sequences."""
-            groups, width = (*x.type.capacity, 1)[1:3]
-            shared = Broadcast(Reshape(x, (rows, groups, 1, width)), (rows, groups, heads // groups, width))
-            return _only(members, Transpose(Reshape(shared, (rows, heads, width)), (1, 0, 2)))
-
-        q, k, v, g, rate = map(by_head, (self.queries, self.keys, self.values, self.log_decay, self.rate))
-        later = _only(before, g)
-        since_start = Exp(_times(cast(up_to, dtype), g))
-        between = Exp(_times(cast(up_to, dtype), later))
-        faded_keys = _flipped(k) * Exp(Reduce(later, "sum", 2))
-
-        lower = _only(before, rate * between * _times(k, _flipped(k)))
-        identity = Reshape(cast(And(up_to, Not(before)), dtype), (1, 1, rows, rows))
-        corrections = _times(_inverse(identity, lower, place), rate * (v - since_start * _times(k, past)))
-        out = since_start * _times(q, past) + _times(_only(up_to, between * _times(q, _flipped(k))), corrections)
-        carried = Exp(Reduce(g, "sum", 2)) * past + _times(faded_keys, corrections)
-        return (
-            Reshape(Transpose(Reduce(_only(members, out), "sum", 0), (2, 0, 1, 3)), self.values.type.shape),
-            Where(Reduce(members, "max", 2), cast(carried, self.state.type.dtype), self.state),
-        )
+    starts = np.flatnonzero((np.diff(sequences, prepend=-1) != 0) | (positions == 0))
+    for first, stop in pairwise([*starts, len(sequences)]):
+        held = state[sequences[first]]
+        yield sequences[first], range(first, stop), held if positions[first] else np.zeros_like(held)
 
 
-def _inverse(identity: Value, lower: Value, place: Value) -> Value:
-    """Of identity + lower, by joining diagonal blocks in pairs. A series in powers of `lower` would cancel badly."""
-    rows, most = place.type.shape[0], place.type.capacity[0]
-    inverse, joined = identity, Equal(Reshape(place, (rows, 1)), place)
-    for level in range(1, (most - 1).bit_length() + 1):
-        block = Gather(_table(np.arange(most, dtype=np.int32) >> level), place)
-        together = Equal(Reshape(block, (rows, 1)), block)
-        corners = _only(And(together, Not(joined)), lower)
-        inverse, joined = inverse - _times(_times(inverse, corners), inverse), together
-    return inverse
+def _convolved(state: Array, sequences: Array, positions: Array, x: Array, taps: Array) -> tuple[Array, Array]:
+    out, state = np.empty(x.shape), state.copy()
+    for sequence, rows, past in stretches(state, sequences, positions):
+        line = np.concatenate([past, x[rows]])
+        out[rows] = sum(tap * line[lag : lag + len(rows)] for lag, tap in enumerate(taps))
+        state[sequence] = line[len(rows) :]
+    return out, state
 
 
-def _table(array: Array) -> Value:
+def table(array: Array) -> Value:
     return Constant(Tensor.of(array))
-
-
-def _only(where: Value, x: Value) -> Value:
-    return Where(where, *alike(x, 0))
-
-
-def _flipped(x: Value) -> Value:
-    return Transpose(x, (0, 1, 3, 2))
-
-
-def _times(a: Value, b: Value) -> Value:
-    """A product by a single row or column is left to the vector ops, since a matrix unit may refuse it."""
-    if b.type.shape[2] == 1:
-        return a * b
-    if b.type.shape[3] == 1:
-        return Reduce(a * _flipped(b), "sum", 3)
-    return Reduce(_flipped(a) * b, "sum", 2) if a.type.shape[-2] == 1 else MatMul(a, b)
-
-
-Recurrent: TypeAlias = CausalConv | GatedDelta

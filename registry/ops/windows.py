@@ -10,11 +10,14 @@ import numpy as np
 from numerics.dtypes import DType
 from registry.ir.classes import ClassId
 from registry.ir.errors import GraphError
-from registry.ir.node import Computed, Value
+from registry.ir.node import Value
+from registry.ir.op import Computed, Decomposable, fixed
 from registry.ir.types import TensorType
-from registry.ops.base import Broadcast, Concat, Linear, MatMul, Reduce, Reshape, Slice, Transpose, fixed
-from registry.ops.composite import Decomposable
+from registry.ir.unit import Counts, Run
 from registry.ops.elementwise import scalar
+from registry.ops.matmul import Linear, MatMul, matmul_counts
+from registry.ops.moves import Broadcast, Concat, Reshape, Slice, Transpose
+from registry.ops.reductions import Reduce
 
 Pooling: TypeAlias = Literal["max", "sum"]
 
@@ -93,9 +96,7 @@ class Conv(Decomposable):
     weight: Value
     window: Window
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.CONVOLUTION
+    cls = ClassId.CONVOLUTION
 
     @property
     def groups(self) -> int:
@@ -120,6 +121,9 @@ class Conv(Decomposable):
         products = MatMul(Reshape(by_group, (n, groups, count, taps * each)), weights)
         return (Reshape(Transpose(products, (0, 2, 1, 3)), self.type.shape),)
 
+    def work(self, run: Run) -> Counts:
+        return matmul_counts(self, run.size(self) * prod(self.weight.type.capacity[1:]))
+
 
 class Pool(Decomposable):
     """The largest or the sum of each channel under the window. Padding counts for nothing."""
@@ -128,9 +132,7 @@ class Pool(Decomposable):
     kind: Pooling
     window: Window
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.POOLING
+    cls = ClassId.POOLING
 
     def infer(self) -> TensorType:
         places, (n, *_, channels) = _places(self, self.x, self.window), self.x.type.shape

@@ -6,7 +6,6 @@ from typing import TypeAlias, cast
 import numpy as np
 
 from numerics.dtypes import Array
-from registry.analysis.reference import meaning
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Input
 from registry.ir.types import TensorType
@@ -38,7 +37,7 @@ def on_the_lane(op: Custom) -> Runner:
 
 def by_meaning(op: Custom) -> Runner:
     def run(arguments: Arguments) -> tuple[Array, ...]:
-        results = zip(meaning(op, _arrays(arguments)), op.types, strict=True)
+        results = zip(op.evaluate(_arrays(arguments)), op.types, strict=True)
         with np.errstate(over="ignore"):
             return tuple(np.array(result, type.dtype.numpy, order="C") for result, type in results)
 

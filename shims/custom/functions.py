@@ -10,9 +10,9 @@ import numpy as np
 
 from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
-from registry.analysis.reference import exact
 from registry.ir.node import Input, Node, State, Value, walk
 from registry.ir.types import Dim, TensorType
+from registry.ir.unit import exact
 from registry.ops.custom import Arguments, Custom, CustomParts
 from shims.custom.schema import Schema
 from shims.importing import blamed

@@ -12,10 +12,10 @@ from numpy.typing import DTypeLike
 
 from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
-from registry.analysis.reference import exact
 from registry.ir.errors import GraphError
 from registry.ir.node import Input, Node
 from registry.ir.types import TensorType
+from registry.ir.unit import exact
 from registry.ops.custom import Arguments, Custom, Definition, Kernel
 from shims.custom import catalog
 from shims.custom.eager import Runner, allocating, by_meaning, on_the_lane

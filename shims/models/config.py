@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 
 Size: TypeAlias = Annotated[int, Field(gt=0, lt=1 << 31, strict=True)]
 Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]

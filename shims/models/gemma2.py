@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from registry.ir.node import Value, named
 from registry.ops import Tanh
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from shims.models.config import ACTIVATIONS, ActivationName, Positive, Size
 from shims.models.layers import Angles, embedding, head, rotary
 from shims.models.llama import Norm, attention, mlp

@@ -6,7 +6,7 @@ import numpy as np
 
 from numerics.dtypes import Array
 from registry.ir.node import Value
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from shims.models.rope import Scaling
 from shims.models.scope import Chunk, Scope, scoped
 

@@ -6,7 +6,7 @@ from typing import Annotated, Self, TypeAlias
 from pydantic import Field, model_validator
 
 from registry.ir.node import Value
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from shims.models.config import ACTIVATIONS, ActivationName, Config, Epsilon, Positive, Size
 from shims.models.layers import Angles, cached_attention, embedding, gated_mlp, head, linear, rms_norm, rotary, rotated
 from shims.models.rope import Default, Scaling, Theta

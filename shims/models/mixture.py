@@ -7,8 +7,8 @@ from typing import Literal
 from numerics.tensor import Tensor
 from registry.ir.node import Value, named
 from registry.ops import Equal, Sigmoid
-from registry.ops.composite import Activation
-from registry.ops.mixture import as_column, as_row, numbers, picked
+from registry.ops.activations import Activation
+from registry.ops.moe import as_column, as_row, numbers, picked
 from shims.models.scope import Scope, scoped
 
 PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}

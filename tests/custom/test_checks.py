@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from registry.bounds import bounds, judge
-from registry.emulation import emulate
+from registry.analysis.bounds import bounds, judge
+from registry.analysis.emulation import emulate
 from shims import CustomOp, DType, LaneShim, ShimsError, TensorType, check, conform, ops, why
 from shims.cli import main
 from tests.support.custom import graph_of

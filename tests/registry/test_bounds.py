@@ -12,9 +12,8 @@ from numerics.formats import WeightFormat
 from numerics.quant import ONE_WORD, TWO_WORDS
 from numerics.tensor import Tensor
 from registry import ops
-from registry.analysis.reference import meaning
-from registry.bounds import bounds, judge
-from registry.emulation import emulate
+from registry.analysis.bounds import bounds, judge
+from registry.analysis.emulation import emulate
 from registry.ir.node import Constant
 from tests.support.numerics import CASES, TILES, Operands, contract
 
@@ -38,7 +37,7 @@ def test_every_op_has_a_case():
 @pytest.mark.parametrize("kind", CASES, ids=lambda kind: kind.mnemonic)
 def test_the_meaning_passes_and_one_wrong_element_does_not(d, kind):
     op = CASES[kind](d)
-    results = meaning(op, d.of(op))
+    results = op.evaluate(d.of(op))
     assert judge(op, d.of(op), results, 1, F32).within
     assert [bound.shape for bound in bounds(op, d.of(op), 1, F32)] == [result.shape for result in results]
     for number, result in enumerate(results):
@@ -116,7 +115,7 @@ def test_blocks_of_extreme_sizes(d, size):
 
 def test_a_function_is_held_to_its_stated_error(d):
     op = ops.Exp(d(50))
-    (exact,) = meaning(op, d.of(op))
+    (exact,) = op.evaluate(d.of(op))
     stated = contract(functions={"exp": Approximation(relative=1e-4)})
     assert passes(d, op, exact * (1 + 0.99e-4), under=stated)
     assert not passes(d, op, exact * (1 + 1.01e-4), under=stated)
@@ -150,7 +149,7 @@ def test_f32_may_overflow_but_not_into_another_number(d):
 def test_nan_and_infinity_never_come_back_as_numbers(d, kind, under, poison):
     op = CASES[kind](d)
     d.values[op.operands[0]].flat[0] = poison
-    results = meaning(op, d.of(op))
+    results = op.evaluate(d.of(op))
     assert passes(d, op, *results, under=under)
     verdict = judge(op, d.of(op), [np.nan_to_num(result, posinf=65504) for result in results], 1, under)
     assert not verdict.within

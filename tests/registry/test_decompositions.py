@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from registry.analysis.reference import evaluate
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from shims import ops, plan
 from tests.support.graphs import BASE, Scripted, graph_of, meant, normal
 

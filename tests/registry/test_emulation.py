@@ -6,9 +6,8 @@ from numerics.contract import EXACT, AttentionNumerics
 from numerics.dtypes import DType
 from numerics.quant import QuantFormat
 from registry import ops
-from registry.analysis.reference import meaning
-from registry.bounds import judge
-from registry.emulation import Emulator, emulate
+from registry.analysis.bounds import judge
+from registry.analysis.emulation import Emulator, emulate
 from tests.support.numerics import CASES, F16, TILES, Operands, contract, random_contract
 
 SIZES = [(1, 0), (1, 0), (1, 2), (1e-6, 2), (200, 1), (1e-38, 3), (1e18, 3)]
@@ -37,7 +36,7 @@ def test_emulation_lies_within_the_bounds(kind):
 @pytest.mark.parametrize("kind", CASES, ids=lambda kind: kind.mnemonic)
 def test_the_exact_contract_is_the_meaning_and_a_plan_gets_what_emulate_gives(d, kind):
     op = CASES[kind](d)
-    np.testing.assert_equal(emulate(op, d.of(op), 1, EXACT), meaning(op, d.of(op)))
+    np.testing.assert_equal(emulate(op, d.of(op), 1, EXACT), op.evaluate(d.of(op)))
     for under in EXACT, contract(operands="bf16"):
         np.testing.assert_equal(Emulator(under)(op, d.values.get, 1), emulate(op, d.of(op), 1, under))
 
@@ -91,7 +90,7 @@ def test_tiled_attention_is_an_online_softmax_over_rounded_operands(d, name):
         expected[row, head] = mixed / (total or 1)
     (got,) = emulate(op, d.of(op), 1, contract(tiles, accumulator="f64"))
     np.testing.assert_allclose(got, expected, rtol=0, atol=3e-7)
-    assert np.abs(meaning(op, d.of(op))[0] - expected).max() > 1e-4
+    assert np.abs(op.evaluate(d.of(op))[0] - expected).max() > 1e-4
 
 
 def test_only_prefill_attention_reads_in_the_contracts_forms(d):

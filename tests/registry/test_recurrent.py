@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from registry import ops
-from registry.analysis.reference import meaning
-from registry.bounds import bounds
+from registry.analysis.bounds import bounds
 from shims import GraphBuilder, GraphError, LaneShim, Rows, RunError, plan
 from tests.registry.test_decompositions import BASE, Scripted
 
@@ -31,7 +30,7 @@ def case(kind, rows, sequences, positions):
 def assert_parts_agree(op, graph, inputs):
     made = plan(graph, Scripted(BASE))
     assert {part.cls for part in made.graph.ops} <= BASE
-    for got, wanted in zip(made.run(inputs).values(), meaning(op, list(inputs.values())), strict=True):
+    for got, wanted in zip(made.run(inputs).values(), op.evaluate(list(inputs.values())), strict=True):
         np.testing.assert_allclose(got, wanted, 1e-11, 1e-11)
 
 

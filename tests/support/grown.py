@@ -15,5 +15,5 @@ def copy_source(folder):
 
 
 def add_a_class(folder):
-    with (folder / "registry" / "classes.py").open("a") as classes:
-        classes.write(f'    {MEMBER} = "{MEMBER.lower()}"\n')
+    with (folder / "registry" / "ir" / "classes.py").open("a") as classes:
+        classes.write(f'    {MEMBER} = "{MEMBER.lower()}", "composite"\n')

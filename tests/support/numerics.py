@@ -6,10 +6,10 @@ from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Cont
 from numerics.dtypes import DType
 from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
 from registry import ops
-from registry.analysis.reference import constant_values
 from registry.ir.builder import GraphBuilder
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant
+from registry.ir.op import constant_values
 from shims.custom import CustomOp
 
 _MULADD = "(Tensor a, Tensor b, float c) -> Tensor"

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from registry.ir.classes import ClassId
 from registry.ir.node import Value
 from registry.ops import Activate, Add, Div, Erf, Exp, Maximum, Mul, Neg, Op, Sigmoid, Sub, Tanh, Where
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from registry.rewrites.canonical.pattern import Facts, close, either_way, pattern
 
 Polynomial: TypeAlias = Mapping[tuple[int, int], float]

@@ -6,7 +6,7 @@ from math import prod
 from numerics.formats import WeightFormat
 from registry.ir.node import Constant, Value
 from registry.ops import ExpertLinear, GatedLinear, Linear, LinearEpilogue, MergedLinear, Op
-from registry.ops.latent import LatentAttending
+from registry.ops.mla import LatentAttending
 
 GEMV_ROWS = 4
 """The most rows that are taken one at a time."""

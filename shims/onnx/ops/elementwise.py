@@ -7,7 +7,7 @@ from numerics.dtypes import DType
 from registry import idioms as ix
 from registry import ops
 from registry.ir.node import Value
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from shims.onnx.call import Call, Converter, Flag, chosen, require
 from shims.onnx.tensors import dtype_of
 

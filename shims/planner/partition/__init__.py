@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Node, Place, State, Value, named, walk
+from registry.ir.op import Decomposable
 from registry.ops import Custom, Op, as_op
-from registry.ops.composite import Decomposable
 from shims.planner.chip import Chip, Objection
 from shims.planner.partition.islands import move_islands
 from shims.planner.partition.order import scheduled, with_engines

@@ -7,7 +7,7 @@ import numpy as np
 
 from numerics.dtypes import Array, Bytes
 from numerics.tensor import Tensor, stored_as
-from registry.analysis.reference import meaning, values_of
+from registry.analysis.reference import values_of
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant, Node, named, walk
 from registry.ir.types import Rows
@@ -80,7 +80,9 @@ def _together(values: Sequence[Node]) -> Callable[[Node], Array]:
 def _evaluated(values: Sequence[Node]) -> list[Array]:
     """Where a last bit could decide an index or a mask, each step is rounded, as it would be in a run."""
     deciding = set(walk([x for node in walk(values) if _jumps(node) for x in node.operands]))
-    arrays = values_of(values, {}, compute=lambda op, *rest: (stepwise if op in deciding else meaning)(op, *rest))
+    arrays = values_of(
+        values, {}, compute=lambda op, *rest: stepwise(op, *rest) if op in deciding else op.evaluate(*rest)
+    )
     with np.errstate(over="ignore"):
         return [np.asarray(array, x.type.dtype.numpy) for x, array in zip(values, arrays, strict=True)]
 
@@ -92,8 +94,8 @@ def _jumps(node: Node) -> bool:
 
 
 def stepwise(op: Op, operands: Sequence[Array], rows: int) -> list[Array]:
-    """Its meaning, with floats rounded to their type: floor(10 * 0.7f) is 7, though 0.7f < 0.7."""
-    results = zip(meaning(op, operands, rows), op.types, strict=True)
+    """Its reference results, with floats rounded to their type: floor(10 * 0.7f) is 7, though 0.7f < 0.7."""
+    results = zip(op.evaluate(operands, rows), op.types, strict=True)
     return [type.dtype.round(array) if type.dtype.is_float else array for array, type in results]
 
 

@@ -7,9 +7,9 @@ from typing import cast
 
 from numerics.contract import EXACT
 from numerics.dtypes import Array, DType
-from registry.analysis.reference import constant_values
 from registry.ir.errors import RunError
 from registry.ir.node import Constant, Value
+from registry.ir.op import constant_values
 from registry.ir.site import Buffer, Layout, Region
 from registry.ir.text import printable
 from shims.planner.compile import Schedule, Step

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array, DType
 from numerics.errors import unknown
-from registry.analysis.reference import check_indices
 from registry.ir.errors import RunError
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Input
+from registry.ir.op import check_indices
 from registry.ir.types import Rows, show
 from registry.ops import Reshape
 

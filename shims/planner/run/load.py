@@ -12,7 +12,7 @@ from typing import TypeAlias
 from numerics.contract import EXACT
 from numerics.errors import ShimsError, whole
 from numerics.tensor import Tensor
-from registry.emulation import Emulator
+from registry.analysis.emulation import Emulator
 from registry.ir.errors import RunError
 from registry.ir.node import Constant, State
 from registry.ir.site import Buffer, Layout, Packing, Placed, Region

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numerics.dtypes import Array
-from registry.bounds import Verdict, judge
+from registry.analysis.bounds import Verdict, judge
 from registry.ir.errors import RunError
 from registry.ir.node import Constant, Node, Value
 from registry.ops import Reshape, is_view

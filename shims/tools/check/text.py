@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import reduce
 
-from registry.bounds.verdict import UNDECLARED
+from registry.analysis.bounds import UNDECLARED
 from registry.ir.text import printable
 from shims.planner.explain import describe
 from shims.tools.check.report import Agreement, CheckReport, LaunchCheck, PlanCheck, SweepReport

@@ -7,18 +7,19 @@ import numpy as np
 
 from numerics.dtypes import Array
 from registry import ops
-from registry.analysis.reference import exact, meaning, through_parts, values_of
+from registry.analysis.reference import values_of
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Node
+from registry.ir.unit import exact
 from registry.ops import Op
 
 
 def unrounded(op: Op, operands: Sequence[Array], rows: int) -> tuple[Array, ...]:
     if isinstance(op, ops.Fused):
-        return through_parts(op, operands, rows, unrounded)
+        return values_of(op.parts(), dict(zip(op.operands, operands, strict=True)), rows, unrounded)
     if isinstance(op, ops.Quantize | ops.Cast) and op.type.dtype.is_float:
         return (exact(operands[0], op.type.dtype),)
-    return meaning(op, operands, rows)
+    return op.evaluate(operands, rows)
 
 
 def outputs(graph: TensorGraph, inputs: Mapping[str, Array], rows: int) -> dict[str, Array]:

@@ -10,14 +10,13 @@ import numpy as np
 from numerics.contract import EXACT
 from numerics.dtypes import Array
 from numerics.errors import ShimsError
-from registry.analysis.reference import constant_values
-from registry.bounds import Verdict, judge
-from registry.emulation import emulate
+from registry.analysis.bounds import Verdict, judge
+from registry.analysis.emulation import emulate
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant, Node
+from registry.ir.op import Decomposable, constant_values
 from registry.ir.text import call_text
 from registry.ops import Custom, Op, Quantize, is_view
-from registry.ops.composite import Decomposable
 from shims.planner.chip import Chip
 from shims.planner.compile.aliasing import make_safe
 from shims.planner.optimize import insert_quantizes

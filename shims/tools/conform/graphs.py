@@ -11,7 +11,7 @@ from numerics.formats import WeightFormat
 from registry import ops
 from registry.ir.node import Node, Value
 from registry.ir.types import TensorType
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from registry.ops.elementwise import alike
 from shims.tools.conform.draw import BRIEF, FEW, CaseGenerator, Draw, Situation, cases
 from shims.tools.conform.generators.latent import latent_attention

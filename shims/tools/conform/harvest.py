@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from numerics.dtypes import Array
-from registry.analysis.reference import meaning, values_of
+from registry.analysis.reference import values_of
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Node
 from registry.ir.text import call_text, printable
@@ -53,7 +53,7 @@ def _ops(graph: TensorGraph, name: str, known: Mapping[Node, Array], rows: int) 
         if first.get(call_text(op)) is op:
             given = dict(zip(op.operands, operands, strict=True))
             cases.append(Case.cut(op.cls, _note(op, name), op.results, given, rows))
-        return meaning(op, operands, rows)
+        return op.evaluate(operands, rows)
 
     values_of([op.results[0] for op in reversed(first.values())], known, rows, keeping)
     return cases

@@ -6,8 +6,8 @@ from copy import copy
 from dataclasses import dataclass, replace
 
 from numerics.contract import Contract
+from registry.analysis.bounds import judge
 from registry.analysis.reference import values_of
-from registry.bounds import judge
 from registry.ir.errors import RunError
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Node, Value, walk

@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from registry.bounds import Verdict, judge
+from registry.analysis.bounds import Verdict, judge
 from registry.ir.errors import RunError
 from shims import progress
 from shims.planner.compile import Step

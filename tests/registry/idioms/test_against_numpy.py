@@ -7,7 +7,7 @@ import pytest
 
 from numerics.dtypes import DType
 from registry import idioms as ix
-from registry.analysis.reference import meaning, values_of
+from registry.analysis.reference import values_of
 from registry.ir.errors import GraphError, RunError
 from tests.support.idioms import doubles, integers, same, through
 
@@ -109,7 +109,7 @@ def test_f32_stays_f32_and_whole_results_whole():
     def in_f32(idiom, *arrays):
         def rounded(op, operands, rows):
             assert op.type.dtype is not DType.F64
-            return [op.type.dtype.round(y) if op.type.dtype.is_float else y for y in meaning(op, operands, rows)]
+            return [op.type.dtype.round(y) if op.type.dtype.is_float else y for y in op.evaluate(operands, rows)]
 
         return values_of([idiom(*(ix.constant(x, DType.F32) for x in arrays))], {}, compute=rounded)[0]
 

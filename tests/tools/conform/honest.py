@@ -6,7 +6,7 @@ from typing import assert_never
 
 import numpy as np
 
-from registry.analysis.reference import check_indices, meaning
+from registry.ir.op import check_indices
 from shims import (
     TWO_WORDS,
     Approximation,
@@ -125,7 +125,7 @@ class Honest(HostLink):
         if method := getattr(self, op.mnemonic, None):
             out[...] = method(op, *(x.astype(F32) if DType.of(x.dtype).is_float else x for x in operands))
         else:
-            out[...] = meaning(op, operands, rows)[0]
+            out[...] = op.evaluate(operands, rows)[0]
 
     def linear(self, op, x, weight):
         return x @ weight.T

@@ -7,7 +7,6 @@ import threading
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from registry.analysis.reference import meaning
 from shims import ONE_WORD, ClassId, Decompose, End, Fits, PythonLaunch, Refuse, ops, rule
 from tests.tools.conform.honest import F32, Honest, Negating
 
@@ -40,7 +39,7 @@ class DropsTheTailOfASum(Honest):
 class DropsTheTailOfARow(Honest):
     def run(self, op, rows, scratch, out, *operands):
         whole = (..., slice(out.shape[-1] // 8 * 8)) if out.ndim else ...
-        out[whole] = meaning(op, operands, rows)[0][whole]
+        out[whole] = op.evaluate(operands, rows)[0][whole]
 
 
 @planted("attention", "bound")
@@ -178,7 +177,7 @@ class ReducesOverUnusedRows(Honest):
     def lower(self, op, at):
         def kernel(data, out):
             x = data.view(op.x.type.dtype.numpy).reshape(op.x.type.capacity)
-            out[...] = meaning(op, [x])[0][tuple(map(slice, out.shape))]
+            out[...] = op.evaluate([x])[0][tuple(map(slice, out.shape))]
 
         return [PythonLaunch(kernel, (at[op.x].buffer, at.results[0]))]
 

@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from registry.ops.composite import Attending
+from registry.ops.attention import Attending
 from shims import ClassId, DType, Op, ReferenceShim, Rows, ShimsError, WeightFormat, ops
 from shims.arrays import read_arrays, write_arrays
 from shims.planner.chip import Chip

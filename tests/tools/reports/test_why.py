@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from registry.ir.node import Computed, Value
+from registry.ir.node import Value
+from registry.ir.op import Computed
 from shims import (
     ClassId,
     GraphBuilder,

@@ -12,8 +12,8 @@ from registry.ir.classes import ClassId
 from registry.ir.site import Launch, Packing, Site
 from registry.ir.types import TensorType
 from registry.ops import Op
-from registry.ops.composite import Attending
-from registry.ops.latent import LatentAttending
+from registry.ops.attention import Attending
+from registry.ops.mla import LatentAttending
 from shims.chips.lane.attention import attention_kind
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cpu.layouts import Interleaved, Words

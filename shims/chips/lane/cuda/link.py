@@ -11,8 +11,8 @@ from registry.ir.classes import ClassId
 from registry.ir.site import Launch, Packing, Site
 from registry.ir.types import Rows, TensorType
 from registry.ops import Op
-from registry.ops.composite import Attending
-from registry.ops.latent import LatentAttending
+from registry.ops.attention import Attending
+from registry.ops.mla import LatentAttending
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cuda.device import CudaDevice
 from shims.chips.lane.cuda.knobs import CudaKnobs

@@ -8,7 +8,7 @@ from registry import ops
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Node, Value
 from registry.ir.types import Dim
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 
 PATTERNS = (("rw", "w"), ("r1", "rw"), ("r1", "1w"), ("rw", ""), ("3rw", "r1"), ("2wr", "21r"), ("2r132", "21w12"))
@@ -61,7 +61,7 @@ def chains() -> Iterator[CaseGenerator]:
 def _dtypes(kind: type[Node]) -> Sequence[DType]:
     if kind in (ops.And, ops.Or, ops.Not):
         return [DType.BOOL, DType.U8, DType.I32, DType.I64]
-    if issubclass(kind, ops.elementwise.Function):
+    if issubclass(kind, ops.functions.Function):
         return FLOATS
     numbers = [*FLOATS, *(dtype for dtype in DType if dtype.is_integer)]
     return numbers if issubclass(kind, ops.elementwise.Arithmetic) else [*numbers, DType.BOOL]

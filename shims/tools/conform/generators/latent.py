@@ -8,7 +8,7 @@ from numerics.dtypes import DType
 from numerics.formats import WeightFormat
 from registry.ir.node import Node
 from registry.ir.types import TensorType
-from registry.ops.latent import LatentAttending
+from registry.ops.mla import LatentAttending
 from shims.tools.conform.draw import BRIEF, THOROUGH, CaseGenerator, Draw, cases
 from shims.tools.conform.generators.attention import Spans, draw_spans
 

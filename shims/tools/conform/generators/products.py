@@ -15,7 +15,7 @@ from registry import ops
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant, Node, Value
 from registry.ir.types import TensorType
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 from shims.tools.conform.generators.rows import block
 from shims.tools.conform.generators.windows import PADDED, convolution

@@ -8,7 +8,7 @@ from numerics.quant import QuantFormat
 from registry import ops
 from registry.ir.node import Node, Value
 from registry.ir.types import Dim
-from registry.ops.base import Reduction
+from registry.ops.reductions import Reduction
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 
 AXES = (("trw", 0), ("rtw", 1), ("wrt", 2), ("rw", 0), ("wr", 1))

@@ -3,7 +3,7 @@
 from numerics.dtypes import DType
 from registry import ops
 from registry.ir.site import Site
-from registry.ops.composite import Attending
+from registry.ops.attention import Attending
 from shims.chips.lane.cpu.kernels import decode, prefill, rounding
 from shims.chips.lane.cpu.lower.rows import put
 from shims.chips.lane.knobs import Q8MatKind

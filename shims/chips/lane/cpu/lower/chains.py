@@ -10,7 +10,7 @@ from registry import ops
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant, Input, Node, Value, walk
 from registry.ir.types import TensorType
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from shims import vector
 from shims.chips.lane.cpu.elementwise import expression
 from shims.chips.lane.cpu.kernels.strided import offset

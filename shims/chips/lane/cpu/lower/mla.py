@@ -6,7 +6,7 @@ from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from registry import ops
 from registry.ir.site import Placed, Site
-from registry.ops.latent import LatentAttending
+from registry.ops.mla import LatentAttending
 from shims.chips.lane.attention import attention_kind
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cpu.kernels import decode, latent, prefill

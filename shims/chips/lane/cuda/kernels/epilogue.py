@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from numerics.formats import WeightFormat
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from shims.chips.lane.cuda.kernels.formulas import activation
 from shims.chips.lane.cuda.kernels.words import put
 from shims.chips.lane.cuda.simt import Ptr, Val, when, where

@@ -12,7 +12,7 @@ from numerics.dtypes import DType
 from registry import ops
 from registry.ir.node import Constant, Input, Node, Value, walk
 from registry.ir.types import TensorType
-from registry.ops.composite import Activation
+from registry.ops.activations import Activation
 from shims.chips.lane.cuda.simt import (
     BOOL,
     F32,

@@ -5,7 +5,7 @@ from functools import reduce
 from operator import add, mul
 from typing import TypeAlias
 
-from registry.ops.base import Reduction
+from registry.ops.reductions import Reduction
 from shims.chips.lane.cuda.kernels.formulas import Formula
 from shims.chips.lane.cuda.kernels.together import Combine, across_lanes
 from shims.chips.lane.cuda.simt import (

@@ -7,8 +7,8 @@ from numerics.dtypes import DType
 from registry import ops
 from registry.ir.site import Site
 from registry.ir.types import Dim
-from registry.ops.composite import Attending
-from registry.ops.latent import LatentAttending
+from registry.ops.attention import Attending
+from registry.ops.mla import LatentAttending
 from shims.chips.lane.attention import attention_kind
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cuda.kernels import decode, prefill

@@ -9,7 +9,7 @@ from numerics.dtypes import DType
 from registry import ops
 from registry.ir.site import Placed, Site
 from registry.ir.types import Dim, Shape, most
-from registry.ops.base import Reduction
+from registry.ops.reductions import Reduction
 from shims.chips.lane.cuda.kernels import strided, tiles
 from shims.chips.lane.cuda.kernels.formulas import Formula
 from shims.chips.lane.cuda.launches import THREADS, Arguments, Blocks, CudaLaunch, Fixed

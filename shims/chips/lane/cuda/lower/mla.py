@@ -8,7 +8,7 @@ from numerics.formats import WeightFormat
 from registry import ops
 from registry.ir.site import Site
 from registry.ir.types import Dim
-from registry.ops.latent import LatentAttending
+from registry.ops.mla import LatentAttending
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cuda.kernels import latent
 from shims.chips.lane.cuda.kernels.decode import Bundle

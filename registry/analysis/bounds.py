@@ -1,4 +1,4 @@
-"""A chip's results held against the meaning and the bound."""
+"""How far a chip that keeps its contract may lie from the reference, and its results held to that."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ import numpy as np
 from numerics.bounds import Ball
 from numerics.contract import Contract
 from numerics.dtypes import Array
-from registry.analysis.reference import exact, meaning
-from registry.bounds.analysis import analyse
+from registry.analysis.emulation import unit_for
+from registry.ir.unit import exact
 from registry.ops import Custom, Op
 
 UNDECLARED = "the chip declares no contract, so no bound can be given"
@@ -31,10 +31,26 @@ class Verdict:
     """error / bound"""
 
 
+def bounds(op: Op, operands: Sequence[Array], rows: int, contract: Contract) -> tuple[Array, ...]:
+    """For each result and element, how far a conforming chip may lie from the reference.
+
+    It is infinite where the chip's types may overflow.
+    """
+    return tuple(np.broadcast_to(ball.reach, ball.value.shape) for ball in analyse(op, operands, rows, contract))
+
+
+def analyse(op: Op, operands: Sequence[Array], rows: int, contract: Contract) -> tuple[Ball, ...]:
+    """The reference value of each result, with its bound."""
+    with np.errstate(all="ignore"):
+        results = op.bound_launch(unit_for(op, contract, rows), [Ball.of(np.asarray(array)) for array in operands])
+        slack = contract.fused_slack if op.cls.kind in ("composite", "fused") else 1
+        return results if slack == 1 else tuple(replace(ball, radius=ball.radius * slack) for ball in results)
+
+
 def judge(op: Op, operands: Sequence[Array], results: Sequence[Array], rows: int, contract: Contract | None) -> Verdict:
     """Hold `results` to the contract. With none, only integers, infinities and NaN can be found wrong."""
     if contract is None:
-        balls = tuple(_unbounded(value) for value in meaning(op, operands, rows))
+        balls = tuple(_unbounded(value) for value in op.evaluate(operands, rows))
     else:
         balls = analyse(op, operands, rows, contract)
     if len(results) != len(balls):

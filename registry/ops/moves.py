@@ -1,98 +1,57 @@
-"""The base ops that are not elementwise: reductions, products, moves, gather and scatter."""
+"""Ops that move values and compute nothing: changes of shape and layout, gather and scatter."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from math import prod
-from typing import Literal, TypeAlias, get_args
+from typing import TypeAlias
 
-from numerics.dtypes import DType
+import numpy as np
+
+from numerics.bounds import Ball
+from numerics.dtypes import Array
 from registry.ir.classes import ClassId
-from registry.ir.node import Computed, Value
+from registry.ir.node import Value
+from registry.ir.op import Computed, extent, fixed, in_registers
 from registry.ir.types import Dim, Rows, Shape, TensorType, broadcast, most, show
+from registry.ir.unit import Counts, Run, Unit, share
 
-Reduction: TypeAlias = Literal["sum", "mean", "max", "min"]
 
-
-def _with(shape: Shape, axis: int, *dims: Dim) -> Shape:
+def resized(shape: Shape, axis: int, *dims: Dim) -> Shape:
+    """The shape with one axis replaced."""
     return (*shape[:axis], *dims, *shape[axis + 1 :])
 
 
-def extent(op: Computed, x: Value, axis: int) -> Dim:
-    op.require(0 <= axis < len(x.type.shape), f"there is no axis {axis}")
-    return x.type.shape[axis]
+class _Moving(Computed):
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        return self.evaluate(operands, unit.rows)[0]
+
+    def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
+        """Errors go where their values go."""
+        data = [(x, node not in self.indices()) for x, node in zip(operands, self.operands, strict=True)]
+        types = {x.held for x, moves in data if moves}
+        held = types.pop() if len(types) == 1 else None
+        if not self.type.dtype.is_float or not any(x.reach.any() for x in operands):
+            return Ball(value, held=held)
+
+        def move(field: Callable[[Ball], Array]) -> Array:
+            fields = [np.broadcast_to(field(x), x.value.shape) if moves else x.value for x, moves in data]
+            return self.evaluate(fields, unit.rows)[0]
+
+        return Ball(value, move(lambda x: x.radius), move(lambda x: x.overflows) != 0, held)
+
+    def work(self, run: Run) -> Counts:
+        return Counts()
 
 
-def fixed(op: Computed, x: Value, axis: int) -> int:
-    dim = extent(op, x, axis)
-    op.require(not isinstance(dim, Rows), f"axis {axis} must have a fixed size")
-    return most(dim)
-
-
-class Reduce(Computed):
-    """Along one axis, which is kept with size 1."""
-
-    x: Value
-    kind: Reduction
-    axis: int
-
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.REDUCE
-
-    def infer(self) -> TensorType:
-        dtype = self.x.type.dtype
-        self.require(self.kind in get_args(Reduction), f"the kinds are {', '.join(get_args(Reduction))}")
-        self.require(extent(self, self.x, self.axis) != 0 or self.kind in ("sum", "mean"), "the axis is empty")
-        self.require(dtype.is_float or self.kind != "mean", "a mean needs floats")
-        self.require(dtype is not DType.BOOL or self.kind != "sum", "a sum needs numbers")
-        return TensorType(_with(self.x.type.shape, self.axis, 1), dtype)
-
-
-class _Product(Computed):
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.PRODUCT
-
-    def giving(self, shape: Shape) -> TensorType:
-        dtypes = {operand.type.dtype for operand in self.operands}
-        self.require(len(dtypes) == 1 and next(iter(dtypes)).is_float, "needs floats of one dtype")
-        return TensorType(shape, dtypes.pop())
-
-
-class Linear(_Product):
-    """x[..., k] by weight[n, k], transposed."""
-
-    x: Value
-    weight: Value
-
-    def infer(self) -> TensorType:
-        x, weight = self.x.type.shape, self.weight.type.shape
-        self.require(len(weight) == 2 and x[-1:] == weight[1:], "needs x[..., k] and weight[n, k]")
-        return self.giving((*x[:-1], weight[0]))
-
-
-class MatMul(_Product):
-    """a[..., m, k] by b[..., k, n]. The leading axes broadcast."""
-
-    a: Value
-    b: Value
-
-    def infer(self) -> TensorType:
-        a, b = self.a.type.shape, self.b.type.shape
-        self.require(len(a) >= 2 and len(b) >= 2 and a[-1] == b[-2], "needs a[..., m, k] and b[..., k, n]")
-        batch = broadcast(a[:-2], b[:-2])
-        self.require(batch is not None, "the leading axes do not broadcast")
-        return self.giving((*(batch or ()), a[-2], b[-1]))
-
-
-class _Move(Computed):
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.MOVE
+class _Move(_Moving):
+    cls = ClassId.MOVE
 
     def giving(self, shape: Shape) -> TensorType:
         return TensorType(shape, self.operands[0].type.dtype)
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        return np.broadcast_to(operands[0], self.type.at(rows))
 
 
 def _runs(shape: Shape) -> list[Dim]:
@@ -112,6 +71,9 @@ class Reshape(_Move):
         self.require(_runs(self.shape) == _runs(self.x.type.shape), f"cannot become {show(self.shape)}")
         return self.giving(self.shape)
 
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        return operands[0].reshape(self.type.at(rows))
+
 
 class Transpose(_Move):
     x: Value
@@ -121,6 +83,9 @@ class Transpose(_Move):
         shape = self.x.type.shape
         self.require(sorted(self.order) == list(range(len(shape))), f"{self.order} is not an order of its axes")
         return self.giving(tuple(shape[axis] for axis in self.order))
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        return operands[0].transpose(self.order)
 
 
 class Slice(_Move):
@@ -137,7 +102,13 @@ class Slice(_Move):
         self.require(self.step != 0, "the step is 0")
         taken = range(self.start, self.stop, self.step)
         self.require(not taken or (0 <= taken[0] < size and 0 <= taken[-1] < size), f"{taken} leaves the axis")
-        return self.giving(_with(self.x.type.shape, self.axis, len(taken)))
+        return self.giving(resized(self.x.type.shape, self.axis, len(taken)))
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        return np.asarray(operands[0].take(np.arange(self.start, self.stop, self.step), self.axis))
+
+    def work(self, run: Run) -> Counts:
+        return Counts(read={0: share(run.size(self), run.size(self.x))})
 
 
 class Concat(_Move):
@@ -146,9 +117,12 @@ class Concat(_Move):
 
     def infer(self) -> TensorType:
         size = sum(fixed(self, piece, self.axis) for piece in self.pieces)
-        kinds = {(_with(piece.type.shape, self.axis, size), piece.type.dtype) for piece in self.pieces}
+        kinds = {(resized(piece.type.shape, self.axis, size), piece.type.dtype) for piece in self.pieces}
         self.require(len(kinds) == 1, "needs pieces that agree in dtype and in every other axis")
         return self.giving(kinds.pop()[0])
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        return np.concatenate(operands, self.axis)
 
 
 class Broadcast(_Move):
@@ -167,7 +141,13 @@ class LastRow(_Move):
 
     def infer(self) -> TensorType:
         self.require(extent(self, self.x, 0) != 0, "there are no rows")
-        return self.giving(_with(self.x.type.shape, 0, 1))
+        return self.giving(resized(self.x.type.shape, 0, 1))
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        return operands[0][-1:]
+
+    def work(self, run: Run) -> Counts:
+        return Counts(read={0: share(run.size(self), run.size(self.x))})
 
 
 class Copy(_Move):
@@ -190,21 +170,19 @@ class Relayout(_Move):
 
 
 class Transfer(Copy):
-    """The same values on the other chip. The planner inserts it and runs it itself; no chip is asked."""
+    """The same values on another device. The planner inserts it and runs it itself; no chip is asked."""
 
     def infer(self) -> TensorType:
         return replace(self.x.type, layout=None)
 
 
-class Gather(Computed):
+class Gather(_Moving):
     """table[index]. An index outside the table is an error, a negative one too."""
 
     table: Value
     index: Value
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.GATHER
+    cls = ClassId.GATHER
 
     def infer(self) -> TensorType:
         fixed(self, self.table, 0)
@@ -214,17 +192,29 @@ class Gather(Computed):
     def indices(self) -> Mapping[Value, int]:
         return {self.index: self.table.type.capacity[0]}
 
+    def bulky(self) -> Container[int]:
+        return (0,)
 
-class Scatter(Computed):
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        return np.asarray(operands[0][operands[1]])
+
+    def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
+        """Only the rows that are taken are read, since the table may be a whole embedding."""
+        return (unit.bound_write(unit.bound_read(in_registers(self, unit, operands), self.table.type), self.type),)
+
+    def work(self, run: Run) -> Counts:
+        return Counts(read={0: share(run.size(self), run.size(self.table))})
+
+
+class Scatter(_Moving):
     """`target` with target[index[i]] = rows[i], in order. Floats take the target's type."""
 
     target: Value
     index: Value
     rows: Value
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.SCATTER
+    cls = ClassId.SCATTER
+    reads_state = (0,)
 
     def infer(self) -> TensorType:
         target, index, rows = self.target.type, self.index.type, self.rows.type
@@ -239,6 +229,25 @@ class Scatter(Computed):
 
     def indices(self) -> Mapping[Value, int]:
         return {self.index: self.target.type.capacity[0]}
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        written = operands[0].copy()
+        for index, row in zip(operands[1], operands[2], strict=True):
+            written[index] = row
+        return written
+
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        target, index, rows = operands
+        return super().emulate(unit, [target, index, unit.write(rows, self.type)])
+
+    def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
+        """The rows that it does not write are neither read nor rounded."""
+        target, index, rows = operands
+        written = unit.bound_write(unit.bound_read(rows, self.rows.type), self.type)
+        return (in_registers(self, unit, [target, index, written]),)
+
+    def work(self, run: Run) -> Counts:
+        return Counts(read={0: 0}, written={0: run.size(self.rows) / max(1, run.size(self))})
 
 
 Move: TypeAlias = Reshape | Transpose | Slice | Concat | Broadcast | LastRow | Copy | Relayout

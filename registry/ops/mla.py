@@ -1,14 +1,17 @@
-"""Attention over a cache of latent rows, from which each head derives its own keys and values."""
+"""Multi-head latent attention (MLA): each head derives its own keys and values from one cached row a token."""
 
 from typing import NamedTuple
 
 from numerics.dtypes import DType
 from registry.ir.classes import ClassId
 from registry.ir.node import Value
+from registry.ir.op import Decomposable, Fusion, fixed
 from registry.ir.types import TensorType
-from registry.ops.base import Broadcast, Concat, Linear, MatMul, Reshape, Slice, Transpose, fixed
-from registry.ops.composite import Attention, Decomposable
+from registry.ir.unit import Counts, Run
+from registry.ops.attention import Attention
 from registry.ops.elementwise import cast
+from registry.ops.matmul import Linear, MatMul
+from registry.ops.moves import Broadcast, Concat, Reshape, Slice, Transpose
 
 
 class Widths(NamedTuple):
@@ -61,9 +64,8 @@ class LatentAttending(Decomposable):
 class LatentAttention(LatentAttending):
     """Absorbed: the weights are applied to the queries and to the result, and all heads attend to the latent rows."""
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.LATENT_ATTENTION
+    cls = ClassId.LATENT_ATTENTION
+    reads_state = (1,)
 
     def parts(self) -> tuple[Value]:
         plain, rotated, rank, value = self.widths
@@ -78,13 +80,18 @@ class LatentAttention(LatentAttending):
         mixed = Attention(queries, keys, Slice(keys, 2, 0, rank), self.start, self.stop, self.scale)
         return (by_head(mixed, Transpose(Reshape(self.value_weight, (heads, value, rank)), (0, 2, 1))),)
 
+    def work(self, run: Run) -> Counts:
+        (rows, heads, _), (plain, rotated, rank, value) = run.shape(self), self.widths
+        pairs, seen = run.seen(self.start, self.stop, self.latents.type.capacity[0])
+        products = heads * (rows * rank * (plain + value) + pairs * (2 * rank + rotated))
+        return Counts(2 * products, products, read={1: seen})
 
-class ExpandedAttention(LatentAttending):
+
+class ExpandedAttention(LatentAttending, Fusion):
     """Each head's keys and values are worked out, and then read in tiles as the contract's `attention` says."""
 
-    @property
-    def cls(self) -> ClassId:
-        return ClassId.EXPANDED_ATTENTION
+    cls = ClassId.EXPANDED_ATTENTION
+    tiled = True
 
     def parts(self) -> tuple[Value]:
         plain, rotated, rank, value = self.widths
@@ -95,3 +102,10 @@ class ExpandedAttention(LatentAttending):
         keys = Concat((own, Broadcast(Reshape(shared, (slots, 1, rotated)), (slots, heads, rotated))), 2)
         values = Reshape(Linear(compressed, self.value_weight), (slots, heads, value))
         return (Attention(self.queries, keys, values, self.start, self.stop, self.scale),)
+
+    def work(self, run: Run) -> Counts:
+        heads, slots = self.type.capacity[1], self.latents.type.capacity[0]
+        plain, rotated, rank, value = self.widths
+        pairs, seen = run.seen(self.start, self.stop, slots)
+        products = heads * (round(seen * slots) * rank * (plain + value) + pairs * (plain + rotated + value))
+        return Counts(2 * products, products, read={1: seen})

@@ -1,0 +1,92 @@
+"""What an op is told when it is emulated, bounded or counted."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+
+from numerics.bounds import Ball, stored
+from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Function
+from numerics.dtypes import Array, DType
+from numerics.quant import QuantFormat
+from numerics.rounding import Rounding
+from registry.ir.node import Value
+from registry.ir.types import TensorType
+
+
+def exact(values: Array, dtype: DType) -> Array:
+    """Values of this type as the reference semantics hold them: floats in float64, the rest as they are."""
+    return np.asarray(values, np.float64 if dtype.is_float else dtype.numpy)
+
+
+def widened(x: Ball, type: TensorType) -> Ball:
+    return replace(x, value=exact(x.value, type.dtype))
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The part of a chip that runs one class of op, as its contract describes it, in a run of so many rows."""
+
+    arithmetic: Arithmetic
+    tiles: AttentionNumerics | None
+    rows: int
+
+    def to(self, dtype: DType) -> Rounding:
+        return Rounding.of(self.arithmetic, dtype)
+
+    @property
+    def accumulator(self) -> Rounding:
+        return self.to(self.arithmetic.accumulator)
+
+    def error_of(self, function: Function) -> Approximation:
+        return self.arithmetic.functions.get(function, Approximation())
+
+    def read_back(self, values: Array, format: QuantFormat) -> Array:
+        """A cast rounds in the chip's way; an integer code is always the nearest."""
+        return format.round(values) if format.cast is None else self.to(format.cast)(values)
+
+    def write(self, values: Array, type: TensorType) -> Array:
+        """A result, rounded as it goes to memory."""
+        if not type.dtype.is_float or type.quant is not None:
+            return values
+        return self.to(type.dtype)(self.to(self.arithmetic.result)(values))
+
+    def bound_read(self, x: Ball, type: TensorType) -> Ball:
+        """An operand from memory. A quantized one is its codes times its scales, in the accumulator."""
+        x = widened(x, type)
+        if not type.dtype.is_float:
+            return x
+        return stored(x, self.accumulator if type.quant else self.to(self.arithmetic.operands))
+
+    def bound_write(self, x: Ball, type: TensorType) -> Ball:
+        if not type.dtype.is_float:
+            return x
+        return stored(x if type.quant else stored(x, self.to(self.arithmetic.result)), self.to(type.dtype))
+
+
+class Run(Protocol):
+    """What an op's work depends on beside its types."""
+
+    def shape(self, x: Value) -> tuple[int, ...]: ...
+
+    def size(self, x: Value) -> int: ...
+
+    def seen(self, start: Value, stop: Value, slots: int) -> tuple[int, float]:
+        """How many pairs of a row and a KV-cache slot meet in these spans, and the share of the slots among them."""
+
+
+@dataclass(frozen=True)
+class Counts:
+    """An op's arithmetic, and how much it touches of its operands and results."""
+
+    operations: int = 0
+    multiply_adds: int = 0
+    words: int = 0
+    read: Mapping[int, float] = field(default_factory=dict)
+    """The share of each operand, by its number, that is not read whole."""
+    written: Mapping[int, float] = field(default_factory=dict)
+
+
+def share(part: int, whole: int) -> float:
+    return min(1, part / max(1, whole))

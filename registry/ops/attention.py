@@ -1,0 +1,202 @@
+"""Attention over spans of a KV cache, with grouped queries (GQA)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from numerics.arithmetic import approximate, dot, total
+from numerics.bounds import Ball, coded
+from numerics.contract import AttentionNumerics
+from numerics.dtypes import Array, DType
+from numerics.tensor import Tensor
+from registry.ir.classes import ClassId
+from registry.ir.node import Constant, Value
+from registry.ir.op import Decomposable, fixed
+from registry.ir.types import TensorType
+from registry.ir.unit import Counts, Run, Unit
+from registry.ops.activations import Softmax, softmax
+from registry.ops.attention_error import RowError, capped_error, soft_capped, spread
+from registry.ops.elementwise import And, Less, Not, Where, alike, cast
+from registry.ops.functions import Tanh
+from registry.ops.matmul import MatMul
+from registry.ops.moves import Reshape, Transpose
+from registry.ops.reductions import Reduce
+
+
+def counting(count: int) -> Value:
+    """0, 1, 2, ... as i32."""
+    return Constant(Tensor.computed((count,), DType.I32, lambda: np.arange(count)))
+
+
+class Attending(Decomposable):
+    """Queries [rows, heads, d] against keys [slots, groups, d] and values [slots, groups, e].
+
+    Row r sees the slots from start[r] up to, not including, stop[r]; no other is read. That spells
+    causal masks of either alignment, windows, and rows of different sequences. A row that sees nothing
+    gives zeros. Each run of heads / groups heads shares its keys and values.
+
+    A score is scale * (query . key). With a soft `cap`, it then becomes cap * tanh(score / cap).
+    """
+
+    queries: Value
+    keys: Value
+    values: Value
+    start: Value
+    stop: Value
+    scale: float
+    cap: float | None = None
+
+    def infer(self) -> TensorType:
+        self.require(self.cap is None or 1e-30 <= self.cap <= 1e30, f"the cap is {self.cap}, not from 1e-30 to 1e30")
+        q, k, v = self.queries.type, self.keys.type, self.values.type
+        self.require(all(len(t.shape) == 3 and t.dtype.is_float for t in (q, k, v)), "needs floats of rank 3")
+        heads, groups = fixed(self, self.queries, 1), fixed(self, self.keys, 1)
+        fixed(self, self.keys, 0)
+        self.require(groups > 0 and heads % groups == 0, "the query heads must be a multiple of the key heads")
+        self.require(k.shape[2] == fixed(self, self.queries, 2), "queries and keys must be equally wide")
+        self.require(k.shape[:2] == v.shape[:2], "keys and values must have the same slots and heads")
+        for edge in self.start.type, self.stop.type:
+            self.require(edge.shape == q.shape[:1] and edge.dtype is DType.I32, "start and stop must be i32[rows]")
+        return TensorType((q.shape[0], heads, fixed(self, self.values, 2)), q.dtype)
+
+
+class Attention(Attending):
+    cls = ClassId.ATTENTION
+    reads_state = (1, 2)
+
+    def parts(self) -> tuple[Value]:
+        rows, dtype = self.type.shape[0], self.type.dtype
+        slots, groups, width = self.keys.type.capacity
+        _, heads, out = self.type.capacity
+        slot = counting(slots)
+        start, stop = Reshape(self.start, (rows, 1)), Reshape(self.stop, (rows, 1))
+        seen = And(Not(Less(slot, start)), Less(slot, stop))
+
+        def by_group(x: Value, order: tuple[int, ...]) -> Value:
+            return Transpose(Reshape(cast(x, dtype), (slots, groups, 1, x.type.shape[2])), order)
+
+        def unless_unseen(x: Value, axis: int) -> Value:
+            """Zeros in place of the rows of x that no row sees (axis 0), or that see no slot (axis 1)."""
+            if seen.type.size == 0:
+                return x
+            return Where(Reshape(Reduce(seen, "max", axis), (x.type.shape[0], 1, 1)), *alike(x, 0))
+
+        queries = Transpose(Reshape(self.queries, (rows, groups, heads // groups, width)), (1, 2, 0, 3))
+        scores = MatMul(queries, by_group(self.keys, (1, 2, 3, 0))) * self.scale
+        if self.cap is not None:
+            scores = Tanh(scores / self.cap) * self.cap
+        weights = Softmax(Where(seen, *alike(scores, -math.inf)), 3)
+        mixed = MatMul(weights, by_group(unless_unseen(self.values, 0), (1, 2, 0, 3)))
+        return (unless_unseen(Reshape(Transpose(mixed, (2, 0, 1, 3)), (rows, heads, out)), 1),)
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        queries, keys, values, start, stop = operands
+        rows, heads, width = queries.shape
+        slots, groups, out_width = values.shape
+        out = np.zeros((rows, groups, heads // groups, out_width))
+        for row in range(rows):
+            first, last = max(start[row], 0), min(stop[row], slots)
+            if first < last:
+                scores = queries[row].reshape(groups, heads // groups, width) @ keys[first:last].transpose(1, 2, 0)
+                out[row] = softmax(soft_capped(scores * self.scale, self.cap), 2) @ values[first:last].transpose(
+                    1, 0, 2
+                )
+        return out.reshape(rows, heads, out_width)
+
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        """Whole, or in tiles of keys with an online softmax."""
+        queries, keys, values, start, stop = operands
+        to, tiles = unit.accumulator, unit.tiles
+        rows, heads, width = queries.shape
+        slots, groups, out_width = values.shape
+        first, last = np.maximum(start, 0), np.minimum(stop, slots)
+        keys, values = keys[: last.max(initial=0)], values[: last.max(initial=0)]
+        value_scales = np.ones((groups, 1, len(values)))
+        if tiles is not None:
+            keys, values = keys.astype(np.float64), values.astype(np.float64)
+            if tiles.keys_values.scale_by == "row" and values.size:
+                value_scales = tiles.keys_values.scales(values).transpose(1, 2, 0)
+            queries = unit.read_back(queries, tiles.queries)
+            keys, values = (unit.read_back(x, tiles.keys_values) for x in (keys, values))
+        queries = queries.reshape(rows, groups, heads // groups, width)
+        carrier = np.float32 if to.dtype is DType.F32 else np.float64  # converted once, not for each row
+        keys, values = (np.ascontiguousarray(x.swapaxes(0, 1), carrier) for x in (keys, values))
+
+        def exp(x: Array) -> Array:
+            x = to(x).astype(np.float64)
+            return to(approximate(np.exp(x), x, unit.error_of("exp"))).astype(np.float64)
+
+        def capped(scores: Array, cap: float) -> Array:
+            x = to(scores / cap).astype(np.float64)
+            return to(to(approximate(np.tanh(x), x, unit.error_of("tanh"))) * np.float64(cap)).astype(np.float64)
+
+        def tiled(scores: Array, seen: slice, tiles: AttentionNumerics) -> tuple[Array, Array]:
+            """The weights as they are summed, and as they are stored to be multiplied by the values."""
+            size = min(tiles.key_tile, slots)
+            count, before = seen.stop - seen.start, seen.start % size
+
+            def in_tiles(x: Array, padding: float) -> Array:
+                padded = np.full((*x.shape[:-1], -(-(before + count) // size) * size), padding, np.float64)
+                padded[..., before : before + count] = x
+                return padded.reshape(*x.shape[:-1], padded.shape[-1] // size, size)
+
+            scores, scales = in_tiles(scores, -np.inf), in_tiles(value_scales[..., seen], 0)
+            running = np.maximum.accumulate(scores.max(-1, keepdims=True), axis=-2)
+            weights, rescale = exp(scores - running), exp(running - running[..., -1:, :])
+            stored = unit.read_back(weights * scales, tiles.weights) / np.where(scales == 0, 1, scales)
+            flat = (to(x * rescale).reshape(*x.shape[:2], x.shape[2] * size) for x in (weights, stored))
+            summed, multiplied = (x[..., before : before + count] for x in flat)
+            return summed, multiplied
+
+        out = np.zeros((rows, groups, heads // groups, out_width))
+        for row in np.flatnonzero(first < last):
+            seen = slice(int(first[row]), int(last[row]))
+            scores = to(dot(queries[row], keys[:, seen].swapaxes(1, 2), to) * np.float64(self.scale)).astype(np.float64)
+            if self.cap is not None:
+                scores = capped(scores, self.cap)
+            if tiles is None:
+                weights = stored = exp(scores - scores.max(-1, keepdims=True))
+            else:
+                weights, stored = tiled(scores, seen, tiles)
+            out[row] = to(dot(stored, values[:, seen], to).astype(np.float64) / total(weights, 2, to))
+        return out.reshape(rows, heads, out_width)
+
+    def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
+        """Each row is bounded from the slots that it sees, and from no others."""
+        queries, keys, values, start, stop = operands
+        accumulator, tiles = unit.accumulator, unit.tiles
+        rows, heads, width = queries.value.shape
+        slots, groups, out_width = values.value.shape
+        first, last = np.maximum(start.value, 0), np.minimum(stop.value, slots)
+        keys, values = (_leading(x, max(int(last.max(initial=0)), 0)) for x in (keys, values))
+        value_scales = np.ones((groups, 1, len(values.value)))
+        if tiles is not None:
+            if tiles.keys_values.scale_by == "row" and values.value.size:
+                value_scales = tiles.keys_values.scales(values.value).transpose(1, 2, 0)
+            queries = coded(queries, tiles.queries, accumulator)
+            keys, values = (coded(x, tiles.keys_values, accumulator) for x in (keys, values))
+
+        q = spread(queries).reshape(3, rows, groups, heads // groups, width)
+        k, v = spread(keys).transpose(0, 2, 3, 1), spread(values).transpose(0, 2, 1, 3)
+        out = np.abs(value).reshape(rows, groups, heads // groups, out_width)
+        row = RowError(self.scale, accumulator, unit.error_of("exp"), tiles)
+        radius = np.zeros(out.shape)
+        for r in np.flatnonzero(first < last):
+            seen = slice(int(first[r]), int(last[r]))
+            scores, slip = row.scores(q[:, r], k[..., seen])
+            if self.cap is not None:
+                scores, slip = capped_error(scores, slip, self.cap, accumulator, unit.error_of("tanh"))
+            radius[r] = row.mixed(scores, slip, v[:, :, seen], value_scales[..., seen], seen, out[r])
+        return replace(Ball.around(value, radius.reshape(value.shape)), held=accumulator.dtype)
+
+    def work(self, run: Run) -> Counts:
+        _, heads, width = self.queries.type.capacity
+        pairs, seen = run.seen(self.start, self.stop, self.keys.type.capacity[0])
+        products = pairs * heads * (width + self.values.type.capacity[2])
+        return Counts(2 * products, products, read={1: seen, 2: seen})
+
+
+def _leading(x: Ball, count: int) -> Ball:
+    return Ball(x.value[:count], x.reaches[:count], held=x.held)

@@ -1,0 +1,81 @@
+"""The elementwise functions of one float. Each is a row of the table at the end."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import ClassVar, TypeAlias
+
+import numpy as np
+
+from numerics import contract
+from numerics.arithmetic import approximate
+from numerics.bounds import Ball, approximated, monotone, rounded, stored
+from numerics.dtypes import Array
+from registry.ir.node import Value
+from registry.ir.types import TensorType
+from registry.ir.unit import Unit
+from registry.ops.elementwise import Pointwise, beyond_finite
+
+Carry: TypeAlias = Callable[[Array, Callable[[Array], Array], Ball], Ball]
+"""(f(x), f, x with its error) to f(x) with the error that it takes over from x"""
+
+
+class _Function(Pointwise):
+    """`carry` follows from its shape. `error` is its name in a contract, or `None` if a chip computes it exactly."""
+
+    x: Value
+
+    _carry: ClassVar[Callable[..., Ball]]
+    _error: ClassVar[contract.Function | None]
+
+    def __init_subclass__(
+        cls, reference: Callable[[Array], Array], carry: Carry, error: contract.Function | None
+    ) -> None:
+        super().__init_subclass__(reference)
+        cls._carry, cls._error = staticmethod(carry), error
+
+    def infer(self) -> TensorType:
+        self.require(self.x.type.dtype.is_float, "needs floats")
+        return self.giving(self.x.type.dtype)
+
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        (value,) = self.evaluate(operands)
+        return unit.accumulator(approximate(value, operands[0], unit.error_of(self._error)) if self._error else value)
+
+    def _bound_floats(self, unit: Unit, value: Array, *operands: Ball) -> Ball:
+        ball, to = self._carry(value, self._function, *operands), unit.accumulator
+        ball = rounded(approximated(ball, unit.error_of(self._error)), to) if self._error else stored(ball, to)
+        return beyond_finite(ball, operands, to)
+
+
+def rising(value: Array, function: Callable[[Array], Array], x: Ball) -> Ball:
+    return monotone(value, function, x)
+
+
+def wave(value: Array, function: Callable[[Array], Array], x: Ball) -> Ball:
+    """It is never steeper than 1, and stays between -1 and 1."""
+    return Ball.around(value, np.minimum(x.reach, 2))
+
+
+def sigmoid(x: Array) -> Array:
+    return np.asarray(np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))))
+
+
+erf: Callable[[Array], Array] = np.vectorize(math.erf, otypes=[np.float64])
+
+
+# fmt: off
+class Exp(_Function, reference=np.exp, carry=rising, error="exp"): ...
+class Log(_Function, reference=np.log, carry=rising, error="log"): ...
+class Sqrt(_Function, reference=np.sqrt, carry=rising, error="sqrt"): ...
+class Tanh(_Function, reference=np.tanh, carry=rising, error="tanh"): ...
+class Sigmoid(_Function, reference=sigmoid, carry=rising, error="sigmoid"): ...
+class Erf(_Function, reference=erf, carry=rising, error="erf"): ...
+class Sin(_Function, reference=np.sin, carry=wave, error="sin"): ...
+class Cos(_Function, reference=np.cos, carry=wave, error="cos"): ...
+class Floor(_Function, reference=np.floor, carry=rising, error=None): ...
+class Round(_Function, reference=np.rint, carry=rising, error=None):
+    """To the nearest whole number, ties to even."""
+# fmt: on
+
+
+Function: TypeAlias = Exp | Log | Sqrt | Tanh | Sigmoid | Erf | Sin | Cos | Floor | Round

@@ -1,0 +1,192 @@
+"""Matrix products, of floats and of 8-bit integers."""
+
+from abc import abstractmethod
+from collections.abc import Container, Sequence
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from numerics.arithmetic import dot
+from numerics.bounds import Ball, largest_code, summed
+from numerics.dtypes import Array, DType
+from numerics.formats import WeightFormat
+from numerics.tensor import PIECE
+from registry.ir.classes import ClassId
+from registry.ir.node import Constant, Value
+from registry.ir.op import Computed, Decomposable, fixed, in_registers
+from registry.ir.types import Shape, TensorType, broadcast
+from registry.ir.unit import Counts, Run, Unit, widened
+from registry.ops.elementwise import Cast
+from registry.ops.moves import Reshape
+from registry.ops.reductions import Reduce
+
+STEPS = 4
+"""Roundings of a term: the product, a scale for each operand, and reading a quantized operand back as floats."""
+
+LARGEST = {DType.I8: 128, DType.U8: 255}
+
+
+class _Product(Computed):
+    cls = ClassId.PRODUCT
+
+    def giving(self, shape: Shape) -> TensorType:
+        dtypes = {operand.type.dtype for operand in self.operands}
+        self.require(len(dtypes) == 1 and next(iter(dtypes)).is_float, "needs floats of one dtype")
+        return TensorType(shape, dtypes.pop())
+
+    @abstractmethod
+    def _times(self, left: Array, right: Array) -> Array: ...
+
+    def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
+        """Block weights may be multiplied as codes, with their scales applied after."""
+        (a, b), (left, right) = operands, self.operands
+
+        def times(x: Array, y: Array) -> Array:
+            return self._times(np.broadcast_to(x, a.value.shape), np.broadcast_to(y, b.value.shape))
+
+        carried: Array | float = 0.0
+        if a.reach.any():
+            carried = times(a.reach, b.size)
+        if b.reach.any():
+            carried = carried + times(np.abs(a.value), b.reach)
+        magnitude = times(_magnitude(a, left), _magnitude(b, right))
+        terms = a.value.shape[-1]
+        underflows = 2 * terms * _largest_code(left) * _largest_code(right)
+        start = Ball.around(value, carried).overflowing(np.isinf(value))  # an infinity may have met a code of zero
+        return summed(start, magnitude, unit.accumulator, terms, STEPS, underflows)
+
+    def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
+        return bound_on_codes(self, unit, operands)
+
+    def work(self, run: Run) -> Counts:
+        return matmul_counts(self, run.size(self) * run.shape(self.operands[0])[-1])
+
+
+class Linear(_Product):
+    """x[..., k] by weight[n, k], transposed."""
+
+    x: Value
+    weight: Value
+
+    def infer(self) -> TensorType:
+        x, weight = self.x.type.shape, self.weight.type.shape
+        self.require(len(weight) == 2 and x[-1:] == weight[1:], "needs x[..., k] and weight[n, k]")
+        return self.giving((*x[:-1], weight[0]))
+
+    def bulky(self) -> Container[int]:
+        return (1,)
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        return linear(*operands)
+
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        x, weight = operands
+        flat = x.reshape(prod(x.shape[:-1]), x.shape[-1])
+        return dot(flat, weight.T, unit.accumulator).reshape(self.type.at(unit.rows))
+
+    def _times(self, left: Array, right: Array) -> Array:
+        return np.asarray(left @ right.T)
+
+
+class MatMul(_Product):
+    """a[..., m, k] by b[..., k, n]. The leading axes broadcast."""
+
+    a: Value
+    b: Value
+
+    def infer(self) -> TensorType:
+        a, b = self.a.type.shape, self.b.type.shape
+        self.require(len(a) >= 2 and len(b) >= 2 and a[-1] == b[-2], "needs a[..., m, k] and b[..., k, n]")
+        batch = broadcast(a[:-2], b[:-2])
+        self.require(batch is not None, "the leading axes do not broadcast")
+        return self.giving((*(batch or ()), a[-2], b[-1]))
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        return self._times(*operands)
+
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        return dot(operands[0], operands[1], unit.accumulator)
+
+    def _times(self, left: Array, right: Array) -> Array:
+        return np.asarray(left @ right)
+
+
+class IntLinear(Decomposable):
+    """x[..., k] by weight[n, k], transposed. Each holds i8 or u8, and the sums are exact in i32."""
+
+    x: Value
+    weight: Value
+
+    cls = ClassId.INTEGER_PRODUCT
+
+    def infer(self) -> TensorType:
+        x, weight = self.x.type.shape, self.weight.type.shape
+        self.require(len(weight) == 2 and x[-1:] == weight[1:], "needs x[..., k] and weight[n, k]")
+        self.require(all(operand.type.dtype in LARGEST for operand in self.operands), "needs i8 or u8")
+        fixed(self, self.weight, 1)
+        return TensorType((*x[:-1], fixed(self, self.weight, 0)), DType.I32)
+
+    def overflows(self, bits: int) -> bool:
+        """Whether some operands give a sum that a signed accumulator of this width cannot hold."""
+        terms = self.weight.type.capacity[1]
+        return bool(terms * LARGEST[self.x.type.dtype] * LARGEST[self.weight.type.dtype] >= 2 ** (bits - 1))
+
+    def parts(self) -> tuple[Value]:
+        *rows, k = self.x.type.shape
+        terms = Reshape(Cast(self.x, DType.I32), (*rows, 1, k)) * Cast(self.weight, DType.I32)
+        return (Reshape(Reduce(terms, "sum", len(rows) + 1), self.type.shape),)
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        """float64 holds every sum exactly."""
+        return linear(operands[0].astype(np.float64), operands[1]).astype(np.int64).astype(np.int32)
+
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        return self.evaluate(operands)[0]
+
+    def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
+        return Ball(value).freed(np.asarray(any(x.reach.any() for x in operands)))
+
+    def work(self, run: Run) -> Counts:
+        return replace(matmul_counts(self, run.size(self) * run.shape(self.x)[-1]), words=1)
+
+
+def linear(x: Array, weight: Array) -> Array:
+    """x @ weight.T in float64. The weight is widened a piece at a time, which stays in the CPU's cache."""
+    out = np.empty((*x.shape[:-1], len(weight)))
+    step = max(1, PIECE // max(1, weight.shape[1]))
+    for start in range(0, len(weight), step):
+        out[..., start : start + step] = x @ np.asarray(weight[start : start + step], np.float64).T
+    return out
+
+
+def bound_on_codes(op: Computed, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball]:
+    """`bound_launch` for a matmul, whose own bound covers the scales of quantized operands."""
+    pairs = zip(operands, op.operands, strict=True)
+    read = [widened(ball, x.type) if x.type.quant else unit.bound_read(ball, x.type) for ball, x in pairs]
+    return (unit.bound_write(in_registers(op, unit, read), op.type),)
+
+
+def matmul_counts(op: Computed, multiply_adds: int) -> Counts:
+    quant = op.operands[0].type.quant
+    words = 0 if quant is None or quant.cast is not None else quant.words * -(-quant.bits // 8)
+    return Counts(2 * multiply_adds, multiply_adds, words)
+
+
+def _magnitude(x: Ball, node: Value) -> Array:
+    """A weight that is `scale * code - minimum` is two terms, which may be summed apart."""
+    size = x.size if x.reach.any() else np.abs(x.value)
+    if not isinstance(node, Constant) or not isinstance(format := node.tensor.format, WeightFormat):
+        return size
+    if not format.quantized or not size.size or format.fields(node.tensor.read(0, 1)).floor is None:
+        return size
+    fields = format.fields(node.tensor.read(0, node.tensor.rows))
+    assert fields.floor is not None and fields.sub_floor is not None
+    floors = np.abs(fields.floor.astype(np.float64) * fields.sub_floor).reshape(-1, 1)
+    return np.asarray(size.reshape(len(floors), -1) + 2 * floors).reshape(size.shape)
+
+
+def _largest_code(node: Value) -> int:
+    if isinstance(node, Constant) and isinstance(format := node.tensor.format, WeightFormat) and format.quantized:
+        return 128 * 32  # the widest sub-scale by its widest code
+    return largest_code(node.type.quant)

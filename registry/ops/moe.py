@@ -1,0 +1,173 @@
+"""A mixture of experts (MoE): choosing a few for each row, and multiplying by only those."""
+
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from numerics.arithmetic import dot
+from numerics.bounds import Ball, stored
+from numerics.dtypes import Array, DType
+from numerics.tensor import Tensor
+from registry.ir.classes import ClassId
+from registry.ir.node import Constant, Input, Value
+from registry.ir.op import Decomposable, fixed
+from registry.ir.types import TensorType
+from registry.ir.unit import Counts, Run, Unit, share
+from registry.ops.elementwise import And, Cast, Equal, Less, Or, Where, alike
+from registry.ops.matmul import Linear, MatMul, bound_on_codes, linear, matmul_counts
+from registry.ops.moves import Gather, Reshape, Transpose
+from registry.ops.reductions import Reduce
+
+
+def numbers(count: int) -> Value:
+    """0, 1, ... up to `count`."""
+    return Constant(Tensor.of(np.arange(count, dtype=np.int32)))
+
+
+def as_row(x: Value) -> Value:
+    return Reshape(x, (*x.type.shape[:-1], 1, x.type.shape[-1]))
+
+
+def as_column(x: Value) -> Value:
+    return Reshape(x, (*x.type.shape, 1))
+
+
+def picked(x: Value, index: Value) -> Value:
+    """x[..., index[..., j]] for each j."""
+    taken = Equal(as_column(index), numbers(x.type.capacity[-1]))
+    return Reshape(Reduce(Where(taken, *alike(as_row(x), 0)), "sum", len(x.type.shape)), index.type.shape)
+
+
+class TopK(Decomposable):
+    """The indices of the `k` largest along the last axis, in order. Of equals the first wins; NaN counts as +inf."""
+
+    x: Value
+    k: int
+
+    cls = ClassId.TOP_K
+
+    def infer(self) -> TensorType:
+        width = fixed(self, self.x, len(self.x.type.shape) - 1)
+        self.require(1 <= self.k <= width, f"k is {self.k}, not from 1 to {width}")
+        return TensorType((*self.like(self.x).shape[:-1], self.k), DType.I32)
+
+    def parts(self) -> tuple[Value]:
+        """An element's rank is the number of those that beat it."""
+        shape, places = self.x.type.shape, numbers(self.x.type.capacity[-1])
+        key = Where(Equal(self.x, self.x), *alike(self.x, np.inf))
+        own, other = as_column(key), as_row(key)
+        beaten = Or(Less(own, other), And(Equal(own, other), Less(places, as_column(places))))
+        ranks = Reshape(Reduce(Cast(beaten, DType.I32), "sum", len(shape)), (*shape[:-1], 1, shape[-1]))
+        found = Where(Equal(ranks, as_column(numbers(self.k))), *alike(places, 0))
+        return (Reshape(Reduce(found, "sum", len(shape)), self.type.shape),)
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        return _descending(operands[0])[1][..., : self.k]
+
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        return self.evaluate(operands)[0]
+
+    def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
+        """A place in the order may go to any index if the value there is within rounding of another."""
+        x = unit.bound_write(stored(operands[0], unit.accumulator), replace(self.x.type, quant=None))
+        keys, order = _descending(x.value)
+        keys, reach = (np.take_along_axis(np.broadcast_to(a, keys.shape), order, -1) for a in (keys, x.reach))
+        least_before = np.minimum.accumulate(keys - reach, -1)[..., :-1]
+        most_after = np.maximum.accumulate((keys + reach)[..., ::-1], -1)[..., -2::-1]
+        close = ~(least_before > most_after) & reach.any(-1, keepdims=True)
+        unsure = np.zeros(keys.shape, bool)
+        unsure[..., 1:] |= close
+        unsure[..., :-1] |= close
+        return Ball(value).freed(unsure[..., : value.shape[-1]])
+
+    def work(self, run: Run) -> Counts:
+        return Counts(self.k * run.size(self.x))
+
+
+class ExpertLinear(Decomposable):
+    """Each row by the matrices that it has chosen[rows, picks] from weights[experts, n, k], giving [rows, picks, n].
+
+    x is [rows, k], or [rows, picks, k] with a vector for each choice. The matrices that no row chose are not read.
+    """
+
+    x: Value
+    weights: Value
+    chosen: Value
+
+    cls = ClassId.EXPERT_PRODUCT
+
+    def infer(self) -> TensorType:
+        x, chosen = self.x.type.shape, self.chosen.type.shape
+        self.require(len(self.weights.type.shape) == 3, "needs weights[experts, n, k]")
+        self.require(len(chosen) == 2 and self.chosen.type.dtype.is_integer, "needs integers chosen[rows, picks]")
+        fixed(self, self.chosen, 1)
+        _, n, k = (fixed(self, self.weights, axis) for axis in range(3))
+        self.require(x in ((chosen[0], k), (*chosen, k)), "needs x[rows, k] or x[rows, picks, k]")
+        return TensorType((*chosen, n), self.like(self.x, self.weights).dtype)
+
+    def indices(self) -> Mapping[Value, int]:
+        return {self.chosen: self.weights.type.capacity[0]}
+
+    def parts(self) -> tuple[Value]:
+        vectors = self.x if len(self.x.type.shape) == 3 else as_row(self.x)
+        matrices = Transpose(Gather(self.weights, self.chosen), (0, 1, 3, 2))
+        return (Reshape(MatMul(as_row(vectors), matrices), self.type.shape),)
+
+    def bulky(self) -> Container[int]:
+        return (1,)
+
+    def reference(self, operands: Sequence[Array], rows: int) -> Array:
+        return _by_experts(linear, *operands)
+
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        return _by_experts(lambda vectors, matrix: dot(vectors, matrix.T, unit.accumulator), *operands)
+
+    def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
+        """Each expert's rows have the bound of an ordinary matmul."""
+        x, weights, chosen = operands
+        radius, overflows = np.zeros(value.shape), np.zeros(value.shape, bool)
+        for expert, read, written in _routes(chosen.value, x.value.ndim):
+            rows = _some(x, read)
+            alone = Linear(Input("x", replace(self.x.type, shape=rows.value.shape)), _matrix(self.weights, expert))
+            ball = alone.bound(unit, value[written], [rows, _some(weights, expert)])
+            radius[written], overflows[written] = ball.radius, ball.overflows
+        return Ball(value, radius, overflows, unit.accumulator.dtype)
+
+    def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
+        return bound_on_codes(self, unit, operands)
+
+    def work(self, run: Run) -> Counts:
+        counts = matmul_counts(self, run.size(self) * run.shape(self.x)[-1])
+        return replace(counts, read={1: share(run.size(self.chosen), self.weights.type.capacity[0])})
+
+
+def _descending(x: Array) -> tuple[Array, Array]:
+    """The values with +inf for NaN, and their indices from the largest down."""
+    keys = np.where(np.isnan(x), np.inf, x)
+    return keys, np.argsort(-keys, axis=-1, kind="stable")
+
+
+def _routes(chosen: Array, rank: int) -> Iterator[tuple[int, tuple[Array, ...], tuple[Array, ...]]]:
+    """Each expert that is chosen, the vectors that it reads from an x of this rank, and where its results go."""
+    for expert in np.unique(chosen).tolist():
+        places = np.nonzero(chosen == expert)
+        yield expert, places[: rank - 1], places
+
+
+def _by_experts(times: Callable[[Array, Array], Array], x: Array, weights: Array, chosen: Array) -> Array:
+    out = np.empty((*chosen.shape, weights.shape[1]))
+    for expert, read, written in _routes(chosen, x.ndim):
+        out[written] = times(x[read], weights[expert])
+    return out
+
+
+def _some(x: Ball, at: int | tuple[Array, ...]) -> Ball:
+    radius, overflows = (np.broadcast_to(field, x.value.shape)[at] for field in (x.radius, x.overflows))
+    return Ball(x.value[at], radius, overflows, x.held)
+
+
+def _matrix(weights: Value, expert: int) -> Value:
+    if isinstance(weights, Constant):
+        return Constant(weights.tensor.at(expert), weights.quant)
+    return Input("weight", replace(weights.type, shape=weights.type.shape[1:]))
