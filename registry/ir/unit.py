@@ -1,11 +1,12 @@
 """What an op is told when it is emulated, bounded or counted."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
 
+from numerics.arithmetic import approximate
 from numerics.bounds import Ball, stored
 from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Function
 from numerics.dtypes import Array, DType
@@ -41,6 +42,10 @@ class Unit:
 
     def error_of(self, function: Function) -> Approximation:
         return self.arithmetic.functions.get(function, Approximation())
+
+    def apply(self, function: Function, exactly: Callable[[Array], Array], x: Array) -> Array:
+        """A function with the error that the contract states for it, rounded to the accumulator."""
+        return self.accumulator(approximate(exactly(np.asarray(x, np.float64)), x, self.error_of(function)))
 
     def read_back(self, values: Array, format: QuantFormat) -> Array:
         """A cast rounds in the chip's way; an integer code is always the nearest."""

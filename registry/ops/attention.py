@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from numerics.arithmetic import approximate, dot, total
+from numerics.arithmetic import dot, total
 from numerics.bounds import Ball, coded
 from numerics.contract import AttentionNumerics
 from numerics.dtypes import Array, DType
@@ -100,9 +100,8 @@ class Attention(Attending):
             first, last = max(start[row], 0), min(stop[row], slots)
             if first < last:
                 scores = queries[row].reshape(groups, heads // groups, width) @ keys[first:last].transpose(1, 2, 0)
-                out[row] = softmax(soft_capped(scores * self.scale, self.cap), 2) @ values[first:last].transpose(
-                    1, 0, 2
-                )
+                weights = softmax(soft_capped(scores * self.scale, self.cap), 2)
+                out[row] = weights @ values[first:last].transpose(1, 0, 2)
         return out.reshape(rows, heads, out_width)
 
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
@@ -124,42 +123,17 @@ class Attention(Attending):
         carrier = np.float32 if to.dtype is DType.F32 else np.float64  # converted once, not for each row
         keys, values = (np.ascontiguousarray(x.swapaxes(0, 1), carrier) for x in (keys, values))
 
-        def exp(x: Array) -> Array:
-            x = to(x).astype(np.float64)
-            return to(approximate(np.exp(x), x, unit.error_of("exp"))).astype(np.float64)
-
-        def capped(scores: Array, cap: float) -> Array:
-            x = to(scores / cap).astype(np.float64)
-            return to(to(approximate(np.tanh(x), x, unit.error_of("tanh"))) * np.float64(cap)).astype(np.float64)
-
-        def tiled(scores: Array, seen: slice, tiles: AttentionNumerics) -> tuple[Array, Array]:
-            """The weights as they are summed, and as they are stored to be multiplied by the values."""
-            size = min(tiles.key_tile, slots)
-            count, before = seen.stop - seen.start, seen.start % size
-
-            def in_tiles(x: Array, padding: float) -> Array:
-                padded = np.full((*x.shape[:-1], -(-(before + count) // size) * size), padding, np.float64)
-                padded[..., before : before + count] = x
-                return padded.reshape(*x.shape[:-1], padded.shape[-1] // size, size)
-
-            scores, scales = in_tiles(scores, -np.inf), in_tiles(value_scales[..., seen], 0)
-            running = np.maximum.accumulate(scores.max(-1, keepdims=True), axis=-2)
-            weights, rescale = exp(scores - running), exp(running - running[..., -1:, :])
-            stored = unit.read_back(weights * scales, tiles.weights) / np.where(scales == 0, 1, scales)
-            flat = (to(x * rescale).reshape(*x.shape[:2], x.shape[2] * size) for x in (weights, stored))
-            summed, multiplied = (x[..., before : before + count] for x in flat)
-            return summed, multiplied
-
         out = np.zeros((rows, groups, heads // groups, out_width))
         for row in np.flatnonzero(first < last):
             seen = slice(int(first[row]), int(last[row]))
             scores = to(dot(queries[row], keys[:, seen].swapaxes(1, 2), to) * np.float64(self.scale)).astype(np.float64)
             if self.cap is not None:
-                scores = capped(scores, self.cap)
+                squashed = unit.apply("tanh", np.tanh, to(scores / self.cap))
+                scores = to(squashed * np.float64(self.cap)).astype(np.float64)
             if tiles is None:
-                weights = stored = exp(scores - scores.max(-1, keepdims=True))
+                weights = stored = _exp(unit, scores - scores.max(-1, keepdims=True))
             else:
-                weights, stored = tiled(scores, seen, tiles)
+                weights, stored = _online_softmax(unit, tiles, scores, value_scales[..., seen], seen, slots)
             out[row] = to(dot(stored, values[:, seen], to).astype(np.float64) / total(weights, 2, to))
         return out.reshape(rows, heads, out_width)
 
@@ -196,6 +170,31 @@ class Attention(Attending):
         pairs, seen = run.seen(self.start, self.stop, self.keys.type.capacity[0])
         products = pairs * heads * (width + self.values.type.capacity[2])
         return Counts(2 * products, products, read={1: seen, 2: seen})
+
+
+def _exp(unit: Unit, x: Array) -> Array:
+    return unit.apply("exp", np.exp, unit.accumulator(x)).astype(np.float64)
+
+
+def _online_softmax(
+    unit: Unit, tiles: AttentionNumerics, scores: Array, value_scales: Array, seen: slice, slots: int
+) -> tuple[Array, Array]:
+    """A row's weights as they are summed, and as they are stored to be multiplied by the values."""
+    size = min(tiles.key_tile, slots)
+    count, before = seen.stop - seen.start, seen.start % size
+
+    def in_tiles(x: Array, padding: float) -> Array:
+        padded = np.full((*x.shape[:-1], -(-(before + count) // size) * size), padding, np.float64)
+        padded[..., before : before + count] = x
+        return padded.reshape(*x.shape[:-1], padded.shape[-1] // size, size)
+
+    scores, scales = in_tiles(scores, -np.inf), in_tiles(value_scales, 0)
+    running = np.maximum.accumulate(scores.max(-1, keepdims=True), axis=-2)
+    weights, rescale = _exp(unit, scores - running), _exp(unit, running - running[..., -1:, :])
+    stored = unit.read_back(weights * scales, tiles.weights) / np.where(scales == 0, 1, scales)
+    flat = (unit.accumulator(x * rescale).reshape(*x.shape[:2], x.shape[2] * size) for x in (weights, stored))
+    summed, multiplied = (x[..., before : before + count] for x in flat)
+    return summed, multiplied
 
 
 def _leading(x: Ball, count: int) -> Ball:

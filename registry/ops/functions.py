@@ -7,7 +7,6 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from numerics import contract
-from numerics.arithmetic import approximate
 from numerics.bounds import Ball, approximated, monotone, rounded, stored
 from numerics.dtypes import Array
 from registry.ir.node import Value
@@ -38,8 +37,7 @@ class _Function(Pointwise):
         return self.giving(self.x.type.dtype)
 
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
-        (value,) = self.evaluate(operands)
-        return unit.accumulator(approximate(value, operands[0], unit.error_of(self._error)) if self._error else value)
+        return unit.apply(self._error, self._function, *operands) if self._error else super().emulate(unit, operands)
 
     def _bound_floats(self, unit: Unit, value: Array, *operands: Ball) -> Ball:
         ball, to = self._carry(value, self._function, *operands), unit.accumulator

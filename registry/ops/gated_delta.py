@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numerics.arithmetic import approximate, total
+from numerics.arithmetic import total
 from numerics.bounds import Ball, approximated, growth, monotone, rounded
 from numerics.dtypes import Array
 from numerics.rounding import Rounding
@@ -94,7 +94,7 @@ class GatedDelta(Recurring):
         to = unit.accumulator
         query, key, value, log_decay, rate = (x[row] for x in given)
         query, key = (_columns(x[None], len(value))[0] for x in (query, key))
-        faded = to(held * to(approximate(np.exp(log_decay), log_decay, unit.error_of("exp")))[:, None, None])
+        faded = to(held * unit.apply("exp", np.exp, log_decay)[:, None, None])
         correction = to(rate[:, None, None] * to(value[:, None] - total(to(key * faded), 1, to)))
         held = to(faded + to(key * correction))
         return total(to(query * held), 1, to)[:, 0], held
@@ -112,9 +112,8 @@ class GatedDelta(Recurring):
         _, heads, width, _ = past.value.shape
         decay = rounded(approximated(monotone(np.exp(log_decay.value), np.exp, log_decay), unit.error_of("exp")), to)
         columns = _columns(keys.value, heads)
-        q, k = (
-            _length(np.stack([_columns(y, heads) for y in (x.value, x.reaches)])).cumsum(0) for x in (queries, keys)
-        )
+        # Each of these holds the exact magnitude, and then the largest that the chip may have.
+        q, k = (np.cumsum([_length(_columns(y, heads)) for y in (x.value, x.reaches)], 0) for x in (queries, keys))
         v, a, b = (np.stack([np.abs(x.value), x.size]) for x in (inputs, decay, rate))
         a, b = a[..., None], b[..., None]
         stretch = a[0] * np.maximum(1, np.abs(1 - rate.value[..., None] * k[0] ** 2))

@@ -4,7 +4,7 @@ import pytest
 from registry import ops
 from registry.analysis.bounds import bounds
 from shims import GraphBuilder, GraphError, LaneShim, Rows, RunError, plan
-from tests.registry.test_decompositions import BASE, Scripted
+from tests.registry.ops.test_decompositions import BASE, Scripted
 
 RANDOM = np.random.default_rng(0)
 SHAPES = {

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.registry.test_meaning import close, double
 
 from shims import GraphError, ops
+from tests.registry.analysis.test_reference import close, double
 from tests.support.graphs import meant, normal
 
 WINDOWS = [

@@ -102,6 +102,19 @@ def test_the_union_holds_every_op_that_a_chip_is_asked_about():
     assert {each for each in exported if issubclass(each, Computed)} - {ops.Transfer} == set(get_args(Op))
 
 
+@pytest.mark.parametrize(
+    "kind", [kind for kind in get_args(Op) if kind is not ops.Custom], ids=lambda kind: kind.__name__
+)
+def test_an_op_defines_or_inherits_all_that_is_asked_of_it(kind):
+    assert [name for name in dir(kind) if getattr(getattr(kind, name), "__isabstractmethod__", False)] == []
+
+
+def test_a_class_has_the_kind_of_its_ops():
+    unions = {"base": ops.Base, "composite": ops.Composite | ops.Recurrent, "fused": ops.Fused}
+    for kind, union in unions.items():
+        assert {each.cls.kind for each in get_args(union) if each is not ops.GatedLinear} == {kind}
+
+
 def test_fields_take_their_plain_form():
     x = f(2, 3)
     assert ops.Reshape(x, [6]).shape == (6,)

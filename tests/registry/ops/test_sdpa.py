@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch.nn.functional as F
-from tests.registry.test_meaning import close, double
 
 from registry.analysis.bounds import judge
 from shims import Contract, ops
+from tests.registry.analysis.test_reference import close, double
 from tests.support.graphs import graph_of, meant, normal
 
 MASK = normal(2, 1, 3, 5)
