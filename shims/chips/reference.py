@@ -1,4 +1,4 @@
-"""The chip that runs the float64 meaning of a graph."""
+"""The chip that runs a graph by its float64 reference semantics."""
 
 from collections.abc import Sequence
 from typing import assert_never
@@ -39,45 +39,10 @@ class ReferenceShim:
                 assert_never(cls)
 
     def fits(self, op: Op, g: TensorGraph) -> Fits | Refuse:
-        cls = op.cls
-        match cls:
-            case (
-                ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
-                | ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM
-                | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION | ClassId.LATENT_ATTENTION
-                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
-                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
-                | ClassId.CUSTOM
-            ):  # fmt: skip
-                return Fits()
-            case (
-                ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT
-                | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
-                | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
-                | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN
-            ):  # fmt: skip
-                return Refuse("the reference fuses nothing")
-            case _:
-                assert_never(cls)
+        return Refuse("the reference fuses nothing") if op.cls.kind == "fused" else Fits()
 
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
-        cls = consumer.cls
-        match cls:
-            case (
-                ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.PRODUCT | ClassId.MOVE | ClassId.GATHER
-                | ClassId.SCATTER | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM
-                | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION | ClassId.LATENT_ATTENTION
-                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
-                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
-                | ClassId.CUSTOM
-                | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT
-                | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
-                | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
-                | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN
-            ):  # fmt: skip
-                return None
-            case _:
-                assert_never(cls)
+        return None
 
     def rules(self) -> Sequence[tuple[Position, ChipRule]]:
         return ()

@@ -1,4 +1,4 @@
-"""The reference chip runs the float64 meaning, and nothing else."""
+"""The reference chip runs the float64 reference semantics, and nothing else."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The simulator's answers: f32 and integer kernels for the base classes, and all else in parts."""
+"""The simulator's answers: f32 and integer kernels for the base classes, and the rest decomposed."""
 
 from collections.abc import Sequence
 from typing import assert_never
@@ -24,6 +24,7 @@ from shims import (
 from shims_simulator.device import HERTZ
 from shims_simulator.knobs import SimulatorKnobs
 from shims_simulator.link import SimulatorLink
+from shims_simulator.lowering import ELEMENTWISE
 from shims_simulator.wire import MOST_AXES, TYPES
 
 LIBM = Approximation(relative=2**-48)
@@ -79,6 +80,8 @@ class SimulatorShim:
 
     def fits(self, op: Op, g: TensorGraph) -> Fits | Refuse:
         """Every command has the same limits."""
+        if op.cls is ClassId.ELEMENTWISE and op.__class__ not in ELEMENTWISE:
+            return Refuse(f"it has no opcode for {op.mnemonic}")
         for type in (*op.types, *(operand.type for operand in op.operands)):
             if type.quant or type.dtype not in TYPES:
                 return Refuse(f"its types are {', '.join(TYPES)}, not {type.quant or type.dtype}")

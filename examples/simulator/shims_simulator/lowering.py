@@ -1,10 +1,21 @@
 """Ops as commands. There is little more to each than choosing strides."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from shims import Op, Placed, Plain, Rows, ShimsError, Site, ops
 from shims_simulator.wire import Command, Opcode, View
+
+ELEMENTWISE: Mapping[type, Opcode] = {
+    ops.Add: Opcode.ADD, ops.Sub: Opcode.SUB, ops.Mul: Opcode.MUL, ops.Div: Opcode.DIV,
+    ops.Maximum: Opcode.MAXIMUM, ops.Minimum: Opcode.MINIMUM, ops.Neg: Opcode.NEG, ops.Abs: Opcode.ABS,
+    ops.Less: Opcode.LESS, ops.Equal: Opcode.EQUAL, ops.And: Opcode.AND, ops.Or: Opcode.OR, ops.Not: Opcode.NOT,
+    ops.Exp: Opcode.EXP, ops.Log: Opcode.LOG, ops.Sqrt: Opcode.SQRT, ops.Tanh: Opcode.TANH,
+    ops.Sigmoid: Opcode.SIGMOID, ops.Erf: Opcode.ERF, ops.Sin: Opcode.SIN, ops.Cos: Opcode.COS,
+    ops.Floor: Opcode.FLOOR, ops.Round: Opcode.ROUND, ops.Where: Opcode.WHERE, ops.Cast: Opcode.CAST,
+}  # fmt: skip
+"""`fits` refuses an elementwise op that is not here."""
+REDUCTIONS = {"sum": Opcode.SUM, "mean": Opcode.MEAN, "max": Opcode.MAX, "min": Opcode.MIN}
 
 
 def commands(op: Op, at: Site) -> Sequence[Command]:
@@ -16,10 +27,10 @@ def commands(op: Op, at: Site) -> Sequence[Command]:
         return [Command(op.mnemonic, opcode, shape, (out, *operands), depth)]
 
     if isinstance(op, ops.Elementwise):
-        return command(Opcode[op.mnemonic.upper()], *views)
+        return command(ELEMENTWISE[type(op)], *views)
     match op:
         case ops.Reduce(source, kind, axis):
-            return command(Opcode[kind.upper()], _deep(x, axis), depth=source.type.shape[axis])
+            return command(REDUCTIONS[kind], _deep(x, axis), depth=source.type.shape[axis])
         case ops.Linear(_, weight):
             return command(Opcode.DOT, _deep(x, -1), _without(_deep(views[1], 1), 1), depth=weight.type.shape[1])
         case ops.MatMul(a, _):

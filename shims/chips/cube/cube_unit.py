@@ -1,10 +1,10 @@
-"""Launches and scratch for products, and for attention."""
+"""Launches and scratch for matmuls, and for attention."""
 
 from dataclasses import dataclass
 from math import prod
 
 from shims import Argument, DType, KernelLaunch, Pointer, Site, TensorType, ops
-from shims.chips.cube.kernels import attention, instructions, products
+from shims.chips.cube.kernels import attention, instructions, matmul
 from shims.chips.cube.knobs import CubeKnobs
 from shims.chips.cube.layouts import CODES, Fractal
 from shims.chips.cube.tiles import SUM_BYTES, Tile, sides
@@ -13,7 +13,7 @@ from shims.chips.cube.views import MOST_CHUNKS, View
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     """Its scratch holds a buffer of sums for each chunk; then, for `MatMul`, the right operand as [..., n, k]."""
 
     op: ops.Linear | ops.MatMul
@@ -42,14 +42,14 @@ class Product:
             "tile": (tile.m, tile.n, tile.k),
             "x": x.broadcast((*batch, m, k)).matrices,
             "w": w.broadcast((*batch, n, k)).matrices,
-            "multiply": products.by_codes if self._coded else products.by_halves,
+            "multiply": matmul.by_codes if self._coded else matmul.by_halves,
             "buffers": Pointer(at.scratch, DType.I32 if self._coded else DType.F32),
             "x_scales": x_scales.broadcast((*batch, m, 1)).matrices,
             "w_scales": w_scales.start,
             "out": out.matrices,
         }
         label = f"product[{x.start.dtype} in tiles of {tile.m}x{tile.n}x{tile.k}]"
-        return [*launches, KernelLaunch(products.product, arguments, self._chunks, label=label)]
+        return [*launches, KernelLaunch(matmul.gemm, arguments, self._chunks, label=label)]
 
     @property
     def _coded(self) -> bool:

@@ -8,7 +8,7 @@ from shims.chips.cube.tiles import KEY_TILE, SUM_BYTES, sides
 DTYPES = (DType.BOOL, DType.I8, DType.I32, DType.I64, DType.F16, DType.F32)
 
 
-def product_form(op: Op, knobs: CubeKnobs) -> QuantFormat:
+def matmul_format(op: Op, knobs: CubeKnobs) -> QuantFormat:
     """A scale for each row of b[k, n] would vary along the sum, so only `Linear` takes int8."""
     return CODES if knobs.products == "int8" and isinstance(op, ops.Linear) else HALVES
 
@@ -21,23 +21,29 @@ def types(op: Op, knobs: CubeKnobs) -> str | None:
             return f"it has no {type.dtype} arithmetic"
         if type.quant not in (None, HALVES, CODES):
             return f"its quantized forms are {HALVES} and {CODES}, not {type.quant}"
-    reads_codes = isinstance(op, ops.Relayout) or product_form(op, knobs) == CODES
+    reads_codes = isinstance(op, ops.Relayout) or matmul_format(op, knobs) == CODES
     if not reads_codes and any(x.type.quant == CODES for x in op.operands):
         return f"only an int8 product reads {CODES} (products)"
     return None
 
 
-def product(op: Op, knobs: CubeKnobs) -> str | None:
+def matmul(op: Op, knobs: CubeKnobs) -> str | None:
     assert isinstance(op, ops.Linear | ops.MatMul)
     _, n, k = sides(op)
     for name, side in ("k", k), ("n", n):
         if side < knobs.least_side:
             return f"{name} is {side}, and the cube unit needs at least {knobs.least_side} (least_side)"
-    if product_form(op, knobs) != CODES:
+    if matmul_format(op, knobs) != CODES:
         return None
     if k * CODES.top**2 >= 2 ** (knobs.accumulator_bits - 1):
         return f"a sum of {k} int8 products may overflow {knobs.accumulator_bits} bits (accumulator_bits)"
     return whole_row(op, knobs)  # the vector unit must make its codes
+
+
+def instruction(op: Op) -> str | None:
+    from shims.chips.cube.kernels.instructions import BY_OP  # this loads numba
+
+    return None if isinstance(op, ops.Cast) or type(op) in BY_OP else f"its vector unit has no {op.mnemonic}"
 
 
 def table(value: Value, knobs: CubeKnobs) -> str | None:

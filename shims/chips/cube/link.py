@@ -5,7 +5,7 @@ from typing import assert_never
 
 from shims import ClassId, HostLink, Launch, Layout, Op, Packing, Site, TensorType, ops
 from shims.chips.cube import vector_unit
-from shims.chips.cube.cube_unit import Attention, Product
+from shims.chips.cube.cube_unit import Attention, Gemm
 from shims.chips.cube.knobs import CubeKnobs
 from shims.chips.cube.layouts import layout_of
 
@@ -27,7 +27,7 @@ class CubeLink(HostLink):
     def scratch(self, op: Op) -> int:
         match op:
             case ops.Linear() | ops.MatMul():
-                return Product(op, self.knobs).scratch
+                return Gemm(op, self.knobs).scratch
             case ops.Attention() | ops.PrefillAttention():
                 return Attention(op).scratch
         return 0
@@ -41,7 +41,7 @@ class CubeLink(HostLink):
             return vector_unit.move(op, at)
         match op:
             case ops.Linear() | ops.MatMul():
-                return Product(op, self.knobs).launches(at)
+                return Gemm(op, self.knobs).launches(at)
             case ops.Attention() | ops.PrefillAttention():
                 return Attention(op).launches(at)
             case ops.RmsNorm() | ops.AddNorm() | ops.NormQuant():

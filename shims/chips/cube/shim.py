@@ -44,7 +44,7 @@ ARITHMETIC = Arithmetic(
 
 
 class CubeShim:
-    """A cube unit for products and a vector unit for the rest, played by numba kernels on the host."""
+    """A cube unit for matmuls and a vector unit for the rest, played by numba kernels on the host."""
 
     def __init__(self, knobs: CubeKnobs | None = None) -> None:
         if not isinstance(knobs, CubeKnobs | None):
@@ -76,16 +76,16 @@ class CubeShim:
                 assert_never(cls)
 
     def fits(self, op: Op, g: TensorGraph) -> Fits | Refuse:
-        cls, knobs = op.cls, self.knobs
-        match cls:
+        knobs = self.knobs
+        match op.cls:
             case ClassId.PRODUCT:
-                fit, why = Fits(CUBE, (NZ, NZ), (NZ,)), limits.product(op, knobs)
+                fit, why = Fits(CUBE, (NZ, NZ), (NZ,)), limits.matmul(op, knobs)
             case ClassId.PREFILL_ATTENTION:
                 fit, why = Fits(CUBE), limits.soft_cap(op) or limits.heads_in_fractals(op, knobs)
             case ClassId.ATTENTION:
                 fit, why = Fits(VECTOR), limits.soft_cap(op) or limits.heads_in_vectors(op, knobs)
             case ClassId.ELEMENTWISE:
-                fit, why = _carrying(op), None
+                fit, why = _carrying(op), limits.instruction(op)
             case ClassId.QUANTIZE:
                 fit, why = _carrying(op), limits.whole_row(op, knobs) if op.type.quant == CODES else None
             case ClassId.RMS_NORM | ClassId.ADD_NORM:
@@ -101,42 +101,16 @@ class CubeShim:
             case ClassId.CUSTOM:
                 assert isinstance(op, ops.Custom)
                 fit, why = Fits(VECTOR), op.refusal("cube")
-            case (
-                ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.LAYER_NORM | ClassId.ROTATION
-                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
-                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT
-                | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
-                | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT | ClassId.ELEMENTWISE_CHAIN
-                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
-                | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN
-            ):  # fmt: skip
-                return Refuse("it runs only the parts")
             case _:
-                assert_never(cls)
+                return Refuse("it runs only the parts")
         why = limits.types(op, knobs) or why
         return Refuse(why) if why else fit
 
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
-        cls = consumer.cls
-        match cls:
-            case ClassId.PRODUCT:
-                form = limits.product_form(consumer, self.knobs)
-                return None if form == HALVES and consumer.operands[operand].type.dtype is DType.F16 else form
-            case (
-                ClassId.ELEMENTWISE | ClassId.REDUCE | ClassId.MOVE | ClassId.GATHER | ClassId.SCATTER
-                | ClassId.QUANTIZE | ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM | ClassId.ROTATION
-                | ClassId.ATTENTION | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE
-                | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE
-                | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
-                | ClassId.LAYER_NORM | ClassId.ELEMENTWISE_CHAIN
-                | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
-                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT
-                | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
-                | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
-            ):  # fmt: skip
-                return None
-            case _:
-                assert_never(cls)
+        if consumer.cls is not ClassId.PRODUCT:
+            return None
+        format = limits.matmul_format(consumer, self.knobs)
+        return None if format == HALVES and consumer.operands[operand].type.dtype is DType.F16 else format
 
     def rules(self) -> Sequence[tuple[Position, ChipRule]]:
         return [(Before("last_row"), transpose_at_load), (Before("last_row"), absorb_transpose)]

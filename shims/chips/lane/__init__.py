@@ -1,7 +1,6 @@
 """The lane: the shipped chip."""
 
-from shims.chips.lane.cuda.knobs import CudaKnobs
-from shims.chips.lane.knobs import Knobs, Q8MatKind
+from shims.chips.lane.knobs import CudaKnobs, Knobs, Q8MatKind
 from shims.chips.lane.shapes import GemvForm, Latent
 from shims.chips.lane.shim import LaneShim
 

@@ -39,3 +39,12 @@ class Knobs(LaneKnobs):
     isa: Literal["auto", Isa] = Field(default="auto", description="the instruction set", json_schema_extra={"tune": []})
     tile_rows: Literal[2, 4, 6, 8] | None = Field(default=None, description="rows that share a load of the weights")
     row_group: Literal[8, 16, 32] | None = Field(default=None, description="rows of weights that are packed together")
+
+
+class CudaKnobs(LaneKnobs):
+    """The lane on an NVIDIA GPU. Planning needs neither the GPU nor the `cuda` extra."""
+
+    chip: Literal["rtx3060", "rtx4090", "a100", "h100", "detect"] = Field(
+        default="rtx3060", description="the profile to plan for, or that of the GPU that is present"
+    )
+    simulate: bool = Field(default=False, description="run the same kernels on the CPU, slowly")

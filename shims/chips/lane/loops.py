@@ -1,13 +1,19 @@
 """Shapes and strides as kernels take them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from math import prod
+from typing import assert_never
 
+from registry import ops
+from registry.ir.site import Placed, Site
 from registry.ir.types import Rows, Shape, TensorType, most
 from shims.planner.compile.arena import aligned
-from shims.runtime.launches import Count
+from shims.runtime.launches import Count, Pointer
 from shims.runtime.layouts import Plain
+
+Strided = tuple[Pointer, Sequence[int]]
 
 GRAIN = 16384
 """Elements that make a chunk worth handing to another thread."""
@@ -46,6 +52,34 @@ def as_matrix(type: TensorType, whole: TensorType) -> tuple[int, int] | None:
         if steps == [pitch * stride for stride in rows]:
             return pitch, step
     return None
+
+
+def copies(
+    op: ops.Reshape | ops.Transpose | ops.Slice | ops.Concat | ops.Broadcast | ops.Copy | ops.Relayout,
+    at: Site,
+    pointer: Callable[[Placed, int], Pointer],
+) -> list[tuple[Shape, Strided, Strided]]:
+    """A move as copies, each of a shape from one strided view to another. `pointer` takes an offset in elements."""
+    x, steps, whole = at.operands[0], strides(op.operands[0].type), strides(op.type)
+    out = pointer(at.results[0], 0), whole
+    match op:
+        case ops.Copy() | ops.Relayout() | ops.Reshape():
+            source = pointer(x, 0), whole
+        case ops.Broadcast(_, shape):
+            source = pointer(x, 0), strides(x.type, len(shape))
+        case ops.Transpose(_, order):
+            source = pointer(x, 0), [steps[axis] for axis in order]
+        case ops.Slice(_, axis, start, _, step):
+            source = pointer(x, start * steps[axis]), [*steps[:axis], steps[axis] * step, *steps[axis + 1 :]]
+        case ops.Concat(_, axis):
+            starts = accumulate((piece.type.capacity[axis] * whole[axis] for piece in at.operands), initial=0)
+            return [
+                (piece.type.shape, (pointer(piece, 0), strides(piece.type)), (pointer(at.results[0], start), whole))
+                for piece, start in zip(at.operands, starts, strict=False)
+            ]
+        case _:
+            assert_never(op)
+    return [(op.type.shape, source, out)]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, Generic, Self, assert_never, cast
+from typing import Generic, Self, assert_never, cast
+
+from typing_extensions import TypeVar
 
 from numerics.contract import AttentionNumerics, Contract
 from numerics.errors import ShimsError
@@ -17,20 +19,12 @@ from shims.chips.lane import limits
 from shims.chips.lane.attention import ATTENTION_NUMERICS
 from shims.chips.lane.backend import Backend
 from shims.chips.lane.cpu.backend import CpuBackend
-from shims.chips.lane.cuda.knobs import CudaKnobs
-from shims.chips.lane.knobs import Knobs, LaneKnobs, Q8MatKind
+from shims.chips.lane.knobs import CudaKnobs, Knobs, LaneKnobs, Q8MatKind
 from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, Latent, gemm_shape, mla_shape
 from shims.planner.chip import as_names, check_held
 from shims.protocol import After, Before, ChipRule, Decompose, Fits, Link, Native, Position, Refuse, Support
 
-if TYPE_CHECKING:
-    from typing_extensions import TypeVar
-
-    K = TypeVar("K", bound=Knobs | CudaKnobs, default=Knobs)
-else:
-    from typing import TypeVar
-
-    K = TypeVar("K", bound=Knobs | CudaKnobs)
+K = TypeVar("K", bound=Knobs | CudaKnobs, default=Knobs)
 
 _ACTIVATIONS = {Q8MatKind.TWO_PASS_INT8: TWO_WORDS, Q8MatKind.INT8_ACT: ONE_WORD, Q8MatKind.DEQUANT: None}
 

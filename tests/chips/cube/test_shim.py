@@ -13,6 +13,7 @@ import pytest
 import shims
 from shims import CubeKnobs, CubeShim, DType, PlanError, ShimsError, check, ops, plan
 from shims.chips import cube as package
+from shims.chips.cube.kernels import instructions
 from shims.chips.cube.layouts import CODES, n0
 from shims.chips.cube.tiles import Tile
 from tests.support.graphs import graph_of, meant, mnemonics, normal
@@ -178,3 +179,9 @@ def test_it_is_loaded_only_when_asked_for():
         "import sys, shims; print('shims.chips.cube' in sys.modules, shims.CubeShim().name(), 'numba' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False cube-npu:F16 False\n"
+
+
+def test_an_elementwise_op_without_an_instruction_is_refused(monkeypatch):
+    monkeypatch.delitem(instructions.BY_OP, ops.Neg)
+    with pytest.raises(PlanError, match="cannot run ELEMENTWISE: its vector unit has no neg"):
+        plan(negation(np.float32), cube())

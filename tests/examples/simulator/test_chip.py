@@ -2,9 +2,22 @@
 
 import numpy as np
 import pytest
-from shims_simulator import Counters, SimulatorKnobs, SimulatorShim
+from shims_simulator import Counters, SimulatorKnobs, SimulatorShim, lowering
 
-from shims import ClassId, GraphBuilder, PlanError, ReferenceShim, RunError, Split, check, conform, load, plan, profile
+from shims import (
+    ClassId,
+    GraphBuilder,
+    PlanError,
+    ReferenceShim,
+    RunError,
+    Split,
+    check,
+    conform,
+    load,
+    ops,
+    plan,
+    profile,
+)
 from tests.support.checkpoints import TINY, save_llama
 from tests.support.graphs import graph_of, normal
 from tests.support.sketches import Wired
@@ -101,3 +114,9 @@ def test_a_computed_index_out_of_range_fails_its_launch_and_no_more():
 def test_a_model_must_fit_its_capacity(llama):
     with pytest.raises(RunError, match=r"needs [\d,]+ bytes of memory, but simulator has 100,000"):
         llama.decoder(SimulatorShim(SimulatorKnobs(capacity=100_000)), CONTEXT).feed(PROMPT)
+
+
+def test_an_elementwise_op_without_an_opcode_is_refused(monkeypatch):
+    monkeypatch.delitem(lowering.ELEMENTWISE, ops.Neg)
+    with pytest.raises(PlanError, match="cannot run ELEMENTWISE: it has no opcode for neg"):
+        plan(graph_of(lambda b, x: -x, x=normal(3)), SimulatorShim())

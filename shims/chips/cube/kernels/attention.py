@@ -71,7 +71,7 @@ def attend(
     buffers: Ptr,
     out: Ptr,
 ) -> None:
-    """A chunk is one head. Every operand of its two products is `rounded` first."""
+    """A chunk is one head. Every operand of its two matmuls is `rounded` first."""
     heads, slots, groups, key_width, width = sizes
     group, mixed, scores = chunk // (heads // groups), buffers + chunk * width, stack(F32, KEY_TILE)
     for row in range(rows):

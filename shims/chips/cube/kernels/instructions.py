@@ -9,7 +9,7 @@ same = routine(lambda x: x)
 add = routine(lambda a, b: a + b)
 quotient = routine(lambda a, b: vector.quotient(a, b))
 
-_BY_KIND: dict[type, Routine] = {
+BY_OP: dict[type, Routine] = {
     ops.Add: add,
     ops.Sub: routine(lambda a, b: a - b),
     ops.Mul: routine(lambda a, b: a * b),
@@ -40,7 +40,7 @@ _BY_KIND: dict[type, Routine] = {
 def instruction(op: ops.Elementwise) -> Routine:
     if isinstance(op, ops.Div) and op.type.dtype.is_integer:
         return quotient
-    return cast_to(op.dtype) if isinstance(op, ops.Cast) else _BY_KIND[type(op)]
+    return cast_to(op.dtype) if isinstance(op, ops.Cast) else BY_OP[type(op)]
 
 
 @cache

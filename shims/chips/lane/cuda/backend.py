@@ -9,11 +9,11 @@ from shims.chips.lane import limits
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cuda.kernels import formulas
 from shims.chips.lane.cuda.kernels.decode import WIDEST_VALUE, Bundle
-from shims.chips.lane.cuda.knobs import CudaKnobs
 from shims.chips.lane.cuda.launches import LARGEST
 from shims.chips.lane.cuda.link import CUSTOM_KERNELS, NO_KERNELS, CudaLink
 from shims.chips.lane.cuda.lower import attention, mla
 from shims.chips.lane.cuda.profiles import DETECT, PROFILES, detected
+from shims.chips.lane.knobs import CudaKnobs
 from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, Latent, mla_shape
 from shims.protocol import Link, Refuse
 

@@ -15,12 +15,12 @@ from registry.ops.attention import Attending
 from registry.ops.mla import LatentAttending
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cuda.device import CudaDevice
-from shims.chips.lane.cuda.knobs import CudaKnobs
 from shims.chips.lane.cuda.launches import CudaLaunch
 from shims.chips.lane.cuda.layouts import PlanarRows, WordRows
 from shims.chips.lane.cuda.lower import attention, general, mla, packed, rows
 from shims.chips.lane.cuda.profiles import Profile
 from shims.chips.lane.cuda.simulated import SimulatedDevice
+from shims.chips.lane.knobs import CudaKnobs
 from shims.chips.lane.shapes import gemm_shape, stored_format, weights_of
 from shims.protocol import Device
 from shims.runtime.layouts import Plain

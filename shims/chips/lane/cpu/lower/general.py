@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import inf
-from typing import assert_never
 
 import numpy as np
 
@@ -11,15 +10,13 @@ from registry import ops
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Input
 from registry.ir.site import Site
-from registry.ir.types import Shape, TensorType
+from registry.ir.types import TensorType
 from shims import vector
 from shims.chips.lane.cpu.kernels import indexing, reductions, strided
 from shims.chips.lane.cpu.lower.chains import constant_routine, line_routine
-from shims.chips.lane.loops import Loops, chunks, strides
+from shims.chips.lane.loops import Loops, Strided, chunks, copies, strides
 from shims.runtime.launches import Arguments, Count, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain
-
-Strided = tuple[Pointer, Sequence[int]]
 
 SMALLEST_TURNED = 1024
 """Elements. A smaller transposition is not worth a kernel of its own."""
@@ -72,35 +69,10 @@ def elementwise(op: ops.Elementwise | ops.Activate | ops.Chain, at: Site) -> lis
 
 
 def move(op: ops.Move, at: Site) -> list[KernelLaunch]:
-    """Every move is a copy between two strided views."""
-    x, out = at.operands[0], at.results[0]
-    steps, whole = strides(x.type), strides(op.type)
-
-    def part(shape: Shape, source: Strided, offset: int = 0) -> KernelLaunch:
-        return copy(TensorType(shape, op.type.dtype), source, (Pointer.to(out, offset), whole))
-
-    match op:
-        case ops.Copy() | ops.Relayout() | ops.Reshape():
-            return [part(op.type.shape, (Pointer.to(x), whole))]
-        case ops.Broadcast(_, shape):
-            return [part(shape, (Pointer.to(x), strides(x.type, len(shape))))]
-        case ops.Transpose(_, order):
-            return [part(op.type.shape, (Pointer.to(x), [steps[axis] for axis in order]))]
-        case ops.Slice(_, axis, start, _, step):
-            source = Pointer.to(x, start * steps[axis])
-            steps[axis] *= step
-            return [part(op.type.shape, (source, steps))]
-        case ops.Concat(_, axis):
-            launches, start = [], 0
-            for piece in at.operands:
-                launches.append(part(piece.type.shape, (Pointer.to(piece), strides(piece.type)), start * whole[axis]))
-                start += piece.type.capacity[axis]
-            return launches
-        case ops.LastRow():
-            arguments: Arguments = {"x": x, "rows": x.type.shape[0], "out": out, "width": op.type.size}
-            return [KernelLaunch(indexing.last_row, arguments)]
-        case _:
-            assert_never(op)
+    if isinstance(op, ops.LastRow):
+        arguments: Arguments = {"x": at[op.x], "rows": op.x.type.shape[0], "out": at.results[0], "width": op.type.size}
+        return [KernelLaunch(indexing.last_row, arguments)]
+    return [copy(TensorType(shape, op.type.dtype), source, out) for shape, source, out in copies(op, at, Pointer.to)]
 
 
 def _nothing(op: ops.Reduce) -> float:

@@ -14,10 +14,9 @@ from shims.chips.lane.backend import Lane
 from shims.chips.lane.cuda.kernels import decode, prefill
 from shims.chips.lane.cuda.kernels.decode import Bundle
 from shims.chips.lane.cuda.kernels.rounding import Rounded, round_cache
-from shims.chips.lane.cuda.knobs import CudaKnobs
 from shims.chips.lane.cuda.launches import THREADS, Argument, Arguments, Blocks, CudaLaunch, Fixed
 from shims.chips.lane.cuda.lower.rows import words_in
-from shims.chips.lane.knobs import Q8MatKind
+from shims.chips.lane.knobs import CudaKnobs, Q8MatKind
 from shims.chips.lane.shapes import GEMV_ROWS, KEY_TILE
 from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Pointer

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
-from typing import assert_never
 
 from numerics.dtypes import DType
 from registry import ops
@@ -14,11 +12,9 @@ from shims.chips.lane.cuda.kernels import strided, tiles
 from shims.chips.lane.cuda.kernels.formulas import Formula
 from shims.chips.lane.cuda.launches import THREADS, Arguments, Blocks, CudaLaunch, Fixed
 from shims.chips.lane.cuda.simt import RAW, WARP
-from shims.chips.lane.loops import Loops, strides
+from shims.chips.lane.loops import Loops, Strided, copies, strides
 from shims.runtime.launches import Count, Pointer
 from shims.runtime.layouts import Plain
-
-Strided = tuple[Pointer, Sequence[int]]
 
 NARROWEST_TILE = 8
 """A matmul with fewer rows or columns than this is a reduction for each result."""
@@ -49,35 +45,11 @@ def elementwise(op: ops.Elementwise | ops.Activate | ops.Chain, at: Site) -> lis
 
 
 def move(op: ops.Move, at: Site) -> list[CudaLaunch]:
-    x, out = at.operands[0], at.results[0]
-    steps, whole = strides(x.type), strides(op.type)
-
-    def copy(shape: Shape, source: Strided, offset: int = 0) -> CudaLaunch:
-        return _pointwise(shape, [source, (raw(out, offset), whole)])
-
-    match op:
-        case ops.Copy() | ops.Relayout() | ops.Reshape():
-            return [copy(op.type.shape, (raw(x), whole))]
-        case ops.Broadcast(_, shape):
-            return [copy(shape, (raw(x), strides(x.type, len(shape))))]
-        case ops.Transpose(_, order):
-            return [copy(op.type.shape, (raw(x), [steps[axis] for axis in order]))]
-        case ops.Slice(_, axis, start, _, step):
-            stepping = [
-                each * (step if number == axis and op.type.shape[axis] != 1 else 1) for number, each in enumerate(steps)
-            ]
-            return [copy(op.type.shape, (raw(x, start * steps[axis]), stepping))]
-        case ops.Concat(_, axis):
-            starts = accumulate((piece.type.capacity[axis] for piece in at.operands), initial=0)
-            return [
-                copy(piece.type.shape, (raw(piece), strides(piece.type)), start * whole[axis])
-                for piece, start in zip(at.operands, starts, strict=False)
-            ]
-        case ops.LastRow():
-            arguments: Arguments = {"x": raw(x), "rows": x.type.shape[0], "width": op.type.size, "out": raw(out)}
-            return [CudaLaunch(strided.last_row, arguments, (Blocks((op.type.size,), THREADS),))]
-        case _:
-            assert_never(op)
+    if isinstance(op, ops.LastRow):
+        x, out = raw(at[op.x]), raw(at.results[0])
+        arguments: Arguments = {"x": x, "rows": op.x.type.shape[0], "width": op.type.size, "out": out}
+        return [CudaLaunch(strided.last_row, arguments, (Blocks((op.type.size,), THREADS),))]
+    return [_pointwise(shape, [source, out]) for shape, source, out in copies(op, at, raw)]
 
 
 def _reduction(

@@ -13,7 +13,6 @@ from shims.chips.lane.backend import Lane
 from shims.chips.lane.cuda.kernels import latent
 from shims.chips.lane.cuda.kernels.decode import Bundle
 from shims.chips.lane.cuda.kernels.rounding import Rounded
-from shims.chips.lane.cuda.knobs import CudaKnobs
 from shims.chips.lane.cuda.launches import Arguments, Blocks, CudaLaunch, Fixed
 from shims.chips.lane.cuda.lower.attention import (
     by_row,
@@ -26,6 +25,7 @@ from shims.chips.lane.cuda.lower.attention import (
     tile_words,
 )
 from shims.chips.lane.cuda.lower.packed import routed
+from shims.chips.lane.knobs import CudaKnobs
 from shims.chips.lane.shapes import KEY_TILE, GemvForm, Latent, mla_shape
 from shims.planner.compile.arena import aligned
 

@@ -9,9 +9,9 @@ from registry.ir.site import Site
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cuda.kernels import gemv, tiles
 from shims.chips.lane.cuda.kernels.epilogue import Scheme
-from shims.chips.lane.cuda.knobs import CudaKnobs
 from shims.chips.lane.cuda.launches import Arguments, Blocks, CudaLaunch, Fixed, Size
 from shims.chips.lane.cuda.lower.rows import words_in
+from shims.chips.lane.knobs import CudaKnobs
 from shims.chips.lane.loops import count
 from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, gemm_shape, weights_of
 from shims.runtime.launches import Pointer

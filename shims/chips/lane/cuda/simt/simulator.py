@@ -1,7 +1,7 @@
 """Runs a program on the CPU. All threads take each step together, as NumPy arrays, under a mask.
 
 It stops at what a GPU would let pass or leave undefined: an access outside its buffer or out of alignment, a shuffle,
-product or barrier that only some threads reach, a division by zero, and shared memory that is used with no barrier.
+MMA or barrier that only some threads reach, a division by zero, and shared memory that is used with no barrier.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -68,7 +68,7 @@ def by_codes(x: Line, w: Line, first: int, stop: int) -> Sums:
 
 
 @routine
-def product(
+def gemm(
     chunk: int,
     chunks: int,
     shape: Shape,
