@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from math import inf
 from numbers import Real
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, TypeAlias, TypeGuard, TypeVar, runtime_checkable
 
 from numerics.contract import Contract
 from numerics.dtypes import Bytes
@@ -17,6 +18,8 @@ from registry.ir.site import Buffer, Launch, Layout, Packing, Region, Site
 from registry.ir.types import TensorType
 from registry.ops import Op
 from registry.rewrites.rule import Rule
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class After:
 
 @dataclass(frozen=True)
 class End:
-    """After every shared rule. It may be written `End` or `End()`."""
+    """After every shared rule of its stage. It may be written `End` or `End()`."""
 
 
 Support: TypeAlias = Native | Decompose | Refuse
@@ -95,7 +98,7 @@ class Shim(Protocol):
         """The form in which `consumer` reads `consumer.operands[operand]`; `None` for its plain values."""
 
     def rules(self) -> Sequence[tuple[Position, ChipRule]]:
-        """The chip's own rewrites, each with its place in the shared table."""
+        """The chip's own rewrites, each with its place among the shared rules of its stage."""
 
     def numerics(self) -> Contract | None:
         """The contract at this setting of the knobs; `None` while it is undeclared."""
@@ -248,3 +251,22 @@ class Choosing(Protocol):
 
     def holding(self, choices: Sequence[str]) -> "Shim":
         """The same chip, but that it does not make these."""
+
+
+def implements(thing: object, protocol: Callable[..., T]) -> TypeGuard[T]:
+    """How every hook is found. From Python 3.12, `isinstance` misses what `__getattr__` forwards."""
+    return not missing(thing, protocol)
+
+
+def missing(thing: object, protocol: Callable[..., object]) -> list[str]:
+    """The members of a protocol that it lacks. A method that is set to `None` is lacking."""
+    return [
+        name
+        for name, is_method in _members(protocol)
+        if not (callable(getattr(thing, name, None)) if is_method else hasattr(thing, name))
+    ]
+
+
+@cache
+def _members(protocol: Callable[..., object]) -> list[tuple[str, bool]]:
+    return [(name, callable(member)) for name, member in vars(protocol).items() if not name.startswith("_")]

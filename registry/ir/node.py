@@ -16,11 +16,17 @@ from registry.ir.types import TensorType
 
 @dataclass(frozen=True)
 class Place:
-    """Where the planner has put a node."""
+    """Where the planner has put a node. Device 0 is the chip, and its fallback comes after."""
 
-    fallback: bool = False
+    device: int = 0
     engine: str | None = None
     pinned: bool = False
+
+    __match_args__ = ("fallback", "engine", "pinned")
+
+    @property
+    def fallback(self) -> bool:
+        return self.device > 0
 
     def __str__(self) -> str:
         return " ".join(["fallback"] * self.fallback + ([self.engine] if self.engine else []))

@@ -14,8 +14,7 @@ from numerics.errors import ShimsError, unknown
 from shims.chips.knobs import validated
 from shims.chips.lane import CudaKnobs
 from shims.importing import blamed, imported
-from shims.planner.chip import QUESTIONS
-from shims.protocol import Shim
+from shims.protocol import Shim, missing
 
 GROUP = "shims.chips"
 """The group of entry points under which other packages register their chips."""
@@ -60,8 +59,8 @@ def find(name: str) -> ChipKind:
     cls = _class(name)
     if not isinstance(cls, type):
         raise ShimsError(f"{name} is not a class, but a {type(cls).__name__}")
-    if missing := [question for question in QUESTIONS if not callable(getattr(cls, question, None))]:
-        raise ShimsError(f"{name} is not a chip: it lacks {', '.join(missing)}")
+    if lacking := missing(cls, Shim):
+        raise ShimsError(f"{name} is not a chip: it lacks {', '.join(lacking)}")
     with blamed(f"{name}: cannot tell its knobs"):
         return ChipKind(name, cast(Callable[..., Shim], cls), OTHER_KNOBS.get(name) or _declared_knobs(cls))
 

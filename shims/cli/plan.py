@@ -1,17 +1,16 @@
 """`shims plan`: what the planner makes of a model, and why. It compiles no kernel and reads no weight."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Annotated
 
 from typer import Option
 
 from numerics.errors import ShimsError, unknown
 from shims.cli import options
-from shims.planner.chip import Chip
-from shims.planner.explain import STAGES, size
+from shims.planner.explain import size
+from shims.planner.pipeline import STAGES
 from shims.planner.plan import Plan
-from shims.planner.run.execute import regions
-from shims.protocol import Bounded
+from shims.protocol import Bounded, implements
 from shims.tools.assume import assume
 from shims.tools.html import write_html
 from shims.tools.resolve import resolve
@@ -60,15 +59,15 @@ def plan(
     else:
         texts = {name: each.stages[stage].text(not unfold) if stage else each.explain() for name, each in plans.items()}
         print("\n\n".join(f"== {name} ==\n{text}" if len(texts) > 1 else text for name, text in texts.items()))
-    _require_room(plans.values(), Chip(shim))
+    _require_room(list(plans.values()))
 
 
-def _require_room(plans: Collection[Plan], chip: Chip) -> None:
+def _require_room(plans: Sequence[Plan]) -> None:
     """For all of them at once. They share their weights and state, but not their arenas."""
-    for fallback, side in enumerate(chip.sides):
-        needed = sum(region.nbytes for region in {r for each in plans for r in regions(each.schedule, bool(fallback))})
-        if isinstance(side.link, Bounded) and needed > (capacity := side.ask(side.link.capacity)):
+    for chip in plans[0].schedule.chip.devices:
+        needed = sum(region.nbytes for region in {r for each in plans for r in each.schedule.regions(chip.index)})
+        if implements(chip.link, Bounded) and needed > (capacity := chip.ask(chip.link.capacity)):
             raise ShimsError(
-                f"it needs {needed:,} bytes of memory ({size(needed)}), but {side.name} has {capacity:,}"
+                f"it needs {needed:,} bytes of memory ({size(needed)}), but {chip.name} has {capacity:,}"
                 f" ({size(capacity)}). Smaller --weights or a shorter --context need less."
             )

@@ -12,6 +12,7 @@ from registry.ops.custom import Arguments, Custom
 from shims.custom.functions import Function, disagreement, each_result, read_only
 from shims.custom.schema import Schema
 from shims.importing import blamed
+from shims.protocol import implements
 from shims.runtime.launches import PythonLaunch
 
 
@@ -68,6 +69,6 @@ class Lowering:
         with blamed(f"the lowering of {op.mnemonic}"):
             answer = self.function(*op.given(at.operands), *at.results)
         launches = list(answer) if isinstance(answer, list | tuple) else [answer]
-        if not all(hasattr(launch, "name") for launch in launches):
+        if not all(implements(launch, Launch) for launch in launches):
             raise disagreement(self.schema, "lowering", f"it gave {answer!r:.60}, not a launch or a list of them")
         return launches

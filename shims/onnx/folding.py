@@ -10,7 +10,7 @@ from registry import ops
 from registry.analysis.reference import values_of
 from registry.ir.node import Input, Node, Value, walk
 from shims.onnx.errors import OnnxError
-from shims.planner.prepare.folding import stepwise
+from shims.planner.passes.folding import stepwise
 
 MOST_CARRIED = 64
 """An input with more values than this is data, and never a shape."""

@@ -1,1 +1,1 @@
-"""Plans a graph for a chip, one module to a stage."""
+"""Plans a graph for a chip. `pipeline` puts the stages in order, and each has a folder."""

@@ -1,9 +1,10 @@
 """The planner's only way to a chip: it puts the questions, and checks the answers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ParamSpec, TypeVar
+from traceback import walk_tb
+from typing import ParamSpec, TypeVar, assert_never
 from weakref import WeakKeyDictionary
 
 from numerics.contract import Contract
@@ -11,15 +12,16 @@ from numerics.errors import ShimsError, unknown
 from numerics.quant import QuantFormat
 from registry.ir.classes import ClassId
 from registry.ir.graph import TensorGraph
-from registry.ir.node import Node
+from registry.ir.node import Node, walk
+from registry.ir.op import Decomposable
 from registry.ir.site import Launch, Site
 from registry.ir.text import call_text
-from registry.ops import ChainedProduct, IntLinear, Op, Transfer
-from registry.rewrites.canonical import PATTERNS
-from registry.rewrites.fusion import SHARED
-from registry.rewrites.rule import Rule
+from registry.ops import ChainedProduct, Custom, IntLinear, Op, Transfer, as_op
+from registry.rewrites.canonical import CANONICAL
+from registry.rewrites.fusion import FUSION
+from registry.rewrites.rule import Rule, RuleStage
 from shims.planner.record import PlanError, Refusal
-from shims.planner.split import Split
+from shims.planner.split import Pin, Split
 from shims.protocol import (
     After,
     Before,
@@ -37,12 +39,18 @@ from shims.protocol import (
     Refuse,
     Shim,
     Support,
+    implements,
+    missing,
 )
 from shims.runtime.link import PaperLink
 
 P = ParamSpec("P")
 T = TypeVar("T")
-QUESTIONS = ("name", "supports", "fits", "activation", "rules", "numerics")
+SHARED_RULES: Mapping[RuleStage, tuple[Rule, ...]] = {"optimize": FUSION, "prepare": CANONICAL}
+
+
+class NoAnswer(PlanError):
+    """The chip is older than the class or the op that it was asked about."""
 
 
 @dataclass(frozen=True)
@@ -55,45 +63,52 @@ class Objection:
 
 
 class Chip:
-    def __init__(self, shim: Shim, held: Iterable[str] = ()) -> None:
+    """One device's chip. The first also stands for the whole target: it knows the other devices, and the pins."""
+
+    def __init__(self, shim: Shim, held: Iterable[str] = (), index: int = 0) -> None:
         if isinstance(shim, type):
             raise PlanError(f"{shim.__name__} is a class: pass an instance of it")
         held = as_names(held)
-        self.fallback = Chip(shim.fallback) if isinstance(shim, Split) else None
+        self.index = index
+        self.fallback = Chip(shim.fallback, index=index + 1) if isinstance(shim, Split) else None
         self.pins = shim.pins if isinstance(shim, Split) else ()
         shim = shim.chip if isinstance(shim, Split) else shim
-        if missing := [question for question in QUESTIONS if not callable(getattr(shim, question, None))]:
-            raise PlanError(f"{type(shim).__name__} is not a chip: it lacks {', '.join(missing)}")
-        self.shim = shim
+        if lacking := missing(shim, Shim):
+            raise PlanError(f"{type(shim).__name__} is not a chip: it lacks {', '.join(lacking)}")
         self.name = type(shim).__name__
+        choices = as_names(self.ask(shim.choices)) if implements(shim, Choosing) else ()
+        if (chosen := [name for name in held if name in choices]) and implements(shim, Choosing):
+            shim = self.having("holding", self.ask(shim.holding, chosen), Shim)
+        self.shim = shim
         self.name = str(self.ask(shim.name))
-        choices = as_names(self.ask(shim.choices)) if isinstance(shim, Choosing) else ()
-        if isinstance(shim, Choosing) and (chosen := [name for name in held if name in choices]):
-            self.shim = self.ask(shim.holding, chosen)
         self.contract = self._checked("numerics", self.ask(shim.numerics), Contract, type(None))
         for cls in self.contract.classes if self.contract else ():
             if cls not in list(ClassId):
                 raise PlanError(f"{self.name}: in its contract, {unknown('class', cls, ClassId)}")
         self.table = self._table()
-        held = check_held(held, (rule for side in self.sides for rule in side.table), choices)
-        self.held: tuple[str, ...] = check_held(as_names(shim.held if isinstance(shim, Holding) else ()), self.table)
-        for side in self.sides:
-            side.held = tuple(dict.fromkeys(held + side.held))
+        held = check_held(held, (rule for chip in self.devices for rule in chip.table), choices)
+        self.held = check_held(as_names(shim.held if implements(shim, Holding) else ()), self.table, choices)
+        for chip in self.devices:
+            chip.held = tuple(dict.fromkeys(held + chip.held))
         self._support: dict[ClassId, Support | None] = {}
         self._fits: WeakKeyDictionary[Op, Fits] = WeakKeyDictionary()
 
     @property
-    def sides(self) -> tuple["Chip", ...]:
-        """This chip and any fallback, so that `place.fallback` indexes them."""
-        return (self,) if self.fallback is None else (self, self.fallback)
+    def devices(self) -> tuple["Chip", ...]:
+        """This chip and those that it falls back to, in order. `place.device` indexes the first chip's."""
+        return (self, *self.fallback.devices) if self.fallback else (self,)
 
     def of(self, node: Node) -> "Chip":
         """The chip on which a node has been placed."""
-        return self.fallback if self.fallback and node.place.fallback else self
+        return self if node.place.device == self.index else self.devices[node.place.device]
+
+    def pins_on(self, op: Op) -> list[Pin]:
+        """The pins that cover an op. The first one counts."""
+        return [pin for pin in self.pins if pin.covers(op)]
 
     @cached_property
     def rates(self) -> Rates | None:
-        if not isinstance(self.shim, Rated):
+        if not implements(self.shim, Rated):
             return None
         try:
             rates = self.ask(self.shim.rates)
@@ -105,14 +120,14 @@ class Chip:
 
     @cached_property
     def link(self) -> Link:
-        return self.having("link", self.ask(self.shim.link), Link) if isinstance(self.shim, Linked) else PaperLink()
+        return self.having("link", self.ask(self.shim.link), Link) if implements(self.shim, Linked) else PaperLink()
 
     def having(self, question: str, answer: T, protocol: type) -> T:
         """An answer, once it is known to have all that the protocol lists."""
         if isinstance(answer, type):
             raise PlanError(f"{self.name}: {question}() answered the class {answer.__name__}, not an instance of it")
-        if missing := [name for name in vars(protocol) if not name.startswith("_") and not hasattr(answer, name)]:
-            raise PlanError(f"{self.name}: {question}() answered {answer!r:.60}, which lacks {', '.join(missing)}")
+        if lacking := missing(answer, protocol):
+            raise PlanError(f"{self.name}: {question}() answered {answer!r:.60}, which lacks {', '.join(lacking)}")
         return answer
 
     def ask(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -129,7 +144,10 @@ class Chip:
     def supports(self, cls: ClassId) -> Support | None:
         """`None` when the chip has no answer, as when it is older than the class."""
         if cls not in self._support:
-            answer = self._if_answered(self.shim.supports, cls)
+            try:
+                answer = self._answer(cls, self.shim.supports, cls)
+            except NoAnswer:
+                answer = None
             self._support[cls] = self._checked("supports", answer, Native, Decompose, Refuse, type(None))
         return self._support[cls]
 
@@ -143,13 +161,33 @@ class Chip:
             case Native() if overflow := self._overflow(op):
                 return Objection(overflow)
             case Native():
-                fit = self._checked("fits", self._if_answered(self.shim.fits, op, g), Fits, Refuse, type(None))
+                try:
+                    fit = self._checked("fits", self._answer(op, self.shim.fits, op, g), Fits, Refuse, type(None))
+                except NoAnswer as silence:
+                    return Objection(str(silence))
                 if isinstance(fit, Fits):
                     self._fits[op] = fit
                     return None
                 if fit is not None:
                     return Objection(fit.why)
         return Objection(f"the chip has no answer for {op.cls.name}")
+
+    def obstacle(self, op: Op, g: TensorGraph) -> str | None:
+        """Why the chip can run the op neither whole nor in parts."""
+        if (objection := self.objection(op, g)) is None:
+            return None
+        if objection.final or not isinstance(op, Decomposable):
+            return self.explained(op, objection)
+        for part in filter(None, map(as_op, walk(op.parts(), stop=op.operands))):
+            if why := self.obstacle(part, g):
+                return f"{objection.why}, and cannot run its part {part.mnemonic}: {why}"
+        return None
+
+    def explained(self, op: Op, objection: Objection) -> str:
+        """The reason, with a note if the chip asks for a decomposition that the op lacks."""
+        if isinstance(op, Decomposable) or self.supports(op.cls) != Decompose():
+            return objection.why
+        return f"{objection.why}, but {op.mnemonic if isinstance(op, Custom) else 'a base class'} has no parts"
 
     def _overflow(self, op: Op) -> str | None:
         product = op.product() if isinstance(op, ChainedProduct) else op
@@ -165,7 +203,8 @@ class Chip:
         return self._fits.get(op) or Fits()
 
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
-        answer = self._if_answered(self.shim.activation, consumer, operand, g)
+        """It raises `NoAnswer` if the chip has none."""
+        answer = self._answer(consumer, self.shim.activation, consumer, operand, g)
         format = self._checked("activation", answer, QuantFormat, type(None))
         if format is not None and not consumer.operands[operand].type.dtype.is_float:
             about = f"operand {operand} of {call_text(consumer)}"
@@ -174,7 +213,7 @@ class Chip:
 
     def lower(self, op: Op, at: Site) -> tuple[Launch, ...]:
         launches = self.ask(self.link.lower, op, at)
-        if not isinstance(launches, Sequence) or not all(hasattr(launch, "name") for launch in launches):
+        if not isinstance(launches, Sequence) or not all(implements(launch, Launch) for launch in launches):
             raise PlanError(f"lower() answered {launches!r:.60}, not a list of launches")
         return tuple(launches)
 
@@ -183,13 +222,16 @@ class Chip:
         if refusals:
             raise PlanError.listing(refusals)
 
-    def _if_answered(self, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+    def _answer(self, subject: Op | ClassId, method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """As `ask`. An `assert_never` on the very op or class in question is no fault, but `NoAnswer`."""
         try:
             return self.ask(method, *args, **kwargs)
         except PlanError as error:
-            cause = error.__cause__
-            if isinstance(cause, AssertionError) and str(cause).startswith("Expected code to be unreachable"):
-                return None
+            unmatched = _unmatched(error.__cause__)
+            cls = subject if isinstance(subject, ClassId) else subject.cls
+            if unmatched is cls or unmatched is subject:
+                about = unmatched.mnemonic if isinstance(unmatched, Node) else cls.name
+                raise NoAnswer(f"the chip has no answer for {about}") from None
             raise
 
     def _checked(self, question: str, answer: T, *kinds: type) -> T:
@@ -205,23 +247,32 @@ class Chip:
                 raise PlanError(f"{self.name}: rules() gives each rule with its place, as in [(End, my_rule)]")
             return pairs
 
-        table = list(SHARED)
-        last_after: dict[str, str] = {}
+        tables = {stage: list(shared) for stage, shared in SHARED_RULES.items()}
+        last_after: dict[tuple[RuleStage, str], str] = {}
         for position, own in self.ask(rules):
+            table = tables[self._checked("rules", own, Rule).stage]
             names = [rule.name for rule in table]
-            if self._checked("rules", own, Rule).name in names:
+            if own.name in names:
                 raise PlanError(f"{self.name}: there is already a rule named {own.name!r}")
             place = self._checked("rules", End() if position is End else position, Before, After, End)
             if not isinstance(place, Before | After):
                 table.append(own)
             elif (anchor := place.rule.name if isinstance(place.rule, Rule) else place.rule) not in names:
-                raise PlanError(f"{self.name}: cannot place {own.name!r}: {unknown('rule', anchor, names)}")
+                stages = [rule.stage for rules in tables.values() for rule in rules if rule.name == anchor]
+                why = f"it is a rule of the {own.stage} stage, but {anchor!r} is one of {stages[0]}" if stages else None
+                raise PlanError(f"{self.name}: cannot place {own.name!r}: {why or unknown('rule', anchor, names)}")
             elif isinstance(place, Before):
                 table.insert(names.index(anchor), own)
             else:
-                table.insert(names.index(last_after.get(anchor, anchor)) + 1, own)
-                last_after[anchor] = own.name
-        return tuple(table)
+                table.insert(names.index(last_after.get((own.stage, anchor), anchor)) + 1, own)
+                last_after[own.stage, anchor] = own.name
+        return tuple(rule for table in tables.values() for rule in table)
+
+
+def _unmatched(error: BaseException | None) -> object:
+    """What `assert_never` was given, if it raised this. Its message would not do: that holds a shortened repr."""
+    frames = (frame for frame, _ in walk_tb(error.__traceback__ if error else None))
+    return next((frame.f_locals["arg"] for frame in frames if frame.f_code is assert_never.__code__), None)
 
 
 def as_names(held: Iterable[str]) -> tuple[str, ...]:
@@ -232,7 +283,7 @@ def as_names(held: Iterable[str]) -> tuple[str, ...]:
 
 
 def check_held(held: Iterable[str], table: Iterable[Rule], choices: Iterable[str] = ()) -> tuple[str, ...]:
-    names = list(dict.fromkeys([*(rule.name for rule in table), *(pattern.name for pattern in PATTERNS), *choices]))
+    names = list(dict.fromkeys([*(rule.name for rule in (*table, *CANONICAL)), *choices]))
     held = tuple(dict.fromkeys(held))
     for name in held:
         if name not in names:

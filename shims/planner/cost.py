@@ -33,15 +33,15 @@ class Costs:
     """An op takes a launch, plus the longer of its memory traffic and its arithmetic. An unknown rate costs nothing."""
 
     def __init__(self, graph: TensorGraph, chip: Chip, rates: Rates) -> None:
-        self._graph, self._chip = graph, chip
-        self._rates = rates, (chip.fallback and chip.fallback.rates) or ASSUMED
+        self._graph = graph
+        self._rates = [rates, *(fallback.rates or ASSUMED for fallback in chip.devices[1:])]
         self._meter = Meter.at_most(graph)
 
-    def running(self, ops: Iterable[Op], fallback: bool) -> float:
-        rates, seconds = self._rates[fallback], 0.0
+    def running(self, ops: Iterable[Op], chip: Chip) -> float:
+        rates, seconds = self._rates[chip.index], 0.0
         for op in (op for op in ops if not is_view(op)):
             work = self._meter.op(op)
-            engine = self._chip.sides[fallback].fit(op, self._graph).engine
+            engine = chip.fit(op, self._graph).engine
             arithmetic = arithmetic_time(work, rates, engine) or 0
             seconds += _time(1, rates.launches) + max(_time(work.nbytes, rates.memory_bytes), arithmetic)
         return seconds
@@ -58,9 +58,10 @@ def estimate(graph: TensorGraph, chip: Chip) -> Estimate | None:
     if chip.rates is None:
         return None
     costs, ops = Costs(graph, chip, chip.rates), [op for op in graph.ops if not isinstance(op, Transfer)]
-    here, there = (costs.running((op for op in ops if op.place.fallback == side), side) for side in (False, True))
+    here, *there = (costs.running((op for op in ops if op.place.device == each.index), each) for each in chip.devices)
     crossings = sum(costs.crossing(op) for op in graph.ops if isinstance(op, Transfer))
-    return Estimate(here, there, crossings, assumed=bool(there and chip.fallback and not chip.fallback.rates))
+    assumed = any(seconds and not fallback.rates for seconds, fallback in zip(there, chip.devices[1:], strict=True))
+    return Estimate(here, sum(there, 0.0), crossings, assumed)
 
 
 def arithmetic_time(work: Work, rates: Rates, engine: str | None) -> float | None:

@@ -1,22 +1,20 @@
 """A plan as text."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 from numerics.contract import Contract
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant, Place
 from registry.ir.text import folded, labels, op_text, printable, without_layer
+from registry.ops import Relayout, Transfer
 from shims.planner.compile import Schedule, Step
-from shims.planner.cost import duration
+from shims.planner.cost import duration, estimate
+from shims.planner.pipeline import STAGES, Compiled
 from shims.planner.record import Decision, Outcome
-
-if TYPE_CHECKING:
-    from shims.planner.plan import Plan
-
-STAGES = ("prepare", "partition", "optimize", "compile", "load", "execute")
+from shims.planner.usage import memory, partitions_of, traffic
 
 
 @dataclass(frozen=True)
@@ -34,15 +32,17 @@ class Stage:
         return self.text()
 
 
-def stages(graphs: Mapping[str, TensorGraph], schedule: Schedule) -> dict[str, Stage]:
+def stages(compiled: Compiled) -> dict[str, Stage]:
+    schedule = compiled.schedule
+
     def listing(name: str, lines: Callable[[Schedule], Iterable[tuple[str, str]]]) -> Stage:
         def render(fold: bool) -> str:
             return "\n".join(folded(lines(schedule)) if fold else (line for _, line in lines(schedule)))
 
         return Stage(name, schedule.graph, render)
 
-    early = [Stage(name, graph, graph.text) for name, graph in graphs.items()]
-    late = [listing("compile", _lowered), listing("load", _resident), listing("execute", _table)]
+    early = [Stage(name, graph, graph.text) for name, graph in compiled.graphs.items()]
+    late = list(map(listing, STAGES[len(early) :], (_lowered, _resident, _table)))
     return {stage.name: stage for stage in early + late}
 
 
@@ -60,56 +60,58 @@ def describe(contract: Contract | None) -> str:
     return text + (f", tiled attention in {contract.attention.keys_values}" if contract.attention else "")
 
 
-def summary(plan: "Plan") -> str:
-    rows, memory = plan.graph.rows, plan.memory
-    emulated = sum(launch.emulated for launch in plan.launches)
+def summary(compiled: Compiled) -> str:
+    schedule, chip = compiled.schedule, compiled.schedule.chip
+    rows, used = schedule.graph.rows, memory(schedule)
+    kernels = sum(len(step.launches) for step in schedule.steps if step.site)
+    emulated = sum(step.emulated for step in schedule.steps)
     facts = {
-        "chip": plan.chip + (f", for {rows.least} to {rows.most} rows" if rows else ""),
-        "numerics": describe(plan.contract),
-        **({"fallback": f"{plan.fallback}; {describe(plan.fallback_contract)}"} if plan.fallback else {}),
-        "launches": f"{len(plan.launches) - emulated - plan.crossings.count} kernel, {emulated} emulated,"
-        f" from {len(plan.stages['prepare'].graph.ops)} ops",
-        "memory": f"weights {size(memory.weights)}, state {size(memory.state)}, arena {size(memory.arena)}",
-        **placement_facts(plan),
+        "chip": chip.name + (f", for {rows.least} to {rows.most} rows" if rows else ""),
+        "numerics": describe(chip.contract),
+        **({"fallback": f"{chip.fallback.name}; {describe(chip.fallback.contract)}"} if chip.fallback else {}),
+        "launches": f"{kernels} kernel, {emulated} emulated, from {len(compiled.graphs['prepare'].ops)} ops",
+        "memory": f"weights {size(used.weights)}, state {size(used.state)}, arena {size(used.arena)}",
+        **placement_facts(schedule),
     }
     for outcome in get_args(Outcome):
-        counts = Counter(dict.fromkeys(plan.held if outcome == "held" else (), 0))
-        counts.update(decision.subject for decision in plan.decisions if decision.outcome == outcome)
+        counts = Counter(dict.fromkeys(chip.held if outcome == "held" else (), 0))
+        counts.update(decision.subject for decision in compiled.decisions if decision.outcome == outcome)
         if counts:
             facts[outcome] = ", ".join(f"{subject} x{count}" for subject, count in counts.items())
     return "\n".join(f"{name:<11}{fact}" for name, fact in facts.items())
 
 
-def placement_facts(plan: "Plan") -> dict[str, str]:
+def placement_facts(schedule: Schedule) -> dict[str, str]:
     """Only what applies to this plan."""
-    facts = {}
-    if plan.fallback or any(op.place.engine for op in plan.graph.ops):
-        units = [str(Place(part.fallback, part.engine)) or "chip" for part in plan.partitions]
+    facts, fallback = {}, schedule.chip.fallback
+    if fallback or any(op.place.engine for op in schedule.graph.ops):
+        partitions = partitions_of(schedule)
+        units = [str(Place(int(part.fallback), part.engine)) or "chip" for part in partitions]
         work: Counter[str] = Counter()
-        for unit, part in zip(units, plan.partitions, strict=True):
+        for unit, part in zip(units, partitions, strict=True):
             work[unit] += part.multiply_adds
         facts["partitions"] = ", ".join(f"{printable(unit)} x{count}" for unit, count in Counter(units).items())
         if total := work.total():
             shares = ", ".join(f"{printable(unit)} {count / total:.1%}" for unit, count in work.items() if count)
             facts["work"] = f"{shares} of the multiply-adds"
-    if plan.fallback:
-        facts["crossings"] = f"{plan.crossings.count}, of {size(plan.crossings.nbytes)} in all"
-    if plan.conversions.count:
-        facts["layouts"] = f"{plan.conversions.count} conversions, of {size(plan.conversions.nbytes)} in all"
-    if guess := plan.estimate:
+    crossings, conversions = traffic(schedule, Transfer), traffic(schedule, Relayout)
+    if fallback:
+        facts["crossings"] = f"{crossings.count}, of {size(crossings.nbytes)} in all"
+    if conversions.count:
+        facts["layouts"] = f"{conversions.count} conversions, of {size(conversions.nbytes)} in all"
+    if guess := estimate(schedule.graph, schedule.chip):
         parts = (
             f": chip {duration(guess.chip)}, fallback {duration(guess.fallback)}, crossings {duration(guess.crossings)}"
         )
         source = "declared rates" + ", and assumed ones for the fallback" * guess.assumed
-        facts["estimate"] = (
-            f"{duration(guess.seconds)} a run{parts if plan.fallback else ''} (from {source}; not measured)"
-        )
+        facts["estimate"] = f"{duration(guess.seconds)} a run{parts if fallback else ''} (from {source}; not measured)"
     return facts
 
 
-def account(plan: "Plan") -> str:
-    decisions = [f"  {decision}{f'  x{count}' if count > 1 else ''}" for decision, count in tally(plan.decisions)]
-    return "\n".join([summary(plan), "", "decisions", *(decisions or ["  none"]), "", plan.stages["compile"].text()])
+def account(compiled: Compiled) -> str:
+    decisions = [f"  {decision}{f'  x{count}' if count > 1 else ''}" for decision, count in tally(compiled.decisions)]
+    launches = folded(_lowered(compiled.schedule))
+    return "\n".join([summary(compiled), "", "decisions", *(decisions or ["  none"]), "", *launches])
 
 
 def tally(decisions: Iterable[Decision]) -> list[tuple[Decision, int]]:
@@ -140,7 +142,8 @@ def _lowered(schedule: Schedule) -> Iterator[tuple[str, str]]:
 
 
 def _resident(schedule: Schedule) -> Iterator[tuple[str, str]]:
-    for name, arena in zip(("arena", "the fallback's arena"), schedule.arenas, strict=False):
+    for device, arena in enumerate(schedule.arenas):
+        name = "the fallback's arena" if device else "arena"
         yield "", f"{name}, {size(arena.nbytes)}"
     yield "", "state"
     for state in schedule.graph.states:
@@ -154,7 +157,7 @@ def _resident(schedule: Schedule) -> Iterator[tuple[str, str]]:
         for x, placed in zip(step.op.operands, step.site.operands, strict=True)
         if isinstance(x, Constant)
     }
-    for buffer in sorted(copies, key=lambda buffer: (copies[buffer][0].place.fallback, buffer.offset)):
+    for buffer in sorted(copies, key=lambda buffer: (copies[buffer][0].place.device, buffer.offset)):
         op, x, placed = copies[buffer]
         name = f"{printable(x.name)} : " if x.name else ""
         where = f"+{buffer.offset}{' on fallback' * op.place.fallback}"

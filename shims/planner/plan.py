@@ -1,8 +1,7 @@
 """`plan(graph, shim)`, and the plan that it returns."""
 
-import gc
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,16 +20,14 @@ from registry.ir.types import show
 from registry.ops import Relayout, Transfer
 from shims.planner import explain
 from shims.planner.chip import Chip
-from shims.planner.compile import Schedule, Step, compile_graph
+from shims.planner.compile import Schedule, Step
 from shims.planner.cost import Estimate, estimate
-from shims.planner.optimize import optimize
-from shims.planner.partition import partition
-from shims.planner.prepare import prepare
+from shims.planner.pipeline import run_pipeline
 from shims.planner.record import Decision, PlanError
 from shims.planner.run.borrow import Borrower
-from shims.planner.run.execute import Executor, own_regions, regions
+from shims.planner.run.execute import Executor
 from shims.planner.run.feed import InputChecker, converted
-from shims.planner.run.load import DeviceContext
+from shims.planner.run.load import DeviceContext, device_contexts
 from shims.planner.split import Pins, with_fallback
 from shims.planner.usage import Memory, Partition, Traffic, memory, partitions_of, traffic
 from shims.protocol import Device, Shim
@@ -74,72 +71,40 @@ def plan(
         raise PlanError(f"plan() takes a TensorGraph, not {type(graph).__name__}")
     chip = Chip(with_fallback(shim, fallback, pin), held)
     if share is None:
-        return staged(graph, chip, DeviceContext(chip), borrow)
-    ours, theirs = (" with ".join(side.name for side in each.sides) for each in (chip, share._chip))
-    if ours != theirs:
-        raise PlanError(f"a plan for {ours} cannot share memory with one for {theirs}")
-    if [side.contract for side in chip.sides] != [side.contract for side in share._chip.sides]:
-        raise PlanError(f"two plans for {ours} cannot share memory: the contracts differ")
-    return staged(graph, chip, share._residence, borrow)
-
-
-def staged(graph: TensorGraph, chip: Chip, residence: DeviceContext, apart: bool = False) -> "Plan":
-    with residence.lock, _collector_paused():
-        homes = {key: side is residence.fallback for side in residence.sides for key in side.states}
-        while True:  # a state is kept as its own chip says, so once more if any has gone to the fallback
-            record: list[Decision] = []
-            prepared = prepare(graph, chip, record, homes)
-            partitioned = partition(prepared, chip, record, homes)
-            if all(state.key in homes or not state.place.fallback for state in partitioned.states):
-                break
-            homes |= {state.key: state.place.fallback for state in partitioned.states}
-        optimized = optimize(partitioned, chip, record)
-        schedule = compile_graph(optimized, chip, residence, record, apart)
-        graphs = {"prepare": prepared, "partition": partitioned, "optimize": optimized}
-        return Plan(chip, graphs, schedule, tuple(record), residence, apart)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes many objects that all stay alive, and the cycle collector would scan them again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+        return Plan(graph, chip, device_contexts(chip), borrow)
+    ours, theirs = chip.devices, share.schedule.chip.devices
+    names, their_names = (" with ".join(each.name for each in devices) for devices in (ours, theirs))
+    if names != their_names:
+        raise PlanError(f"a plan for {names} cannot share memory with one for {their_names}")
+    if [each.contract for each in ours] != [each.contract for each in theirs]:
+        raise PlanError(f"two plans for {names} cannot share memory: the contracts differ")
+    return Plan(graph, chip, share._contexts, borrow)
 
 
 class Plan:
     """A graph lowered for a chip. Any thread may run it; runs of plans that share memory take turns."""
 
-    def __init__(
-        self,
-        chip: Chip,
-        graphs: Mapping[str, TensorGraph],
-        schedule: Schedule,
-        decisions: tuple[Decision, ...],
-        residence: DeviceContext,
-        borrows: bool = False,
-    ) -> None:
+    def __init__(self, graph: TensorGraph, chip: Chip, contexts: Sequence[DeviceContext], borrow: bool = False) -> None:
+        with contexts[0].lock:
+            self._compiled = compiled = run_pipeline(graph, chip, [each.storage for each in contexts], apart=borrow)
+            self._schedule = schedule = compiled.schedule
+            for device, context in enumerate(contexts):
+                context.keep_for(self, schedule.regions(device))
+                for region in schedule.own_regions(device):
+                    weakref.finalize(self, context.release, region).atexit = False
         self.chip: str = chip.name
         self.contract: Contract | None = chip.contract
         self.fallback: str | None = chip.fallback.name if chip.fallback else None
         self.fallback_contract: Contract | None = chip.fallback.contract if chip.fallback else None
         self.held: tuple[str, ...] = chip.held
-        self.decisions = decisions
+        self.decisions: tuple[Decision, ...] = compiled.decisions
         self.graph: TensorGraph = schedule.graph
         """The graph that runs: decomposed, fused and quantized."""
-        self.stages: Mapping[str, explain.Stage] = explain.stages(graphs, schedule)
-        self._chip, self._schedule, self._residence = chip, schedule, residence
-        self._check = InputChecker(graphs["prepare"])
+        self.stages: Mapping[str, explain.Stage] = explain.stages(compiled)
+        self._chip, self._contexts = chip, contexts
+        self._check = InputChecker(compiled.graphs["prepare"])
         self._executor: Executor | None = None
-        self._kind = Borrower if borrows else Executor
-        for fallback, side in enumerate(residence.sides):
-            side.keep_for(self, regions(schedule, bool(fallback)))
-            for region in own_regions(schedule, bool(fallback)):
-                weakref.finalize(self, side.release, region).atexit = False
+        self._kind = Borrower if borrow else Executor
 
     @property
     def schedule(self) -> Schedule:
@@ -149,11 +114,11 @@ class Plan:
     @property
     def device(self) -> Device:
         """For tools: the connection to its chip."""
-        return self._residence.device
+        return self._contexts[0].device
 
     def device_of(self, step: Step) -> Device:
         """For tools: the connection on which a step runs."""
-        return self._residence.sides[step.op.place.fallback].device
+        return self._contexts[step.op.place.device].device
 
     def chip_of(self, step: Step) -> str:
         """For tools: the name of the chip on which a step runs."""
@@ -179,7 +144,7 @@ class Plan:
     @cached_property
     def partitions(self) -> tuple[Partition, ...]:
         """In the order in which they run."""
-        return partitions_of(self._schedule, [side.name for side in self._chip.sides])
+        return partitions_of(self._schedule)
 
     @cached_property
     def crossings(self) -> Traffic:
@@ -198,11 +163,11 @@ class Plan:
 
     def summary(self) -> str:
         """A few lines: the chip, its numerics, and counts of launches, bytes and decisions."""
-        return explain.summary(self)
+        return explain.summary(self._compiled)
 
     def explain(self) -> str:
         """The summary, every decision and every launch, with repeated layers folded together."""
-        return explain.account(self)
+        return explain.account(self._compiled)
 
     def load(self) -> None:
         """Pack the weights and compile the kernels now, instead of in the first run."""
@@ -212,7 +177,7 @@ class Plan:
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """The outputs, in new arrays. Inputs are checked before any kernel runs."""
         feed = self._check(inputs)
-        with self._residence.lock, self._residence.sides[-1].lock:
+        with self._contexts[0].lock:
             return self._load().run(feed)
 
     @contextmanager
@@ -250,10 +215,10 @@ class Plan:
 
     @contextmanager
     def _loaded(self) -> Iterator[Executor]:
-        with self._residence.lock, self._residence.sides[-1].lock:
+        with self._contexts[0].lock:
             yield self._load()
 
     def _load(self) -> Executor:
         if self._executor is None:
-            self._executor = self._kind(self._schedule, self._residence)
+            self._executor = self._kind(self._schedule, self._contexts)
         return self._executor

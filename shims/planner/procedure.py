@@ -2,38 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import cast
 
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Value
 from registry.ir.site import Buffer, Placed, Region, Site
-from shims.planner.compile import Schedule, Step, compile_graph
-from shims.planner.optimize import optimize
-from shims.planner.partition import partition
-from shims.planner.prepare import prepare
-from shims.planner.record import Decision
-from shims.planner.run.execute import Executor, regions
+from shims.planner.compile import Schedule, Step
+from shims.planner.pipeline import run_pipeline
+from shims.planner.run.borrow import is_plain, relocatable
+from shims.planner.run.execute import Executor
 from shims.planner.run.load import DeviceContext
-from shims.protocol import Relocatable, Relocating
 from shims.runtime.layouts import Plain
 
 
 class Procedure:
-    """A graph of fixed shapes, planned for a chip with no fallback. The caller holds the residence's lock.
+    """A graph of fixed shapes, planned for a chip with no fallback. The caller holds the device context's lock.
 
     Its `ports` are the inputs, the states and the outputs, each row-major in a buffer of its own and aligned as the
     link says. After them comes a workspace. Inputs are only read, and states are updated in place.
     """
 
-    def __init__(self, graph: TensorGraph, residence: DeviceContext) -> None:
-        chip, self._residence = residence.chip, residence
-        record: list[Decision] = []
-        graph = optimize(partition(prepare(graph, chip, record), chip, record), chip, record)
+    def __init__(self, graph: TensorGraph, context: DeviceContext) -> None:
+        self._context = context
         try:
-            self.schedule = schedule = compile_graph(graph, chip, residence, record, apart=True)
+            self.schedule = schedule = run_pipeline(graph, context.chip, [context.storage], apart=True).schedule
         finally:
-            residence.states.clear()  # these states are the caller's, and no other plan's
-        residence.keep_for(self, regions(schedule))
+            context.storage.states.clear()  # these states are the caller's, and no other plan's
+        context.keep_for(self, schedule.regions())
         self.ports: tuple[Value, ...] = (
             *schedule.graph.inputs,
             *schedule.graph.states,
@@ -42,7 +36,7 @@ class Procedure:
         self.workspace = schedule.arenas[0].nbytes
         self._places = [schedule.places[port] for port in self.ports]
         movable = [*(placed.buffer.region for placed in self._places), schedule.arenas[0]]
-        self.replay_at = relocatable(schedule, residence, movable) if all(map(is_plain, self._places)) else None
+        self.replay_at = relocatable(schedule, context, movable) if all(map(is_plain, self._places)) else None
         """The quick way to run it, given addresses, where the device has one."""
 
     def run(self, buffers: Sequence[Buffer]) -> None:
@@ -52,17 +46,17 @@ class Procedure:
         moves = {placed.buffer.region: buffer for _, placed, buffer in ports if is_plain(placed)}
         inputs, outputs = self.schedule.graph.inputs, self.schedule.graph.outputs.values()
         try:
-            executor = Executor(self._moved(moves | {self.schedule.arenas[0]: buffers[-1]}), self._residence)
+            executor = Executor(self._moved(moves | {self.schedule.arenas[0]: buffers[-1]}), [self._context])
             for port, _, buffer in (each for each in foreign if each[0] not in outputs):
-                with self._residence.using("download") as device:
+                with self._context.using("download") as device:
                     executor.write(port, Plain.of(port.type).unpack(device.download(buffer), 1))
             executor.perform_all(1)
             for port, _, buffer in (each for each in foreign if each[0] not in inputs):
-                with self._residence.using("upload") as device:
+                with self._context.using("upload") as device:
                     device.upload(buffer, Plain.of(port.type).pack(executor.value(port, 1)))
         finally:
             for _, placed, _ in foreign:
-                self._residence.release(placed.buffer.region)
+                self._context.release(placed.buffer.region)
 
     def _moved(self, moves: Mapping[Region, Buffer]) -> Schedule:
         """The schedule lowered again, with these buffers in place of these regions."""
@@ -77,24 +71,8 @@ class Procedure:
             if (at := old.site) is None:
                 return old
             site = Site(tuple(map(placed, at.operands)), tuple(map(placed, at.results)), buffer(at.scratch), at.values)
-            return Step(old.name, old.op, site, self._residence.chip.lower(old.op, site))
+            return Step(old.name, old.op, site, self._context.chip.lower(old.op, site))
 
         old = self.schedule
         places = {value: placed(place) for value, place in old.places.items()}
         return replace(old, steps=tuple(map(step, old.steps)), places=places, arenas=(moves[old.arenas[0]].region,))
-
-
-def is_plain(placed: Placed) -> bool:
-    layout = placed.layout
-    return type(layout) is Plain and layout.dtype is placed.type.dtype and not placed.type.quant
-
-
-def relocatable(schedule: Schedule, residence: DeviceContext, movable: Sequence[Region]) -> Relocatable | None:
-    """All the launches as one program, if they all run on a device that can move their memory."""
-    bind = getattr(residence.device, "bind_relocatable", None)
-    if bind is None or any(step.site is None or step.op.place.fallback for step in schedule.steps):
-        return None
-    with residence.using("bind") as device:
-        residence.load(region for region in regions(schedule) if region not in movable)
-        launches = [launch for step in schedule.steps for launch in step.launches]
-        return cast(Relocating, device).bind_relocatable(launches, movable)

@@ -10,9 +10,12 @@ from registry.ir.text import call_text, printable, without_layer
 from registry.ops import Op
 
 Outcome: TypeAlias = Literal[
-    "fired", "held", "refused", "decomposed", "inserted", "emulated", "fell back", "moved", "pinned"
+    "fired", "held", "refused", "decomposed", "inserted", "emulated", "fell back", "moved", "pinned", "unanswered"
 ]
-"""An op `fell back` because the chip cannot run it, and was `moved` because the planner chose not to."""
+"""An op `fell back` because the chip cannot run it, and was `moved` because the planner chose not to.
+
+It is `unanswered` if the chip took it, but is too old to say in which formats it reads its operands.
+"""
 
 
 @dataclass(frozen=True)

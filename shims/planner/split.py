@@ -23,6 +23,10 @@ class Pin:
     subject: str
     fallback: bool
 
+    @property
+    def device(self) -> int:
+        return int(self.fallback)
+
     def covers(self, op: Op) -> bool:
         if isinstance(self.subject, ClassId):
             return op.cls is self.subject
@@ -43,15 +47,15 @@ class Split:
         if isinstance(chip, Split) or isinstance(fallback, Split):
             raise PlanError("a plan has one chip and at most one fallback")
         self.chip, self.fallback = chip, fallback
-        pins = [Pin(_subject(subject), self._is_fallback(side)) for subject, side in (pin or {}).items()]
+        pins = [Pin(_subject(subject), self._is_fallback(device)) for subject, device in (pin or {}).items()]
         self.pins = tuple(sorted(pins, key=lambda pin: (isinstance(pin.subject, ClassId), -len(pin.subject))))
 
-    def _is_fallback(self, side: object) -> bool:
-        if side is self.chip or side is self.fallback:
-            return side is not self.chip
-        if side not in ("chip", "fallback"):
-            raise PlanError(unknown("place for a pin", side, ["chip", "fallback"]))
-        return side == "fallback"
+    def _is_fallback(self, device: object) -> bool:
+        if device is self.chip or device is self.fallback:
+            return device is not self.chip
+        if device not in ("chip", "fallback"):
+            raise PlanError(unknown("place for a pin", device, ["chip", "fallback"]))
+        return device == "fallback"
 
     def name(self) -> str:
         return self.chip.name()

@@ -1,13 +1,13 @@
 """Counts of a schedule: the bytes that it holds, reads and moves, and the work on each engine."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from registry.analysis.work import Meter
 from registry.ir.node import Constant
 from registry.ops import ExpertLinear, Gather, Op, Relayout, Transfer
 from shims.planner.compile import Schedule, Step
-from shims.planner.partition.order import partitions
+from shims.planner.passes.order import partitions
 
 
 @dataclass(frozen=True)
@@ -67,17 +67,17 @@ class Traffic:
     nbytes: int
 
 
-def partitions_of(schedule: Schedule, chips: Sequence[str]) -> tuple[Partition, ...]:
+def partitions_of(schedule: Schedule) -> tuple[Partition, ...]:
     meter, names = Meter.at_most(schedule.graph), {step.op: step.name for step in schedule.steps}
     return tuple(
         Partition(
-            chips[fallback],
-            fallback,
+            schedule.chip.devices[device].name,
+            device > 0,
             engine,
             tuple(map(names.__getitem__, ops)),
             sum(meter.op(op).multiply_adds for op in ops),
         )
-        for (fallback, engine), ops in partitions(names)
+        for (device, engine), ops in partitions(names)
     )
 
 

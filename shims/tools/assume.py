@@ -14,7 +14,20 @@ from registry.ir.types import TensorType
 from registry.ops import Fused, Op, as_op
 from shims.planner.chip import Chip, as_names
 from shims.planner.split import Split
-from shims.protocol import Bounded, ChipRule, Device, Fits, Link, Native, Position, Rated, Refuse, Shim, Support
+from shims.protocol import (
+    Bounded,
+    ChipRule,
+    Device,
+    Fits,
+    Link,
+    Native,
+    Position,
+    Rated,
+    Refuse,
+    Shim,
+    Support,
+    implements,
+)
 
 
 def assume(shim: Shim, classes: Iterable[ClassId | str]) -> Shim:
@@ -46,7 +59,7 @@ class _Assuming:
     def __init__(self, chip: Chip, classes: Sequence[ClassId]) -> None:
         self._chip, self._classes = chip, classes
         self.held = chip.held
-        if isinstance(chip.shim, Rated):  # they decide what is left to a fallback
+        if implements(chip.shim, Rated):  # they decide what is left to a fallback
             self.rates = chip.shim.rates
 
     def name(self) -> str:
@@ -82,7 +95,7 @@ class _Without:
 
     def __init__(self, link: Link, classes: Sequence[ClassId]) -> None:
         self._link, self._classes = link, classes
-        if isinstance(link, Bounded):
+        if implements(link, Bounded):
             self.capacity = link.capacity
 
     def lowers(self, cls: ClassId) -> bool:

@@ -12,13 +12,13 @@ from registry.ir.classes import ClassId
 from registry.ir.graph import TensorGraph
 from registry.ir.types import Dim, most
 from registry.ops import Op
-from registry.rewrites.canonical import PATTERNS
+from registry.rewrites.canonical import CANONICAL
 from shims.models.model import DEFAULT_CONTEXT, Model
 from shims.models.workload import GraphWorkload
 from shims.planner.chip import Chip, Objection
-from shims.planner.plan import Plan, staged
+from shims.planner.plan import Plan
 from shims.planner.record import PlanError, Refusal
-from shims.planner.run.load import DeviceContext
+from shims.planner.run.load import device_contexts
 from shims.protocol import Shim
 
 ROWS_AT_THE_END = 32
@@ -102,7 +102,7 @@ class Survey:
 
 def survey(scenario: Scenario, shim: Shim, held: Iterable[str] = ()) -> Survey:
     chip = Surveyor(shim, held)
-    made = staged(scenario.graph, chip, DeviceContext(chip))
+    made = Plan(scenario.graph, chip, device_contexts(chip))
     spelled = {decision.subject for decision in made.decisions if decision.stage == "prepare"}
-    chip.met.update(pattern.builds for pattern in PATTERNS if pattern.builds and pattern.name in spelled)
+    chip.met.update(cls for rule in CANONICAL if rule.name in spelled for cls in rule.builds)
     return Survey(scenario, chip, made)

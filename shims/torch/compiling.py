@@ -13,9 +13,8 @@ from torch._ops import HigherOrderOperator, OpOverload
 
 from numerics.errors import ShimsError, unknown
 from shims.chips import catalog
-from shims.planner.chip import QUESTIONS
 from shims.planner.split import with_fallback
-from shims.protocol import Shim
+from shims.protocol import Shim, missing
 from shims.torch.program import Program, Target
 
 OPTIONS = ("chip", "knobs", "fallback", "weights")
@@ -68,7 +67,7 @@ def _chip(chip: Any, knobs: object) -> Shim:
     if knobs is not None and not (isinstance(chip, str) and isinstance(knobs, Mapping)):
         raise ShimsError('knobs are a dictionary, for a chip given by name: {"chip": "lane", "knobs": {"threads": 2}}')
     shim: Shim = catalog.find(chip).build(knobs) if isinstance(chip, str) else chip
-    if isinstance(shim, type) or not all(hasattr(shim, question) for question in QUESTIONS):
+    if isinstance(shim, type) or missing(shim, Shim):
         raise ShimsError(f'{chip!r:.60} is not a chip: give a name such as "lane", or a shim such as LaneShim(Knobs())')
     return shim
 

@@ -6,7 +6,7 @@ import pytest
 
 from shims import LaneShim, ReferenceShim, load
 from shims.cli.plan_report import PlanReport
-from shims.planner.explain import STAGES
+from shims.planner.pipeline import STAGES
 from tests.support.checkpoints import save_llama
 
 REFERENCE = "--chip", "reference"

@@ -2,12 +2,12 @@
 
 import pytest
 
-from registry.rewrites.fusion import SHARED
+from registry.rewrites.fusion import FUSION
 from shims import LaneShim, load
 from shims.tools.check import check
 from tests.models.test_architectures import saved
 
-RULES = [rule.name for rule in (*SHARED, *(own for _, own in LaneShim().rules()))]
+RULES = [rule.name for rule in (*FUSION, *(own for _, own in LaneShim().rules()))]
 
 
 @pytest.fixture(scope="module", params=["mixtral", "deepseek_v2", "qwen3_next"])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from registry.rewrites.fusion import SHARED
+from registry.rewrites.fusion import FUSION
 from shims import Knobs, LaneShim, ReferenceShim, load, plan
 from tests.models.oracle import logits_of, random_tokens, relative_error, rounded_to
 from tests.support.checkpoints import save_llama, write_gguf
@@ -107,7 +107,7 @@ def test_a_prompt_longer_than_the_wide_plan(tmp_path, shim, count):
     assert relative_error(expected, decoder.feed(tokens, all_logits=True)) < F32_ERROR
 
 
-@pytest.mark.parametrize("rule", [rule.name for rule in SHARED] + [own.name for _, own in LaneShim().rules()])
+@pytest.mark.parametrize("rule", [rule.name for rule in FUSION] + [own.name for _, own in LaneShim().rules()])
 def test_with_each_rule_held(tmp_path, rule):
     oracle = rounded_to(save_llama(tmp_path, attention_bias=True, head_dim=16), "q8_0")
     model = load(tmp_path, weights="q8_0")

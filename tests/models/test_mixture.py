@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from registry.analysis.work import Meter
-from registry.rewrites.fusion import SHARED
+from registry.rewrites.fusion import FUSION
 from shims import Knobs, LaneShim, ShimsError, load, plan
 from shims.chips.cube import CubeShim
 from shims.tools.check import check
@@ -53,7 +53,7 @@ def test_a_row_does_not_depend_on_those_that_share_its_experts(qwen):
     assert np.array_equal(together.feed(tokens, all_logits=True), [alone.feed([token]) for token in tokens])
 
 
-@pytest.mark.parametrize("rule", [rule.name for rule in SHARED])
+@pytest.mark.parametrize("rule", [rule.name for rule in FUSION])
 def test_with_a_rule_held(qwen, rule):
     report = check(load(qwen), LaneShim(Knobs(activations="dequant"), held=[rule]), tokens=8, context=47)
     assert report.ok, report

@@ -8,7 +8,7 @@ import pytest
 from registry.analysis.reference import evaluate
 from shims import Knobs, LaneShim, plan
 from shims.onnx import Backend, load
-from shims.planner.prepare import folding
+from shims.planner.passes import folding
 from tests.onnx.models import agree, normal, one_node, parsed, peer
 
 X, IMAGE, NOTHING = normal(2, 3, 4), normal(2, 4, 7, 6), np.zeros(0, np.float32)

@@ -61,11 +61,11 @@ def test_a_borrowing_plan_moves_nothing_and_names_a_launch_that_fails(monkeypatc
 
 @pytest.mark.parametrize("chip", [LaneShim(), ReferenceShim(), SimulatorShim()], ids=["lane", "paper", "simulator"])
 def test_a_procedure_runs_on_buffers_that_the_caller_owns(chip):
-    residence = DeviceContext(Chip(chip))
-    procedure, device = Procedure(awkward(), residence), residence.device
+    context = DeviceContext(Chip(chip))
+    procedure, device = Procedure(awkward(), context), context.device
     sizes = [*(port.type.size * port.type.dtype.itemsize for port in procedure.ports), procedure.workspace]
     region = Region("the caller's", 1024 * len(sizes))
-    residence.load([region])
+    context.load([region])
     buffers = [Buffer(region, 1024 * number, size) for number, size in enumerate(sizes)]
     for buffer, values in zip(buffers, [X.astype(np.float32), ROWS.astype(np.float32), SLOTS], strict=False):
         device.upload(buffer, values.reshape(-1).view(np.uint8))

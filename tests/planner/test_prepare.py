@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from registry import idioms as ix
-from registry.rewrites.canonical import PATTERNS
+from registry.rewrites.canonical import CANONICAL
 from shims import ClassId, Refuse, Tensor, WeightFormat, ops, plan
+from shims.planner.passes.folding import fold_constants
 from shims.planner.prepare import with_final_weights
-from shims.planner.prepare.folding import fold_constants
 from tests.docs.pages import DOCS, blocks
 from tests.planner.test_scale import calls_to_plan, graph_of_size
 from tests.support.canonical import weight
@@ -52,7 +52,7 @@ def test_the_manual_runs_and_names_every_pattern():
     for _, block in blocks("importing.md"):
         exec(block, names)
     page = (DOCS / "importing.md").read_text("utf-8")
-    assert [pattern.name for pattern in PATTERNS if f"`{pattern.name}`" not in page] == []
+    assert [pattern.name for pattern in CANONICAL if f"`{pattern.name}`" not in page] == []
 
 
 @pytest.mark.parametrize(("added", "kept"), [(0, False), (-1, True)])

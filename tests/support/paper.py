@@ -5,7 +5,7 @@ import math
 import torch
 
 from shims import Approximation, Arithmetic, Contract, QuantFormat, ReferenceShim, ops
-from shims.planner.chip import QUESTIONS
+from shims.protocol import Shim, missing
 
 FEATURES = ("bf16", "int8", "exp")
 EXP_ERROR = 1.8e-3
@@ -42,7 +42,7 @@ class Unlinked:
     """Another chip's six answers, without its link."""
 
     def __init__(self, shim):
-        vars(self).update({question: getattr(shim, question) for question in QUESTIONS})
+        vars(self).update({question: getattr(shim, question) for question in missing(self, Shim)})
 
 
 def quadratic_exp(x):

@@ -10,7 +10,9 @@ from registry.idioms import broadcast_to, dims, isnan, rank_of, reduce_sum, resh
 from registry.ir.classes import ClassId
 from registry.ir.node import Value
 from registry.ops import Add, Broadcast, Equal, MaskedAttention, MatMul, Not, Op, Reshape, Softmax, Transpose, Where
-from registry.rewrites.canonical.pattern import LARGEST_TABLE, Facts, either_way, pattern
+from registry.rewrites.graph import RuleGraph
+from registry.rewrites.matching import LARGEST_TABLE, as_scaled, either_way
+from registry.rewrites.rule import Rewrite, rule
 
 DEEPEST = 8
 
@@ -31,17 +33,17 @@ def _matrices(x: Value) -> Value:
     return x.x if isinstance(x, Reshape) and dims(x.x)[-2:] == dims(x)[-2:] else x
 
 
-@pattern(MatMul, ClassId.MASKED_ATTENTION)
-def spelled_attention(op: Op, facts: Facts) -> Value | None:
+@rule(ClassId.MASKED_ATTENTION, stage="prepare", on=MatMul)
+def spelled_attention(op: Op, g: RuleGraph) -> Rewrite:
     """softmax(queries @ transpose(keys) * scale + mask) @ values"""
     weights, values = _matrices(op.operands[0]), op.operands[1]
-    guarded = _without_nan(weights, facts)
-    if weights in facts.shared:
+    guarded = _without_nan(weights, g)
+    if weights in g.shared:
         return None
     weights = guarded or weights
     if not isinstance(weights, Softmax) or weights.axis != rank_of(weights) - 1:
         return None
-    scores = _scores(weights.x, facts, DEEPEST)
+    scores = _scores(weights.x, g, DEEPEST)
     if scores is None or math.prod(dims(op)[:-1]) != math.prod(scores.shape[:-1]):
         return None
 
@@ -63,64 +65,64 @@ def spelled_attention(op: Op, facts: Facts) -> Value | None:
     return where(isnan(mixed), reduce_sum(values * 0, -2, keepdims=True), mixed) if guarded else mixed
 
 
-def _without_nan(weights: Value, facts: Facts) -> Value | None:
+def _without_nan(weights: Value, g: RuleGraph) -> Value | None:
     """The softmax, if this is where(isnan(softmax), 0, softmax). Its rows are NaN throughout or nowhere."""
     match weights:
-        case Where(Not(Equal(a, b)), zero, softmax) if a is b is softmax and facts.number(zero) == 0:
+        case Where(Not(Equal(a, b)), zero, softmax) if a is b is softmax and g.number(zero) == 0:
             return softmax
     return None
 
 
-def _scores(x: Value, facts: Facts, depth: int) -> _Scores | None:
+def _scores(x: Value, g: RuleGraph, depth: int) -> _Scores | None:
     x = _matrices(x)
-    if x in facts.shared or not depth:
+    if x in g.shared or not depth:
         return None
     if isinstance(x, MatMul):
         unmerged = dims(_matrices(x.a))[:-2] + dims(x)[-2:]
         return _Scores(x, unmerged if math.prod(unmerged) == x.type.size else dims(x))
-    if scaled := facts.scaled(x):
-        inner = _scores(scaled[0], facts, depth - 1)
+    if scaled := as_scaled(x, g):
+        inner = _scores(scaled[0], g, depth - 1)
         return inner and replace(inner, scale=inner.scale * scaled[1], mask=inner.mask and inner.mask * scaled[1])
     for term, mask in either_way(x, Add):
-        inner = _scores(term, facts, depth - 1) if term.type == x.type else None
+        inner = _scores(term, g, depth - 1) if term.type == x.type else None
         if inner and not inner.causal and (inner.mask is None or inner.shape == dims(x)):
             return replace(inner, shape=dims(x), mask=mask if inner.mask is None else inner.mask + mask)
-    if isinstance(x, Where) and (seen := _causally(x, facts)) and (inner := _scores(seen, facts, depth - 1)):
+    if isinstance(x, Where) and (seen := _causally(x, g)) and (inner := _scores(seen, g, depth - 1)):
         return replace(inner, causal=True)
     return None
 
 
-def _causally(x: Where, facts: Facts) -> Value | None:
+def _causally(x: Where, g: RuleGraph) -> Value | None:
     """The scores, if just those above the diagonal become -inf. Any other choice would hide a NaN that a sum keeps."""
     for seen, hidden, when in (x.a, x.b, True), (x.b, x.a, False):
-        if seen.type == x.type and facts.number(hidden) == -math.inf:
-            chosen = facts.values(x.condition, LARGEST_TABLE)
+        if seen.type == x.type and g.number(hidden) == -math.inf:
+            chosen = g.values(x.condition, LARGEST_TABLE)
             if chosen is not None and ((chosen == when) == np.tri(dims(x)[-2], dims(x)[-1])).all():
                 return seen
     return None
 
 
-@pattern(MaskedAttention)
-def fold_into_attention(op: Op, facts: Facts) -> Value | None:
+@rule(stage="prepare", on=MaskedAttention)
+def fold_into_attention(op: Op, g: RuleGraph) -> Rewrite:
     """attention takes in a scale on its queries or keys, repeated key heads, and a mask of zeros"""
     if not isinstance(op, MaskedAttention):
         return None
-    if found := _unscaled(op.queries, facts):
+    if found := _unscaled(op.queries, g):
         return replace(op, queries=found[0], scale=op.scale * found[1])
-    if found := _unscaled(op.keys, facts):
+    if found := _unscaled(op.keys, g):
         return replace(op, keys=found[0], scale=op.scale * found[1])
     keys, values = _unrepeated(op.keys, 2), _unrepeated(op.values, 2)
     if keys and values and dims(keys)[2] == dims(values)[2]:
         return replace(op, keys=keys, values=values)
     if isinstance(op.mask, Broadcast):
         return replace(op, mask=reshape(op.mask.x, (1,) * (4 - rank_of(op.mask.x)) + dims(op.mask.x)))
-    if op.mask and (added := facts.values(op.mask, LARGEST_TABLE)) is not None and not added.any():
+    if op.mask and (added := g.values(op.mask, LARGEST_TABLE)) is not None and not added.any():
         return replace(op, mask=None)
     return None
 
 
-@pattern(MaskedAttention)
-def attend_by_group(op: Op, facts: Facts) -> Value | None:
+@rule(stage="prepare", on=MaskedAttention)
+def attend_by_group(op: Op, g: RuleGraph) -> Rewrite:
     """keys and values that lie heads first stay there, with each group as a batch of its own"""
     match op:
         case MaskedAttention(queries, Transpose(keys, (0, 2, 1, 3)), Transpose(values, (0, 2, 1, 3)), mask):
@@ -140,10 +142,10 @@ def attend_by_group(op: Op, facts: Facts) -> Value | None:
     return None
 
 
-def _unscaled(x: Value, facts: Facts, depth: int = DEEPEST) -> tuple[Value, float] | None:
-    if isinstance(x, Reshape | Transpose) and depth and (found := _unscaled(x.x, facts, depth - 1)):
+def _unscaled(x: Value, g: RuleGraph, depth: int = DEEPEST) -> tuple[Value, float] | None:
+    if isinstance(x, Reshape | Transpose) and depth and (found := _unscaled(x.x, g, depth - 1)):
         return x.reading([found[0]]), found[1]
-    return facts.scaled(x)
+    return as_scaled(x, g)
 
 
 def _unrepeated(x: Value, axis: int, depth: int = DEEPEST) -> Value | None:

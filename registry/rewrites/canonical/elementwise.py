@@ -9,7 +9,9 @@ from registry.ir.classes import ClassId
 from registry.ir.node import Value
 from registry.ops import Activate, Add, Div, Erf, Exp, Maximum, Mul, Neg, Op, Sigmoid, Sub, Tanh, Where
 from registry.ops.activations import Activation
-from registry.rewrites.canonical.pattern import Facts, close, either_way, pattern
+from registry.rewrites.graph import RuleGraph
+from registry.rewrites.matching import close, either_way
+from registry.rewrites.rule import Rewrite, rule
 
 Polynomial: TypeAlias = Mapping[tuple[int, int], float]
 """The coefficient of each pair of powers of x and of its gate."""
@@ -23,48 +25,48 @@ _GATED: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}
 DEEPEST = 6
 
 
-@pattern(Mul | Div | Sub | Where)
-def drop_identity(op: Op, facts: Facts) -> Value | None:
+@rule(stage="prepare", on=Mul | Div | Sub | Where)
+def drop_identity(op: Op, g: RuleGraph) -> Rewrite:
     """x * 1, x / 1, x - 0 and where(true, x, y) are x; x + 0 is not, for x = -0"""
     match op:
-        case Mul(x, one) | Div(x, one) if facts.number(one) == 1:
+        case Mul(x, one) | Div(x, one) if g.number(one) == 1:
             return x
-        case Sub(x, zero) if (number := facts.number(zero)) == 0 and math.copysign(1, number) > 0:
+        case Sub(x, zero) if (number := g.number(zero)) == 0 and math.copysign(1, number) > 0:
             return x
-        case Where(condition, a, b) if (chosen := facts.number(condition)) is not None:
+        case Where(condition, a, b) if (chosen := g.number(condition)) is not None:
             return a if chosen else b
     return None
 
 
-@pattern(Maximum, ClassId.ACTIVATION)
-def spelled_relu(op: Op, facts: Facts) -> Value | None:
+@rule(ClassId.ACTIVATION, stage="prepare", on=Maximum)
+def spelled_relu(op: Op, g: RuleGraph) -> Rewrite:
     """maximum(x, 0)"""
     x, zero = op.operands
-    return Activate(x, "relu") if op.type.dtype.is_float and facts.number(zero) == 0 else None
+    return Activate(x, "relu") if op.type.dtype.is_float and g.number(zero) == 0 else None
 
 
-@pattern(Mul | Div, ClassId.ACTIVATION)
-def spelled_silu(op: Op, facts: Facts) -> Value | None:
+@rule(ClassId.ACTIVATION, stage="prepare", on=Mul | Div)
+def spelled_silu(op: Op, g: RuleGraph) -> Rewrite:
     """x * sigmoid(x), or x / (1 + exp(-x))"""
     for x, gate in either_way(op, Mul):
         if isinstance(gate, Sigmoid) and gate.x is x:
             return Activate(x, "silu")
     match op:
-        case Div(x, Add(Exp(Neg(same)), one)) if x is same and facts.number(one) == 1:
+        case Div(x, Add(Exp(Neg(same)), one)) if x is same and g.number(one) == 1:
             return Activate(x, "silu")
     return None
 
 
-@pattern(Mul | Div, ClassId.ACTIVATION)
-def spelled_gelu(op: Op, facts: Facts) -> Value | None:
+@rule(ClassId.ACTIVATION, stage="prepare", on=Mul | Div)
+def spelled_gelu(op: Op, g: RuleGraph) -> Rewrite:
     """x * (1 + erf(x / sqrt(2))) / 2, or its tanh form, in any order of the factors"""
 
     def equals(value: Value, wanted: Polynomial, x: Value, gate: Value) -> bool:
-        found = _expanded(value, x, gate, facts, DEEPEST) or {}
+        found = _expanded(value, x, gate, g, DEEPEST) or {}
         return found.keys() == wanted.keys() and all(close(found[n], wanted[n], x.type.dtype) for n in wanted)
 
     for gate in _terms(op, 4):
-        if isinstance(gate, Erf | Tanh) and gate not in facts.shared:
+        if isinstance(gate, Erf | Tanh) and gate not in g.shared:
             kind, argument = _GELUS[type(gate)]
             for x in _terms(gate.x, 3):
                 if equals(gate.x, argument, x, gate) and equals(op, _GATED, x, gate):
@@ -80,15 +82,15 @@ def _terms(x: Value, depth: int) -> Iterator[Value]:
             yield from _terms(operand, depth - 1)
 
 
-def _expanded(value: Value, x: Value, gate: Value, facts: Facts, depth: int) -> Polynomial | None:
+def _expanded(value: Value, x: Value, gate: Value, g: RuleGraph, depth: int) -> Polynomial | None:
     """Coefficients are positive, so no term cancels and takes an infinity with it."""
     if value is x or value is gate:
         return {(int(value is x), int(value is gate)): 1}
-    if (number := facts.number(value)) is not None:
+    if (number := g.number(value)) is not None:
         return {(0, 0): number} if number > 0 else None
     if not depth or not isinstance(value, Add | Mul | Div):
         return None
-    a, b = (_expanded(operand, x, gate, facts, depth - 1) for operand in value.operands)
+    a, b = (_expanded(operand, x, gate, g, depth - 1) for operand in value.operands)
     if not a or not b:
         return None
     if isinstance(value, Add):

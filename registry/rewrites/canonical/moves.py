@@ -24,9 +24,11 @@ from registry.ops import (
     Softmax,
     Transpose,
 )
-from registry.rewrites.canonical.pattern import Facts, pattern
+from registry.rewrites.graph import RuleGraph
+from registry.rewrites.rule import Rewrite, rule
 
 Pointwise = Elementwise | Activate
+Rowwise = Linear | IntLinear | RmsNorm | LayerNorm
 LONGEST_EPILOGUE = 16
 
 
@@ -48,8 +50,8 @@ def transposed(x: Value, order: Sequence[int]) -> Value:
     return reshape(x, [dims(x)[axis] for axis in order]) if _keeps_memory(x, order) else transpose(x, order)
 
 
-@pattern(Reshape | Transpose)
-def merge_moves(op: Op, facts: Facts) -> Value | None:
+@rule(stage="prepare", on=Reshape | Transpose)
+def merge_moves(op: Op, g: RuleGraph) -> Rewrite:
     """two reshapes or two transposes are one, or none"""
     match op:
         case Reshape(Reshape(x)):
@@ -59,10 +61,10 @@ def merge_moves(op: Op, facts: Facts) -> Value | None:
     return None
 
 
-@pattern(Pointwise | Reshape | Reduce | Slice | Concat | Softmax | Linear | IntLinear | RmsNorm | LayerNorm)
-def sink_transpose(op: Op, facts: Facts) -> Value | None:
+@rule(stage="prepare", on=Pointwise | Rowwise | Reshape | Reduce | Slice | Concat | Softmax)
+def sink_transpose(op: Op, g: RuleGraph) -> Rewrite:
     """f(transpose(x)) = transpose(f(x))"""
-    moved = [x for x in op.operands if isinstance(x, Transpose) and x not in facts.constant]
+    moved = [x for x in op.operands if isinstance(x, Transpose) and x not in g.constants]
     if isinstance(op, Pointwise):
         moved = [x for x in moved if x.type.shape == op.type.shape]
     if not moved:
@@ -78,13 +80,13 @@ def sink_transpose(op: Op, facts: Facts) -> Value | None:
         case Linear() | IntLinear() | RmsNorm() | LayerNorm():
             by_rows = op.x is moved[0] and order[last] == last
             return Transpose(op.reading([x, *op.operands[1:]]), order) if by_rows else None
-    operands = [found for operand in op.operands if (found := _untransposed(operand, order, facts))]
+    operands = [found for operand in op.operands if (found := _untransposed(operand, order, g))]
     if len(operands) < len(op.operands):
         return None
     return Transpose(Concat(tuple(operands), order[op.axis]) if isinstance(op, Concat) else op.reading(operands), order)
 
 
-def _untransposed(x: Value, order: Sequence[int], facts: Facts) -> Value | None:
+def _untransposed(x: Value, order: Sequence[int], g: RuleGraph) -> Value | None:
     """The value of which `x` is this transpose, if it costs nothing at run time."""
     if not rank_of(x):
         return x
@@ -93,7 +95,7 @@ def _untransposed(x: Value, order: Sequence[int], facts: Facts) -> Value | None:
         shape = (1,) * (len(order) - rank_of(x)) + dims(x)
         return broadcast_to(reshape(x.x, ()), [shape[axis] for axis in back])
     found = transposed(reshape(x, (1,) * (len(order) - rank_of(x)) + dims(x)), back)
-    return found if x in facts.constant or not isinstance(found, Transpose) else None
+    return found if x in g.constants or not isinstance(found, Transpose) else None
 
 
 def _reshaped_first(x: Value, order: Sequence[int], shape: Sequence[int]) -> Value | None:
@@ -101,36 +103,36 @@ def _reshaped_first(x: Value, order: Sequence[int], shape: Sequence[int]) -> Val
     moving = [axis for axis in order if dims(x)[axis] != 1]
     steps = {axis: sorted(moving).index(axis) - place for place, axis in enumerate(moving)}
     runs = [list(run) for _, run in groupby(moving, steps.__getitem__)]
-    homes: list[int] = []  # for each new axis, where its run begins in x
-    home, left = -1, 1
+    origins: list[int] = []  # for each new axis, where its run begins in x
+    origin, left = -1, 1
     for size in shape:
         if left == 1 and size != 1:
             run = runs.pop(0)
-            home, left = run[0], prod(dims(x)[axis] for axis in run)
+            origin, left = run[0], prod(dims(x)[axis] for axis in run)
         if left % size:
             return None
-        homes.append(home)
+        origins.append(origin)
         left //= size
-    before = sorted(range(len(shape)), key=homes.__getitem__)
+    before = sorted(range(len(shape)), key=origins.__getitem__)
     return transpose(reshape(x, [shape[axis] for axis in before]), _inverse(before))
 
 
-@pattern(Pointwise)
-def sink_reshape(op: Op, facts: Facts) -> Value | None:
+@rule(stage="prepare", on=Pointwise)
+def sink_reshape(op: Op, g: RuleGraph) -> Rewrite:
     """f(reshape(product), y) = reshape(f(product, reshape(y)))"""
     for operand in op.operands:
-        if isinstance(operand, Reshape) and operand.shape == op.type.shape and _ends_product(operand.x, facts):
+        if isinstance(operand, Reshape) and operand.shape == op.type.shape and _ends_product(operand.x, g):
             others = [found for x in op.operands if (found := _unreshaped(x, dims(op), dims(operand.x)))]
             if len(others) == len(op.operands):
                 return reshape(op.reading(others), dims(op))
     return None
 
 
-def _ends_product(x: Value, facts: Facts) -> bool:
+def _ends_product(x: Value, g: RuleGraph) -> bool:
     """Whether it is a product, or an epilogue of one, that nothing else reads."""
     found = [x]
     for _, node in zip(range(LONGEST_EPILOGUE), found, strict=False):
-        if node in facts.shared or node in facts.constant:
+        if node in g.shared or node in g.constants:
             continue
         if isinstance(node, Linear | IntLinear | Conv):
             return True

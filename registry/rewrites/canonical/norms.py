@@ -8,7 +8,9 @@ from registry.idioms import dims, moveaxis, reshape
 from registry.ir.classes import ClassId
 from registry.ir.node import Value
 from registry.ops import Add, Div, Exp, LayerNorm, Mul, Op, Reduce, RmsNorm, Softmax, Sqrt, Sub
-from registry.rewrites.canonical.pattern import Facts, close, either_way, pattern
+from registry.rewrites.graph import RuleGraph
+from registry.rewrites.matching import as_scaled, close, either_way
+from registry.rewrites.rule import Rewrite, rule
 
 
 class _Norm(NamedTuple):
@@ -17,16 +19,16 @@ class _Norm(NamedTuple):
     eps: float
 
 
-def _quotient(op: Op, facts: Facts) -> tuple[Value, Value] | None:
+def _quotient(op: Op, g: RuleGraph) -> tuple[Value, Value] | None:
     """a / b, or a * (1 / b)"""
     for a, other in either_way(op, Mul):
-        if isinstance(other, Div) and facts.number(other.a) == 1:
+        if isinstance(other, Div) and g.number(other.a) == 1:
             return a, other.b
     return (op.a, op.b) if isinstance(op, Div) else None
 
 
-def _mean_of(value: Value, facts: Facts) -> tuple[Value, int] | None:
-    match facts.scaled(value) or value:
+def _mean_of(value: Value, g: RuleGraph) -> tuple[Value, int] | None:
+    match as_scaled(value, g) or value:
         case Reduce(x, "mean", axis):
             return x, axis
         case Reduce(x, "sum", axis), float(factor) if close(factor * dims(x)[axis], 1, x.type.dtype):
@@ -34,52 +36,52 @@ def _mean_of(value: Value, facts: Facts) -> tuple[Value, int] | None:
     return None
 
 
-def _normalized(op: Op, facts: Facts) -> _Norm | None:
-    match _quotient(op, facts):
-        case x, Sqrt(Add(mean, added)) if (eps := facts.number(added)) is not None and 0 <= eps < math.inf:
-            match _mean_of(mean, facts):
+def _normalized(op: Op, g: RuleGraph) -> _Norm | None:
+    match _quotient(op, g):
+        case x, Sqrt(Add(mean, added)) if (eps := g.number(added)) is not None and 0 <= eps < math.inf:
+            match _mean_of(mean, g):
                 case Mul(a, b), int(axis) if a is b is x:
                     return _Norm(x, axis, eps)
     return None
 
 
-@pattern(Mul | Div, ClassId.LAYER_NORM)
-def spelled_layer_norm(op: Op, facts: Facts) -> Value | None:
+@rule(ClassId.LAYER_NORM, stage="prepare", on=Mul | Div)
+def spelled_layer_norm(op: Op, g: RuleGraph) -> Rewrite:
     """c / sqrt(mean(c * c) + eps), where c = x - mean(x)"""
-    match _normalized(op, facts):
-        case _Norm(Sub(x, mean), axis, eps) if _mean_of(mean, facts) == (x, axis):
+    match _normalized(op, g):
+        case _Norm(Sub(x, mean), axis, eps) if _mean_of(mean, g) == (x, axis):
             return moveaxis(idioms.layer_norm(moveaxis(x, axis, -1), -1, None, None, eps), -1, axis)
     return None
 
 
-@pattern(Mul | Div, ClassId.RMS_NORM)
-def spelled_rms_norm(op: Op, facts: Facts) -> Value | None:
+@rule(ClassId.RMS_NORM, stage="prepare", on=Mul | Div)
+def spelled_rms_norm(op: Op, g: RuleGraph) -> Rewrite:
     """x / sqrt(mean(x * x) + eps)"""
-    if norm := _normalized(op, facts):
+    if norm := _normalized(op, g):
         return moveaxis(idioms.rms_norm(moveaxis(norm.x, norm.axis, -1), -1, None, norm.eps), -1, norm.axis)
     return None
 
 
-@pattern(Mul | Add)
-def fold_into_norm(op: Op, facts: Facts) -> Value | None:
+@rule(stage="prepare", on=Mul | Add)
+def fold_into_norm(op: Op, g: RuleGraph) -> Rewrite:
     """norm(x, gain=1) * gain, and layer_norm(x, gain, bias=0) + bias"""
     for norm, other in either_way(op, type(op)):
-        if not isinstance(norm, RmsNorm | LayerNorm) or norm in facts.shared:
+        if not isinstance(norm, RmsNorm | LayerNorm) or norm in g.shared:
             continue
         if dims(other)[-1:] != (other.type.size,) or other.type.size != norm.gain.type.size:
             continue
-        vector, unbiased = reshape(other, dims(norm.gain)), isinstance(norm, RmsNorm) or facts.number(norm.bias) == 0
-        if isinstance(op, Mul) and unbiased and facts.number(norm.gain) == 1:
+        vector, unbiased = reshape(other, dims(norm.gain)), isinstance(norm, RmsNorm) or g.number(norm.bias) == 0
+        if isinstance(op, Mul) and unbiased and g.number(norm.gain) == 1:
             return norm.reading([norm.x, vector, *norm.operands[2:]])
         if isinstance(op, Add) and unbiased and isinstance(norm, LayerNorm):
             return norm.reading([norm.x, norm.gain, vector])
     return None
 
 
-@pattern(Mul | Div, ClassId.SOFTMAX)
-def spelled_softmax(op: Op, facts: Facts) -> Value | None:
+@rule(ClassId.SOFTMAX, stage="prepare", on=Mul | Div)
+def spelled_softmax(op: Op, g: RuleGraph) -> Rewrite:
     """e / sum(e), where e = exp(x - max(x))"""
-    match _quotient(op, facts):
+    match _quotient(op, g):
         case Exp(Sub(x, Reduce(same, "max", axis))) as weights, Reduce(summed, "sum", along):
             return Softmax(x, axis) if x is same and weights is summed and axis == along else None
     return None

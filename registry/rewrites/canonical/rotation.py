@@ -9,19 +9,21 @@ from registry.ir.classes import ClassId
 from registry.ir.node import Constant, Value
 from registry.ops import Add, Broadcast, Concat, Gather, Mul, Neg, Op, Reshape, Rotate, Slice, Transpose
 from registry.rewrites.canonical.moves import Pointwise
-from registry.rewrites.canonical.pattern import LARGEST_TABLE, Facts, either_way, pattern
+from registry.rewrites.graph import RuleGraph
+from registry.rewrites.matching import LARGEST_TABLE, either_way
+from registry.rewrites.rule import Rewrite, rule
 
 DEEPEST = 12
 
 
-@pattern(Add, ClassId.ROTATION)
-def spelled_rotation(op: Op, facts: Facts) -> Value | None:
+@rule(ClassId.ROTATION, stage="prepare", on=Add)
+def spelled_rotation(op: Op, g: RuleGraph) -> Rewrite:
     """x * cos + concat(-x[n:], x[:n]) * sin, where cos and sin repeat after n"""
     for straight, crossed in either_way(op, Add):
         for turned, sin in either_way(crossed, Mul):
             for x, cos in either_way(straight, Mul):
                 if _turns(turned, x) and x.type == op.type and dims(cos) == dims(sin):
-                    return _rotated(x, cos, sin, facts)
+                    return _rotated(x, cos, sin, g)
     return None
 
 
@@ -34,9 +36,9 @@ def _turns(turned: Value, x: Value) -> bool:
     return False
 
 
-def _rotated(x: Value, cos: Value, sin: Value, facts: Facts) -> Value | None:
+def _rotated(x: Value, cos: Value, sin: Value, g: RuleGraph) -> Value | None:
     *lead, width = dims(x)
-    if dims(cos)[-1:] != (width,) or not all(_repeats(angle, -1, facts, DEEPEST) for angle in (cos, sin)):
+    if dims(cos)[-1:] != (width,) or not all(_repeats(angle, -1, g, DEEPEST) for angle in (cos, sin)):
         return None
     varying = ((1,) * (rank_of(x) - rank_of(cos)) + dims(cos))[:-1]
     cut = max((axis + 1 for axis, size in enumerate(varying) if size != 1), default=0)
@@ -49,7 +51,7 @@ def _rotated(x: Value, cos: Value, sin: Value, facts: Facts) -> Value | None:
     return reshape(Rotate(reshape(x, [rows, prod(lead[cut:]), width]), by_row(cos), by_row(sin)), dims(x))
 
 
-def _repeats(x: Value, axis: int, facts: Facts, depth: int) -> bool:
+def _repeats(x: Value, axis: int, g: RuleGraph, depth: int) -> bool:
     """Whether the second half of an axis, counted from the end, is sure to equal the first."""
     if rank_of(x) < -axis or dims(x)[axis] == 1:
         return True
@@ -57,18 +59,18 @@ def _repeats(x: Value, axis: int, facts: Facts, depth: int) -> bool:
         return False
     match x:
         case Constant():
-            values = facts.values(x, LARGEST_TABLE)
+            values = g.values(x, LARGEST_TABLE)
             return values is not None and np.array_equal(values, np.roll(values, dims(x)[axis] // 2, axis))
         case Concat(pieces, along) if along - rank_of(x) == axis:
             return pieces[: len(pieces) // 2] == pieces[len(pieces) // 2 :]
         case Transpose(source, order):
-            return _repeats(source, order[axis] - rank_of(x), facts, depth - 1)
+            return _repeats(source, order[axis] - rank_of(x), g, depth - 1)
         case Reshape(source):
             place = dims(x)[axis], prod(dims(x)[axis:])
             found = [n for n in range(-rank_of(source), 0) if (dims(source)[n], prod(dims(source)[n:])) == place]
-            return bool(found) and _repeats(source, found[0], facts, depth - 1)
+            return bool(found) and _repeats(source, found[0], g, depth - 1)
         case Gather(table) if -axis < rank_of(table):
-            return _repeats(table, axis, facts, depth - 1)
+            return _repeats(table, axis, g, depth - 1)
         case Slice(source, along) if along - rank_of(x) != axis:
-            return _repeats(source, axis, facts, depth - 1)
-    return isinstance(x, Pointwise | Broadcast) and all(_repeats(y, axis, facts, depth - 1) for y in set(x.operands))
+            return _repeats(source, axis, g, depth - 1)
+    return isinstance(x, Pointwise | Broadcast) and all(_repeats(y, axis, g, depth - 1) for y in set(x.operands))

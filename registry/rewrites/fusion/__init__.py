@@ -1,4 +1,4 @@
-"""The rules that every chip shares, in the order in which they are tried."""
+"""The rules that fuse placed ops, in the order in which they are tried."""
 
 from registry.rewrites.fusion.attention import decode_attention, prefill_attention, rotate_write
 from registry.rewrites.fusion.products import (
@@ -12,7 +12,7 @@ from registry.rewrites.fusion.products import (
 from registry.rewrites.fusion.rows import add_norm, elementwise_chain, last_row, norm_quant
 from registry.rewrites.rule import Rule
 
-SHARED: tuple[Rule, ...] = (
+FUSION: tuple[Rule, ...] = (
     last_row,
     gated_product,
     bias_epilogue,

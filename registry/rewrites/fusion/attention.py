@@ -1,13 +1,13 @@
 """Rules around attention and its cache."""
 
 from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
 from registry.ops import Attention, DecodeAttention, Op, PrefillAttention, Rotate, RotateWrite, Scatter
+from registry.rewrites.graph import RuleGraph
 from registry.rewrites.rule import Rewrite, rule
 
 
-@rule(ClassId.ROTATE_WRITE)
-def rotate_write(op: Op, g: TensorGraph) -> Rewrite:
+@rule(ClassId.ROTATE_WRITE, on=Attention)
+def rotate_write(op: Op, g: RuleGraph) -> Rewrite:
     """rotate(q), key_cache[slots] = rotate(k), value_cache[slots] = v"""
     match op:
         case Attention(
@@ -20,8 +20,8 @@ def rotate_write(op: Op, g: TensorGraph) -> Rewrite:
     return None
 
 
-@rule(ClassId.DECODE_ATTENTION)
-def decode_attention(op: Op, g: TensorGraph) -> Rewrite:
+@rule(ClassId.DECODE_ATTENTION, on=Attention)
+def decode_attention(op: Op, g: RuleGraph) -> Rewrite:
     """attention, split over the cache"""
     match op:
         case Attention(queries, keys, values, start, stop, scale, cap):
@@ -29,8 +29,8 @@ def decode_attention(op: Op, g: TensorGraph) -> Rewrite:
     return None
 
 
-@rule(ClassId.PREFILL_ATTENTION)
-def prefill_attention(op: Op, g: TensorGraph) -> Rewrite:
+@rule(ClassId.PREFILL_ATTENTION, on=Attention)
+def prefill_attention(op: Op, g: RuleGraph) -> Rewrite:
     """attention, in tiles of queries and keys"""
     match op:
         case Attention(queries, keys, values, start, stop, scale, cap):

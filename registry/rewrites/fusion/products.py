@@ -20,28 +20,26 @@ from registry.ops import (
     Quantize,
 )
 from registry.rewrites.fusion.rows import chain_to
-from registry.rewrites.rule import Rewrite, rule, users_before
+from registry.rewrites.graph import RuleGraph
+from registry.rewrites.matching import either_way, users_before
+from registry.rewrites.rule import Rewrite, rule
 
 MOST_MERGED = 6
 """More products are merged in several groups: each count is a kernel to compile."""
 
 
-def _either_way(op: Op, kind: type[Add | Mul]) -> list[tuple[Value, Value]]:
-    return [(op.a, op.b), (op.b, op.a)] if isinstance(op, kind) else []
-
-
-@rule(ClassId.GATED_PRODUCT)
-def gated_product(op: Op, g: TensorGraph) -> Rewrite:
+@rule(ClassId.GATED_PRODUCT, on=Mul)
+def gated_product(op: Op, g: RuleGraph) -> Rewrite:
     """activation(linear(x, gate)) * linear(x, up)"""
-    for factors in _either_way(op, Mul):
+    for factors in either_way(op, Mul):
         match factors:
             case Activate(Linear(x, gate), kind), Linear(same, up) if x is same and gate.type.shape == up.type.shape:
                 return GatedLinear(x, gate, up, kind)
     return None
 
 
-@rule(ClassId.GATED_QUANT)
-def gated_quant(op: Op, g: TensorGraph) -> Rewrite:
+@rule(ClassId.GATED_QUANT, on=Quantize)
+def gated_quant(op: Op, g: RuleGraph) -> Rewrite:
     """quantize(gated_linear(x, gate, up))"""
     match op:
         case Quantize(GatedLinear(x, gate, up, kind, None), format):
@@ -49,27 +47,27 @@ def gated_quant(op: Op, g: TensorGraph) -> Rewrite:
     return None
 
 
-@rule(ClassId.PRODUCT_EPILOGUE)
-def bias_epilogue(op: Op, g: TensorGraph) -> Rewrite:
+@rule(ClassId.PRODUCT_EPILOGUE, on=Add)
+def bias_epilogue(op: Op, g: RuleGraph) -> Rewrite:
     """linear(x, weight) + bias"""
-    for terms in _either_way(op, Add):
+    for terms in either_way(op, Add):
         match terms:
             case Linear(x, weight), bias if bias.type.shape == weight.type.shape[:1]:
                 return LinearEpilogue(x, weight, bias, None)
     return None
 
 
-@rule(ClassId.PRODUCT_EPILOGUE)
-def residual_epilogue(op: Op, g: TensorGraph) -> Rewrite:
+@rule(ClassId.PRODUCT_EPILOGUE, on=Add)
+def residual_epilogue(op: Op, g: RuleGraph) -> Rewrite:
     """linear(x, weight) + bias + residual"""
-    for product, residual in reversed(_either_way(op, Add)):
+    for product, residual in reversed(either_way(op, Add)):
         if (found := _biased(product)) and product is not residual and product.type.shape == residual.type.shape:
             return LinearEpilogue(*found, residual)
     return None
 
 
 @rule(ClassId.PRODUCT_CHAIN)
-def product_chain(op: Op, g: TensorGraph) -> Rewrite:
+def product_chain(op: Op, g: RuleGraph) -> Rewrite:
     """f(g(product(x, weight)), ...) before the product leaves the chip's accumulators"""
     members, inputs = chain_to(op, g)
     products = [
@@ -93,7 +91,7 @@ def product_chain(op: Op, g: TensorGraph) -> Rewrite:
 
 
 @rule(ClassId.MERGED_PRODUCT)
-def merge_products(op: Op, g: TensorGraph) -> Rewrite:
+def merge_products(op: Op, g: RuleGraph) -> Rewrite:
     """linear(x, q), linear(x, k), linear(x, v), where the weights are stored alike"""
 
     def kind(node: Node) -> object:

@@ -17,13 +17,15 @@ from registry.ops import (
     Quantize,
     RmsNorm,
 )
-from registry.rewrites.rule import Rewrite, cone, rule
+from registry.rewrites.graph import RuleGraph
+from registry.rewrites.matching import cone
+from registry.rewrites.rule import Rewrite, rule
 
 LONGEST_CHAIN = 32
 
 
-@rule(ClassId.MOVE)
-def last_row(op: Op, g: TensorGraph) -> Rewrite:
+@rule(ClassId.MOVE, on=LastRow)
+def last_row(op: Op, g: RuleGraph) -> Rewrite:
     """f(x)[-1:] = f(x[-1:]), where f works row by row"""
     if not isinstance(op, LastRow):
         return None
@@ -50,8 +52,8 @@ def last_row(op: Op, g: TensorGraph) -> Rewrite:
     return last.get(op.x)
 
 
-@rule(ClassId.ADD_NORM)
-def add_norm(op: Op, g: TensorGraph) -> Rewrite:
+@rule(ClassId.ADD_NORM, on=RmsNorm)
+def add_norm(op: Op, g: RuleGraph) -> Rewrite:
     """s = x + residual, rms_norm(s)"""
     match op:
         case RmsNorm(Add(x, residual) as total, gain, eps) if x.type.shape == residual.type.shape:
@@ -59,8 +61,8 @@ def add_norm(op: Op, g: TensorGraph) -> Rewrite:
     return None
 
 
-@rule(ClassId.NORM_QUANT)
-def norm_quant(op: Op, g: TensorGraph) -> Rewrite:
+@rule(ClassId.NORM_QUANT, on=Quantize)
+def norm_quant(op: Op, g: RuleGraph) -> Rewrite:
     """quantize(rms_norm(x)), and the same after add_norm"""
     match op:
         case Quantize(RmsNorm(x, gain, eps), format):
@@ -72,13 +74,13 @@ def norm_quant(op: Op, g: TensorGraph) -> Rewrite:
 
 
 @rule(ClassId.ELEMENTWISE_CHAIN)
-def elementwise_chain(op: Op, g: TensorGraph) -> Rewrite:
+def elementwise_chain(op: Op, g: RuleGraph) -> Rewrite:
     """f(g(x), h(y), ...) in one pass over memory"""
     members, inputs = chain_to(op, g)
     return Chain(inputs, TensorGraph.between(inputs, [op])) if len(members) > 1 else None
 
 
-def chain_to(op: Op, g: TensorGraph) -> tuple[list[Node], tuple[Value, ...]]:
+def chain_to(op: Op, g: RuleGraph) -> tuple[list[Node], tuple[Value, ...]]:
     """The elementwise ops of its shape that serve this one alone, itself among them, and the values that they read."""
 
     def admits(node: Node) -> bool:

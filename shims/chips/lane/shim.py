@@ -13,7 +13,7 @@ from registry.ir.classes import ClassId
 from registry.ir.graph import TensorGraph
 from registry.ir.site import Launch
 from registry.ops import AttentionQuant, DecodeAttention, ExpandedAttention, LatentAttention, Op, Quantize, Reshape
-from registry.rewrites.fusion import SHARED
+from registry.rewrites.fusion import FUSION
 from registry.rewrites.rule import Rewrite, rule
 from shims.chips.lane import limits
 from shims.chips.lane.attention import ATTENTION_NUMERICS
@@ -72,7 +72,7 @@ class LaneShim(Generic[K]):
         names = [*as_names(held), *self.knobs.held]
         self._backend: Backend[K] = _backend_for(self.knobs, batch, names)
         rules = [name for name in names if name not in self._backend.choices]
-        self.held = check_held(rules, [*SHARED, *(own for _, own in self.rules())])
+        self.held = check_held(rules, [*FUSION, *(own for _, own in self.rules())])
 
     def name(self) -> str:
         return f"{self._backend.name()}:{self.knobs.activations.label}"
@@ -116,7 +116,7 @@ class LaneShim(Generic[K]):
         return _ACTIVATIONS[self.knobs.activations] if gemm and gemm.format.quantized and gemm.k else None
 
     def rules(self) -> Sequence[tuple[Position, ChipRule]]:
-        return [(Before(SHARED[0]), latent_expanded), (After("gated_quant"), attention_quant)]
+        return [(Before(FUSION[0]), latent_expanded), (After("gated_quant"), attention_quant)]
 
     def numerics(self) -> Contract | None:
         return Contract(

@@ -14,8 +14,8 @@ from registry.ops import Copy, Op, Transfer, is_view
 from shims.planner.chip import Chip
 from shims.planner.compile.aliasing import make_safe, owners
 from shims.planner.compile.arena import Lifetime, lay_out
+from shims.planner.compile.storage import Storage
 from shims.planner.record import Decision, Refusal
-from shims.planner.run.load import DeviceContext
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,16 +51,32 @@ class Crossing:
 
 @dataclass(frozen=True)
 class Schedule:
+    chip: Chip
     graph: TensorGraph
     steps: tuple[Step, ...]
     places: Mapping[Value, Placed]
     """Every value but the constants, which have a place for each way in which they are packed."""
     arenas: tuple[Region, ...]
-    """The chip's, and the fallback's."""
+    """One for each device."""
+
+    def own_regions(self, device: int = 0) -> list[Region]:
+        """The memory on a device that no other plan shares: the arena, and any inputs and outputs that lie apart."""
+        graph, places = self.graph, self.places
+        ends = [x for x in (*graph.inputs, *graph.outputs.values()) if x in places and x.place.device == device]
+        shared = {places[x].buffer.region for x in graph.states}
+        found = dict.fromkeys([self.arenas[device], *(places[x].buffer.region for x in ends)])
+        return [region for region in found if region not in shared]
+
+    def regions(self, device: int = 0) -> Iterator[Region]:
+        """All the memory that it uses on a device, with repeats."""
+        yield from self.own_regions(device)
+        yield from (self.places[x].buffer.region for x in self.graph.states if x.place.device == device)
+        sites = (step.site for step in self.steps if step.site and step.op.place.device == device)
+        yield from (placed.buffer.region for site in sites for placed in site.operands)
 
 
 def compile_graph(
-    graph: TensorGraph, chip: Chip, residence: DeviceContext, record: list[Decision], apart: bool = False
+    graph: TensorGraph, chip: Chip, storages: Sequence[Storage], record: list[Decision], apart: bool = False
 ) -> Schedule:
     """With `apart`, each input and output has a region of its own, for which other memory can stand in."""
 
@@ -73,20 +89,15 @@ def compile_graph(
 
     graph, commits = make_safe(graph, record, copier, apart)
     order = sorted((op for op in graph.ops if not is_view(op)), key=lambda op: op in commits)
-    sides = [
-        _Lowering(graph, order, commits, side, home, fallback=side is chip.fallback, apart=apart)
-        for side, home in zip(chip.sides, residence.sides, strict=True)
-    ]
-    steps = tuple(
-        sides[op.place.fallback].step(name, op, record) for op, name in zip(order, _names(order), strict=True)
-    )
-    chip.reject([refusal for op in graph.ops if (refusal := sides[op.place.fallback].refused.get(op))])
-    places = {value: placed for side in sides for value, placed in side.places.items()}
-    return Schedule(graph, steps, places, tuple(side.arena for side in sides))
+    shares = [_Lowering(graph, order, commits, each, storages[each.index], apart) for each in chip.devices]
+    steps = tuple(shares[op.place.device].step(name, op, record) for op, name in zip(order, _names(order), strict=True))
+    chip.reject([refusal for op in graph.ops if (refusal := shares[op.place.device].refused.get(op))])
+    places = {value: placed for share in shares for value, placed in share.places.items()}
+    return Schedule(chip, graph, steps, places, tuple(share.arena for share in shares))
 
 
 class _Lowering:
-    """One chip's share of a graph."""
+    """One device's share of a graph."""
 
     def __init__(
         self,
@@ -94,12 +105,11 @@ class _Lowering:
         order: Sequence[Op],
         commits: Mapping[Node, State],
         chip: Chip,
-        residence: DeviceContext,
-        fallback: bool,
+        storage: Storage,
         apart: bool,
     ) -> None:
-        self.chip, self._residence, self._fallback, self._apart = chip, residence, fallback, apart
-        mine = [op for op in graph.ops if op.place.fallback == fallback and not isinstance(op, Transfer)]
+        self.chip, self._storage, self._apart = chip, storage, apart
+        mine = [op for op in graph.ops if op.place.device == chip.index and not isinstance(op, Transfer)]
         self.refused = {op: Refusal(op, chip.name, no.why) for op in mine if (no := chip.objection(op, graph))}
         link, launched = chip.link, [op for op in mine if not is_view(op) and op not in self.refused]
         has_kernels = {cls: chip.ask(link.lowers, cls) for cls in {op.cls for op in launched}}
@@ -111,7 +121,7 @@ class _Lowering:
                 wanted |= {(op, i): (x, chip.ask(link.packing, op, i)) for i, x in weights}
                 scratch[op] = whole("scratch()", chip.ask(link.scratch, op), least=0)
         self.places, self._scratch, self.arena = self._place(graph, order, commits, scratch)
-        self._constants = dict(zip(wanted, residence.place_constants(list(wanted.values())), strict=True))
+        self._constants = dict(zip(wanted, storage.place_constants(list(wanted.values())), strict=True))
 
     def step(self, name: str, op: Op, record: list[Decision]) -> Step:
         step = Step(name, op, None, (Crossing(),) if isinstance(op, Transfer) else ())
@@ -136,10 +146,10 @@ class _Lowering:
     def _place(
         self, graph: TensorGraph, order: Sequence[Op], commits: Mapping[Node, State], scratch: Mapping[Op, int]
     ) -> tuple[dict[Value, Placed], dict[Op, Buffer], Region]:
-        """State lies in the residence; all else shares one arena, by liveness."""
+        """State lies in the storage; all else shares one arena, by liveness."""
         owner = {**owners(graph), **commits}
         everywhere = (*graph.inputs, *graph.states, *(result for op in graph.ops for result in op.results))
-        values = dict.fromkeys(value for value in everywhere if value.place.fallback == self._fallback)
+        values = dict.fromkeys(value for value in everywhere if value.place.device == self.chip.index)
         layouts = {
             type: self.chip.having("layout", self.chip.ask(self.chip.link.layout, type), Layout)
             for type in {value.type for value in values}
@@ -160,13 +170,13 @@ class _Lowering:
         pads = {op: Lifetime(scratch[op], time, time) for time, op in enumerate(order) if op in scratch}
 
         blocks = [*lives.values(), *pads.values()]
-        offsets, size = lay_out(blocks, self._residence.alignment)
+        offsets, size = lay_out(blocks, self._storage.alignment)
         arena = Region("arena", size)
         buffers = [Buffer(arena, offset, block.nbytes) for offset, block in zip(offsets, blocks, strict=True)]
-        homes = dict(zip(lives, buffers, strict=False))
-        homes.update((x, Buffer(Region("an input or output", nbytes), 0, nbytes)) for x, nbytes in apart.items())
-        homes.update((x, self._residence.place_state(x, layouts[x.type]).buffer) for x in graph.states if x in values)
-        places = {value: Placed(value.type, homes[owner.get(value, value)], layouts[value.type]) for value in values}
+        owned = dict(zip(lives, buffers, strict=False))
+        owned.update((x, Buffer(Region("an input or output", nbytes), 0, nbytes)) for x, nbytes in apart.items())
+        owned.update((x, self._storage.place_state(x, layouts[x.type]).buffer) for x in graph.states if x in values)
+        places = {value: Placed(value.type, owned[owner.get(value, value)], layouts[value.type]) for value in values}
         return places, dict(zip(pads, buffers[len(lives) :], strict=True)), arena
 
 

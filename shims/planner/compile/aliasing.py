@@ -6,7 +6,7 @@ from math import inf
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant, Input, Node, Place, State, Value, named
 from registry.ops import Copy, Op, is_view
-from shims.planner.partition.order import scheduled
+from shims.planner.passes.order import scheduled
 from shims.planner.record import Decision
 
 
@@ -34,7 +34,7 @@ def make_safe(
     """
 
     def copy(value: Value, name: str, place: Place, reason: str) -> Copy:
-        with named(name, Place(place.fallback)):
+        with named(name, Place(place.device)):
             saved = copier(value)
         record.append(Decision.about(saved, "compile", "inserted", saved.cls.name, reason))
         return saved

@@ -11,7 +11,7 @@ from registry.ir.node import Constant, Node, Place, Value, named
 from registry.ir.text import call_text
 from registry.ops import Op, Relayout, as_op
 from shims.planner.chip import Chip
-from shims.planner.groups import components
+from shims.planner.passes.components import components
 from shims.planner.record import Decision, PlanError
 from shims.protocol import ANY_LAYOUT
 
@@ -48,7 +48,7 @@ def assign_layouts(graph: TensorGraph, chip: Chip, record: list[Decision], carri
         if isinstance(value, Constant):
             return value.laid([layout])
         if (value, layout) not in converted:
-            with named(name, Place(value.place.fallback)):
+            with named(name, Place(value.place.device)):
                 conversion = converted[value, layout] = Relayout(value, layout)
             record.append(Decision.about(conversion, "optimize", "inserted", "RELAYOUT"))
         return converted[value, layout]

@@ -8,21 +8,21 @@ from shims.planner.record import Decision
 
 
 def insert_transfers(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
-    """A value crosses once, however many ops read it. Constants and inputs go straight to each chip that reads them."""
+    """A value crosses to a device once, however many ops read it. Constants and inputs go straight there."""
     if chip.fallback is None:
         return graph
     graph = _quantizes_fall_back(graph, chip, record)
     done: dict[Node, Node] = {}
-    arrived: dict[Value, Value] = {}
+    arrived: dict[tuple[Value, int], Value] = {}
 
     def seen_by(reader: Node, old: Value) -> Value:
-        value, there = done[old], Place(reader.place.fallback)
-        if isinstance(value, Constant) or value.place.fallback == there.fallback:
+        value, there = done[old], Place(reader.place.device)
+        if isinstance(value, Constant) or value.place.device == there.device:
             return value
-        if value not in arrived:
+        if (value, there.device) not in arrived:
             with named(reader.name, there):
-                arrived[value] = value.placed(there) if isinstance(value, Input) else Transfer(value)
-        return arrived[value]
+                arrived[value, there.device] = value.placed(there) if isinstance(value, Input) else Transfer(value)
+        return arrived[value, there.device]
 
     for node in graph.nodes:
         done[node] = node.reading(seen_by(node, x) for x in node.operands) if as_op(node) else node.over(done)
@@ -33,12 +33,12 @@ def insert_transfers(graph: TensorGraph, chip: Chip, record: list[Decision]) -> 
 
 
 def _quantizes_fall_back(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
-    """They were inserted after the partition, and a chip may read a form that it cannot make."""
+    """They were inserted after the partition, and a chip may read a format that it cannot make."""
     new: dict[Node, Node] = {}
     for op in graph.ops:
-        if isinstance(op, Quantize) and not (op.place.fallback or op.place.pinned):
-            objection = chip.objection(op, graph)
-            if objection and chip.sides[True].objection(op, graph) is None:
+        if isinstance(op, Quantize) and not op.place.pinned and (fallback := chip.of(op).fallback):
+            objection = chip.of(op).objection(op, graph)
+            if objection and fallback.objection(op, graph) is None:
                 record.append(Decision.about(op, "optimize", "fell back", op.cls.name, objection.why))
-                new[op] = op.placed(Place(fallback=True))
+                new[op] = op.placed(Place(fallback.index))
     return graph.replaced(new) if new else graph

@@ -10,8 +10,9 @@ from registry.ir.types import TensorType
 from registry.ops import as_op
 from registry.ops.elementwise import cast
 from shims.planner.chip import Chip
-from shims.planner.prepare.folding import fold_constants
-from shims.planner.prepare.rewriting import Shared, canonical
+from shims.planner.passes.folding import fold_constants
+from shims.planner.passes.simplify import Deduplicator, simplify
+from shims.planner.prepare.canonical import Passes, canonicalize
 from shims.planner.record import Decision
 
 READ_AS_KEPT: Mapping[type, tuple[int, ...]] = {
@@ -25,24 +26,19 @@ READ_AS_KEPT: Mapping[type, tuple[int, ...]] = {
 
 
 def prepare(
-    graph: TensorGraph, chip: Chip, record: list[Decision], homes: Mapping[str, bool] | None = None
+    graph: TensorGraph, chip: Chip, record: list[Decision], state_placement: Mapping[str, int] | None = None
 ) -> TensorGraph:
-    """`homes` says of each state that already has a place whether the fallback holds it."""
+    """`state_placement` gives the device of each state that already has one."""
     graph.check()
-    graph = keep_state(graph, lambda state: chip.sides[(homes or {}).get(state.key, False)].contract)
-    graph = canonical(graph, chip, record)
+    graph = keep_state(graph, lambda state: chip.devices[(state_placement or {}).get(state.key, 0)].contract)
+    graph = canonicalize(graph, chip, record)
     folded = fold_constants(graph)
-    return graph if folded is graph else folded.rebuilt(Shared())
+    return graph if folded is graph else folded.rebuilt(Deduplicator())
 
 
 def with_final_weights(graph: TensorGraph) -> TensorGraph:
     """With constant products as `Linear`, and their weights folded, so that these can be stored in another format."""
-    return simplify(canonical(graph, None, []))
-
-
-def simplify(graph: TensorGraph) -> TensorGraph:
-    """Dead ops need no pass: a graph holds only what its results read."""
-    return fold_constants(graph).rebuilt(Shared())
+    return simplify(Passes(None, [])(graph))
 
 
 def keep_state(graph: TensorGraph, contract_of: Callable[[State], Contract | None]) -> TensorGraph:

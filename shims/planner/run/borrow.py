@@ -1,27 +1,31 @@
 """Runs a plan on the caller's own arrays, where the chip's memory is the host's."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from numerics.dtypes import Array
 from registry.ir.node import Value
+from registry.ir.site import Placed, Region
 from shims.planner.compile import Schedule
-from shims.planner.procedure import is_plain, relocatable
 from shims.planner.run.execute import Executor, named_failure
 from shims.planner.run.feed import Feed
 from shims.planner.run.load import DeviceContext
-from shims.protocol import LaunchFailed
+from shims.protocol import LaunchFailed, Relocatable, Relocating, implements
 from shims.runtime.host import HostDevice
+from shims.runtime.layouts import Plain
 
 
 class Borrower(Executor):
     """For a schedule whose inputs and outputs lie apart. Where it cannot borrow, it copies as any executor does."""
 
-    def __init__(self, schedule: Schedule, residence: DeviceContext) -> None:
-        super().__init__(schedule, residence)
-        graph, self._alignment = schedule.graph, residence.alignment
+    def __init__(self, schedule: Schedule, contexts: Sequence[DeviceContext]) -> None:
+        super().__init__(schedule, contexts)
+        context = contexts[0]
+        graph, self._alignment = schedule.graph, context.alignment
         ends = [schedule.places[x] for x in (*graph.inputs, *graph.outputs.values())]
-        able = isinstance(residence.device, HostDevice) and not graph.rows and all(map(is_plain, ends))
-        self._replay = relocatable(schedule, residence, [end.buffer.region for end in ends]) if able else None
+        able = isinstance(context.device, HostDevice) and not graph.rows and all(map(is_plain, ends))
+        self._replay = relocatable(schedule, context, [end.buffer.region for end in ends]) if able else None
 
     def run(self, feed: Feed) -> dict[str, Array]:
         if self._replay is None:
@@ -45,7 +49,21 @@ class Borrower(Executor):
         return copy, address
 
     def _fresh(self, x: Value) -> tuple[Array, int]:
-
         block = np.empty(self.schedule.places[x].buffer.nbytes + self._alignment, np.uint8)
         skip = -(start := block.ctypes.data) % self._alignment
         return np.ndarray(x.type.capacity, x.type.dtype.numpy, block, skip), start + skip
+
+
+def is_plain(placed: Placed) -> bool:
+    layout = placed.layout
+    return type(layout) is Plain and layout.dtype is placed.type.dtype and not placed.type.quant
+
+
+def relocatable(schedule: Schedule, context: DeviceContext, movable: Sequence[Region]) -> Relocatable | None:
+    """All the launches as one program, if they all run on the first device, and that can move their memory."""
+    device = context.device
+    if not implements(device, Relocating) or any(step.site is None or step.op.place.device for step in schedule.steps):
+        return None
+    with context.using("bind"):
+        context.load(region for region in schedule.regions() if region not in movable)
+        return device.bind_relocatable([launch for step in schedule.steps for launch in step.launches], movable)

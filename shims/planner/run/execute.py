@@ -1,6 +1,6 @@
 """Stage 6: write the inputs, replay the launches, and read the outputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from time import perf_counter
 from typing import cast
@@ -10,27 +10,27 @@ from numerics.dtypes import Array, DType
 from registry.ir.errors import RunError
 from registry.ir.node import Constant, Value
 from registry.ir.op import constant_values
-from registry.ir.site import Buffer, Layout, Region
+from registry.ir.site import Buffer, Layout
 from registry.ir.text import printable
 from shims.planner.compile import Schedule, Step
 from shims.planner.run.feed import Feed
 from shims.planner.run.load import DeviceContext
-from shims.protocol import LaunchFailed, Timing
+from shims.protocol import LaunchFailed, Timing, implements
 
 
 class Executor:
-    """A loaded schedule. The caller holds the residence's lock."""
+    """A loaded schedule. The caller holds the device context's lock."""
 
-    def __init__(self, schedule: Schedule, residence: DeviceContext) -> None:
-        self.schedule, self._sides = schedule, residence.sides
-        for fallback, side in enumerate(self._sides):
-            with side.using("loading"):
-                side.load(regions(schedule, bool(fallback)))
+    def __init__(self, schedule: Schedule, contexts: Sequence[DeviceContext]) -> None:
+        self.schedule, self._contexts = schedule, contexts
+        for device, context in enumerate(contexts):
+            with context.using("loading"):
+                context.load(schedule.regions(device))
         self._programs: dict[tuple[Step, ...], object] = {}
         self._singles: dict[tuple[Step, ...], list[object]] = {}
-        runs = groupby(schedule.steps, lambda step: (step.site is None, step.op.place.fallback))
+        runs = groupby(schedule.steps, lambda step: (step.site is None, step.op.place.device))
         self._segments = [tuple(steps) for _, steps in runs]
-        exact = (residence.chip.contract or EXACT).default.result is DType.F64
+        exact = (schedule.chip.contract or EXACT).default.result is DType.F64
         self._outputs = [
             (name, x, (DType.F64 if exact and x.type.dtype.is_float else x.type.dtype).numpy)
             for name, x in schedule.graph.outputs.items()
@@ -45,7 +45,7 @@ class Executor:
         return self.outputs(feed.rows)
 
     def begin(self, feed: Feed) -> None:
-        """An input that both chips read is in the graph twice."""
+        """An input is in the graph once for each device that reads it."""
         arrays = {x.key: array for x, array in feed.arrays.items()}
         for x in self.schedule.graph.inputs:
             self.write(x, arrays[x.key])
@@ -61,7 +61,7 @@ class Executor:
                 self._through_host(step, rows)
             return
         try:
-            with self._sides[steps[0].op.place.fallback].using(f"replay from {printable(steps[0].name)}") as device:
+            with self._contexts[steps[0].op.place.device].using(f"replay from {printable(steps[0].name)}") as device:
                 device.replay(self._program(steps), rows)
                 device.synchronize()
         except LaunchFailed as failure:
@@ -96,7 +96,7 @@ class Executor:
         placed = self.schedule.places[value]
         layout = cast(Layout, placed.layout)
         wanted = _leading(placed.buffer, layout.extent(rows))
-        with self._sides[value.place.fallback].using("download") as device:
+        with self._contexts[value.place.device].using("download") as device:
             data = device.download(wanted)
         if data is None or len(data) != wanted.nbytes:
             raise RunError(f"download() gave {data!r:.60}, not an array of {wanted.nbytes} bytes")
@@ -105,7 +105,7 @@ class Executor:
     def write(self, value: Value, array: Array) -> None:
         placed = self.schedule.places[value]
         data = cast(Layout, placed.layout).pack(array)
-        with self._sides[value.place.fallback].using("upload") as device:
+        with self._contexts[value.place.device].using("upload") as device:
             device.upload(_leading(placed.buffer, data.nbytes), data)
 
     def _through_host(self, step: Step, rows: int) -> None:
@@ -113,16 +113,16 @@ class Executor:
         if step.crosses:
             self.write(op, self.value(op.operands[0], rows))
             return
-        results = self._sides[op.place.fallback].emulator(op, lambda x: self.value(x, rows), rows)
+        results = self._contexts[op.place.device].emulator(op, lambda x: self.value(x, rows), rows)
         for result, values in zip(op.results, results, strict=True):
             self.write(result, values)
 
     def _launch_times(self, steps: tuple[Step, ...], rows: int) -> Sequence[float]:
         launches = [launch for step in steps for launch in step.launches]
         seconds: list[float] = []
-        device = self._sides[steps[0].op.place.fallback].device
+        device = self._contexts[steps[0].op.place.device].device
         try:
-            if isinstance(device, Timing):
+            if implements(device, Timing):
                 seconds += device.replay_timed(self._program(steps), rows)
             else:
                 if steps not in self._singles:
@@ -142,7 +142,7 @@ class Executor:
     def _program(self, steps: Sequence[Step]) -> object:
         key = tuple(steps)
         if key not in self._programs:
-            with self._sides[steps[0].op.place.fallback].using("bind") as device:
+            with self._contexts[steps[0].op.place.device].using("bind") as device:
                 self._programs[key] = device.bind([launch for step in steps for launch in step.launches])
         return self._programs[key]
 
@@ -157,20 +157,3 @@ def named_failure(failure: LaunchFailed, steps: Sequence[Step]) -> RunError:
         return RunError(f"the device blames launch {failure.index} of a program of {len(launches)}: {failure}")
     step, launch = launches[failure.index]
     return RunError(f"{printable(step.name)}: the launch {launch.name} failed: {failure}")
-
-
-def own_regions(schedule: Schedule, fallback: bool = False) -> list[Region]:
-    """The memory on one chip that no other plan shares: the arena, and any inputs and outputs that lie apart."""
-    graph, places = schedule.graph, schedule.places
-    ends = [x for x in (*graph.inputs, *graph.outputs.values()) if x in places and x.place.fallback == fallback]
-    shared = {places[x].buffer.region for x in graph.states}
-    found = dict.fromkeys([schedule.arenas[fallback], *(places[x].buffer.region for x in ends)])
-    return [region for region in found if region not in shared]
-
-
-def regions(schedule: Schedule, fallback: bool = False) -> Iterator[Region]:
-    """All the memory that a schedule uses on one chip, with repeats."""
-    yield from own_regions(schedule, fallback)
-    yield from (schedule.places[x].buffer.region for x in schedule.graph.states if x.place.fallback == fallback)
-    sites = (step.site for step in schedule.steps if step.site and step.op.place.fallback == fallback)
-    yield from (placed.buffer.region for site in sites for placed in site.operands)

@@ -1,26 +1,22 @@
-"""Stage 5: weights and state on the device. Plans that share a residence share both."""
+"""Stage 5: weights and state on the device. Plans that share a device context share both."""
 
 import os
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import TypeAlias
 
 from numerics.contract import EXACT
 from numerics.errors import ShimsError, whole
 from numerics.tensor import Tensor
 from registry.analysis.emulation import Emulator
 from registry.ir.errors import RunError
-from registry.ir.node import Constant, State
-from registry.ir.site import Buffer, Layout, Packing, Placed, Region
-from registry.ir.types import TensorType
+from registry.ir.site import Buffer, Packing, Region
 from shims import progress
 from shims.planner.chip import Chip
-from shims.planner.compile.arena import aligned
-from shims.planner.record import PlanError
+from shims.planner.compile.storage import Storage, Stored
 from shims.protocol import Device
 from shims.runtime import packed
 from shims.runtime.machine import usable_cores
@@ -29,32 +25,22 @@ MOST_PACKERS = 8
 FEW_BYTES = 1 << 16
 """Constants this small are packed sooner than a thread starts."""
 
-Stored: TypeAlias = tuple[Tensor, TensorType, Packing]
-
 
 class DeviceContext:
-    """Places are handed out at plan time; memory is allocated and filled when a plan first needs it."""
+    """A connection to one device, and what lies on it. Memory is allocated and filled when a plan first needs it."""
 
     def __init__(self, chip: Chip, closed_at_exit: bool = True) -> None:
         self.chip, self._closed_at_exit = chip, closed_at_exit
-        self.fallback = None if chip.fallback is None else DeviceContext(chip.fallback)
         self.alignment = whole(f"{chip.name}: alignment()", chip.ask(chip.link.alignment), least=1)
+        self.storage = Storage(self.alignment)
         self.lock = threading.RLock()
         self.emulator = Emulator(chip.contract or EXACT)
-        self.states: dict[str, Placed] = {}
-        self._constants: dict[Stored, Placed] = {}
-        self._contents: dict[Region, dict[Stored, Buffer]] = {}
         self._resident: set[Region] = set()
         self.resident_bytes = 0
         self._readers: Counter[Region] = Counter()
         self._released: list[Region] = []
         self._left: list[Region] = []
-        _residences.add(self)
-
-    @property
-    def sides(self) -> tuple["DeviceContext", ...]:
-        """This one and the fallback's, so that `place.fallback` indexes them."""
-        return (self,) if self.fallback is None else (self, self.fallback)
+        _contexts.add(self)
 
     @cached_property
     def device(self) -> Device:
@@ -69,31 +55,9 @@ class DeviceContext:
     def using(self, purpose: str) -> "Using":
         return Using(self, purpose)
 
-    def place_state(self, state: State, layout: Layout) -> Placed:
-        buffer = Buffer(Region(state.key, layout.nbytes), 0, layout.nbytes)
-        placed = self.states.setdefault(state.key, Placed(state.type, buffer, layout))
-        if placed.type != state.type:
-            raise PlanError(f"the state {state.key!r} is {state.type} here, but {placed.type} in the plan it shares")
-        return placed
-
-    def place_constants(self, wanted: Sequence[tuple[Constant, Packing]]) -> list[Placed]:
-        """Those not yet placed go side by side in one new region, in the order in which they are read."""
-        keys = [(constant.tensor, constant.type, packing) for constant, packing in wanted]
-        offsets, size = {}, 0
-        for key in dict.fromkeys(keys):
-            if key not in self._constants:
-                offsets[key] = size
-                size += aligned(key[2].nbytes, self.alignment)
-        region = Region("weights", size)
-        for (tensor, type, packing), offset in offsets.items():
-            buffer = Buffer(region, offset, packing.nbytes)
-            self._constants[tensor, type, packing] = Placed(type, buffer, packing)
-            self._contents.setdefault(region, {})[tensor, type, packing] = buffer
-        return [self._constants[key] for key in keys]
-
     def keep_for(self, reader: object, regions: Iterable[Region]) -> None:
         """The constants among these regions stay for as long as any of their readers lives."""
-        held = [region for region in dict.fromkeys(regions) if region in self._contents]
+        held = [region for region in dict.fromkeys(regions) if region in self.storage.contents]
         if held:
             self._readers.update(held)
             weakref.finalize(reader, self._left.extend, held).atexit = False
@@ -108,7 +72,7 @@ class DeviceContext:
         for region in missing:
             self.device.allocate(region)
             try:
-                self._fill(self._contents.get(region, {}))
+                self._fill(self.storage.contents.get(region, {}))
             except BaseException:
                 self.device.free(region)
                 raise
@@ -130,8 +94,7 @@ class DeviceContext:
             self._readers[region] -= 1
             if not self._readers[region]:
                 del self._readers[region]
-                for key in self._contents.pop(region):
-                    del self._constants[key]
+                self.storage.forget(region)
                 self._released.append(region)
 
     def _free_released(self) -> None:
@@ -166,18 +129,26 @@ class DeviceContext:
                 packers.shutdown(cancel_futures=True)
 
 
+def device_contexts(chip: Chip) -> tuple[DeviceContext, ...]:
+    """One for each device, by its index. They share one lock, since a run needs them all."""
+    contexts = tuple(map(DeviceContext, chip.devices))
+    for context in contexts:
+        context.lock = contexts[0].lock
+    return contexts
+
+
 class Using:
     """The device, so that a fault in its code is reported as the chip's."""
 
-    def __init__(self, residence: DeviceContext, purpose: str) -> None:
-        self._residence, self._purpose = residence, purpose
+    def __init__(self, context: DeviceContext, purpose: str) -> None:
+        self._context, self._purpose = context, purpose
 
     def __enter__(self) -> Device:
-        return self._residence.device
+        return self._context.device
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception) and not isinstance(error, ShimsError | MemoryError):
-            chip = self._residence.chip.name
+            chip = self._context.chip.name
             raise RunError(f"{chip}: {self._purpose} failed: {type(error).__name__}: {error}") from error
 
 
@@ -190,9 +161,10 @@ def _close(device: Device, resident: set[Region], owner: int) -> None:
 
 def _renew_locks() -> None:
     """A thread that held a lock at a fork does not exist in the child."""
-    for residence in _residences:
-        residence.lock = threading.RLock()
+    renewed: defaultdict[object, threading.RLock] = defaultdict(threading.RLock)
+    for context in _contexts:
+        context.lock = renewed[context.lock]
 
 
-_residences: weakref.WeakSet[DeviceContext] = weakref.WeakSet()
+_contexts: weakref.WeakSet[DeviceContext] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_renew_locks)

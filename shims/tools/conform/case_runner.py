@@ -1,7 +1,8 @@
 """Puts one case to a chip, as the planner would, and judges each op that runs on its actual operands."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -76,14 +77,15 @@ class CaseRunner:
         chip, graph = self._chip, case.graph
         if case.part != "rules" and (whole := self._whole(graph)):
             return self._in_each_layout(case, whole)
+        matches = check_rules(chip, graph, case, "prepare") if case.part == "rules" else Counter()
         try:
             parts = partition(graph, chip, [])
         except PlanError as error:
             if not error.refusals:
                 raise
-            return self._refused(case, error)
+            return replace(self._refused(case, error), matches=matches)
         if case.part == "rules":
-            return Outcome("planned", matches=check_rules(chip, parts, case))
+            return Outcome("planned", matches=matches + check_rules(chip, parts, case, "optimize"))
         parts, _ = make_safe(assign_layouts(insert_quantizes(parts, chip, []), chip, []), [])
         self._require(parts)
         return self._run(case, parts, decomposed=True) if parts.ops else Outcome("planned")

@@ -12,17 +12,18 @@ from registry.ir.text import call_text, printable
 from registry.ops import Op
 from shims.models.workload import ModelWorkload, Workload
 from shims.planner.chip import Chip
-from shims.planner.partition import partition
-from shims.planner.prepare import prepare
+from shims.planner.pipeline import graph_stages
 from shims.planner.record import PlanError
 from shims.planner.run.feed import InputChecker
 from shims.tools.conform.case import Case
-from shims.tools.conform.rewrites import Match, optimized
+from shims.tools.conform.rewrites import Match, watched
 
 
 def harvest(workload: Workload, chip: Chip, seed: int) -> Iterator[Case]:
     for name, source in workload.graphs.items():
-        graph = prepare(source, chip, [])
+        watcher, matches = watched(chip)
+        stages = graph_stages(source, watcher, [], {})
+        graph = next(stages)
         inputs, random = workload.inputs(source, seed), np.random.default_rng(seed)
         if isinstance(workload, ModelWorkload):  # the last rows of a full cache, so that attention has all to see
             later = workload.context - len(inputs["tokens"])
@@ -35,13 +36,11 @@ def harvest(workload: Workload, chip: Chip, seed: int) -> Iterator[Case]:
             )
             known[state] = held.astype(state.type.dtype.numpy)
         try:
-            graph = partition(graph, chip, [])
+            *_, graph = stages
         except PlanError as error:  # the ops are taken as they were written, and some will count as refused
             if not error.refusals:
                 raise
-        else:
-            graph, matches = optimized(graph, chip)
-            yield from _rewrites(matches, name, known, feed.rows)
+        yield from _rewrites(matches, name, known, feed.rows)
         yield from _ops(graph, name, known, feed.rows)
 
 
@@ -62,7 +61,7 @@ def _ops(graph: TensorGraph, name: str, known: Mapping[Node, Array], rows: int) 
 def _rewrites(matches: Sequence[Match], name: str, known: Mapping[Node, Array], rows: int) -> Iterator[Case]:
     first = {(match.rule, call_text(match.op)): match for match in sorted(matches, key=_depth, reverse=True)}
     for match in first.values():
-        boundary = match.boundary()
+        boundary = [x for x in match.boundary() if x not in match.graph.constants]
         given = dict(zip(boundary, values_of(boundary, known, rows), strict=True))
         yield Case.cut("rules", _note(match.op, name), list(match.replacements), given, rows)
 

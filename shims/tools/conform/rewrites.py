@@ -13,10 +13,11 @@ from registry.ir.graph import TensorGraph
 from registry.ir.node import Node, Value, walk
 from registry.ir.text import call_text
 from registry.ops import Chain, Op
-from registry.rewrites.fusion import SHARED
-from registry.rewrites.rule import Rewrite, Rule
-from shims.planner.chip import Chip
+from registry.rewrites.graph import RuleGraph
+from registry.rewrites.rule import Rewrite, Rule, RuleStage
+from shims.planner.chip import SHARED_RULES, Chip
 from shims.planner.optimize import optimize
+from shims.planner.prepare import prepare
 from shims.tools.conform.case import Broken, Case
 
 PLAIN_F32 = Contract(name="Float32")
@@ -26,7 +27,7 @@ PLAIN_F32 = Contract(name="Float32")
 class Match:
     rule: str
     op: Op
-    graph: TensorGraph
+    graph: RuleGraph
     replacements: Mapping[Value, Value]
 
     def boundary(self) -> list[Node]:
@@ -41,15 +42,15 @@ class Match:
 
 
 def own_rules(chip: Chip) -> list[Rule]:
-    return [rule for rule in chip.table if rule not in SHARED and rule.name not in chip.held]
+    return [rule for rule in chip.table if rule not in SHARED_RULES[rule.stage] and rule.name not in chip.held]
 
 
-def optimized(graph: TensorGraph, chip: Chip) -> tuple[TensorGraph, list[Match]]:
-    """The planner's own result, with every rewrite that the chip's rules proposed on the way."""
+def watched(chip: Chip) -> tuple[Chip, list[Match]]:
+    """The same chip, and a list that gains every rewrite that its own rules propose."""
     matches: list[Match] = []
 
-    def watched(rule: Rule) -> Rule:
-        def propose(op: Op, g: TensorGraph) -> Rewrite:
+    def noting(rule: Rule) -> Rule:
+        def propose(op: Op, g: RuleGraph) -> Rewrite:
             rewrite = rule.propose(op, g)
             if rewrite is not None and rewrite is not op:
                 matches.append(Match(rule.name, op, g, {op: rewrite} if isinstance(rewrite, Node) else rewrite))
@@ -59,14 +60,17 @@ def optimized(graph: TensorGraph, chip: Chip) -> tuple[TensorGraph, list[Match]]
         return replace(rule, propose=propose)
 
     own, watcher = own_rules(chip), copy(chip)
-    watcher.table = tuple(watched(rule) if rule in own else rule for rule in chip.table)
-    return optimize(graph, watcher, []), matches
+    watcher.table = tuple(noting(rule) if rule in own else rule for rule in chip.table)
+    return watcher, matches
 
 
-def check_rules(chip: Chip, graph: TensorGraph, case: Case) -> Counter[str]:
-    """How many rewrites of each rule were checked."""
+def check_rules(chip: Chip, graph: TensorGraph, case: Case, stage: RuleStage) -> Counter[str]:
+    """How many rewrites of each of the stage's rules were checked."""
     checked: Counter[str] = Counter()
-    for match in optimized(graph, chip)[1]:
+    watcher, matches = watched(chip)
+    if any(rule.stage == stage for rule in own_rules(chip)):
+        (prepare if stage == "prepare" else optimize)(graph, watcher, [])
+    for match in matches:
         boundary, old = match.boundary(), list(match.replacements)
         try:
             operands = case.meaning(boundary)

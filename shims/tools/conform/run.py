@@ -16,7 +16,7 @@ from shims.models.model import Model
 from shims.models.workload import GraphWorkload, ModelWorkload, Workload
 from shims.planner.chip import Chip, as_names
 from shims.planner.split import require_single
-from shims.protocol import Decompose, Linked, Shim
+from shims.protocol import Decompose, Linked, Shim, implements
 from shims.tools.baseline import Comparison, Status, against_baseline, read_baseline
 from shims.tools.conform import casefile, coverage, typecheck
 from shims.tools.conform.case import PARTS, Case, Part
@@ -91,7 +91,7 @@ def conform(
         _cover(chip, ledger, mypy)
     given = saved or (None if source is None else harvest(_workload(source), chip, seed))
     cases_of = Suite(chip, seed, max_cases, customs).cases if given is None else _supply(given, max_cases)
-    if isinstance(shim, Linked):
+    if implements(chip.shim, Linked):
         import_module("shims.runtime.table")  # and with it numba, once and not in each worker
     if "rules" in chosen:
         ledger.rules.update(dict.fromkeys((rule.name for rule in own_rules(chip)), 0))

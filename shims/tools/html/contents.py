@@ -83,7 +83,7 @@ def _section(name: str, plan: Plan, refused: set[str]) -> Section:
     kernels = len(plan.launches) - emulated - plan.crossings.count
     facts = [
         f"{kernels} kernel launches, {emulated} emulated{' or refused' * bool(refused)}",
-        *(f"{topic}: {fact}" for topic, fact in placement_facts(plan).items()),
+        *(f"{topic}: {fact}" for topic, fact in placement_facts(plan.schedule).items()),
         f"weights {size(memory.weights)}, state {size(memory.state)}, arena {size(memory.arena)}",
     ]
     rows = [

@@ -16,7 +16,7 @@ from shims.planner.chip import Chip
 from shims.planner.compile import Step
 from shims.planner.cost import arithmetic_time
 from shims.planner.plan import Plan
-from shims.protocol import Device, Rates, Shim, Timing
+from shims.protocol import Device, Rates, Shim, Timing, implements
 from shims.runtime.host import HostDevice
 from shims.tools.check.trial import trial_of
 from shims.tools.placement import placement
@@ -47,9 +47,9 @@ def profile(
     trial = trial_of(subject, inputs, tokens, context, seed)
     run = trial.on(shim, held)
     first, feeds = next(iter(run.plans.values())), list(run.feeds())
-    sides = [(chip, _device(run.plans.values(), bool(fallback))) for fallback, chip in enumerate(Chip(shim).sides)]
-    limits = [_limits(chip, device) for chip, device in sides]
-    clocks = [_clock(device) for _, device in sides]
+    devices = [(chip, _device(run.plans.values(), chip.index)) for chip in first.schedule.chip.devices]
+    limits = [_limits(chip, device) for chip, device in devices]
+    clocks = [_clock(device) for _, device in devices]
     for plan, feed in feeds:
         run.plans[plan].run(feed)
 
@@ -88,21 +88,21 @@ def _elements(feed: Mapping[str, Array]) -> int:
     return sum(array.size for array in feed.values())
 
 
-def _device(plans: Iterable[Plan], fallback: bool) -> Device | None:
+def _device(plans: Iterable[Plan], index: int) -> Device | None:
     """The chip's or the fallback's; `None` if no kernel runs there."""
     kernels = ((plan, step) for plan in plans for step in plan.schedule.steps if step.site)
-    return next((plan.device_of(step) for plan, step in kernels if step.op.place.fallback == fallback), None)
+    return next((plan.device_of(step) for plan, step in kernels if step.op.place.device == index), None)
 
 
 def _clock(device: Device | None) -> Literal["device", "host"]:
-    return "device" if isinstance(device, Timing) else "host"
+    return "device" if implements(device, Timing) else "host"
 
 
 def _limits(chip: Chip, device: Device | None) -> Limits | None:
     """As the chip declares them; or the host's, if its kernels run there."""
     if chip.rates is not None:
         return Limits(source="declared", rates=chip.rates)
-    if isinstance(device, HostDevice) and isinstance(device, Timing):
+    if implements(device, Timing) and isinstance(device, HostDevice):
         from shims.tools.profile.peaks import host_rates  # this loads numba
 
         return Limits(source="measured", rates=host_rates(device.threads))
@@ -119,7 +119,7 @@ def _launch(
         if legs := [work.nbytes / rates.transfer_bytes for rates in both if rates.transfer_bytes]:
             floors["transfer"] = sum(legs)
     else:
-        work, rates = step.work(meter), both[place.fallback]
+        work, rates = step.work(meter), both[place.device]
         kernels = [KernelTime(name=x.name, seconds=each) for x, each in zip(step.launches, seconds, strict=False)]
         if rates.memory_bytes:
             floors["memory"] = work.nbytes / rates.memory_bytes

@@ -10,6 +10,7 @@ from typing import cast
 from pydantic import BaseModel, JsonValue
 
 from numerics.errors import ShimsError, whole
+from registry.rewrites.canonical import CANONICAL
 from shims import progress
 from shims.chips import catalog
 from shims.chips.knobs import validated
@@ -101,9 +102,9 @@ class _Search:
 
     def _fired(self) -> list[str]:
         decisions = (each for plan in self.best.run.plans.values() for each in plan.decisions)
-        return list(
-            dict.fromkeys(each.subject for each in decisions if (each.stage, each.outcome) == ("optimize", "fired"))
-        )
+        canonical = {(rule.stage, rule.name) for rule in CANONICAL}
+        fired = (each for each in decisions if each.outcome == "fired" and (each.stage, each.subject) not in canonical)
+        return list(dict.fromkeys(each.subject for each in fired))
 
     def _holding(self, rules: list[str]) -> Iterator[dict[str, JsonValue]]:
         for rule in rules:

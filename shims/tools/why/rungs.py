@@ -11,7 +11,6 @@ from registry.ir.text import call_text, without_layer
 from registry.ops import Op
 from shims.importing import blamed
 from shims.planner.compile import Step
-from shims.planner.run.execute import regions
 from shims.protocol import Native, NoDevice
 from shims.tools.survey import Survey
 from shims.tools.why.report import Case, Measurement, Outcome, Rung
@@ -93,7 +92,7 @@ def climb(alike: Alike, found: Survey) -> Stop:
 
 
 def require_room(found: Survey) -> None:
-    needed = sum(region.nbytes for region in set(regions(found.plan.schedule)))
+    needed = sum(region.nbytes for region in set(found.plan.schedule.regions()))
     capacity = found.chip.ask(found.plan.device.capacity)
     if capacity is not None and needed > capacity:
         raise ShimsError(f"it needs {needed:,} bytes of memory, but the device has {capacity:,}")

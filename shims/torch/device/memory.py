@@ -13,7 +13,7 @@ from numerics.errors import ShimsError
 from registry.ir.site import Buffer, Region
 from shims.planner.compile.arena import aligned
 from shims.planner.run.load import DeviceContext
-from shims.protocol import Relocating
+from shims.protocol import Relocating, implements
 from shims.runtime.host import ALIGNMENT, HostDevice
 from shims.torch.device.errors import DeviceError, OutOfMemory
 
@@ -42,7 +42,7 @@ class Memory:
         self.context, self._earlier_peak = context, 0
         self._regions: dict[int, Region] = {}
         self._starts: list[int] = []
-        relocates = getattr(context.device, "bind_relocatable", None) is not None
+        relocates = implements(context.device, Relocating)
         self._stand_in = None if relocates else HostDevice(alignment=self.alignment)
         self._smallest = lcm(self.alignment, ALIGNMENT)
         self._numbers: dict[bytes, int] = {}

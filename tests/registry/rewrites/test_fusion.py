@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from registry.analysis.reference import evaluate
-from registry.rewrites.fusion import SHARED
+from registry.rewrites.fusion import FUSION
 from shims import ONE_WORD, ClassId, GraphBuilder, Knobs, LaneShim, ops, plan
 from tests.support.graphs import Scripted, assert_same, decided, mnemonics, normal
 
@@ -162,7 +162,7 @@ def checked_plan(case, build, held=()):
 
 
 def test_every_rule_has_a_case_and_an_equation():
-    rules = [*SHARED, *(own for _, own in LANES_OWN)]
+    rules = [*FUSION, *(own for _, own in LANES_OWN)]
     assert {case.rule for case in CASES} == {each.name for each in rules if each.equation}
     assert {case.rule for case in CASES} == {each.name for each in rules}
 

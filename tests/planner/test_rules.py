@@ -1,4 +1,4 @@
-"""A chip's own rules, and what the driver checks for every rule."""
+"""A chip's own rules, and what the planner checks for every rule."""
 
 import re
 
@@ -37,7 +37,7 @@ def test_rules_take_their_places():
         each.name for each in Chip(Scripted(rules=list(zip(places, map(named_rule, "abcdef"), strict=True)))).table
     ]
     assert table[table.index("a") :][:7] == ["a", "f", "add_norm", "e", "b", "d", "residual_epilogue"]
-    assert table[-1] == "c"
+    assert table[table.index("gated_quant") + 1] == "c"
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from registry.ir.node import Node, Pick, Place
 from registry.ops import Op, Transfer, as_op, is_view
 from shims.planner.chip import Chip
 
-Unit: TypeAlias = tuple[bool, str | None]
-"""Whether on the fallback, and on which engine."""
+Unit: TypeAlias = tuple[int, str | None]
+"""A device, and one of its engines."""
 
 
 def with_engines(graph: TensorGraph, chip: Chip) -> TensorGraph:
@@ -37,8 +37,8 @@ def scheduled(graph: TensorGraph) -> TensorGraph:
     units = {_unit(op.place) for op in graph.ops}
     if len(units) < 2:
         return graph
-    orders = (_greedy(graph, first) for first in sorted({fallback for fallback, _ in units}))
-    order = min(orders, key=lambda order: sum(1 for _ in groupby(op.place.fallback for op in order)))
+    orders = (_greedy(graph, first) for first in sorted({device for device, _ in units}))
+    order = min(orders, key=lambda order: sum(1 for _ in groupby(op.place.device for op in order)))
     return TensorGraph(graph.inputs, graph.outputs, graph.updates, order)
 
 
@@ -46,20 +46,20 @@ def partitions(ops: Iterable[Op]) -> list[tuple[Unit, list[Op]]]:
     """Runs of ops on one engine of one chip. An op with no engine joins its neighbours; transfers lie between."""
     runs: list[tuple[Unit, list[Op]]] = []
     for op in (op for op in ops if not isinstance(op, Transfer)):
-        fallback, engine = _unit(op.place)
-        if runs and runs[-1][0][0] == fallback and (None in (engine, runs[-1][0][1]) or engine == runs[-1][0][1]):
-            runs[-1] = (fallback, engine or runs[-1][0][1]), runs[-1][1]
+        device, engine = _unit(op.place)
+        if runs and runs[-1][0][0] == device and (None in (engine, runs[-1][0][1]) or engine == runs[-1][0][1]):
+            runs[-1] = (device, engine or runs[-1][0][1]), runs[-1][1]
             runs[-1][1].append(op)
         else:
-            runs.append(((fallback, engine), [op]))
+            runs.append(((device, engine), [op]))
     return runs
 
 
 def _unit(place: Place) -> Unit:
-    return place.fallback, place.engine
+    return place.device, place.engine
 
 
-def _greedy(graph: TensorGraph, fallback: bool) -> list[Op]:
+def _greedy(graph: TensorGraph, device: int) -> list[Op]:
     unread = Counter(user for node in graph.nodes for user in graph.users(node))
     ready: dict[Unit, list[tuple[bool, int]]] = {}
 
@@ -77,8 +77,8 @@ def _greedy(graph: TensorGraph, fallback: bool) -> list[Op]:
     order: list[Op] = []
     engine = None
     while waiting := [unit for unit, heap in ready.items() if heap]:
-        unit = min(waiting, key=lambda u: (u[0] != fallback, u[1] is not None, u[1] != engine, ready[u][0]))
-        fallback, engine = unit[0], unit[1] or engine
+        unit = min(waiting, key=lambda u: (u[0] != device, u[1] is not None, u[1] != engine, ready[u][0]))
+        device, engine = unit[0], unit[1] or engine
         node = graph.nodes[heapq.heappop(ready[unit])[1]]
         order += filter(None, [as_op(node)])
         finish(node)

@@ -8,27 +8,15 @@ import numpy as np
 from numerics.dtypes import Array, Bytes
 from numerics.tensor import Tensor, stored_as
 from registry.analysis.reference import values_of
+from registry.idioms.constants import FEW
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant, Node, named, walk
-from registry.ir.types import Rows
-from registry.ops import Floor, Op, Reshape, Round, Transpose
-from shims.planner.groups import components
+from registry.ops import Floor, Op, Reshape, Round, Transpose, as_op
+from registry.rewrites.graph import is_constant
+from shims.planner.passes.components import components
 
-SMALL = 4096
-"""A folded constant may hold this many values even when that is more than it was made from."""
-LONGEST_RECIPE = 64
+LONGEST_EXPRESSION = 64
 """Constants that are made alike in up to this many steps are equal, so that plans which share weights hold one."""
-
-
-def is_constant(node: Node, constants: Container[Node]) -> bool:
-    """Whether it is a constant or will be folded into one, given the same of its operands."""
-    if not node.operands or not all(x in constants for x in node.operands):
-        return isinstance(node, Constant)
-    source = max(SMALL, sum(type.size for operand in node.operands for type in operand.types))
-    return all(
-        type.quant is None and type.size <= source and not any(isinstance(dim, Rows) for dim in type.shape)
-        for type in node.types
-    )
 
 
 def fold_constants(graph: TensorGraph) -> TensorGraph:
@@ -36,20 +24,32 @@ def fold_constants(graph: TensorGraph) -> TensorGraph:
     steps: dict[Node, int] = {}
     for node in graph.nodes:
         if is_constant(node, steps):
-            steps[node] = min(1 + sum(steps[x] for x in node.operands), LONGEST_RECIPE + 1)
+            steps[node] = min(1 + sum(steps[x] for x in node.operands), LONGEST_EXPRESSION + 1)
     computed = dict.fromkeys(node for node in steps if not isinstance(node, Constant))
     folded: dict[Node, Node] = {}
     for group in components(computed, ((node, x) for node in computed for x in node.operands if x in computed)):
         wanted = [node for node in group if graph.leaves(node) or any(user not in steps for user in graph.users(node))]
         compute = _together(wanted)
         for value in wanted:
-            identity = _recipe(value) if steps[value] <= LONGEST_RECIPE else object()
+            identity = _expression_key(value) if steps[value] <= LONGEST_EXPRESSION else object()
             with named(value.name):
                 folded[value] = Constant(_lazy(value, partial(compute, value), identity))
     return graph.replaced(folded) if folded else graph
 
 
-def _recipe(value: Node) -> Hashable:
+def after_folding(nodes: Sequence[Node], constants: Container[Node]) -> list[Op]:
+    """The ops among `nodes` as they will be once folded, given the constants that they read. Operands come first."""
+    constant = {x for node in nodes for x in node.operands if x in constants}
+    for node in nodes:
+        if is_constant(node, constant):
+            constant.add(node)
+    values = [x for x in constant if len(x.types) == 1]
+    folded = fold_constants(TensorGraph((), {str(number): x for number, x in enumerate(values)}))
+    new = dict(zip(values, folded.outputs.values(), strict=True))
+    return [op for node in nodes if node not in constant and (op := as_op(node.over(new)))]
+
+
+def _expression_key(value: Node) -> Hashable:
     order = {node: number for number, node in enumerate(walk([value]))}
 
     def numbered(held: object) -> object:
@@ -125,7 +125,7 @@ def _lazy(value: Node, compute: Callable[[], Array], identity: Hashable) -> Tens
 
     def read(start: int, stop: int) -> Bytes:
         rows = np.ascontiguousarray(table()[start:stop])
-        if stop >= tensor.rows and value.type.size > SMALL:
+        if stop >= tensor.rows and value.type.size > FEW:
             table.cache_clear()
         return rows.view(np.uint8)
 

@@ -1,0 +1,48 @@
+"""Where a device's weights and state lie. Places are handed out at plan time, and filled at load."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from numerics.tensor import Tensor
+from registry.ir.node import Constant, State
+from registry.ir.site import Buffer, Layout, Packing, Placed, Region
+from registry.ir.types import TensorType
+from shims.planner.compile.arena import aligned
+from shims.planner.record import PlanError
+
+Stored: TypeAlias = tuple[Tensor, TensorType, Packing]
+
+
+class Storage:
+    def __init__(self, alignment: int) -> None:
+        self.alignment = alignment
+        self.states: dict[str, Placed] = {}
+        self.contents: dict[Region, dict[Stored, Buffer]] = {}
+        self._constants: dict[Stored, Placed] = {}
+
+    def place_state(self, state: State, layout: Layout) -> Placed:
+        buffer = Buffer(Region(state.key, layout.nbytes), 0, layout.nbytes)
+        placed = self.states.setdefault(state.key, Placed(state.type, buffer, layout))
+        if placed.type != state.type:
+            raise PlanError(f"the state {state.key!r} is {state.type} here, but {placed.type} in the plan it shares")
+        return placed
+
+    def place_constants(self, wanted: Sequence[tuple[Constant, Packing]]) -> list[Placed]:
+        """Those not yet placed go side by side in one new region, in the order in which they are read."""
+        keys = [(constant.tensor, constant.type, packing) for constant, packing in wanted]
+        offsets, size = {}, 0
+        for key in dict.fromkeys(keys):
+            if key not in self._constants:
+                offsets[key] = size
+                size += aligned(key[2].nbytes, self.alignment)
+        region = Region("weights", size)
+        for (tensor, type, packing), offset in offsets.items():
+            buffer = Buffer(region, offset, packing.nbytes)
+            self._constants[tensor, type, packing] = Placed(type, buffer, packing)
+            self.contents.setdefault(region, {})[tensor, type, packing] = buffer
+        return [self._constants[key] for key in keys]
+
+    def forget(self, region: Region) -> None:
+        """Its constants get a new place if they are wanted again."""
+        for key in self.contents.pop(region):
+            del self._constants[key]

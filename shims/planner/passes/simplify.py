@@ -1,0 +1,41 @@
+"""Common subexpression elimination, alone and with constant folding."""
+
+from collections.abc import Container, Hashable
+
+from registry import ops
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Constant, Node, Pick
+from shims.planner.passes.folding import fold_constants
+
+COMMUTATIVE = ops.Add | ops.Mul | ops.Maximum | ops.Minimum | ops.Equal | ops.And | ops.Or
+
+
+def simplify(graph: TensorGraph) -> TensorGraph:
+    """Dead ops need no pass: a graph holds only what its results read."""
+    return fold_constants(graph).rebuilt(Deduplicator())
+
+
+class Deduplicator:
+    """Gives each node as the first that computes the same, with commutative operands in order, constants last."""
+
+    def __init__(self, constants: Container[Node] = ()) -> None:
+        self._constants = constants
+        self._first: dict[Hashable, Node] = {}
+        self._rank: dict[Node, int] = {}
+
+    def __call__(self, node: Node) -> Node:
+        if isinstance(node, COMMUTATIVE):
+            node = node.reading(sorted(node.operands, key=self._order))
+        elif (isinstance(node, ops.Reshape | ops.Broadcast | ops.Cast) and node.type == node.x.type) or isinstance(
+            node, ops.Relayout | ops.Transfer
+        ):
+            return node.x
+        if not isinstance(node, Pick):
+            dtype = node.tensor.dtype if isinstance(node, Constant) else None  # f16 names both a format and a type
+            node = self._first.setdefault((type(node), dtype, node.place, *(held for _, held in node.fields())), node)
+        self._rank.setdefault(node, len(self._rank))
+        return node
+
+    def _order(self, x: Node) -> tuple[bool, bool, int]:
+        constant = isinstance(x, Constant)
+        return constant or x in self._constants, constant, self._rank[x]

@@ -1,0 +1,63 @@
+"""The stages, in order. The first four make a schedule; a plan loads and executes it."""
+
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+
+from registry.ir.graph import TensorGraph
+from shims.planner.chip import Chip
+from shims.planner.compile import Schedule, compile_graph
+from shims.planner.compile.storage import Storage
+from shims.planner.optimize import optimize
+from shims.planner.partition import partition
+from shims.planner.prepare import prepare
+from shims.planner.record import Decision
+
+STAGES = ("prepare", "partition", "optimize", "compile", "load", "execute")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    graphs: Mapping[str, TensorGraph]
+    """What each stage before `compile` left, by its name."""
+    schedule: Schedule
+    decisions: tuple[Decision, ...]
+
+
+def graph_stages(
+    graph: TensorGraph, chip: Chip, record: list[Decision], state_placement: Mapping[str, int]
+) -> Iterator[TensorGraph]:
+    """Runs the stages that rewrite the graph, one at a time, and yields what each leaves."""
+    yield (graph := prepare(graph, chip, record, state_placement))
+    yield (graph := partition(graph, chip, record, state_placement))
+    yield optimize(graph, chip, record)
+
+
+def run_pipeline(graph: TensorGraph, chip: Chip, storages: Sequence[Storage], apart: bool = False) -> Compiled:
+    """A state is kept as its own device's contract says, so the graph is prepared again if one has changed device."""
+    state_placement = {key: device for device, storage in enumerate(storages) for key in storage.states}
+    with _collector_paused():
+        while True:
+            record: list[Decision] = []
+            stages = graph_stages(graph, chip, record, state_placement)
+            prepared, partitioned = islice(stages, 2)
+            if all(state.place.device == state_placement.get(state.key, 0) for state in partitioned.states):
+                break
+            state_placement |= {state.key: state.place.device for state in partitioned.states}
+        optimized = next(stages)
+        schedule = compile_graph(optimized, chip, storages, record, apart)
+    return Compiled(dict(zip(STAGES, (prepared, partitioned, optimized), strict=False)), schedule, tuple(record))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects that all stay alive, and the cycle collector would scan them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
