@@ -11,6 +11,7 @@ import typer
 
 from numerics.errors import ShimsError
 from registry.ir.text import printable
+from shims.cli.options import flattened
 from shims.cli.progress import on_stderr
 from shims.custom import define_ops
 
@@ -24,7 +25,7 @@ def application(arguments: Sequence[str]) -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_shims)
     for name in [word for word in arguments[:1] if word in COMMANDS] or COMMANDS:
-        app.command()(getattr(import_module(f"{__name__}.{name}"), name))
+        app.command()(flattened(getattr(import_module(f"{__name__}.{name}"), name)))
     return app
 
 

@@ -1,9 +1,8 @@
 """`shims check`: each launch against the meaning and the contract, and the drift from end to end."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
@@ -12,12 +11,11 @@ from numerics.errors import ShimsError, unknown
 from shims.chips import catalog
 from shims.chips import knobs as knob_files
 from shims.cli import options
-from shims.models.workload import ModelWorkload
 from shims.protocol import Shim
 from shims.tools import check as tool
 from shims.tools.baseline import against_baseline, read_baseline
 from shims.tools.html import write_html
-from shims.tools.resolve import resolve
+from shims.tools.resolve import resolve, trial_inputs
 from shims.tools.tune.space import every_value
 
 
@@ -37,16 +35,9 @@ def check(
     context: options.Context = None,
     rows: options.RowCount = None,
     seed: options.Seed = None,
-    chip: options.Chip = options.DEFAULT_CHIP,
-    knob: options.Knob = None,
-    knobs: options.KnobFile = None,
-    hold: options.Hold = None,
-    fallback: options.Fallback = None,
-    fallback_knob: options.FallbackKnob = None,
-    pin: options.Pin = None,
-    weights: options.Weights = None,
-    shape: options.Shape = None,
-    inputs: options.Inputs = None,
+    *,
+    target: options.SplitOptions,
+    model: options.ModelOptions,
 ) -> None:
     """Hold each launch to the chip's contract, and measure how far the numbers drift.
 
@@ -61,37 +52,31 @@ def check(
         raise ShimsError("--update-baseline needs --baseline FILE")
     if baseline is not None:
         read_baseline(baseline, "check")
-    backed = partial(options.backed, fallback=fallback, knob=fallback_knob, pin=pin)
     run: Callable[..., tool.CheckReport | tool.SweepReport]
     if sweep is None:
-        run = partial(tool.check, shim=backed(options.chosen_chip(chip, knob, knobs)), launch=launch)
+        run = partial(tool.check, shim=target.backed(target.chosen()), launch=launch)
     else:
-        settings = _settings(chip, sweep, knob or (), knobs)
-        run = partial(tool.sweep, shims={label: backed(shim) for label, shim in settings.items()})
+        settings = _settings(target, sweep)
+        run = partial(tool.sweep, shims={label: target.backed(shim) for label, shim in settings.items()})
 
-    workload = resolve(source, weights, rows, context, shape, inputs)
-    common = partial(run, tokens=tokens, seed=seed or 0, held=hold or (), name=source)
-    if isinstance(workload, ModelWorkload):
-        if rows is not None:
-            raise ShimsError(f"{source} is a language model: set the length of its prompt with --tokens, not --rows")
-        report = common(workload.model, context=workload.context)
-    else:
-        (graph,) = workload.graphs.values()
-        report = common(graph, inputs=workload.inputs(graph, seed or 0))
+    workload = resolve(source, model.weights, rows, context, model.shape, model.inputs)
+    seed, held = seed or 0, target.hold or ()
+    inputs = trial_inputs(workload, seed)
+    report = run(workload.model, inputs=inputs, tokens=tokens, context=context, seed=seed, held=held, name=source)
 
     if baseline is not None and isinstance(report, tool.CheckReport):
         comparison = against_baseline(baseline, "check", report.findings(), update=update_baseline)
         report = report.model_copy(update={"baseline": comparison})
     print(report.to_json() if as_json else report)
     if html is not None and isinstance(report, tool.CheckReport):
-        write_html(html, workload.plans(backed(options.chosen_chip(chip, knob, knobs)), hold or ()), report)
+        write_html(html, workload.plans(target.backed(target.chosen()), held), report)
     if not report.ok:
         raise Exit(1)
 
 
-def _settings(chip: str, sweep: str, words: Sequence[str], file: Path | None) -> dict[str, Shim]:
+def _settings(target: options.ChipOptions, sweep: str) -> dict[str, Shim]:
     """The chip at each value of the swept knob, with the other knobs as they were set."""
-    kind = catalog.find(chip)
+    kind = catalog.find(target.chip)
     name, equals, listed = sweep.partition("=")
     name = name.strip().lower().replace("-", "_")
     fields = kind.knobs.model_fields if kind.knobs else {}
@@ -101,7 +86,7 @@ def _settings(chip: str, sweep: str, words: Sequence[str], file: Path | None) ->
     if not values:
         raise ShimsError(f"the knob {name} has no fixed set of values. List some, as in --sweep {name}=1,2")
     labels = [f"{name}={value}" for value in values]
-    return {label: kind.build(knob_files.settings(file, [*words, label])) for label in labels}
+    return {label: kind.build(knob_files.settings(target.knobs, [*(target.knob or ()), label])) for label in labels}
 
 
 def _typed(annotation: object) -> list[str]:

@@ -38,21 +38,20 @@ def conform(
     knob: options.Knob = None,
     knobs: options.KnobFile = None,
     hold: options.Hold = None,
-    weights: options.Weights = None,
-    shape: options.Shape = None,
-    inputs: options.Inputs = None,
+    *,
+    model: options.ModelOptions,
     rows: options.RowCount = None,
     context: options.Context = None,
 ) -> None:
     """Test a chip: whatever it accepts must build, write its output and no more, and keep its contract."""
-    if source is None and any(each is not None for each in (weights, rows, context, shape, inputs)):
+    if source is None and any(each is not None for each in (rows, context, *vars(model).values())):
         raise ShimsError("--weights, --rows, --context, --shape and --inputs describe a model: name one with --from")
     report = tool.conform(
         options.chosen_chip(chip, knob, knobs),
         parts=parts or None,
         ops=ops or (),
         seed=seed or 0,
-        source=None if source is None else resolve(source, weights, rows, context, shape, inputs),
+        source=None if source is None else resolve(source, model.weights, rows, context, model.shape, model.inputs),
         replay=replay or (),
         held=hold or (),
         max_cases=max_cases,

@@ -1,6 +1,9 @@
-"""The arguments and options that commands share."""
+"""The arguments and options that commands share. A dataclass is a group of options, which a command takes as one."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, TypeAlias
 
@@ -11,29 +14,16 @@ from shims.chips import catalog, knobs
 from shims.planner.split import with_fallback
 from shims.protocol import Shim
 
-DEFAULT_CHIP = "lane"
-
 Source: TypeAlias = Annotated[
     str,
     Argument(metavar="MODEL", help="A hub id, folder, config.json, .gguf, .onnx or .pt2 file, or module:function."),
 ]
-Chip: TypeAlias = Annotated[str, Option("--chip", metavar="CHIP", help="A registered name, or module:attribute.")]
 Knob: TypeAlias = Annotated[
     list[str] | None, Option("--knob", metavar="NAME=VALUE", help="Set a knob, overriding --knobs. Repeatable.")
 ]
 KnobFile: TypeAlias = Annotated[Path | None, Option("--knobs", metavar="FILE", help="Knobs, in TOML or JSON.")]
 Hold: TypeAlias = Annotated[
     list[str] | None, Option("--hold", metavar="RULE", help="Keep a rule from firing. Repeatable.")
-]
-Fallback: TypeAlias = Annotated[
-    str | None, Option("--fallback", metavar="CHIP", help="A second chip, for what the first cannot run.")
-]
-FallbackKnob: TypeAlias = Annotated[
-    list[str] | None, Option("--fallback-knob", metavar="NAME=VALUE", help="Set a knob of the fallback. Repeatable.")
-]
-Pin: TypeAlias = Annotated[
-    list[str] | None,
-    Option("--pin", metavar="OP=PLACE", help="Put a CLASS or a named op on the `chip` or the `fallback`. Repeatable."),
 ]
 Weights: TypeAlias = Annotated[
     str | None,
@@ -47,13 +37,6 @@ RowCount: TypeAlias = Annotated[int | None, Option("--rows", metavar="N", help="
 Context: TypeAlias = Annotated[
     int | None,
     Option("--context", metavar="N", help="Tokens that the cache holds: by default 2048, or the model's maximum."),
-]
-Shape: TypeAlias = Annotated[
-    list[str] | None,
-    Option("--shape", metavar="NAME=SIZE", help="Bind an ONNX dimension, or an input as in x=1x3x224x224. Repeatable."),
-]
-Inputs: TypeAlias = Annotated[
-    Path | None, Option("--inputs", metavar="FILE", help="A graph's inputs as .npz, which also bind its shapes.")
 ]
 Seed: TypeAlias = Annotated[int | None, Option("--seed", metavar="N", help="Seed for all that is random.")]
 Json: TypeAlias = Annotated[bool, Option("--json", help="Print versioned JSON instead of text.")]
@@ -70,14 +53,73 @@ def chosen_chip(chip: str, knob: Sequence[str] | None, file: Path | None) -> Shi
     return catalog.find(chip).build(knobs.settings(file, knob or ()))
 
 
-def backed(shim: Shim, fallback: str | None, knob: Sequence[str] | None, pin: Sequence[str] | None) -> Shim:
-    """The chip, with what `--fallback`, `--fallback-knob` and `--pin` describe."""
-    if fallback is None and (knob or pin):
-        raise ShimsError(f"{'--pin' if pin else '--fallback-knob'} needs --fallback CHIP")
-    pins = {}
-    for word in pin or ():
-        subject, equals, place = word.rpartition("=")
-        if not equals:
-            raise ShimsError(f"--pin takes OP=chip or OP=fallback, as in --pin SOFTMAX=fallback, not {word!r}")
-        pins[subject.strip()] = place.strip().lower()
-    return with_fallback(shim, None if fallback is None else chosen_chip(fallback, knob, None), pins)
+@dataclass(frozen=True)
+class ChipOptions:
+    chip: Annotated[str, Option("--chip", metavar="CHIP", help="A registered name, or module:attribute.")] = "lane"
+    knob: Knob = None
+    knobs: KnobFile = None
+
+    def chosen(self) -> Shim:
+        return chosen_chip(self.chip, self.knob, self.knobs)
+
+
+@dataclass(frozen=True)
+class PlanOptions(ChipOptions):
+    hold: Hold = None
+
+
+@dataclass(frozen=True)
+class SplitOptions(PlanOptions):
+    fallback: Annotated[str | None, Option(metavar="CHIP", help="A second chip, for what the first cannot run.")] = None
+    fallback_knob: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="Set a knob of the fallback. Repeatable.")
+    ] = None
+    pin: Annotated[
+        list[str] | None,
+        Option(metavar="OP=PLACE", help="Put a CLASS or a named op on the `chip` or the `fallback`. Repeatable."),
+    ] = None
+
+    def backed(self, shim: Shim) -> Shim:
+        """The chip, with its fallback and pins."""
+        if self.fallback is None and (self.fallback_knob or self.pin):
+            raise ShimsError(f"{'--pin' if self.pin else '--fallback-knob'} needs --fallback CHIP")
+        pins = {}
+        for word in self.pin or ():
+            op, equals, place = word.rpartition("=")
+            if not equals:
+                raise ShimsError(f"--pin takes OP=chip or OP=fallback, as in --pin SOFTMAX=fallback, not {word!r}")
+            pins[op.strip()] = place.strip().lower()
+        fallback = None if self.fallback is None else chosen_chip(self.fallback, self.fallback_knob, None)
+        return with_fallback(shim, fallback, pins)
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    weights: Weights = None
+    shape: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=SIZE", help="Bind an ONNX dimension, or an input as in x=1x3x224x224. Repeatable."),
+    ] = None
+    inputs: Annotated[
+        Path | None, Option(metavar="FILE", help="A graph's inputs as .npz, which also bind its shapes.")
+    ] = None
+
+
+GROUPS = ChipOptions, PlanOptions, SplitOptions, ModelOptions
+
+
+def flattened(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer must see it: each group of options gives way to its fields."""
+    declared = inspect.signature(command).parameters
+    groups = {name: each.annotation for name, each in declared.items() if each.annotation in GROUPS}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @wraps(command)
+    def call(**given: object) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{member: given.pop(member) for member in members[name]})
+        command(**given)
+
+    flat = (each for name, own in declared.items() for each in members.get(name, {name: own}).values())
+    vars(call)["__signature__"] = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
+    return call

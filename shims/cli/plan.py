@@ -27,16 +27,9 @@ def plan(
     html: options.Html = None,
     rows: options.RowCount = None,
     context: options.Context = None,
-    chip: options.Chip = options.DEFAULT_CHIP,
-    knob: options.Knob = None,
-    knobs: options.KnobFile = None,
-    hold: options.Hold = None,
-    fallback: options.Fallback = None,
-    fallback_knob: options.FallbackKnob = None,
-    pin: options.Pin = None,
-    weights: options.Weights = None,
-    shape: options.Shape = None,
-    inputs: options.Inputs = None,
+    *,
+    target: options.SplitOptions,
+    model: options.ModelOptions,
 ) -> None:
     """Explain how a model or a graph would run on a chip.
 
@@ -47,9 +40,9 @@ def plan(
         raise ShimsError(unknown("stage", stage, STAGES))
     if unfold and stage is None:
         raise ShimsError("--unfold needs --stage")
-    shim = options.backed(assume(options.chosen_chip(chip, knob, knobs), assumed or ()), fallback, fallback_knob, pin)
-    workload = resolve(source, weights, rows, context, shape, inputs)
-    plans = workload.plans(shim, hold or ())
+    shim = target.backed(assume(target.chosen(), assumed or ()))
+    workload = resolve(source, model.weights, rows, context, model.shape, model.inputs)
+    plans = workload.plans(shim, target.hold or ())
     if html is not None:
         write_html(html, plans, title=source)
     if as_json:

@@ -34,26 +34,19 @@ def run(
     context: options.Context = None,
     output: Annotated[Path | None, Option(metavar="FILE", help="Write a graph's outputs as .npz.")] = None,
     rows: options.RowCount = None,
-    chip: options.Chip = options.DEFAULT_CHIP,
-    knob: options.Knob = None,
-    knobs: options.KnobFile = None,
-    hold: options.Hold = None,
-    fallback: options.Fallback = None,
-    fallback_knob: options.FallbackKnob = None,
-    pin: options.Pin = None,
-    weights: options.Weights = None,
-    shape: options.Shape = None,
-    inputs: options.Inputs = None,
+    *,
+    target: options.SplitOptions,
+    model: options.ModelOptions,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the answer, or the outputs.")] = False,
 ) -> None:
     """Stream a model's answer to a prompt, or run a graph once."""
-    shim = options.backed(options.chosen_chip(chip, knob, knobs), fallback, fallback_knob, pin)
-    workload = resolve(source, weights, rows, context, shape, inputs)
+    shim = target.backed(target.chosen())
+    workload = resolve(source, model.weights, rows, context, model.shape, model.inputs)
     if not isinstance(workload, ModelWorkload):
         sampling = {"--temperature": temperature or None, "--top-k": top_k, "--top-p": None if top_p == 1 else top_p}
         text = {"--prompt": prompt, "--system": system, "--raw": raw or None, "--ids": ids or None}
         _refuse(text | sampling, f"{source} is a graph")
-        (graph,), (plan,) = workload.graphs.values(), workload.plans(shim, hold or ()).values()
+        (graph,), (plan,) = workload.graphs.values(), workload.plans(shim, target.hold or ()).values()
         arrays = workload.inputs(graph, seed or 0)
         if not quiet:
             print(plan.summary(), end="\n\n", flush=True)
@@ -68,7 +61,7 @@ def run(
         raise ShimsError('a language model needs a prompt, as in -p "Why is the sky blue?"')
     if not ids and workload.model.tokenizer is None:
         raise ShimsError(f"{source} has no tokenizer. Give token ids, as in --ids -p '1 15 7'.")
-    decoder = workload.model.decoder(shim, workload.context, hold or ())
+    decoder = workload.model.decoder(shim, workload.context, target.hold or ())
     answer: Iterable[str]
     if ids:
         _refuse({"--system": system}, "--ids skips the chat template")

@@ -9,7 +9,7 @@ from typer import Option
 from numerics.errors import ShimsError
 from shims.chips.knobs import settings
 from shims.cli import options
-from shims.models.workload import ModelWorkload
+from shims.models.model import Model
 from shims.tools import tune as tool
 from shims.tools.resolve import resolve
 
@@ -25,9 +25,8 @@ def tune(
     rounds: Annotated[int, Option(metavar="N", help="Times that each setting races the best so far.")] = tool.ROUNDS,
     as_json: options.Json = False,
     context: options.Context = None,
-    chip: options.Chip = options.DEFAULT_CHIP,
-    knob: options.Knob = None,
-    knobs: options.KnobFile = None,
+    *,
+    target: options.ChipOptions,
     weights: options.Weights = None,
 ) -> None:
     """Time knob settings, tile sizes and held rules on this machine, and write the fastest within an accuracy.
@@ -36,11 +35,11 @@ def tune(
     """
     if output.is_dir() or not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
         raise ShimsError(f"cannot write {output}: it is a folder, or its folder does not exist or is read-only")
-    fixed, workload = settings(knobs, knob or ()), resolve(source, weights, None, context)
-    if not isinstance(workload, ModelWorkload):
+    fixed, model = settings(target.knobs, target.knob or ()), resolve(source, weights, None, context).model
+    if not isinstance(model, Model):
         raise ShimsError(f"{source} is a graph, which has no KL divergence. Compare knobs with: shims check --sweep")
     report = tool.tune(
-        workload.model, chip, max_kl=max_kl, fixed=fixed, prompt=prompt, answer=answer, context=context, rounds=rounds
+        model, target.chip, max_kl=max_kl, fixed=fixed, prompt=prompt, answer=answer, context=context, rounds=rounds
     )
     try:
         report.write(output)

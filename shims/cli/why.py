@@ -6,7 +6,6 @@ from typer import Exit, Option
 
 from numerics.errors import ShimsError
 from shims.cli import options
-from shims.models.workload import ModelWorkload
 from shims.tools import why as tool
 from shims.tools.baseline import against_baseline, read_baseline
 from shims.tools.html import write_html
@@ -27,13 +26,9 @@ def why(
     context: Annotated[
         int | None, Option(metavar="N", help="The longest context to try: by default the model's maximum.")
     ] = None,
-    chip: options.Chip = options.DEFAULT_CHIP,
-    knob: options.Knob = None,
-    knobs: options.KnobFile = None,
-    hold: options.Hold = None,
-    weights: options.Weights = None,
-    shape: options.Shape = None,
-    inputs: options.Inputs = None,
+    *,
+    target: options.PlanOptions,
+    model: options.ModelOptions,
 ) -> None:
     """Say for each op whether it is defined, dispatched, built and measured on a chip, and what to write next.
 
@@ -43,10 +38,10 @@ def why(
         raise ShimsError("--update-baseline needs --baseline FILE")
     if baseline is not None:
         read_baseline(baseline, "why")
-    shim = options.chosen_chip(chip, knob, knobs)
-    workload = resolve(source, weights, None, context, shape, inputs)
-    model = workload.model if isinstance(workload, ModelWorkload) else workload.graphs["main"]
-    report = tool.why(model, shim, measure=measure, require=require, context=context, held=hold or (), name=source)
+    shim = target.chosen()
+    held = target.hold or ()
+    workload = resolve(source, model.weights, None, context, model.shape, model.inputs)
+    report = tool.why(workload.model, shim, measure=measure, require=require, context=context, held=held, name=source)
     if baseline is not None:
         comparison = against_baseline(
             baseline, "why", report.findings(), update=update_baseline, failing=report.failing
@@ -54,6 +49,6 @@ def why(
         report = report.model_copy(update={"baseline": comparison})
     print(report.to_json() if as_json else report)
     if html is not None:
-        write_html(html, tool.surveyed_plans(model, shim, context=context, held=hold or ()), report)
+        write_html(html, tool.surveyed_plans(workload.model, shim, context=context, held=held), report)
     if not report.ok:
         raise Exit(1)

@@ -27,6 +27,7 @@ class Workload(ABC):
     name: str
     rows: int | None
     """As asked for."""
+    model: Model | TensorGraph
 
     @property
     @abstractmethod
@@ -68,12 +69,12 @@ class ModelWorkload(Workload):
 class GraphWorkload(Workload):
     """Its one graph is called `main`. Its sample inputs are those `given`, or else random, with masks all ones."""
 
-    graph: TensorGraph
+    model: TensorGraph
     given: Mapping[str, Array] | None = None
 
     @property
     def graphs(self) -> Mapping[str, TensorGraph]:
-        return {"main": self.graph}
+        return {"main": self.model}
 
     def inputs(self, graph: TensorGraph, seed: int = 0) -> dict[str, Array]:
         random = np.random.default_rng(whole("seed", seed, least=0))

@@ -53,6 +53,15 @@ def resolve(
     return GraphWorkload(source, rows, graph if format is None else _with_weights(graph, format), arrays)
 
 
+def trial_inputs(workload: Workload, seed: int) -> dict[str, Array] | None:
+    """What `check` and `profile` run a graph on. They prompt a language model themselves."""
+    if isinstance(workload.model, TensorGraph):
+        return workload.inputs(workload.model, seed)
+    if workload.rows is not None:
+        raise ShimsError(f"{workload.name} is a language model: set the length of its prompt with --tokens, not --rows")
+    return None
+
+
 def _shapes(words: Iterable[str]) -> dict[str, int | list[int]]:
     shapes: dict[str, int | list[int]] = {}
     for binding in (each for word in words for each in re.split(r",(?=[^,]*=)", word)):
