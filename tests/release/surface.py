@@ -18,6 +18,7 @@ from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import typer
 from pydantic import BaseModel
 
@@ -68,6 +69,9 @@ def core():
     plan = shims.plan(b.build({"y": -x}), shims.ReferenceShim())
     facts["shims.Plan.stages", "keys"] = " ".join(plan.stages)
     facts["shims.Decision.outcome", "choices"] = choices(typing.get_type_hints(shims.Decision)["outcome"])
+    facts["shims.plan.held", "choices"] = valid(lambda: shims.plan(plan.graph, shims.LaneShim(), held=["?"]))
+    cuda = shims.LaneShim(shims.CudaKnobs())
+    facts["shims.plan.held[cuda]", "choices"] = words(cuda.choices())
     reached = {
         "Place": type(x.place),
         "PlannedLaunch": type(plan.launches[0]),
@@ -233,6 +237,13 @@ def leaves(hint):
 def choices(hint):
     literals = (each for each in leaves(hint) if typing.get_origin(each) is typing.Literal)
     return words(str(choice).replace(" ", "_") for literal in literals for choice in typing.get_args(literal))
+
+
+def valid(mistake):
+    """The names that an error offers in place of an unknown one."""
+    with pytest.raises(shims.ShimsError, match="Valid: ") as raised:
+        mistake()
+    return words(re.findall(r"\w+", str(raised.value).partition("Valid: ")[2]))
 
 
 def hinted(function, parameter="return"):

@@ -3,22 +3,19 @@
 import dataclasses
 import enum
 import typing
-from pathlib import Path
 
 import pytest
 import typer
 
 import shims
 from tests.release import surface
-
-RELEASES = sorted((Path(__file__).parent / "data").iterdir())
+from tests.release.project import RELEASES
 
 
 def broken(part, release=RELEASES[0]):
     return surface.breaks((release / "surface" / f"{part}.txt").read_text("utf-8"), surface.PARTS[part]())
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 @pytest.mark.parametrize("part", surface.PARTS)
 def test_the_released_surface_is_whole(release, part):
     if part in ("onnx", "torch"):
