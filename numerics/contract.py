@@ -14,7 +14,7 @@ Function: TypeAlias = Literal["exp", "log", "sqrt", "tanh", "sigmoid", "erf", "s
 
 
 class Kept(StrEnum):
-    """How a cache or a recurrent state is stored. `EXACT` leaves it as the graph declares it."""
+    """How a KV cache or a recurrent state is stored. `EXACT` leaves it as the graph declares it."""
 
     EXACT = "exact"
     F32 = "f32"
@@ -50,7 +50,7 @@ class Arithmetic(Settings):
     flush_to_zero: bool = False
     functions: Mapping[Function, Approximation] = {}
     integer_bits: int = Field(default=32, ge=16, le=64)
-    """The width of an integer product's sums. The planner decomposes one that could overflow them."""
+    """The width of an integer matmul's sums. The planner decomposes one that could overflow them."""
 
     @field_validator("operands", "accumulator", "result")
     @classmethod
@@ -61,9 +61,9 @@ class Arithmetic(Settings):
 
 
 class AttentionNumerics(Settings):
-    """How tiled attention reads its operands.
+    """How tiled (flash) attention reads its operands.
 
-    `weights` is the form of the softmax weights, a tile at a time. Tiles start at multiples of `key_tile`,
+    `weights` is the format of the softmax weights, a tile at a time. Tiles start at multiples of `key_tile`,
     weights are relative to the largest score so far, and their sum is taken before they are rounded.
     Where values are integer codes scaled by row, each weight is first multiplied by its value row's scale.
     """
@@ -82,7 +82,7 @@ class AttentionNumerics(Settings):
 
 
 class Contract(Settings):
-    """A chip's numerics at one setting of its knobs. Error bounds are derived from it."""
+    """A chip's numerics, from which error bounds follow. `cache` is its KV cache, and `state` its recurrent state."""
 
     name: str
     cache: Choice[Kept] = choice(Kept.F32)
@@ -90,7 +90,7 @@ class Contract(Settings):
     attention: AttentionNumerics | None = None
     """For the classes `PREFILL_ATTENTION` and `EXPANDED_ATTENTION`; `None` when they read plain values."""
     fused_slack: float = Field(default=1, ge=1)
-    """A composite or fused op lies within this many times the bound of its parts."""
+    """A composite or fused op lies within this many times the bound of its decomposition."""
     default: Arithmetic = Arithmetic()
     classes: Mapping[str, Arithmetic] = {}
     """Exceptions to `default`, by `ClassId`."""

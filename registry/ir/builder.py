@@ -26,8 +26,8 @@ from registry.ops.windows import Pooling
 class GraphBuilder:
     """Declares inputs, constants and state, and spells the common ops.
 
-    Values also take `+ - * /`, and any op can be built from its class: `ops.Exp(x)`. An op is
-    type-checked on the line that builds it. Negative axes count from the end.
+    Values also take `+ - * /`, and any op can be built from its class in `shims.ops`, which says what it computes:
+    `ops.Exp(x)`. An op is type-checked on the line that builds it. Negative axes count from the end.
     """
 
     def __init__(self) -> None:
@@ -77,6 +77,7 @@ class GraphBuilder:
         return value
 
     def build(self, outputs: Mapping[str, Value]) -> TensorGraph:
+        """The checked graph of these named outputs, with every input and update declared so far."""
         if not isinstance(outputs, Mapping) or not all(isinstance(value, Node) for value in outputs.values()):
             raise GraphError('build() takes the outputs by name, as in build({"y": y})')
         graph = TensorGraph(self._inputs, outputs, self._updates)
@@ -99,7 +100,7 @@ class GraphBuilder:
         return product if bias is None else product + bias
 
     def expert_linear(self, x: Value, weights: Value, chosen: Value) -> Value:
-        """x[rows, k] or x[rows, picks, k] by those of weights[experts, n, k] that chosen[rows, picks] names."""
+        """MoE: x[rows, k] or x[rows, picks, k] by those of weights[experts, n, k] that chosen[rows, picks] names."""
         return ops.ExpertLinear(x, weights, chosen)
 
     def top_k(self, x: Value, k: int) -> Value:
@@ -164,6 +165,7 @@ class GraphBuilder:
         return ops.Pool(x, kind, window)
 
     def rotate(self, x: Value, cos: Value, sin: Value) -> Value:
+        """RoPE of x[rows, heads, 2n], by cos and sin[rows, n]."""
         return ops.Rotate(x, cos, sin)
 
     def attention(
@@ -176,7 +178,7 @@ class GraphBuilder:
         scale: float | None = None,
         cap: float | None = None,
     ) -> Value:
-        """Row r of queries[rows, heads, d] sees the keys from start[r] up to stop[r]. `scale` defaults to 1/sqrt(d).
+        """Row r of queries[rows, heads, d] sees KV-cache slots start[r] up to stop[r]. `scale` defaults to 1/sqrt(d).
 
         With a soft `cap`, each score becomes cap * tanh(score / cap).
         """
@@ -194,7 +196,7 @@ class GraphBuilder:
         stop: Value,
         scale: float,
     ) -> Value:
-        """As `attention`, with each head's keys and values derived from latents[slots, rank + rotated].
+        """MLA: as `attention`, with each head's keys and values derived from latents[slots, rank + rotated].
 
         The weights are [heads * width, rank]. The last `rotated` values of a latent row end the key of every head.
         """

@@ -7,7 +7,7 @@ Kind: TypeAlias = Literal["base", "composite", "fused", "custom"]
 
 
 class ClassId(StrEnum):
-    """Adding a member fails the type check of every chip until it answers. That is the point of it."""
+    """A class of ops. Adding a member fails the type check of every chip until it answers, which is the point of it."""
 
     kind: Kind
 
@@ -42,7 +42,7 @@ class ClassId(StrEnum):
     MASKED_ATTENTION = "masked_attention", "composite"
     INTEGER_PRODUCT = "integer_product", "composite"
 
-    # Fused classes are built by rules, and mean what their parts mean.
+    # Fused classes are built by rules, and have the reference semantics of their decomposition.
     ADD_NORM = "add_norm", "fused"
     NORM_QUANT = "norm_quant", "fused"
     PRODUCT_EPILOGUE = "product_epilogue", "fused"

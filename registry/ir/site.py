@@ -22,6 +22,8 @@ class Region:
 
 @dataclass(frozen=True)
 class Buffer:
+    """A range of a region's bytes."""
+
     region: Region
     offset: int
     nbytes: int
@@ -68,7 +70,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class Site:
-    """Where an op's operands and results lie. A result that `op.overwrites()` names lies on its operand."""
+    """Where an op's operands and results lie: `at[op.x]`, `at.results[0]`. See `op.overwrites()` for overlaps."""
 
     operands: tuple[Placed, ...]
     results: tuple[Placed, ...]

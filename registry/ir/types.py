@@ -1,4 +1,4 @@
-"""The type of a value: its shape, its element type, and any quantized form or layout."""
+"""The type of a value: its shape, its element type, and any quantization format or layout."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -40,6 +40,8 @@ def most(dim: Dim) -> int:
 
 @dataclass(frozen=True)
 class TensorType:
+    """The type of a value. With `quant`, it is stored in that quantization format, and reads back as `dtype`."""
+
     shape: Shape
     dtype: DType
     quant: QuantFormat | None = None

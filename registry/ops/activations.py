@@ -19,6 +19,8 @@ Activation: TypeAlias = Literal["silu", "relu", "gelu", "gelu_tanh"]
 
 
 class Activate(Decomposable):
+    """SiLU, ReLU, or GELU: exact, or by its tanh approximation."""
+
     x: Value
     kind: Activation
 
@@ -59,6 +61,8 @@ class Activate(Decomposable):
 
 
 class Softmax(Decomposable):
+    """exp(x) / sum(exp(x)), along one axis."""
+
     x: Value
     axis: int
 

@@ -31,11 +31,11 @@ def counting(count: int) -> Value:
 
 
 class Attending(Decomposable):
-    """Queries [rows, heads, d] against keys [slots, groups, d] and values [slots, groups, e].
+    """Queries [rows, heads, d] against a KV cache: keys [slots, groups, d] and values [slots, groups, e].
 
     Row r sees the slots from start[r] up to, not including, stop[r]; no other is read. That spells
     causal masks of either alignment, windows, and rows of different sequences. A row that sees nothing
-    gives zeros. Each run of heads / groups heads shares its keys and values.
+    gives zeros. Each run of heads / groups heads shares its keys and values (GQA).
 
     A score is scale * (query . key). With a soft `cap`, it then becomes cap * tanh(score / cap).
     """

@@ -60,7 +60,7 @@ class Definition:
 
 
 class Custom(Computed):
-    """Its `mnemonic` is its name, such as `demo::muladd`."""
+    """A call of a `CustomOp`, with its schema's arguments. Its `mnemonic` is its name, such as `demo::muladd`."""
 
     arguments: Arguments
     definition: ClassVar[Definition]

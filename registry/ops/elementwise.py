@@ -103,7 +103,7 @@ class _Sum(_Arithmetic):
 
 
 class Add(_Sum, reference=np.add):
-    """Integers wrap around, here and in the other arithmetic."""
+    """Here and in the other arithmetic, operands broadcast and share a dtype, and integers wrap around."""
 
     commutative = True
 
@@ -120,7 +120,7 @@ class Mul(_Arithmetic, reference=np.multiply):
 
 
 class Div(_Arithmetic, reference=lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b):
-    """Integers are divided toward zero, and give 0 when divided by zero."""
+    """a / b. Integers are divided toward zero, and give 0 when divided by zero."""
 
     def _bound_finite(self, to: Rounding, value: Array, a: Ball, b: Ball) -> Ball:
         carried = (a.reach + np.abs(value) * b.reach) / np.maximum(np.abs(b.value) - b.reach, 0)

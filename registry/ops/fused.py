@@ -32,7 +32,7 @@ def _plus(x: Value, *terms: Value | None) -> Value:
 
 
 class AddNorm(_Fused):
-    """x + residual, and its norm."""
+    """Two results: x + residual, and its RMS norm."""
 
     x: Value
     residual: Value
@@ -48,7 +48,7 @@ class AddNorm(_Fused):
 
 
 class NormQuant(_Fused):
-    """The quantized norm of x; with a residual, their sum and its quantized norm."""
+    """The quantized RMS norm of x. With a residual, two results: their sum and its quantized norm."""
 
     x: Value
     residual: Value | None
@@ -84,7 +84,7 @@ class LinearEpilogue(_Fused):
 
 
 class MergedLinear(_Fused):
-    """linear(x, weight) + bias, for each weight."""
+    """A result for each weight: linear(x, weight) + bias, as in a fused QKV projection."""
 
     x: Value
     weights: tuple[Value, ...]
@@ -118,7 +118,7 @@ class GatedLinear(_Fused):
 
 
 class RotateWrite(_Fused):
-    """The rotated queries, the key cache with the rotated keys in it, and the value cache with the values."""
+    """Three results: RoPE of the queries, and the KV cache with RoPE of the keys, and the values, at `slots`."""
 
     queries: Value
     keys: Value
@@ -194,7 +194,7 @@ class Chain(_Fused):
 
 
 class ChainedProduct(_Fused):
-    """A matmul, or with a window a convolution, then elementwise ops. `body` takes the product, then the extras."""
+    """A matmul, or with a window a convolution, then elementwise ops. `body` takes its result, then the extras."""
 
     x: Value
     weight: Value

@@ -22,7 +22,7 @@ class Widths(NamedTuple):
 
 
 class LatentAttending(Decomposable):
-    """Queries [rows, heads, plain + rotated] against latents [slots, rank + rotated], with the spans of `Attending`.
+    """Queries [rows, heads, plain + rotated] against latents [slots, rank + rotated], with the spans of `Attention`.
 
     The first `rank` of a latent row are multiplied by key_weight[heads * plain, rank] for each head's key, and by
     value_weight[heads * value, rank] for its value. The rest of the row ends the key of every head.
@@ -62,7 +62,7 @@ class LatentAttending(Decomposable):
 
 
 class LatentAttention(LatentAttending):
-    """Absorbed: the weights are applied to the queries and to the result, and all heads attend to the latent rows."""
+    """Absorbed MLA: the weights apply to the queries and to the result, and all heads attend to the latent rows."""
 
     cls = ClassId.LATENT_ATTENTION
     reads_state = (1,)
@@ -88,7 +88,7 @@ class LatentAttention(LatentAttending):
 
 
 class ExpandedAttention(LatentAttending, Fusion):
-    """Each head's keys and values are worked out, and then read in tiles as the contract's `attention` says."""
+    """Expanded MLA: each head's keys and values are computed, then read in tiles as the contract's `attention` says."""
 
     cls = ClassId.EXPANDED_ATTENTION
     tiled = True

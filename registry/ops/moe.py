@@ -86,7 +86,7 @@ class TopK(Decomposable):
 
 
 class ExpertLinear(Decomposable):
-    """Each row by the matrices that it has chosen[rows, picks] from weights[experts, n, k], giving [rows, picks, n].
+    """MoE: each row by its chosen[rows, picks] matrices from weights[experts, n, k], giving [rows, picks, n].
 
     x is [rows, k], or [rows, picks, k] with a vector for each choice. The matrices that no row chose are not read.
     """

@@ -62,7 +62,7 @@ def _runs(shape: Shape) -> list[Dim]:
 
 
 class Reshape(_Move):
-    """A run-time row count stays an axis of its own."""
+    """The same elements, row-major, in another shape. A run-time row count stays an axis of its own."""
 
     x: Value
     shape: Shape
@@ -76,6 +76,8 @@ class Reshape(_Move):
 
 
 class Transpose(_Move):
+    """Axis i of the result is axis order[i] of x."""
+
     x: Value
     order: tuple[int, ...]
 
@@ -112,6 +114,8 @@ class Slice(_Move):
 
 
 class Concat(_Move):
+    """The pieces, one after another along an axis."""
+
     pieces: tuple[Value, ...]
     axis: int
 
@@ -126,6 +130,8 @@ class Concat(_Move):
 
 
 class Broadcast(_Move):
+    """x repeated to fill the shape, by NumPy's rules."""
+
     x: Value
     shape: Shape
 

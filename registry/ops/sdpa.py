@@ -26,7 +26,7 @@ FAR = 1000
 
 
 class MaskedAttention(Decomposable):
-    """queries[b, rows, heads, d] against keys[b, slots, groups, d] and values[b, slots, groups, e].
+    """SDPA: queries[b, rows, heads, d] against keys[b, slots, groups, d] and values[b, slots, groups, e].
 
     A score is scale * (query . key) + mask, and the mask broadcasts to [b, heads, rows, slots]. With `causal`,
     row r sees only the slots up to r. A row whose mask hides every slot gives zeros if `safe`, and else NaN.

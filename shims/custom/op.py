@@ -38,9 +38,9 @@ class CustomOp:
     Each function takes the schema's arguments in order, and gives one answer for each result:
 
     - `shape` takes and gives `TensorType`s. Without it, all tensors and results are of one type.
-    - `parts` builds the op from others, on values of a graph. It is then the meaning too, and the source of the bound.
-    - `meaning`, instead, computes it with NumPy, on float64 and integer arrays.
-    - `error` takes the same arrays, and says how far a kernel may lie from the meaning before its result is rounded,
+    - `parts` is its decomposition, on values of a graph. That gives its reference semantics and its bound too.
+    - `meaning`, instead, is its reference semantics in NumPy, on float64 and integer arrays.
+    - `error` takes the same arrays, and says how far a kernel may lie from the reference before its result is rounded,
       in unit roundoffs of the chip's accumulator. Without it, a kernel must round just once.
 
     `sample(rows, width)` gives conformance the arguments of a case by name, with a shape or a type for each tensor.
@@ -86,7 +86,7 @@ class CustomOp:
         return _one_or_all(self.build(self.schema.bind(args, kwargs)).results)
 
     def run(self, /, *args: object, **kwargs: object) -> Any:
-        """Run it now, on NumPy arrays: by its kernel for the CPU or the lane, or else by its meaning."""
+        """Run it now, on NumPy arrays: by its kernel for the CPU or the lane, or else by its reference semantics."""
         return _one_or_all(self.compute(self.schema.with_tensors(self.schema.bind(args, kwargs), np.asarray)))
 
     def kernel(self, chip: str = CPU, dtypes: DTypes = ()) -> Callable[[F], F]:

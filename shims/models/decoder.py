@@ -31,9 +31,9 @@ P = TypeVar("P", bound=Prompt)
 
 
 class Decoder:
-    """A narrow plan for single tokens and a wide one for prompts, which share the weights and the cache.
+    """A decode plan, `narrow`, and a prefill plan, `wide`, which share the weights and the KV cache.
 
-    Cache slots from `position` on are never read. So a feed that fails needs no undoing, and a reset no clearing.
+    KV-cache slots from `position` on are never read. So a feed that fails needs no undoing, and a reset no clearing.
     A recurrent state starts afresh at position 0, but cannot be rewound: after a failure, its tokens are fed again.
     """
 
@@ -42,7 +42,7 @@ class Decoder:
     ) -> None:
         self.model, self.context = model, context
         self.slots = context if slots is None else slots
-        """Of the cache. The sequences of a batch each own a range of them."""
+        """Of the KV cache. The sequences of a batch each own a range of them."""
         self.statistics = Statistics()
         """Of the latest generation, kept up to date while it runs."""
         self._shim, self._held, self._chunks = shim, as_names(held), model.chunks(context)

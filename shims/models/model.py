@@ -79,7 +79,7 @@ class Model:
     ) -> TensorGraph:
         """From `tokens`, `positions` and `slots`, each i32[rows], to the `logits` of the last row or of all.
 
-        The cache has as many slots as the context, unless more are asked for.
+        The KV cache has as many slots as the context, unless more are asked for.
         """
         context = self.context(context)
         slots = context if slots is None else whole("slots", slots, least=context)
@@ -92,7 +92,7 @@ class Model:
             return s.b.build({"logits": logits if all_logits else s.b.last_row(logits)})
 
     def chunks(self, context: int | None = None) -> dict[str, Dim]:
-        """The row counts that a decoder plans for: `narrow` for one token, and `wide` for a piece of a prompt."""
+        """The row counts that a decoder plans for: `narrow` for decode, and `wide` for a chunk of prefill."""
         widest = min(WIDEST_CHUNK, self.context(context))
         return {"narrow": 1, "wide": Rows(2, widest)} if widest > 1 else {"narrow": 1}
 
@@ -106,7 +106,7 @@ class Model:
         fallback: Shim | None = None,
         pin: Pins | None = None,
     ) -> Decoder:
-        """Plan the model for a chip. The sequences of a batch share `slots` of cache, by default one context's worth.
+        """Plan the model for a chip. A batch's sequences share `slots` of KV cache, by default one context's worth.
 
         The other arguments are those of `plan`.
         """

@@ -22,7 +22,7 @@ class Statistics:
     """Generated tokens that were fed back. The first token comes from the prompt's logits, and takes no step."""
     decode_seconds: float = 0
     decode_bytes: int = 0
-    """Of the weights, and of the filled part of the cache, that those steps read."""
+    """Of the weights, and of the filled part of the KV cache, that those steps read."""
     ended_by: Ending | None = None
     """`None` while the generation is unfinished. Of a batch, what ended the last answer."""
 

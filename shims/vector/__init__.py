@@ -1,6 +1,7 @@
 """SIMD values for numba, for the authors of kernels. Only this package knows instruction sets.
 
-Its functions work in a `routine`, and in any `@njit` function.
+Its functions work in a `routine`, and in any `@njit` function. Where one takes a dtype, give it `BOOL`, `I8`, `U8`,
+`I16`, `I32`, `I64`, `E4M3`, `BF16`, `F16` or `F32`. A kernel returns `OUT_OF_RANGE` when it meets a bad index.
 """
 
 from shims.vector.arithmetic import (

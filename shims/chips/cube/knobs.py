@@ -10,7 +10,7 @@ KIB = 1024
 
 
 class CubeKnobs(BaseModel):
-    """The least that a buffer may be is one fractal."""
+    """The cube's operand type and limits. The least that a buffer may be is one fractal."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -31,8 +31,8 @@ def check(
 ) -> CheckReport:
     """Hold each launch of the unchanged plan to its bound, on the operands that it really meets.
 
-    A graph runs once, on `inputs` or on random ones. A model takes `tokens` of sample text through its wide
-    plan, and the next few through its narrow one. `launch` checks only the launches of that name, in which
+    A graph runs once, on `inputs` or on random ones. A model takes `tokens` of sample text through its prefill
+    plan, and the next few through its decode plan. `launch` checks only the launches of that name, in which
     `*` may stand for a layer's number.
     """
     trial = trial_of(subject, inputs, tokens, context, seed)

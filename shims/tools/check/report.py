@@ -19,7 +19,7 @@ class LaunchCheck(Placement):
     """What was fused into it."""
     within: bool
     error: float
-    """From the op's meaning on the same operands."""
+    """From the op's reference semantics on the same operands."""
     bound: float | None
     """`None` when its chip has no contract, or the chip's types may overflow."""
     ratio: float | None

@@ -52,7 +52,7 @@ class ConformReport(Report):
     """Whether it was run."""
     classes: dict[str, Tally]
     rules: dict[str, int]
-    """How many rewrites by each of the chip's own rules kept the meaning. Zero means that the rule is untested."""
+    """How many rewrites by each of the chip's own rules were right. Zero means that the rule is untested."""
     failures: tuple[Failure, ...]
     baseline: Comparison | None = None
 

@@ -54,7 +54,7 @@ def conform(
     baseline: File | None = None,
     update_baseline: bool = False,
 ) -> ConformReport:
-    """Test a chip's answers, kernels and rules against the meaning of each op and its own contract.
+    """Test a chip's answers, kernels and rules against each op's reference semantics and its own contract.
 
     `parts` names classes, `"coverage"` or `"rules"`; by default, all. The cases are generated from `seed`, or taken
     from `source`, or read from the files in `replay`. Each part has at most `max_cases`, each cut to `max_elements`

@@ -40,8 +40,8 @@ def profile(
 ) -> ProfileReport:
     """Time each launch within whole runs: `runs` of them, or about two seconds' worth for each plan.
 
-    A graph runs on `inputs`, or on random ones. A model takes a prompt of `tokens`; the wide plan is timed on
-    its last full chunk, and the narrow one on the token that follows.
+    A graph runs on `inputs`, or on random ones. A model takes a prompt of `tokens`; prefill is timed on
+    its last full chunk, and decode on the token that follows.
     """
     runs = None if runs is None else whole("runs", runs, least=1)
     trial = trial_of(subject, inputs, tokens, context, seed)

@@ -49,7 +49,7 @@ class Case(Record):
 
 
 class Decomposition(Record):
-    """Ops that run as their parts, each of which is a case."""
+    """Ops that are decomposed. Each op of the decomposition is a case."""
 
     op: str
     reason: str
