@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from registry.analysis.work import Meter
 from registry.ir.node import Constant
-from registry.ops import ExpertLinear, Gather, Op, Relayout, Transfer
+from registry.ops import Relayout, Transfer
 from shims.planner.compile import Schedule, Step
 from shims.planner.passes.order import partitions
 
@@ -22,29 +22,23 @@ class Memory:
 
 
 def memory(schedule: Schedule) -> Memory:
-    held = {copy: nbytes for step in schedule.steps for copy, nbytes, _ in weights_of(step)}
+    meter = Meter.at_most(schedule.graph)
+    weights = [weight for step in schedule.steps for weight in _weights_of(step, meter)]
     return Memory(
-        weights=sum(held.values()),
+        weights=sum({copy: nbytes for copy, nbytes, _ in weights}.values()),
         state=sum(schedule.places[state].buffer.nbytes for state in schedule.graph.states),
         arena=sum(arena.nbytes for arena in schedule.arenas),
-        weights_read=sum(read for step in schedule.steps for _, _, read in weights_of(step)),
+        weights_read=sum(read for _, _, read in weights),
     )
 
 
-def weights_of(step: Step) -> Iterator[tuple[Hashable, int, int]]:
+def _weights_of(step: Step, meter: Meter) -> Iterator[tuple[Hashable, int, int]]:
     """For each constant operand: which copy it is, its bytes, and how many of them the step reads."""
-    op = step.op
-    for number, x in enumerate(op.operands):
+    read = step.op.work(meter).read
+    for number, x in enumerate(step.op.operands):
         if isinstance(x, Constant):
             copy = step.site.operands[number].buffer if step.site else x.tensor
-            yield copy, copy.nbytes, round(copy.nbytes * _share_read(op, number))
-
-
-def _share_read(op: Op, operand: int) -> float:
-    match op, operand:
-        case (Gather(stack, index), 0) | (ExpertLinear(_, stack, index), 1):
-            return min(1, index.type.size / max(1, stack.type.capacity[0]))
-    return 1
+            yield copy, copy.nbytes, round(copy.nbytes * read.get(number, 1))
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ from collections.abc import Container, Hashable
 from registry import ops
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant, Node, Pick
+from registry.ir.op import Computed
 from shims.planner.passes.folding import fold_constants
-
-COMMUTATIVE = ops.Add | ops.Mul | ops.Maximum | ops.Minimum | ops.Equal | ops.And | ops.Or
 
 
 def simplify(graph: TensorGraph) -> TensorGraph:
@@ -24,7 +23,7 @@ class Deduplicator:
         self._rank: dict[Node, int] = {}
 
     def __call__(self, node: Node) -> Node:
-        if isinstance(node, COMMUTATIVE):
+        if isinstance(node, Computed) and node.commutative:
             node = node.reading(sorted(node.operands, key=self._order))
         elif (isinstance(node, ops.Reshape | ops.Broadcast | ops.Cast) and node.type == node.x.type) or isinstance(
             node, ops.Relayout | ops.Transfer

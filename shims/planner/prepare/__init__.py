@@ -15,15 +15,6 @@ from shims.planner.passes.simplify import Deduplicator, simplify
 from shims.planner.prepare.canonical import Passes, canonicalize
 from shims.planner.record import Decision
 
-READ_AS_KEPT: Mapping[type, tuple[int, ...]] = {
-    ops.Scatter: (0,),
-    ops.Attention: (1, 2),
-    ops.LatentAttention: (1,),
-    ops.CausalConv: (0,),
-    ops.GatedDelta: (0,),
-}
-"""The operands that take a cache or a recurrent state in any float type."""
-
 
 def prepare(
     graph: TensorGraph, chip: Chip, record: list[Decision], state_placement: Mapping[str, int] | None = None
@@ -57,10 +48,9 @@ def keep_state(graph: TensorGraph, contract_of: Callable[[State], Contract | Non
             return cast(new[value], value.type.dtype)
 
     for node in graph.nodes:
-        if as_op(node):
-            direct = READ_AS_KEPT.get(type(node), ())
+        if op := as_op(node):
             new[node] = node.reading(
-                new[x] if number in direct or new[x].types == x.types else as_declared(x)
+                new[x] if number in op.reads_state or new[x].types == x.types else as_declared(x)
                 for number, x in enumerate(node.operands)
             )
         elif node not in new:
