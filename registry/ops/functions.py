@@ -24,24 +24,26 @@ class _Function(Pointwise):
     x: Value
 
     _carry: ClassVar[Callable[..., Ball]]
-    _error: ClassVar[contract.Function | None]
+    declared_as: ClassVar[contract.Function | None]
 
     def __init_subclass__(
         cls, reference: Callable[[Array], Array], carry: Carry, error: contract.Function | None
     ) -> None:
         super().__init_subclass__(reference)
-        cls._carry, cls._error = staticmethod(carry), error
+        cls._carry, cls.declared_as = staticmethod(carry), error
 
     def infer(self) -> TensorType:
         self.require(self.x.type.dtype.is_float, "needs floats")
         return self.giving(self.x.type.dtype)
 
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
-        return unit.apply(self._error, self._function, *operands) if self._error else super().emulate(unit, operands)
+        name = self.declared_as
+        return unit.apply(name, self._function, *operands) if name else super().emulate(unit, operands)
 
     def _bound_floats(self, unit: Unit, value: Array, *operands: Ball) -> Ball:
-        ball, to = self._carry(value, self._function, *operands), unit.accumulator
-        ball = rounded(approximated(ball, unit.error_of(self._error)), to) if self._error else stored(ball, to)
+        name, to = self.declared_as, unit.accumulator
+        ball = self._carry(value, self._function, *operands)
+        ball = rounded(approximated(ball, unit.error_of(name)), to) if name else stored(ball, to)
         return beyond_finite(ball, operands, to)
 
 

@@ -7,7 +7,7 @@ from traceback import walk_tb
 from typing import ParamSpec, TypeVar, assert_never
 from weakref import WeakKeyDictionary
 
-from numerics.contract import Contract
+from numerics.contract import PRESUMED, Contract
 from numerics.errors import ShimsError, unknown
 from numerics.quant import QuantFormat
 from registry.ir.classes import ClassId
@@ -17,6 +17,7 @@ from registry.ir.op import Decomposable
 from registry.ir.site import Launch, Site
 from registry.ir.text import call_text
 from registry.ops import ChainedProduct, Custom, IntLinear, Op, Transfer, as_op
+from registry.ops.functions import Function
 from registry.rewrites.canonical import CANONICAL
 from registry.rewrites.fusion import FUSION
 from registry.rewrites.rule import Rule, RuleStage
@@ -166,6 +167,8 @@ class Chip:
                 except NoAnswer as silence:
                     return Objection(str(silence))
                 if isinstance(fit, Fits):
+                    if undeclared := self._undeclared(op):
+                        return Objection(undeclared)
                     self._fits[op] = fit
                     return None
                 if fit is not None:
@@ -195,6 +198,13 @@ class Chip:
             return None
         bits, terms = self.contract.arithmetic(op.cls).integer_bits, product.weight.type.shape[1]
         return f"a sum of {terms} products may overflow its contract's {bits} bits" if product.overflows(bits) else None
+
+    def _undeclared(self, op: Op) -> str | None:
+        function = op.declared_as if isinstance(op, Function) else None
+        declared = self.contract.arithmetic(op.cls).functions if self.contract and function else {}
+        if function in (None, *PRESUMED, *declared) or not self.ask(self.link.lowers, op.cls):
+            return None
+        return f"its contract's functions do not name {function}, so its kernels may not know it"
 
     def fit(self, op: Op, g: TensorGraph) -> Fits:
         """Its engine and layouts. An op that the chip will not run has neither."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 
 from numerics.contract import EXACT, Contract
-from registry import ops
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Node, State, named
 from registry.ir.types import TensorType
