@@ -10,7 +10,7 @@ from numerics.dtypes import DType
 from numerics.quant import QuantFormat
 from numerics.settings import Choice, Settings, choice
 
-Function: TypeAlias = Literal["exp", "log", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos"]
+Function: TypeAlias = Literal["exp", "log", "sqrt", "tanh", "sigmoid", "erf", "erfc", "sin", "cos"]
 PRESUMED: tuple[Function, ...] = ("exp", "log", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos")
 """A chip with elementwise kernels is given any other function only if its contract names it, since it may be older."""
 

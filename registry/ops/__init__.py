@@ -26,7 +26,7 @@ from registry.ops.elementwise import (
     Sub,
     Where,
 )
-from registry.ops.functions import Cos, Erf, Exp, Floor, Function, Log, Round, Sigmoid, Sin, Sqrt, Tanh
+from registry.ops.functions import Cos, Erf, Erfc, Exp, Floor, Function, Log, Round, Sigmoid, Sin, Sqrt, Tanh
 from registry.ops.fused import (
     AddNorm,
     AttentionQuant,
@@ -92,6 +92,7 @@ __all__ = [
     "Elementwise",
     "Equal",
     "Erf",
+    "Erfc",
     "Exp",
     "ExpandedAttention",
     "ExpertLinear",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import ClassVar, TypeAlias
 
 import numpy as np
@@ -51,6 +52,10 @@ def rising(value: Array, function: Callable[[Array], Array], x: Ball) -> Ball:
     return monotone(value, function, x)
 
 
+def falling(value: Array, function: Callable[[Array], Array], x: Ball) -> Ball:
+    return replace(monotone(-value, lambda edge: -function(edge), x), value=value)
+
+
 def wave(value: Array, function: Callable[[Array], Array], x: Ball) -> Ball:
     """It is never steeper than 1, and stays between -1 and 1."""
     return Ball.around(value, np.minimum(x.reach, 2))
@@ -61,6 +66,7 @@ def sigmoid(x: Array) -> Array:
 
 
 erf: Callable[[Array], Array] = np.vectorize(math.erf, otypes=[np.float64])
+erfc: Callable[[Array], Array] = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 # fmt: off
@@ -70,6 +76,7 @@ class Sqrt(_Function, reference=np.sqrt, carry=rising, error="sqrt"): ...
 class Tanh(_Function, reference=np.tanh, carry=rising, error="tanh"): ...
 class Sigmoid(_Function, reference=sigmoid, carry=rising, error="sigmoid"): ...
 class Erf(_Function, reference=erf, carry=rising, error="erf"): ...
+class Erfc(_Function, reference=erfc, carry=falling, error="erfc"): ...
 class Sin(_Function, reference=np.sin, carry=wave, error="sin"): ...
 class Cos(_Function, reference=np.cos, carry=wave, error="cos"): ...
 class Floor(_Function, reference=np.floor, carry=rising, error=None): ...
@@ -78,4 +85,4 @@ class Round(_Function, reference=np.rint, carry=rising, error=None):
 # fmt: on
 
 
-Function: TypeAlias = Exp | Log | Sqrt | Tanh | Sigmoid | Erf | Sin | Cos | Floor | Round
+Function: TypeAlias = Exp | Log | Sqrt | Tanh | Sigmoid | Erf | Erfc | Sin | Cos | Floor | Round

@@ -35,6 +35,7 @@ from shims.vector.frontend import Routine, routine
 from shims.vector.functions import (
     clamp,
     erf,
+    erfc,
     exp,
     filled,
     log,
@@ -94,6 +95,7 @@ __all__ = [
     "dot_small",
     "dot_unsigned",
     "erf",
+    "erfc",
     "exp",
     "filled",
     "floor",

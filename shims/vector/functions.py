@@ -23,6 +23,8 @@ ERF_UNDER = (3.8269995e-05, 0.0011573802, 0.014914312, 0.11381913, 0.501421, 1.0
 """f(x) / x as a ratio of polynomials in x * x, fitted for the least relative error up to where f rounds to 1."""
 ERFC_ROOT = (-0.0035738373, 0.017530801, 0.018915391, -0.2824355, 0.51139318)
 """The eighth root of 1 - erf(x), as a polynomial in x - 2, fitted from 2 to 4."""
+ERFC_TAIL = (-0.05919714, 0.04841224, 0.09532618, -0.1030141, -0.1718662, 0.14574148, 0.55893916, 0.68716097, 0.5107914)
+"""erfc(x) * exp(x * x) / t as a polynomial in t - 1/2, where t = 2 / (2 + x), fitted from 0 to 10.5."""
 
 
 @routine
@@ -116,3 +118,16 @@ def erf(x: Vec) -> Vec:
     fourth = square * square
     far = 1 - fourth * fourth
     return where(size > 2, where(x < 0, -far, far), x * polynomial(x * x, ERF_OVER) / polynomial(x * x, ERF_UNDER))
+
+
+@routine
+def erfc(x: Vec) -> Vec:
+    """1 - erf(x), with a small relative error however small it is. By 10.5 it has underflowed."""
+    size = clamp(absolute(x), 0.0, 10.5)
+    square = size * size
+    high = reinterpret(reinterpret(size, I32) & -4096, F32)  # so few bits that its square is exact
+    lost = (high * high - square) + (size - high) * (size + high)  # by rounding the square, which exp would magnify
+    t = 2 / (2 + size)
+    scale = t * polynomial(t - 0.5, ERFC_TAIL)
+    tail = (scale - scale * lost) * exp(-square)
+    return where(x < 0, 2 - tail, tail)

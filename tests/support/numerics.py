@@ -41,7 +41,7 @@ FORMATS = [
     F16,
     QuantFormat(cast="e4m3"),
 ]
-FUNCTIONS = ("exp", "log", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos")
+FUNCTIONS = ("exp", "log", "sqrt", "tanh", "sigmoid", "erf", "erfc", "sin", "cos")
 
 
 def contract(attention=None, **arithmetic):
@@ -152,7 +152,7 @@ def _masked(d):
 
 
 WINDOW = ops.Window((3, 2), strides=(2, 1), dilations=(1, 2), pads=((1, 1), (0, 1)))
-_UNARY = ops.Neg, ops.Abs, ops.Exp, ops.Log, ops.Sqrt, ops.Tanh, ops.Sigmoid, ops.Erf, ops.Copy, ops.LastRow
+_UNARY = ops.Neg, ops.Abs, ops.Exp, ops.Log, ops.Sqrt, ops.Tanh, ops.Sigmoid, ops.Erf, ops.Erfc, ops.Copy, ops.LastRow
 _UNARY += ops.Sin, ops.Cos, ops.Floor, ops.Round
 _BINARY = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Maximum, ops.Minimum, ops.Less, ops.Equal
 CASES = {

@@ -86,6 +86,7 @@ LINES = {
     "activations": lambda: [
         g(f(9) * 9) for g in (F.gelu, F.silu, F.softplus, F.mish, F.elu, F.hardswish, F.leaky_relu)
     ],
+    "error functions": lambda: (f(9).erf(), (f(9) * 3).erfc(), torch.special.erfc(n(9))),
     "rounding": lambda: [
         g(f(9).detach() * 9) for g in (torch.round, torch.ceil, torch.sign, lambda x: x.round(decimals=1))
     ],

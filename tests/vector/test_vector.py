@@ -64,7 +64,7 @@ def floats():
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sigmoid", "erf"])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sigmoid", "erf", "erfc"])
 def test_functions_keep_the_error_that_the_lane_declares(name, isa):
     x = floats()
     exact = getattr(torch, name)(torch.from_numpy(x).double()).numpy()

@@ -121,6 +121,7 @@ _OF_FLOATS: dict[str, Function] = {
     "tanh": ops.Tanh,
     "sigmoid": ops.Sigmoid,
     "erf": ops.Erf,
+    "erfc": ops.Erfc,
     "sin": ops.Sin,
     "cos": ops.Cos,
     "silu": lambda x: ops.Activate(x, "silu"),

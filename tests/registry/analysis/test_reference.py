@@ -27,6 +27,7 @@ TORCH = {
     ops.Tanh: torch.tanh,
     ops.Sigmoid: torch.sigmoid,
     ops.Erf: torch.erf,
+    ops.Erfc: torch.erfc,
     ops.Sin: torch.sin,
     ops.Cos: torch.cos,
     ops.Floor: torch.floor,

@@ -13,6 +13,7 @@ ARITHMETIC = Arithmetic(
         "sigmoid": Approximation(relative=3 * ULP),
         "tanh": Approximation(relative=4 * ULP),
         "erf": Approximation(relative=5 * ULP),
+        "erfc": Approximation(relative=5 * ULP, absolute=2.0**-149),
         "sin": Approximation(relative=2.0**-34, absolute=2.0**-46),
         "cos": Approximation(relative=2.0**-34, absolute=2.0**-46),
     }
@@ -69,6 +70,8 @@ def expression(op: ops.Elementwise, *operands: str) -> str:
             return call(vector.sigmoid)
         case ops.Erf():
             return call(vector.erf)
+        case ops.Erfc():
+            return call(vector.erfc)
         case ops.Sin():
             return call(vector.sin)
         case ops.Cos():

@@ -67,7 +67,7 @@ def others(x):
         (x(99, 2, 64, dtype="e4m3") for _ in range(2)),
     )
     return [
-        ops.Erf(ops.Sin(ops.Log(rows))),
+        ops.Erf(ops.Erfc(ops.Sin(ops.Log(rows)))),
         ops.Transpose(rows, (1, 0)),
         ops.LastRow(x(WIDE, 64)),
         ops.Reduce(x(WIDE, 64, dtype="i64"), "max", 1),

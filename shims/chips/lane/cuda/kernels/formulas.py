@@ -120,6 +120,8 @@ def _computed(op: ops.Elementwise, operands: Sequence[Val]) -> Val:
             return libdevice.tanh(a)
         case ops.Erf():
             return libdevice.erf(a)
+        case ops.Erfc():
+            return libdevice.erfc(a)
         case ops.Sin():
             return libdevice.sin(a)
         case ops.Cos():
