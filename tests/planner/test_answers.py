@@ -13,6 +13,7 @@ from shims import (
     ClassId,
     Contract,
     Decompose,
+    DType,
     End,
     Fits,
     GraphBuilder,
@@ -101,6 +102,39 @@ def test_a_chip_older_than_a_class(question):
     assert decided(made, "elementwise_chain") == [("refused", "the chip has no answer for ELEMENTWISE_CHAIN")]
     with pytest.raises(PlanError, match="cannot run ELEMENTWISE: the chip has no answer for ELEMENTWISE"):
         planned(lambda b, x: -x, Older(ClassId.ELEMENTWISE, question=question), x=X)
+
+
+def test_a_chip_older_than_an_op_of_a_class_that_it_knows():
+    chip = Scripted(fits=lambda op: isinstance(op, ops.Neg) and assert_never(op))
+    with pytest.raises(PlanError, match=r"cannot run ELEMENTWISE: the chip has no answer for neg$"):
+        planned(lambda b, x: -x, chip, x=X)
+
+
+@pytest.mark.parametrize(("unmatched", "name"), [(lambda op: op.cls, "SOFTMAX"), (lambda op: op, "softmax")])
+def test_no_answer_from_activation_is_on_record_once(unmatched, name):
+    def activation(op, operand):
+        return assert_never(unmatched(op)) if op.mnemonic == "softmax" else (ONE_WORD, None)[operand]
+
+    chip = Scripted(BASE | {ClassId.SOFTMAX}, activation=activation)
+    made = plan(graph_of(lambda b, x: b.linear(b.softmax(x), x), x=X), chip)
+    assert mnemonics(made) == ["softmax", "quantize", "linear"]
+    reason = f"in activation(), the chip has no answer for {name}, so it reads plain values"
+    assert decided(made, "SOFTMAX")[0] == ("unanswered", reason)
+    assert "unanswered SOFTMAX x1" in made.summary()
+
+
+@pytest.mark.parametrize("question", ["supports", "fits", "activation"])
+@pytest.mark.parametrize("unmatched", [DType.F32, ClassId.TOP_K, "softmax"], ids=["dtype", "another class", "text"])
+def test_assert_never_on_anything_else_is_a_fault(question, unmatched):
+    chip = Scripted()
+    setattr(chip, question, lambda *_: assert_never(unmatched))
+    with pytest.raises(PlanError, match=rf"scripted: .* failed on .*but got: {re.escape(repr(unmatched))}"):
+        planned(softmax, chip, x=X)
+
+
+def test_assert_never_on_an_op_that_only_looks_the_same_is_a_fault():
+    with pytest.raises(PlanError, match=r"fits\(\) failed on <softmax"):
+        planned(softmax, Scripted(fits=lambda op: assert_never(ops.Softmax(op.x, op.axis))), x=X)
 
 
 def test_an_assertion_of_the_chips_own_is_a_fault_and_no_answer():

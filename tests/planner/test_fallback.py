@@ -244,3 +244,9 @@ def test_a_model_runs_and_checks_on_a_paper_chip_with_the_lane_behind_it(tmp_pat
         np.testing.assert_allclose(decoder.feed(tokens), alone.feed(tokens), atol=1e-3)
     assert {launch.emulated for launch in decoder.plans["narrow"].launches if launch.fallback} == {False}
     assert check(model, Split(chip, lane), tokens=8).ok
+
+
+def test_a_place_is_a_device_and_still_tells_whether_that_is_the_fallback():
+    made = plan(graph_of(lambda b, x: ops.Exp(-x), x=normal(2)), Scripted(), Scripted(), pin={"exp": "fallback"})
+    assert [(op.place.device, op.place.fallback) for op in made.graph.ops] == [(0, False), (1, True), (1, True)]
+    assert made.graph.ops[-1].place.fallback is made.launches[-1].fallback is made.partitions[-1].fallback is True

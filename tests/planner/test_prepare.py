@@ -36,7 +36,7 @@ def test_a_chip_is_not_given_a_class_that_it_does_not_run():
     assert mnemonics(made) == ["chain"]
 
 
-def test_a_pattern_can_be_held():
+def test_a_canonical_rule_can_be_held():
     made = plan(graph_of(silu, x=X), Scripted(), held=["spelled_silu"])
     assert decided(made, "spelled_silu") == [("held", "")]
     assert mnemonics(made) == ["chain"]
@@ -47,12 +47,12 @@ def test_weights_are_made_final_before_any_chip_is_known():
     assert [op.mnemonic for op in graph.ops] == ["linear", "sigmoid", "mul"]
 
 
-def test_the_manual_runs_and_names_every_pattern():
+def test_the_manual_runs_and_names_every_canonical_rule():
     names = {}
     for _, block in blocks("importing.md"):
         exec(block, names)
     page = (DOCS / "importing.md").read_text("utf-8")
-    assert [pattern.name for pattern in CANONICAL if f"`{pattern.name}`" not in page] == []
+    assert [rule.name for rule in CANONICAL if f"`{rule.name}`" not in page] == []
 
 
 @pytest.mark.parametrize(("added", "kept"), [(0, False), (-1, True)])
