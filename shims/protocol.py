@@ -95,7 +95,7 @@ class Shim(Protocol):
         """Whether this op, of a native class, can be built. It may be a rule's proposal that is not yet in `g`."""
 
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
-        """The form in which `consumer` reads `consumer.operands[operand]`; `None` for its plain values."""
+        """The quantization format in which `consumer` reads `consumer.operands[operand]`; `None` for plain values."""
 
     def rules(self) -> Sequence[tuple[Position, ChipRule]]:
         """The chip's own rewrites, each with its place among the shared rules of its stage."""

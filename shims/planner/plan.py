@@ -87,7 +87,7 @@ class Plan:
     def __init__(self, graph: TensorGraph, chip: Chip, contexts: Sequence[DeviceContext], borrow: bool = False) -> None:
         with contexts[0].lock:
             self._compiled = compiled = run_pipeline(graph, chip, [each.storage for each in contexts], apart=borrow)
-            self._schedule = schedule = compiled.schedule
+            schedule = compiled.schedule
             for device, context in enumerate(contexts):
                 context.keep_for(self, schedule.regions(device))
                 for region in schedule.own_regions(device):
@@ -100,16 +100,13 @@ class Plan:
         self.decisions: tuple[Decision, ...] = compiled.decisions
         self.graph: TensorGraph = schedule.graph
         """The graph that runs: decomposed, fused and quantized."""
+        self.schedule: Schedule = schedule
+        """For tools: the steps, and where their values lie."""
         self.stages: Mapping[str, explain.Stage] = explain.stages(compiled)
         self._chip, self._contexts = chip, contexts
         self._check = InputChecker(compiled.graphs["prepare"])
         self._executor: Executor | None = None
         self._kind = Borrower if borrow else Executor
-
-    @property
-    def schedule(self) -> Schedule:
-        """For tools: the steps, and where their values lie."""
-        return self._schedule
 
     @property
     def device(self) -> Device:
@@ -132,29 +129,29 @@ class Plan:
     def launches(self) -> tuple[PlannedLaunch, ...]:
         return tuple(
             PlannedLaunch(step.name, step.op.cls, kernel, at.fallback, at.engine, self.chip_of(step), step.crosses)
-            for step in self._schedule.steps
+            for step in self.schedule.steps
             for at in [step.op.place]
             for kernel in ([None] if step.emulated else [launch.name for launch in step.launches])
         )
 
     @cached_property
     def memory(self) -> Memory:
-        return memory(self._schedule)
+        return memory(self.schedule)
 
     @cached_property
     def partitions(self) -> tuple[Partition, ...]:
         """In the order in which they run."""
-        return partitions_of(self._schedule)
+        return partitions_of(self.schedule)
 
     @cached_property
     def crossings(self) -> Traffic:
         """Transfers between the chip and its fallback, in one run."""
-        return traffic(self._schedule, Transfer)
+        return traffic(self.schedule, Transfer)
 
     @cached_property
     def conversions(self) -> Traffic:
         """Changes of layout, in one run. Weights are converted at load, and do not count."""
-        return traffic(self._schedule, Relayout)
+        return traffic(self.schedule, Relayout)
 
     @cached_property
     def estimate(self) -> Estimate | None:
@@ -220,5 +217,5 @@ class Plan:
 
     def _load(self) -> Executor:
         if self._executor is None:
-            self._executor = self._kind(self._schedule, self._contexts)
+            self._executor = self._kind(self.schedule, self._contexts)
         return self._executor

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from copy import copy
+from typing import cast
 
 from numerics.contract import Contract
 from numerics.errors import ShimsError, unknown
@@ -9,15 +10,11 @@ from numerics.quant import QuantFormat
 from registry.ir.classes import ClassId
 from registry.ir.graph import TensorGraph
 from registry.ir.node import walk
-from registry.ir.site import Launch, Layout, Packing, Site
-from registry.ir.types import TensorType
 from registry.ops import Fused, Op, as_op
 from shims.planner.chip import Chip, as_names
 from shims.planner.split import Split
 from shims.protocol import (
-    Bounded,
     ChipRule,
-    Device,
     Fits,
     Link,
     Native,
@@ -87,7 +84,7 @@ class _Assuming:
         return self._chip.contract
 
     def link(self) -> Link:
-        return _Without(self._chip.link, self._classes)
+        return cast(Link, _Without(self._chip.link, self._classes))
 
 
 class _Without:
@@ -95,26 +92,9 @@ class _Without:
 
     def __init__(self, link: Link, classes: Sequence[ClassId]) -> None:
         self._link, self._classes = link, classes
-        if implements(link, Bounded):
-            self.capacity = link.capacity
 
     def lowers(self, cls: ClassId) -> bool:
         return cls not in self._classes and self._link.lowers(cls)
 
-    def lower(self, op: Op, at: Site) -> Sequence[Launch]:
-        return self._link.lower(op, at)
-
-    def layout(self, type: TensorType) -> Layout:
-        return self._link.layout(type)
-
-    def packing(self, consumer: Op, operand: int) -> Packing:
-        return self._link.packing(consumer, operand)
-
-    def scratch(self, op: Op) -> int:
-        return self._link.scratch(op)
-
-    def alignment(self) -> int:
-        return self._link.alignment()
-
-    def device(self) -> Device:
-        return self._link.device()
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._link, name)

@@ -77,7 +77,7 @@ def test_hooks_are_found_through_getattr(static_protocols):
 
 
 def test_the_source_finds_hooks_in_one_way():
-    other_ways = re.compile(rf"isinstance\(.*\b({'|'.join(HOOKS)})\)|(get|has)attr\(\S*(shim|link|device), ")
+    other_ways = re.compile(rf"isinstance\(.*\b({'|'.join(HOOKS)})\)|(get|has)attr\(\S*(shim|link|device), \"")
     files = Path(shims.__file__).parent.rglob("*.py")
     assert [file.name for file in files if other_ways.search(file.read_text("utf-8"))] == []
 

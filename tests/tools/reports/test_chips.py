@@ -1,6 +1,7 @@
 import json
 import re
 from pathlib import Path
+from typing import assert_never
 
 from shims import ClassId, chip_table
 from shims.chips.catalog import SHIPPED
@@ -21,7 +22,7 @@ def test_every_kind_of_answer():
     class Older(Sketch):
         def supports(self, cls):
             if cls is ClassId.SOFTMAX:
-                raise AssertionError("Expected code to be unreachable, but got: softmax")
+                assert_never(cls)
             return super().supports(cls)
 
     report = chip_table({"wired": Wired(), "older": Older(refused={ClassId.GATHER: "no | <index>"})})
