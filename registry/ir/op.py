@@ -1,6 +1,6 @@
 """What an op defines: its type rule, reference semantics, emulation, error bound and work.
 
-A base op must define them. One that has a decomposition takes the last four from that, unless it says otherwise.
+A base op defines them itself. One that has a decomposition takes the last four from that, unless it says otherwise.
 """
 
 from abc import abstractmethod
@@ -65,23 +65,26 @@ class Computed(Node):
     @abstractmethod
     def reference(self, operands: Sequence[Array], rows: int) -> Results:
         """Its reference semantics, on operands that `evaluate` has checked and widened."""
+        raise NotImplementedError
 
     @abstractmethod
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Results:
         """Its results from registers to registers, rounded at every step as the unit rounds."""
+        raise NotImplementedError
 
     @abstractmethod
     def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
         """How far the unit may lie from `value`, the reference result, from registers to registers."""
+        raise NotImplementedError
 
     def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
         """Its reference results with their bounds, from memory to memory. Operands come as they are stored."""
         read = [unit.bound_read(ball, x.type) for ball, x in zip(operands, self.operands, strict=True)]
         return (unit.bound_write(in_registers(self, unit, read), self.type),)
 
-    @abstractmethod
     def work(self, run: Run) -> Counts:
-        """What it must compute, read and write. No weight is read to find out."""
+        """What it must compute, read and write: unless it says otherwise, one operation for each element it gives."""
+        return Counts(sum(map(run.size, self.results)))
 
 
 class Decomposable(Computed):

@@ -14,7 +14,7 @@ from registry.ir.node import Constant, Node, Value
 from registry.ir.op import Computed, Decomposable, Results, constant_ball, interpret
 from registry.ir.site import Launch, Site
 from registry.ir.types import TensorType
-from registry.ir.unit import Counts, Run, Unit, exact, widened
+from registry.ir.unit import Unit, exact, widened
 from registry.ops.recurrent import Recurring
 
 Arguments: TypeAlias = tuple[object, ...]
@@ -109,9 +109,6 @@ class Custom(Computed):
 
         balls = map(ball, values, values if same else self.meant(read, unit.rows), errors)
         return tuple(map(unit.bound_write, balls, self.types))
-
-    def work(self, run: Run) -> Counts:
-        return Counts(sum(map(run.size, self.results)))
 
     def refusal(self, *chips: str) -> str | None:
         """Why none of its kernels for these chips will do, for `fits`; `None` if one will."""

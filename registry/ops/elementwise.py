@@ -19,7 +19,7 @@ from registry.ir.errors import GraphError
 from registry.ir.node import Constant, Node, Value
 from registry.ir.op import Computed
 from registry.ir.types import TensorType, broadcast
-from registry.ir.unit import Counts, Run, Unit, exact
+from registry.ir.unit import Unit, exact
 
 
 def scalar(number: float, dtype: DType) -> Value:
@@ -76,9 +76,6 @@ class Pointwise(Computed):
 
     @abstractmethod
     def _bound_floats(self, unit: Unit, value: Array, *operands: Ball) -> Ball: ...
-
-    def work(self, run: Run) -> Counts:
-        return Counts(run.size(self))
 
 
 class _Arithmetic(Pointwise):
@@ -289,9 +286,6 @@ class Quantize(Computed):
         if self.format.cast is not None:
             return _converted(value, operands[0], unit.to(self.format.cast))
         return quantized(value, operands[0], self.format, unit.accumulator)
-
-    def work(self, run: Run) -> Counts:
-        return Counts(run.size(self))
 
 
 def _converted(value: Array, x: Ball, to: Rounding) -> Ball:
