@@ -22,8 +22,8 @@ import llama_cpp
 from benchmarks import llama_cpp_runners as runners
 from benchmarks.gguf_files import Format, Size, model_file
 from benchmarks.llama_cpp_runners import Lane, Peer, Runner, Timer
+from numerics.files import replacing
 from shims import Knobs
-from shims.report import replacing
 from shims.target import EXTENSIONS, target
 
 DEFAULT, ONE_WORD = "two_pass_int8", "int8_act"

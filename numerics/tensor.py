@@ -12,6 +12,8 @@ from numerics.formats import WeightFormat
 
 PIECE = 1 << 18
 """Values handled at a time when a tensor is converted: small enough to stay in a core's cache."""
+LITERAL_VALUES = 64
+"""An array of no more values than this is identified by its bytes, so that equal ones are one constant."""
 
 
 def stored_as(dtype: DType) -> WeightFormat | DType:
@@ -40,7 +42,7 @@ class Tensor:
         data = np.array(array, dtype.numpy, order="C")
         format = WeightFormat(dtype) if dtype in (DType.F32, DType.F16, DType.BF16) else dtype
         read = Tensor.computed(data.shape, dtype, lambda: data).read
-        return Tensor(data.shape, format, read, data.tobytes() if data.size <= 64 else object())
+        return Tensor(data.shape, format, read, data.tobytes() if data.size <= LITERAL_VALUES else object())
 
     @staticmethod
     def computed(shape: tuple[int, ...], dtype: DType, compute: Callable[[], Array]) -> "Tensor":
@@ -128,6 +130,31 @@ class Tensor:
             return self
         format.check_encodable(self.width)
         return Tensor(self.shape, format, lambda start, stop: format.encode(self.decoded(start, stop)), (self, format))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return stored_tensor, (self.shape, self.format, stored_bytes(self), isinstance(self.identity, bytes))
+
+    def __deepcopy__(self, memo: object = None) -> "Tensor":
+        """It never changes, so a copy need not read it."""
+        return self
+
+    __copy__ = __deepcopy__
+
+
+def stored_bytes(tensor: Tensor) -> Bytes:
+    """All its rows, as they are stored."""
+    return np.ascontiguousarray(tensor.read(0, tensor.rows))
+
+
+def stored_tensor(
+    shape: tuple[int, ...], format: WeightFormat | DType, stored: Bytes, literal: bool | None = None
+) -> Tensor:
+    """A tensor whose rows are stored as these bytes. They identify a `literal`, which by default a small one is."""
+    literal = stored.size <= LITERAL_VALUES if literal is None else literal
+    tensor = Tensor(shape, format, lambda start, stop: stored[start:stop], stored.tobytes() if literal else object())
+    if stored.dtype != np.uint8 or stored.shape != (tensor.rows, tensor.row_bytes):
+        raise ValueError(f"{stored.dtype}{list(stored.shape)} is not how {format}{list(shape)} is stored")
+    return tensor
 
 
 def _spelled(identity: object) -> str | None:

@@ -30,6 +30,7 @@ from registry.rewrites.rule import Rewrite, rule
 from shims.chips.lane import CudaKnobs, GemvForm, Knobs, LaneShim, Latent, Q8MatKind
 from shims.chips.reference import ReferenceShim
 from shims.custom import CustomOp, c_function, find_op, load_ops
+from shims.graphs import load_graph
 from shims.models import Decoder, Model, Statistics, load
 from shims.planner.plan import Plan, plan
 from shims.planner.record import Decision, PlanError
@@ -211,6 +212,7 @@ __all__ = [
     "conform",
     "find_op",
     "load",
+    "load_graph",
     "load_ops",
     "new",
     "ops",

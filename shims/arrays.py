@@ -8,7 +8,7 @@ import numpy as np
 
 from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
-from shims.report import replacing
+from numerics.files import replacing
 
 
 def read_arrays(path: Path) -> dict[str, Array]:

@@ -1,7 +1,10 @@
 """An immutable graph of tensor ops."""
 
+import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, cast
 
@@ -91,8 +94,8 @@ class TensorGraph:
     def check(self) -> None:
         """Raise a `GraphError` unless the graph is well formed. Ops check their own types when built."""
         for kind, keys in ("input", [x.key for x in self.inputs]), ("state", [x.key for x in self.states]):
-            if len(set(keys)) < len(keys):
-                raise GraphError(f"two {kind}s are named {next(key for key in keys if keys.count(key) > 1)!r}")
+            if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+                raise GraphError(f"two {kind}s are named {repeated[0]!r}")
         declared = set(self.inputs)
         for node in self.nodes:
             if isinstance(node, Input) and node not in declared:
@@ -108,8 +111,28 @@ class TensorGraph:
         """The text form. With `fold`, a layer that repeats the one before it is only counted."""
         return graph_text(self, fold)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it to one file, weights and all, for `load_graph`. Commands take a `.graph` file as MODEL."""
+        from registry.ir.graphfile import write  # it needs the ops, which are built on this module
+
+        write(self, Path(path))
+
     def __str__(self) -> str:
         return self.text()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        from registry.ir.serialization import decode, encode
+
+        return decode, (encode(self).by_name(),)
+
+    def __deepcopy__(self, memo: object) -> "TensorGraph":
+        """New nodes, on the same tensors."""
+        from registry.ir.serialization import decode, encode
+
+        return decode(encode(self))
+
+    def __copy__(self) -> "TensorGraph":
+        return self
 
     def _through(self, done: Mapping[Node, Node]) -> "TensorGraph":
         return TensorGraph(

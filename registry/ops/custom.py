@@ -50,6 +50,8 @@ class Definition:
     """How far each result may lie from the reference before it is rounded, in unit roundoffs of the accumulator."""
     advice: str
     """What to add when a kernel is beyond its bound."""
+    build_by_name: Callable[..., "Custom"]
+    """Builds any custom op from its name and arguments. It is how a pickle finds the op in another process."""
     kernels: list[Kernel] = field(default_factory=list)
 
     def node(self) -> type["Custom"]:

@@ -12,13 +12,13 @@ import numpy as np
 
 from numerics.dtypes import Bytes, DType
 from numerics.errors import ShimsError
+from numerics.files import MAX_VALUES
 from numerics.formats import WeightFormat
 from numerics.tensor import Tensor
 from shims.checkpoints.errors import CheckpointError, reading
 from shims.decoding import decoded
 
 MAX_TEXT_BYTES = 256 << 20
-MAX_VALUES = 1 << 48
 
 _LFS_POINTER = b"version https://git-lfs"
 _PART = re.compile(r"(?P<stem>.*)-[0-9]{5}-of-(?P<count>[0-9]{5})(?P<suffix>\.\w+)")

@@ -14,10 +14,9 @@ from shims.chips import catalog, knobs
 from shims.planner.split import with_fallback
 from shims.protocol import Shim
 
-Source: TypeAlias = Annotated[
-    str,
-    Argument(metavar="MODEL", help="A hub id, folder, config.json, .gguf, .onnx or .pt2 file, or module:function."),
-]
+SOURCES = "A hub id, folder, config.json, .gguf, .onnx, .pt2 or .graph file, or module:function."
+
+Source: TypeAlias = Annotated[str, Argument(metavar="MODEL", help=SOURCES)]
 Knob: TypeAlias = Annotated[
     list[str] | None, Option("--knob", metavar="NAME=VALUE", help="Set a knob, overriding --knobs. Repeatable.")
 ]

@@ -6,6 +6,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING
 
 from numerics.errors import ShimsError, unknown
+from registry.ops import Custom
 from shims.importing import blamed
 
 if TYPE_CHECKING:
@@ -48,6 +49,16 @@ def find_op(name: str) -> "CustomOp":
         unloaded = {entry.name for entry in _entries(*sys.path)} - {each.partition("::")[0] for each in _defined}
         raise ShimsError(unknown("custom op", name, sorted([*_defined, *(f"{each}::..." for each in unloaded)])))
     return op
+
+
+def build_by_name(name: str, *arguments: object) -> Custom:
+    """A node of a graph that was saved or pickled."""
+    if (op := lookup(name)) is None:
+        raise ShimsError(
+            f"the custom op {name!r:.80} is not defined. First import the module that defines it, or call"
+            " load_ops(FILE); a command takes either as in `shims --ops SOURCE plan MODEL`."
+        )
+    return op.build(op.schema.bind(arguments, {}))
 
 
 def every_op() -> list["CustomOp"]:

@@ -72,6 +72,7 @@ class CustomOp:
             functions.meant if meaning else self._by_kernel,
             functions.allowed,
             "" if parts or error else f"; {self.name} states no error=, so it may round only once",
+            catalog.build_by_name,
         )
         self._node = self._definition.node()
         self._on_arrays: dict[Kernel, ArrayKernel] = {}

@@ -13,7 +13,7 @@ from time import time
 from typing import BinaryIO, Literal, NamedTuple, TypeAlias, get_args
 
 from numerics.errors import ShimsError
-from shims.report import replacing
+from numerics.files import replacing
 from shims.runtime.machine import cache_folder, cache_limit
 
 Shelf: TypeAlias = Literal["kernels", "weights"]

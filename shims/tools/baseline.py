@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
 from numerics.errors import ShimsError
+from numerics.files import replacing
 from registry.ir.text import printable
 from shims.checkpoints.errors import CheckpointError, reading
 from shims.checkpoints.files import read_json
-from shims.report import Record, replacing
+from shims.report import Record
 
 VERSION = 1
 MOST_LISTED = 20

@@ -12,6 +12,7 @@ from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant, Node, named
 from registry.ops import ExpertLinear, Linear
 from shims.arrays import read_arrays
+from shims.graphs import load_graph
 from shims.importing import blamed, imported, is_reference
 from shims.models.model import load
 from shims.models.weights import encodable, reencoded
@@ -29,13 +30,13 @@ def resolve(
     shape: Iterable[str] | None = None,
     inputs: Path | None = None,
 ) -> Workload:
-    """`source` is anything that `load` takes, an .onnx or .pt2 file, or `module:function`."""
+    """`source` is anything that `load` takes, an .onnx, .pt2 or .graph file, or `module:function`."""
     rows = None if rows is None else whole("rows", rows, least=1)
     suffix = "" if Path(source).is_dir() else Path(source).suffix.lower()
     suffix = "" if is_reference(source) and not os.path.lexists(source) else suffix
     if shape and suffix not in _IMPORTERS:
         raise ShimsError(f"--shape binds the dimensions of an .onnx or .pt2 file, which {source} is not")
-    if suffix not in _IMPORTERS and (os.path.lexists(source) or not is_reference(source)):
+    if suffix not in (*_IMPORTERS, _SAVED) and (os.path.lexists(source) or not is_reference(source)):
         if inputs is not None:
             raise ShimsError(f"{source} is a language model, so it has no use for --inputs")
         model = load(source, weights)
@@ -44,7 +45,10 @@ def resolve(
         raise ShimsError(f"{source} is a graph, whose context cannot be set")
     format = None if weights is None else encodable(weights)
     arrays = None if inputs is None else read_arrays(inputs)
-    graph = _IMPORTERS[suffix](source, _shapes(shape or ()), arrays or {}) if suffix in _IMPORTERS else _built(source)
+    if suffix in _IMPORTERS:
+        graph = _IMPORTERS[suffix](source, _shapes(shape or ()), arrays or {})
+    else:
+        graph = load_graph(source) if suffix == _SAVED else _built(source)
     if arrays and suffix == ".onnx":  # the values of those that carry shapes have gone into the graph
         arrays = {x.key: arrays[x.key] for x in graph.inputs if x.key in arrays}
     if rows is not None and not (graph.rows and graph.rows.least <= rows <= graph.rows.most):
@@ -85,6 +89,7 @@ def _from_torch(path: str, shapes: Mapping[str, int | list[int]], arrays: Mappin
 
 
 _IMPORTERS = {".onnx": _from_onnx, ".pt2": _from_torch}
+_SAVED = ".graph"
 
 
 def _built(reference: str) -> TensorGraph:

@@ -7,6 +7,7 @@ import pytest
 from shims import LaneShim, ReferenceShim, load
 from shims.cli.plan_report import PlanReport
 from shims.planner.pipeline import STAGES
+from shims.tools.resolve import resolve
 from tests.support.checkpoints import save_llama
 
 REFERENCE = "--chip", "reference"
@@ -141,3 +142,16 @@ def test_an_error_is_one_line(shims, model, project, line, message):
     assert (status, out) == (1, "")
     assert re.fullmatch("error: .*\n", err)
     assert message.replace("CWD", str(project)) in err
+
+
+@pytest.mark.parametrize("command", ["run", "plan", "why", "check", "profile --runs 1", "warm", "conform"])
+def test_a_saved_graph_is_a_model(shims, project, command, monkeypatch):
+    monkeypatch.setenv("SHIMS_CACHE", str(project / "cache"))
+    resolve("mine:doubled").model.save(project / "Doubled.GRAPH")
+    words = ["conform", "lane", "--no-mypy", "--from"] if command == "conform" else command.split()
+    result = shims(*words, "Doubled.GRAPH", "--weights", "q8_0")
+    assert result.status == 0, result.err
+    if command in ("run", "plan"):
+        assert result.out == shims(command, "mine:doubled", "--weights", "q8_0").out
+    (project / "Doubled.GRAPH").write_bytes(b"")
+    assert shims(*words, "Doubled.GRAPH") == (1, "", "error: Doubled.GRAPH: the file is empty\n")

@@ -9,11 +9,10 @@ import numpy as np
 
 from numerics.dtypes import Array, DType
 from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
+from numerics.tensor import Tensor, stored_tensor
 from registry.ir.node import Constant, Input, Node, Value
 from registry.ir.types import Dim, Rows, TensorType
 from shims.planner.compile.arena import aligned
-from shims.tools.conform.casefile import stored_tensor
 
 P = ParamSpec("P")
 FLOATS = (DType.F32, DType.F16, DType.BF16, DType.F64, DType.E4M3)

@@ -9,14 +9,13 @@ import numpy as np
 
 from numerics.dtypes import Array
 from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
+from numerics.tensor import Tensor, stored_tensor
 from registry import ops
 from registry.ir.errors import GraphError
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Constant, Input, Node
 from registry.ir.types import Dim, Rows, Shape, TensorType, most
 from shims.tools.conform.case import Case
-from shims.tools.conform.casefile import stored_tensor
 
 SIZES = (1, 2, 32, 256)
 """Tried before half the size and one less."""

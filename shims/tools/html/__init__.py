@@ -7,9 +7,9 @@ from hashlib import sha256
 from importlib import resources
 from pathlib import Path
 
+from numerics.files import replacing
 from registry.ir.text import printable
 from shims.planner.plan import Plan
-from shims.report import replacing
 from shims.tools.html import layer, plots
 from shims.tools.html.contents import AnyReport, contents
 

@@ -8,8 +8,9 @@ from typing import Literal
 
 from pydantic import computed_field
 
+from numerics.files import replacing
 from shims.protocol import Rates
-from shims.report import Record, Report, replacing
+from shims.report import Record, Report
 from shims.tools.placement import Placement
 
 

@@ -1,0 +1,31 @@
+"""What readers and writers of files share."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from numerics.errors import ShimsError
+
+MAX_VALUES = 1 << 48
+"""A file that gives one tensor more is damaged."""
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it has been written in full."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise ShimsError(f"cannot write {path}: it is not a regular file")
+    draft = target.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as file:
+            yield file
+        draft.replace(target)
+    except OSError as error:
+        raise ShimsError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()

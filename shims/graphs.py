@@ -1,0 +1,17 @@
+"""Loading a graph that `TensorGraph.save` wrote."""
+
+import os
+from pathlib import Path
+
+from registry.ir import graphfile
+from registry.ir.graph import TensorGraph
+from shims.checkpoints.safetensors import read_tensors
+from shims.custom.catalog import build_by_name
+
+
+def load_graph(path: str | os.PathLike[str]) -> TensorGraph:
+    """The graph that `graph.save(path)` wrote. Its weights stay in the file until a plan loads them.
+
+    It runs no code from the file. A custom op is found by its name, among those that are defined or installed.
+    """
+    return graphfile.read(Path(path), read_tensors(Path(path)), build_by_name)
