@@ -106,7 +106,7 @@ def _check_length(nbytes: int) -> None:
         raise GraphError(f"the graph's description takes {nbytes:,} bytes, over the limit of {MAX_DESCRIPTION_BYTES:,}")
 
 
-def _checksum(tensor: Tensor, write: Callable[[memoryview], object] = len) -> int:
+def _checksum(tensor: Tensor, write: Callable[[memoryview], object] = lambda piece: None) -> int:
     """Of its stored bytes, which are read a piece at a time and passed to `write`."""
     checksum = 0
     for start, stop in tensor.pieces() if tensor.nbytes else ():

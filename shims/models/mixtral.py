@@ -1,18 +1,14 @@
 """Mixtral: Mistral with a mixture of experts for each MLP."""
 
-from typing import Self
-
-from pydantic import model_validator
-
 from registry.ir.node import Value
 from shims.models.config import Epsilon, Size
 from shims.models.mistral import MistralConfig
-from shims.models.mixture import Routing, mixture
+from shims.models.mixture import Routed, Routing, mixture
 from shims.models.rope import Theta
 from shims.models.scope import Scope
 
 
-class MixtralConfig(MistralConfig):
+class MixtralConfig(Routed, MistralConfig):
     num_local_experts: Size = 8
     num_experts_per_tok: Size = 2
     sliding_window: Size | None = None
@@ -26,8 +22,3 @@ class MixtralConfig(MistralConfig):
     def feed_forward(self, s: Scope, x: Value) -> Value:
         module = "mlp" if "mlp.gate.weight" in s else "block_sparse_moe"
         return mixture(s / module, x, self.routing, self.intermediate_size, self.activation)
-
-    @model_validator(mode="after")
-    def _routable(self) -> Self:
-        _ = self.routing
-        return self

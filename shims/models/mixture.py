@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import BaseModel, model_validator
 
 from numerics.tensor import Tensor
 from registry.ir.node import Value, named
@@ -17,7 +19,7 @@ PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 @dataclass(frozen=True)
 class Routing:
-    """Each row takes `picks` of the `experts`. Build it in a config's validator, which reports what doesn't add up."""
+    """Each row takes `picks` of the `experts`. It refuses numbers that don't add up."""
 
     experts: int
     picks: int
@@ -40,6 +42,19 @@ class Routing:
             raise ValueError(f"a group is scored by its best {self.group_leaders} experts, but has {size}")
         if self.picks > size * self.kept_groups:
             raise ValueError(f"num_experts_per_tok is {self.picks}, with {size * self.kept_groups} to choose from")
+
+
+class Routed(BaseModel):
+    """Mixed into a config, so that a bad routing is reported as a fault of the config."""
+
+    @property
+    def routing(self) -> Routing:
+        raise NotImplementedError
+
+    @model_validator(mode="after")
+    def _routable(self) -> Self:
+        _ = self.routing
+        return self
 
 
 @scoped

@@ -1,17 +1,15 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts for the MLP of all its layers, or of some."""
 
-from typing import Literal, Self
-
-from pydantic import model_validator
+from typing import Literal
 
 from registry.ir.node import Value
 from shims.models.config import Size
 from shims.models.mistral import MistralConfig
-from shims.models.mixture import Routing, mixture
+from shims.models.mixture import Routed, Routing, mixture
 from shims.models.scope import Scope
 
 
-class Qwen3MoeConfig(MistralConfig):
+class Qwen3MoeConfig(Routed, MistralConfig):
     use_sliding_window: bool = False
     num_experts: Size = 128
     num_local_experts: Size | None = None
@@ -40,8 +38,3 @@ class Qwen3MoeConfig(MistralConfig):
         if not self.is_sparse(int(s.path[-1])):
             return super().feed_forward(s, x)
         return mixture(s / "mlp", x, self.routing, self.moe_intermediate_size, self.activation)
-
-    @model_validator(mode="after")
-    def _routable(self) -> Self:
-        _ = self.routing
-        return self

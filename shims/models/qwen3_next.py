@@ -1,20 +1,17 @@
 """Qwen3-Next: the layers of Qwen3.5, with joined projections, and a mixture beside a gated shared expert."""
 
 from itertools import accumulate, pairwise
-from typing import Self
-
-from pydantic import model_validator
 
 from registry.ir.node import Value, named
 from registry.ops import Sigmoid
 from shims.models.config import Size
 from shims.models.layers import gated_mlp, linear
-from shims.models.mixture import Routing, mixture
+from shims.models.mixture import Routed, Routing, mixture
 from shims.models.qwen3_5 import Qwen35Config
 from shims.models.scope import Scope
 
 
-class Qwen3NextConfig(Qwen35Config):
+class Qwen3NextConfig(Routed, Qwen35Config):
     num_experts: Size = 512
     num_experts_per_tok: Size = 10
     norm_topk_prob: bool = True
@@ -26,11 +23,6 @@ class Qwen3NextConfig(Qwen35Config):
     @property
     def routing(self) -> Routing:
         return Routing(self.num_experts, self.num_experts_per_tok, normalized=self.norm_topk_prob)
-
-    @model_validator(mode="after")
-    def _routable(self) -> Self:
-        _ = self.routing
-        return self
 
     def feed_forward(self, s: Scope, x: Value) -> Value:
         number, mlp = int(s.path[-1]), s / "mlp"
