@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 Isa: TypeAlias = Literal["avx512", "avx_vnni", "avx2", "i8mm", "neon", "portable"]
+
+T = TypeVar("T")
 
 X86, ARM = ("x86_64",), ("aarch64", "arm64")
 
@@ -41,6 +43,13 @@ class Static:
     def __post_init__(self) -> None:
         # numba takes the literals True and 1 for one type, and whichever came first would stand for both.
         object.__setattr__(self, "value", int(self.value))
+
+
+def compiled_in(value: T) -> T:
+    """An integer as a `Static`, or a named tuple with all its integers so. A kernel sees the type that was given."""
+    if isinstance(value, tuple):
+        return cast(T, type(value)(*map(compiled_in, value)))
+    return cast(T, Static(cast(int, value)))
 
 
 @dataclass(frozen=True)

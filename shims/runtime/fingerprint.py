@@ -53,7 +53,7 @@ def _words(item: object, seen: dict[FunctionType, int], names: frozenset[str] = 
         yield f"{item.co_code.hex()} {item.co_names} {item.co_varnames[: item.co_argcount]}"
         yield from _words(item.co_consts, seen)
     elif isinstance(item, ModuleType | type):
-        yield item.__name__
+        yield f"{item.__name__} {getattr(item, '_fields', '')}"
         for name in sorted(names & vars(item).keys()):
             yield from _words(vars(item)[name], seen, names - {name})
     elif isinstance(item, set | frozenset):

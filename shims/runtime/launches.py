@@ -55,6 +55,7 @@ class KernelLaunch:
 
     The kernel is a `routine` that returns nothing, or a status: 0, or `OUT_OF_RANGE` for a bad index. A
     `Rows` argument arrives as the row count. Routines and `Static` values are compiled in; sizes are not.
+    A named tuple keeps the names of its fields.
     """
 
     kernel: "Routine"

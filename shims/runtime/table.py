@@ -21,7 +21,7 @@ from shims.runtime import pool, replay
 from shims.runtime.cache import Variant, addresses
 from shims.runtime.launches import Argument, CLaunch, Count, KernelLaunch, NativeLaunch, Pointer, View
 from shims.target import Static, host
-from shims.vector.backend import OUT_OF_RANGE, RAISED, Kind
+from shims.vector.backend import OUT_OF_RANGE, RAISED, Kind, Named
 from shims.vector.frontend import Builtin, Routine
 
 Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -154,7 +154,8 @@ def _ordered(launch: KernelLaunch) -> tuple[Argument, ...]:
 def _kind(argument: Argument) -> Kind:
     match argument:
         case tuple():
-            return tuple(map(_kind, argument))
+            kinds = tuple(map(_kind, argument))
+            return Named(type(argument), kinds) if hasattr(argument, "_fields") else kinds
         case Placed():
             return Pointer.to(argument).dtype
         case Pointer(_, dtype):

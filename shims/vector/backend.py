@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from itertools import count
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -16,7 +16,7 @@ from shims.vector.emit import WORD
 from shims.vector.frontend import Builtin, Numba, Routine, compiling_for, linked
 from shims.vector.values import PointerType, StaticType, in_memory
 
-Kind: TypeAlias = "DType | type[int] | type[float] | Static | Builtin | tuple[Kind, ...]"
+Kind: TypeAlias = "DType | type[int] | type[float] | Static | Builtin | Named | tuple[Kind, ...]"
 """What a kernel's code depends on in one argument. A dtype stands for a pointer to it.
 
 A pointer, an integer and a float each take one slot of the argument block. A float is a double there and
@@ -25,6 +25,13 @@ an f32 in the kernel. An integer is stored doubled, plus one if it is to be mult
 
 OUT_OF_RANGE = 1
 RAISED = 2
+
+
+class Named(NamedTuple):
+    """The kind of a named tuple. It holds the class, since tuples that are equal may name their fields differently."""
+
+    cls: type
+    kinds: tuple[Kind, ...]
 
 
 class CompileError(ShimsError):
@@ -72,6 +79,8 @@ def optimized(kernel: Routine, kinds: tuple[Kind, ...], target: Target, symbol: 
 
 def _numba_type(kind: Kind) -> Numba:
     match kind:
+        case Named(cls, kinds):
+            return types.BaseTuple.from_types([_numba_type(item) for item in kinds], cls)
         case tuple():
             return types.BaseTuple.from_types([_numba_type(item) for item in kind])
         case DType():
@@ -94,7 +103,8 @@ def _entry(context: Numba, compiled: Numba, kinds: tuple[Kind, ...], symbol: str
     def argument(kind: Kind) -> Numba:
         match kind:
             case tuple():
-                return context.make_tuple(b, _numba_type(kind), [argument(item) for item in kind])
+                items = kind.kinds if isinstance(kind, Named) else kind
+                return context.make_tuple(b, _numba_type(kind), [argument(item) for item in items])
             case DType():
                 return b.inttoptr(next(slots), in_memory(kind).as_pointer())
             case Static(value):

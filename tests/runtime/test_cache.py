@@ -3,15 +3,17 @@
 import os
 import subprocess
 import sys
+from collections import namedtuple
 from dataclasses import replace
 
 import numba
 import pytest
 from numba.extending import overload
 
-from shims import DType, Static
+from shims import DType, KernelLaunch, Static
 from shims.runtime.fingerprint import fingerprint
-from shims.target import host
+from shims.runtime.table import variant
+from shims.target import compiled_in, host
 from shims.vector import routine
 
 HELPER = "from shims.vector import routine\nSTEP = {step}\n@routine\ndef bump(x):\n    return x {sign} STEP\n"
@@ -87,6 +89,21 @@ def test_the_key_tells_apart_cpus_arguments_and_closures():
     ]
     assert len(set(keys)) == len(keys)
     assert fingerprint(adding(1), kinds, here) == keys[0]
+
+
+def test_the_key_covers_the_names_in_a_named_tuple():
+    wide, tall = namedtuple("Tile", "rows lanes"), namedtuple("Tile", "lanes rows")
+
+    def making(cls):
+        return routine(lambda chunk, tile: cls(1, 2))
+
+    def key(argument, cls=wide):
+        return fingerprint(*variant(KernelLaunch(making(cls), {"tile": argument})))
+
+    tiles = wide(4, 8), tall(4, 8), (4, 8), compiled_in(wide(4, 8)), compiled_in(wide(8, 4)), wide(4, tall(4, 8))
+    keys = [*map(key, tiles), key(wide(4, wide(4, 8))), key(wide(4, 8), tall)]
+    assert len(set(keys)) == len(keys)
+    assert key(wide(5, 6)) == keys[0]
 
 
 def test_the_key_covers_numbas_options_and_overloads():

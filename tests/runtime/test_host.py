@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from shims import (
     plan,
 )
 from shims.runtime.machine import usable_cores, usable_memory
+from shims.target import compiled_in
 from shims.vector import OUT_OF_RANGE, routine
 
 CELLS = 37
@@ -64,6 +66,19 @@ def test_every_chunk_runs_once_and_launches_run_in_order(threads):
             y = y + x + 1
             x = x + y + 1
     assert set(read(device, a)) == set(x)
+
+
+def test_a_kernel_reads_a_named_tuple_by_name():
+    @routine
+    def put(chunk, cell):
+        cell.out[cell.at] = cell.value
+
+    device = HostDevice(1)
+    out = cells(device)
+    cell, swapped = namedtuple("Cell", "out at value"), namedtuple("Cell", "out value at")
+    arguments = cell(out, 3, 5), swapped(out, 3, 5), cell(out, compiled_in(7), compiled_in(9))
+    device.replay(device.bind([KernelLaunch(put, {"cell": each}) for each in arguments]), 1)
+    assert read(device, out)[[3, 5, 7]].tolist() == [5, 3, 9]
 
 
 def test_nothing_runs_after_a_launch_fails():

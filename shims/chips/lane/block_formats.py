@@ -29,8 +29,8 @@ class Scales(NamedTuple):
     """They are small integers, to be multiplied by the f16 factors that eight blocks share."""
     halved: bool = False
     """Each half of the block has its own."""
-    floored: bool = False
-    """With each scale comes a floor."""
+    has_minimum: bool = False
+    """With each scale comes a minimum."""
 
 
 class BlockFormat(NamedTuple):
@@ -42,13 +42,13 @@ BLOCK_FORMATS: Mapping[WeightFormat, BlockFormat] = {
     WeightFormat.Q8_0: BlockFormat(Codes(8), Scales(2)),
     WeightFormat.Q5_0: BlockFormat(Codes(5, zero=16), Scales(2)),
     WeightFormat.Q4_0: BlockFormat(Codes(4, zero=8), Scales(2)),
-    WeightFormat.Q5_1: BlockFormat(Codes(5), Scales(4, floored=True)),
-    WeightFormat.Q4_1: BlockFormat(Codes(4), Scales(4, floored=True)),
+    WeightFormat.Q5_1: BlockFormat(Codes(5), Scales(4, has_minimum=True)),
+    WeightFormat.Q4_1: BlockFormat(Codes(4), Scales(4, has_minimum=True)),
     WeightFormat.Q6_K: BlockFormat(Codes(6, zero=32), Scales(2, nested=True, halved=True)),
-    WeightFormat.Q5_K: BlockFormat(Codes(5), Scales(2, nested=True, floored=True)),
-    WeightFormat.Q4_K: BlockFormat(Codes(4), Scales(2, nested=True, floored=True)),
+    WeightFormat.Q5_K: BlockFormat(Codes(5), Scales(2, nested=True, has_minimum=True)),
+    WeightFormat.Q4_K: BlockFormat(Codes(4), Scales(2, nested=True, has_minimum=True)),
     WeightFormat.Q3_K: BlockFormat(Codes(3, zero=4), Scales(2, nested=True, halved=True)),
-    WeightFormat.Q2_K: BlockFormat(Codes(2), Scales(2, nested=True, halved=True, floored=True)),
+    WeightFormat.Q2_K: BlockFormat(Codes(2), Scales(2, nested=True, halved=True, has_minimum=True)),
     WeightFormat.IQ4_NL: BlockFormat(Codes(4, table=NONLINEAR), Scales(2)),
     WeightFormat.IQ4_XS: BlockFormat(Codes(4, table=NONLINEAR), Scales(1, nested=True)),
     WeightFormat.MXFP4: BlockFormat(Codes(4, table=E2M1), Scales(1)),

@@ -145,7 +145,7 @@ def test_neither_the_tile_nor_the_rows_left_over_change_a_bit(tile_rows, row_gro
     expected = np.concatenate([alone.run({"x": row[None]})["y"] for row in x])
     p = product(LaneShim(Knobs(tile_rows=tile_rows, row_group=row_group)), weights, Rows(1, 17))
     if tile_rows:
-        assert p.schedule.steps[-1].launches[0].arguments["tile"].value == tile_rows
+        assert p.schedule.steps[-1].launches[0].arguments["problem"].tile.value == tile_rows
         assert f"in groups of {row_group} rows" in str(p.stages["load"])
     for rows in range(1, 18):
         np.testing.assert_array_equal(p.run({"x": x[:rows]})["y"], expected[:rows])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +12,11 @@ from numerics.formats import Fields, WeightFormat
 from numerics.quant import QuantFormat
 from numerics.tensor import Tensor
 from registry.ir.types import TensorType
-from shims.chips.lane.block_formats import BLOCK_FORMATS, code_units, scale_planes
+from shims.chips.lane.block_formats import BLOCK_FORMATS, LINEAR, Codes, Scales, code_units, scale_planes
 from shims.chips.lane.words import codes_and_scales
 from shims.planner.compile.arena import aligned
 from shims.runtime.layouts import Plain
+from shims.target import compiled_in
 
 BLOCK = 32
 PAIRED = [0, 2, 1, 3]
@@ -70,6 +72,18 @@ class Words:
         return order.reshape(-1, 4)[:, PAIRED].ravel() if self.format.words == 2 else order
 
 
+class PackedFormat(NamedTuple):
+    """What is compiled into a kernel that reads `Interleaved` weights. Floats count as codes with no scales."""
+
+    codes: Codes
+    scales: Scales
+    lanes: int
+    block_bytes: int
+    """Of one block of all the lanes, less any factors that it shares."""
+    level_bits: int
+    """8 if levels are read as signed bytes. Narrower codes are multiplied unsigned, and their zero comes off later."""
+
+
 @dataclass(frozen=True)
 class Interleaved:
     """A weight matrix [n, k] in groups of `lanes` rows, a row to a lane, so that a product needs no sum across lanes.
@@ -79,8 +93,8 @@ class Interleaved:
     a row. A block is:
 
     - its scales, in planes that have one for each lane: an exponent byte, or an f16 and perhaps an f16 to add. If
-      nested they are i8: the scale, then its floor or the second half's scale. A half that has both holds the
-      scale in its byte's low nibble and the floor in the high one;
+      nested they are i8: the scale, then its minimum or the second half's scale. A half that has both holds the
+      scale in its byte's low nibble and the minimum in the high one;
     - the low 8, 4 or 2 bits of its codes, then any bits that are left. A field of w bits fills w units: the bytes
       of the first hold quad 0 in their lowest bits, quad 1 above it, and so on into the next unit.
 
@@ -103,9 +117,21 @@ class Interleaved:
         return DType.U8 if self.format.quantized else DType(self.format)
 
     @property
+    def packed_format(self) -> PackedFormat:
+        codes, scales = BLOCK_FORMATS.get(self.format) or (Codes(8 * self.dtype.itemsize), Scales(0))
+        block_bytes = self.lanes * (scales.nbytes + 4 * codes.bits)
+        level_bits = codes.bits if codes.table == LINEAR else 8
+        return compiled_in(PackedFormat(codes, scales, self.lanes, block_bytes, level_bits))
+
+    @property
+    def pitch(self) -> int:
+        """The length of a row, in elements of `dtype`."""
+        return self.row_bytes // self.dtype.itemsize
+
+    @property
     def row_bytes(self) -> int:
-        if family := BLOCK_FORMATS.get(self.format):
-            codes, scales = family
+        if self.format.quantized:
+            codes, scales = BLOCK_FORMATS[self.format]
             return self.k // BLOCK * (scales.nbytes + 4 * codes.bits) + scales.nested * (self.k // (8 * BLOCK) * 4)
         return self.format.nbytes(self.k)
 

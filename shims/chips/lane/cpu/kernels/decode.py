@@ -1,16 +1,16 @@
-"""Attention a row at a time, in f32: each split of the cache gives a partial result, and then they are merged.
+"""Decode attention, a row at a time in f32: each split of the KV cache gives a partial result, and they are merged.
 
 Queries are [rows, heads, width], and keys and values [slots, groups, width]. A partial result is, for one row,
 split and head: the weighted sum of values, then the largest score, then the sum of the weights.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from shims.chips.lane.cpu.kernels.rows import scores_at
 from shims.chips.lane.cpu.kernels.strided import share
-from shims.chips.lane.cpu.kernels.words import BLOCK
+from shims.chips.lane.cpu.layouts import BLOCK
 from shims.chips.lane.shapes import KEY_TILE
 from shims.vector import (
     F32,
@@ -42,9 +42,6 @@ from shims.vector import (
     zeros,
 )
 
-Tile: TypeAlias = tuple[Ptr, int, int]
-"""Keys or values: the first, how far apart they lie, and how many. Whoever reads them prefetches the next as many."""
-
 MOST_HEADS = 4
 SCORES = MOST_HEADS * KEY_TILE
 WIDE = 4 * LANES
@@ -54,6 +51,14 @@ MOST_SPLITS = 8
 SHORTEST_SPLIT = KEY_TILE
 LOWEST = float(np.finfo(np.float32).min)
 """The largest score before there is any. Unlike -inf, it can be taken from a score of -inf."""
+
+
+class Tile(NamedTuple):
+    """Some keys or values. Whoever reads them prefetches the next as many."""
+
+    first: Ptr
+    stride: int
+    slots: int
 
 
 @routine
@@ -79,7 +84,7 @@ def soft_cap(scores: Ptr, count: int, cap: float) -> None:
 
 @routine
 def weigh(scores: Ptr, count: int, running: Ptr) -> Number:
-    """Turn scores into weights, and update running = (largest score, sum). Gives what older sums shrink by."""
+    """Online softmax: scores become weights, and running = (largest score, sum). Gives what older sums shrink by."""
     most = spread(running)
     for at in range(0, count, LANES):
         most = maximum(most, scores_at(scores + at, count - at))
@@ -96,12 +101,12 @@ def weigh(scores: Ptr, count: int, running: Ptr) -> Number:
 @routine
 def add_products(queries: Ptr, width: int, keys: Tile, top: int, at: int, left: int, sums: Ptr, heads: int) -> None:
     """sums[head, key, lane] += queries * keys, for `LANES` keys from `top` and `WIDE` columns from `at`, or `left`."""
-    (first, stride, count), q = keys, queries + at
+    q = queries + at
     q0, q1 = load_rows(q, width, left, heads), load_rows(q + 16, width, left - 16, heads)
     q2, q3 = load_rows(q + 32, width, left - 32, heads), load_rows(q + 48, width, left - 48, heads)
-    for j in range(min(LANES, count - top)):
-        k = first + (top + j) * stride + at
-        prefetch_row(k + count * stride, WIDE)
+    for j in range(min(LANES, keys.slots - top)):
+        k = keys.first + (top + j) * keys.stride + at
+        prefetch_row(k + keys.slots * keys.stride, WIDE)
         dots = load_rows(sums + j * LANES, SQUARE, LANES, heads) if at else zeros(F32, heads)
         dots = fma(q1, load_some(k + 16, left - 16), fma(q0, load_some(k, left), dots))
         dots = fma(q3, load_some(k + 48, left - 48), fma(q2, load_some(k + 32, left - 32), dots))
@@ -112,7 +117,7 @@ def add_products(queries: Ptr, width: int, keys: Tile, top: int, at: int, left: 
 def score(queries: Ptr, width: int, keys: Tile, scale: float, scores: Ptr, heads: int) -> None:
     """scores[head, key], with junk up to the end of the last vector."""
     sums, whole = stack(F32, SQUARES), width - width % WIDE
-    for top in range(0, keys[2], LANES):
+    for top in range(0, keys.slots, LANES):
         for at in range(0, whole, WIDE):
             add_products(queries, width, keys, top, at, WIDE, sums, heads)
         if whole < width or not width:
@@ -124,11 +129,11 @@ def score(queries: Ptr, width: int, keys: Tile, scale: float, scores: Ptr, heads
 
 @routine
 def mix_columns(weights: Ptr, values: Tile, at: int, left: int, shrink: Ptr, out: Ptr, pitch: int, heads: int) -> None:
-    (first, stride, count), lanes = values, sized(LANES, WIDE)
+    lanes = sized(LANES, WIDE)
     mixed = load_rows(out + at, pitch, left, heads, lanes) * spread(shrink, 1, heads, lanes)
-    for j in range(count):
-        value = first + j * stride + at
-        prefetch_row(value + count * stride, lanes)
+    for j in range(values.slots):
+        value = values.first + j * values.stride + at
+        prefetch_row(value + values.slots * values.stride, lanes)
         mixed = fma(spread(weights + j, KEY_TILE, heads, lanes), load_some(value, left, lanes), mixed)
     store_rows(out + at, pitch, mixed, left)
 
@@ -189,11 +194,11 @@ def attend_split(
         out[h * pitch + value_width], out[h * pitch + value_width + 1] = LOWEST, 0
     for tile in range(first, last, KEY_TILE):
         kept, count = tile * groups + group, min(KEY_TILE, last - tile)
-        score(query, key_width, (keys + kept * key_width, groups * key_width, count), scale, scores, together)
+        score(query, key_width, Tile(keys + kept * key_width, groups * key_width, count), scale, scores, together)
         for h in range(together):
             soft_cap(scores + h * KEY_TILE, count, cap)
             shrink[h] = weigh(scores + h * KEY_TILE, count, out + h * pitch + value_width)
-        mix(scores, (values + kept * value_pitch, groups * value_pitch, count), value_width, shrink, out, together)
+        mix(scores, Tile(values + kept * value_pitch, groups * value_pitch, count), value_width, shrink, out, together)
 
 
 @routine

@@ -1,14 +1,13 @@
-"""Dense products: by constant or run-time weights, of floats or bytes, batched, and convolutions.
+"""Dense GEMM and GEMV: by constant or run-time weights, of floats or bytes, batched, and convolutions.
 
-Each matrix of a `batch` is `n` outputs of some rows. Its `starts` say, by batch axis, where its x and its weights
-begin, and which row and column of the result are its first. The generated routine `finish` takes sums through
-the epilogue, with `arrays` for the other operands and the result.
+Each matrix of a batch is x[rows, k] by weights [n, k]. The generated routine `finish` takes sums through the epilogue,
+with `arrays` for its other operands and the result.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from shims.chips.lane.cpu.kernels.strided import Sizes, elements, offset, share
-from shims.chips.lane.cpu.kernels.tiles import WIDEST, Tile, clear, list_rows, tile_sums
+from shims.chips.lane.cpu.kernels.microkernel import WIDEST, Operands, Tile, clear, list_rows, microkernel
+from shims.chips.lane.cpu.kernels.strided import Size, Sizes, elements, offset, share
 from shims.target import Static
 from shims.vector import (
     F32,
@@ -37,101 +36,160 @@ Arrays: TypeAlias = tuple[tuple[Ptr, int], ...]
 
 BAND = 168
 """The most rows that go by one panel: a multiple of the rows of every tile."""
-DEPTH, LINES = 768, 32
-"""The most terms of a panel, and the most runs that they come from."""
+DEPTH = 768
+"""The most terms of a panel."""
+MOST_RUNS = 32
+"""The most runs that those terms come from."""
 SPAN = 1024
-"""The most outputs that a thin product takes together."""
-BAND_ROOM, PANEL_ROOM = BAND * WIDEST, DEPTH * WIDEST
+"""The most outputs that a GEMV takes together."""
+BAND_ROOM = BAND * WIDEST
+PANEL_ROOM = DEPTH * WIDEST
 STRETCH = 4 * LANES
 WIDE = Static(STRETCH)
 AHEAD = 1024
 STREAMS = 8
 
 
-@routine
-def list_runs(lines: Ptr, done: int, runs: Sizes, strides: Sizes, run: int) -> tuple[int, int]:
-    """Where the terms of the next panel lie: several whole runs, or a part of one. Gives how many, and how long."""
-    first, along = divmod(done, max(run, 1))
-    taken = max(1, min(DEPTH // max(run, 1), elements(runs) - first, LINES))
-    for line in range(taken):
-        lines[line] = offset(first + line, runs, strides) + along
-    return taken, min(DEPTH, run - along)
+class Batch(NamedTuple):
+    """The batch's axes, and for each the step to the next matrix: in x, in the weights, and in the result."""
+
+    shape: Sizes
+    x: Sizes
+    weights: Sizes
+    out_row: Sizes
+    out_column: Sizes
+
+
+class Runs(NamedTuple):
+    """Where the k terms of a row of x lie: in one run, or in one for each line under a convolution's window."""
+
+    shape: Sizes
+    strides: Sizes
+    length: Size
+
+
+class Method(NamedTuple):
+    """How a GEMM makes its panels and multiplies by them."""
+
+    panel_of: Routine
+    multiply: tuple[Routine, ...]
+    small: Ptr
+    """If it points to a true value, the weights are small enough for a second, quicker `multiply`."""
+    tile: Tile
+
+
+class Band(NamedTuple):
+    """Some rows of one matrix, and its weights. Row r begins at x[offsets[r]], and gives row `out_row + r`."""
+
+    x: Ptr
+    offsets: Ptr
+    height: int
+    weights: Ptr
+    pitch: int
+    out_row: int
+    out_column: int
 
 
 @routine
-def tiled_product(
+def list_runs(starts: Ptr, done: int, runs: Runs) -> tuple[int, int]:
+    """Lists where the next panel's terms lie: several whole runs, or a part of one. Gives how many, and how long."""
+    first, along = divmod(done, max(runs.length, 1))
+    taken = max(1, min(DEPTH // max(runs.length, 1), elements(runs.shape) - first, MOST_RUNS))
+    for run in range(taken):
+        starts[run] = offset(first + run, runs.shape, runs.strides) + along
+    return taken, min(DEPTH, runs.length - along)
+
+
+@routine
+def multiply_strip(
+    band: Band, column: int, count: int, runs: Runs, method: Method, arrays: Arrays, finish: Routine
+) -> None:
+    """Works out `count` outputs of a band, a panel after another. Meanwhile it prefetches the next strip's weights."""
+    tile, lanes = method.tile, method.tile.lanes
+    starts = stack(I64, MOST_RUNS)
+    partial = stack(F32, BAND_ROOM)
+    room = stack(F32, PANEL_ROOM)
+    k = elements(runs.shape) * runs.length
+    quickly = len(method.multiply) > 1 and not is_null(method.small) and method.small[0]
+    tiles = (band.height + tile.rows - 1) // tile.rows
+    pace = (lanes + tiles - 1) // tiles
+    ahead = band.weights + (column + lanes) * band.pitch
+
+    done = 0
+    while True:  # once even if k is 0
+        taken, terms = list_runs(starts, done, runs)
+        panel = method.panel_of(band.weights, band.pitch, column, count, done, taken * terms, room, tile)
+        reached = done + taken * terms
+        for row in range(0, band.height, tile.rows):
+            held = partial + (row * lanes if done or reached < k else 0)  # with one panel, all tiles share a place
+            sums = load_rows(held, lanes, lanes, tile.rows, lanes) if done else zeros(F32, tile.rows, lanes)
+            for run in range(taken):
+                weights = panel + run * terms * tile.group
+                operands = Operands(band.x + starts[run], band.offsets + row, 1, weights, tile.group * band.pitch)
+                if quickly:
+                    sums = microkernel(sums, operands, terms, ahead, pace, method.multiply[-1], tile)
+                else:
+                    sums = microkernel(sums, operands, terms, ahead, pace, method.multiply[0], tile)
+                ahead += terms * pace
+            store_rows(held, lanes, sums, lanes)
+            if reached == k:
+                height = min(tile.rows, band.height - row)
+                finish(held, lanes, arrays, band.out_row + row, height, band.out_column + column, count)
+        done = reached
+        if done == k:
+            break
+
+
+@routine
+def gemm(
     chunk: int,
     chunks: int,
-    batch: Sizes,
-    starts: tuple[Sizes, Sizes, Sizes, Sizes],
+    batch: Batch,
     x: Ptr,
     shape: Sizes,
     strides: Sizes,
-    runs: Sizes,
-    run_strides: Sizes,
-    run: int,
+    runs: Runs,
     weights: Ptr,
     pitch: int,
     n: int,
-    band: int,
+    band_rows: int,
     span: int,
-    panel_of: Routine,
-    multiply: tuple[Routine, ...],
-    small: Ptr,
-    tile: Tile,
+    method: Method,
     arrays: Arrays,
     finish: Routine,
 ) -> None:
-    """`shape` counts the rows of x. A row's terms are `runs` of `run` elements: one, or the lines under a window.
+    """`shape` counts the rows of x. A unit of work is a band of `band_rows` rows by `span` outputs.
 
-    A unit of work is `band` rows by `span` outputs. Each sum takes its terms in order, however the work is cut.
-    A second way to `multiply` is taken if `small` points to a true value.
+    A unit is cut into strips as wide as a tile, a strip into panels of up to `DEPTH` terms, and each tile of the band
+    goes by each panel. Each sum takes its terms in order, however the work is cut.
     """
-    high, lanes, group = tile[0], tile[1], tile[2]
-    offsets, lines, sums, room = stack(I64, BAND), stack(I64, LINES), stack(F32, BAND_ROOM), stack(F32, PANEL_ROOM)
-    rows, k, quickly = elements(shape), elements(runs) * run, len(multiply) > 1 and not is_null(small) and small[0]
-    bands, spans = (rows + band - 1) // band, (n + span - 1) // span
-    first, stop = share(chunk, chunks, elements(batch) * bands * spans)
+    tile = method.tile
+    offsets = stack(I64, BAND)
+    rows = elements(shape)
+    bands = (rows + band_rows - 1) // band_rows
+    spans = (n + span - 1) // span
+    first, stop = share(chunk, chunks, elements(batch.shape) * bands * spans)
     for unit in range(first, stop):
-        matrix, top, left = unit // spans // bands, unit // spans % bands * band, unit % spans * span
-        height = min(band, rows - top)
-        tiles = (height + high - 1) // high
+        matrix = unit // spans // bands
+        top = unit // spans % bands * band_rows
+        left = unit % spans * span
+        height = min(band_rows, rows - top)
         if unit == first or left == 0:
-            list_rows(offsets, tiles * high, top, height, shape, strides)
-        a, w = x + offset(matrix, batch, starts[0]), weights + offset(matrix, batch, starts[1])
-        out_row, out_column = top + offset(matrix, batch, starts[2]), offset(matrix, batch, starts[3])
-        pace = (lanes + tiles - 1) // tiles
-        for column in range(left, min(left + span, n), lanes):
-            count, ahead, done = min(lanes, n - column), w + (column + lanes) * pitch, 0
-            while True:
-                taken, terms = list_runs(lines, done, runs, run_strides, run)
-                panel, reached = (
-                    panel_of(w, pitch, column, count, done, taken * terms, room, tile),
-                    done + taken * terms,
-                )
-                for row in range(0, height, high):
-                    held, listed = sums + (row * lanes if done or reached < k else 0), offsets + row
-                    block = load_rows(held, lanes, lanes, high, lanes) if done else zeros(F32, high, lanes)
-                    for line in range(taken):
-                        operands = a + lines[line], listed, 1, panel + line * terms * group, group * pitch
-                        if quickly:
-                            block = tile_sums(block, operands, terms, ahead, pace, multiply[-1], tile)
-                        else:
-                            block = tile_sums(block, operands, terms, ahead, pace, multiply[0], tile)
-                        ahead += terms * pace
-                    store_rows(held, lanes, block, lanes)
-                    if reached == k:
-                        finish(held, lanes, arrays, out_row + row, min(high, height - row), out_column + column, count)
-                done = reached
-                if done == k:
-                    break
+            list_rows(offsets, (height + tile.rows - 1) // tile.rows * tile.rows, top, height, shape, strides)
+        a = x + offset(matrix, batch.shape, batch.x)
+        w = weights + offset(matrix, batch.shape, batch.weights)
+        out_row = top + offset(matrix, batch.shape, batch.out_row)
+        band = Band(a, offsets, height, w, pitch, out_row, offset(matrix, batch.shape, batch.out_column))
+        for column in range(left, min(left + span, n), tile.lanes):
+            multiply_strip(band, column, min(tile.lanes, n - column), runs, method, arrays, finish)
 
 
 @routine
 def by_rows(x: Ptr, w: Ptr, pitch: int, k: int, column: int, count: int, sums: Ptr) -> None:
     """sums = x by some rows of w[n, k], which is read straight through."""
     for output in range(count):
-        line, products = w + (column + output) * pitch, zeros(F32, ONE, WIDE)
+        line = w + (column + output) * pitch
+        products = zeros(F32, ONE, WIDE)
         for at in range(0, k, STRETCH):
             for part in range(0, STRETCH, LANES):
                 prefetch(line + at + part + AHEAD)
@@ -159,11 +217,10 @@ def by_columns(x: Ptr, w: Ptr, pitch: int, k: int, column: int, count: int, sums
 
 
 @routine
-def thin_product(
+def gemv(
     chunk: int,
     chunks: int,
-    batch: Sizes,
-    starts: tuple[Sizes, Sizes, Sizes, Sizes],
+    batch: Batch,
     x: Ptr,
     rows: int,
     stride: int,
@@ -176,13 +233,19 @@ def thin_product(
     arrays: Arrays,
     finish: Routine,
 ) -> None:
-    """So few rows by run-time weights that making panels would take longer than multiplying."""
-    sums, spans = stack(F32, SPAN), (n + span - 1) // span
-    first, stop = share(chunk, chunks, elements(batch) * spans)
+    """A row at a time, by run-time weights: for so few rows that making panels would take longer than multiplying.
+
+    A unit of work is `span` outputs of one matrix. `line` is `by_rows` or `by_columns`.
+    """
+    sums = stack(F32, SPAN)
+    spans = (n + span - 1) // span
+    first, stop = share(chunk, chunks, elements(batch.shape) * spans)
     for unit in range(first, stop):
-        matrix, column = unit // spans, unit % spans * span
-        a, w = x + offset(matrix, batch, starts[0]), weights + offset(matrix, batch, starts[1])
+        matrix = unit // spans
+        column = unit % spans * span
+        a = x + offset(matrix, batch.shape, batch.x)
+        w = weights + offset(matrix, batch.shape, batch.weights)
         count = min(span, n - column)
         for row in range(rows):
             line(a + row * stride, w, pitch, k, column, count, sums)
-            finish(sums, 0, arrays, offset(matrix, batch, starts[2]) + row, 1, column, count)
+            finish(sums, 0, arrays, offset(matrix, batch.shape, batch.out_row) + row, 1, column, count)

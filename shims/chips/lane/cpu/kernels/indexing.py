@@ -1,9 +1,9 @@
 """Gather and scatter. Every index is checked before it is used."""
 
+from shims.chips.lane.cpu.kernels.dot_products import WIDEST_BLOCK
 from shims.chips.lane.cpu.kernels.strided import Sizes, elements, offset, share
-from shims.chips.lane.cpu.kernels.sums import WIDEST_BLOCK
-from shims.chips.lane.cpu.kernels.weights import Form, decode_block
-from shims.chips.lane.cpu.kernels.words import BLOCK
+from shims.chips.lane.cpu.kernels.weights import decode_block
+from shims.chips.lane.cpu.layouts import BLOCK, PackedFormat
 from shims.vector import F32, LANES, OUT_OF_RANGE, Ptr, Routine, gather, load_some, routine, stack, store_some
 
 
@@ -22,24 +22,25 @@ def copy(source: Ptr, out: Ptr, count: int) -> None:
 
 
 @routine
-def plain_row(table: Ptr, row: int, pitch: int, form: Form, out: Ptr, width: int) -> None:
+def plain_row(table: Ptr, row: int, pitch: int, format: PackedFormat, out: Ptr, width: int) -> None:
     copy(table + row * pitch, out, width)
 
 
 @routine
-def interleaved_row(table: Ptr, row: int, pitch: int, form: Form, out: Ptr, width: int) -> None:
-    lanes = form[2]
+def interleaved_row(table: Ptr, row: int, pitch: int, format: PackedFormat, out: Ptr, width: int) -> None:
+    lanes = format.lanes
     lane = table + (row - row % lanes) * pitch + row % lanes
     for at in range(0, width, LANES):
         store_some(out + at, gather(lane + at * lanes, lanes, width - at), width - at)
 
 
 @routine
-def decoded_row(table: Ptr, row: int, pitch: int, form: Form, out: Ptr, width: int) -> None:
-    lanes, decoded = form[2], stack(F32, WIDEST_BLOCK)
+def decoded_row(table: Ptr, row: int, pitch: int, format: PackedFormat, out: Ptr, width: int) -> None:
+    lanes = format.lanes
+    decoded = stack(F32, WIDEST_BLOCK)
     for block in range(width // BLOCK):
-        decode_block(table + (row - row % lanes) * pitch, block, form, decoded)
-        interleaved_row(decoded, row % lanes, 0, form, out + block * BLOCK, BLOCK)
+        decode_block(table + (row - row % lanes) * pitch, block, format, decoded)
+        interleaved_row(decoded, row % lanes, 0, format, out + block * BLOCK, BLOCK)
 
 
 @routine
@@ -52,7 +53,7 @@ def gather_rows(
     table: Ptr,
     size: int,
     pitch: int,
-    form: Form,
+    format: PackedFormat,
     out: Ptr,
     width: int,
     read: Routine,
@@ -62,7 +63,7 @@ def gather_rows(
         at = offset(number, shape, strides)
         if not all_below(index + at, 1, size):
             return OUT_OF_RANGE
-        read(table, index[at] + 0, pitch, form, out + at * width, width)
+        read(table, index[at] + 0, pitch, format, out + at * width, width)
     return 0
 
 

@@ -1,15 +1,16 @@
-"""The products of latent attention, a head at a time and in f32. Attention itself is `decode`'s or `prefill`'s.
+"""The matmuls of latent attention (MLA), a head at a time and in f32. Attention itself is `decode`'s or `prefill`'s.
 
-Weights lie as `layouts.ByHead`: `pitch` is the length of a packed row, and `unpack` gives a block of 32 columns of
-`LANES` rows as floats. Each block is unpacked once for a band of rows.
+Each block of the weights is unpacked once for a band of rows.
 """
 
+from typing import NamedTuple
+
+from shims.chips.lane.cpu.kernels.dot_products import float_block
 from shims.chips.lane.cpu.kernels.indexing import copy
 from shims.chips.lane.cpu.kernels.rounding import seen_by_any
 from shims.chips.lane.cpu.kernels.strided import share
-from shims.chips.lane.cpu.kernels.sums import float_block
-from shims.chips.lane.cpu.kernels.weights import Form, block_at, block_bytes, decode_block, read_ahead
-from shims.chips.lane.cpu.kernels.words import BLOCK
+from shims.chips.lane.cpu.kernels.weights import block_at, decode_block, read_ahead
+from shims.chips.lane.cpu.layouts import BLOCK, PackedFormat
 from shims.chips.lane.limits import WIDEST_TILED_HEAD
 from shims.target import Static
 from shims.vector import (
@@ -33,27 +34,39 @@ HEAD = WIDEST_TILED_HEAD
 BAND_OF_HEADS, BAND_OF_BLOCKS, HEAD_OF_BLOCKS, ONE_BLOCK = BAND * HEAD, BAND * BLOCK, HEAD * BLOCK, BLOCK * LANES
 
 
+class Heads(NamedTuple):
+    """Each head's weights [width, rank], which lie as `layouts.ByHead`."""
+
+    start: Ptr
+    width: int
+    rank: int
+    pitch: int
+    """The length of a packed row."""
+    format: PackedFormat
+    unpack: Routine
+    """Gives a block of 32 columns of `LANES` rows as floats."""
+
+
 @routine
-def unpack_floats(group: Ptr, at: int, terms: int, form: Form, out: Ptr) -> None:
+def unpack_floats(group: Ptr, at: int, terms: int, format: PackedFormat, out: Ptr) -> None:
     copy(group + at * LANES, out, terms * LANES)
 
 
 @routine
-def unpack_codes(group: Ptr, at: int, terms: int, form: Form, out: Ptr) -> None:
-    read_ahead(block_at(group, at // BLOCK, form), block_bytes(form))
-    decode_block(group, at // BLOCK, form, out)
+def unpack_codes(group: Ptr, at: int, terms: int, format: PackedFormat, out: Ptr) -> None:
+    read_ahead(block_at(group, at // BLOCK, format), format.block_bytes)
+    decode_block(group, at // BLOCK, format, out)
 
 
 @routine
-def head_at(weights: Ptr, head: int, width: int, pitch: int) -> Ptr:
-    return weights + head * (width + BLOCK - 1 & -BLOCK) * pitch
+def head_at(weights: Heads, head: int) -> Ptr:
+    return weights.start + head * (weights.width + BLOCK - 1 & -BLOCK) * weights.pitch
 
 
 @routine
-def multiply(
-    x: Ptr, stride: int, rows: int, rank: int, head: Ptr, width: int, pitch: int, form: Form, unpack: Routine, out: Ptr
-) -> None:
+def multiply(x: Ptr, stride: int, rows: int, weights: Heads, head: Ptr, out: Ptr) -> None:
     """out[BAND, HEAD] = x[rows, rank] by head[width, rank]. Rows go four at a time, the last repeated to fill them."""
+    width, rank = weights.width, weights.rank
     block, band = stack(F32, ONE_BLOCK), stack(F32, BAND_OF_BLOCKS)
     for row in range(rows + 3 & ~3):
         for column in range(0, width, LANES):
@@ -63,34 +76,22 @@ def multiply(
         for row in range(rows + 3 & ~3):
             copy(x + min(row, rows - 1) * stride + at, band + row * BLOCK, terms)
         for column in range(0, width, LANES):
-            unpack(head + column * pitch, at, terms, form, block)
+            weights.unpack(head + column * weights.pitch, at, terms, weights.format, block)
             for row in range(0, rows, 4):
                 sums = out + row * HEAD + column
-                more = float_block(block, band + row * BLOCK, BLOCK, terms, FOUR, form[2])
+                more = float_block(block, band + row * BLOCK, BLOCK, terms, FOUR, weights.format.lanes)
                 store_rows(sums, HEAD, load_rows(sums, HEAD, LANES, FOUR) + more, LANES)
 
 
 @routine
-def absorb_keys(
-    chunk: int,
-    rows: int,
-    heads: int,
-    width: int,
-    rotated: int,
-    rank: int,
-    queries: Ptr,
-    weights: Ptr,
-    pitch: int,
-    form: Form,
-    unpack: Routine,
-    out: Ptr,
-) -> None:
+def absorb_keys(chunk: int, rows: int, heads: int, rotated: int, queries: Ptr, weights: Heads, out: Ptr) -> None:
     """A chunk is a head. Its queries' plain parts are multiplied by its weights, and their rotated parts follow."""
-    head, blocks = head_at(weights, chunk, width, pitch), stack(F32, HEAD_OF_BLOCKS)
+    width, rank = weights.width, weights.rank
+    head, blocks = head_at(weights, chunk), stack(F32, HEAD_OF_BLOCKS)
     for at in range(0, rank, BLOCK):
         terms = min(BLOCK, rank - at)
         for column in range(0, width, LANES):
-            unpack(head + column * pitch, at, terms, form, blocks + column * BLOCK)
+            weights.unpack(head + column * weights.pitch, at, terms, weights.format, blocks + column * BLOCK)
         for index in range(chunk, rows * heads, heads):
             query, absorbed = queries + index * (width + rotated), out + index * (rank + rotated) + at
             for term in range(0, terms, 4):
@@ -106,24 +107,13 @@ def absorb_keys(
 
 
 @routine
-def absorb_values(
-    chunk: int,
-    rows: int,
-    heads: int,
-    width: int,
-    rank: int,
-    mixed: Ptr,
-    weights: Ptr,
-    pitch: int,
-    form: Form,
-    unpack: Routine,
-    out: Ptr,
-) -> None:
+def absorb_values(chunk: int, rows: int, heads: int, mixed: Ptr, weights: Heads, out: Ptr) -> None:
     """A chunk is a head. Its mixtures of latent rows become mixtures of its values."""
-    head, values = head_at(weights, chunk, width, pitch), stack(F32, BAND_OF_HEADS)
+    width, rank = weights.width, weights.rank
+    head, values = head_at(weights, chunk), stack(F32, BAND_OF_HEADS)
     for top in range(0, rows, BAND):
         count, index = min(BAND, rows - top), top * heads + chunk
-        multiply(mixed + index * rank, heads * rank, count, rank, head, width, pitch, form, unpack, values)
+        multiply(mixed + index * rank, heads * rank, count, weights, head, values)
         for row in range(count):
             copy(values + row * HEAD, out + (index + row * heads) * width, width)
 
@@ -135,17 +125,12 @@ def expand(
     rows: int,
     heads: int,
     slots: int,
-    width: int,
     appended: int,
-    rank: int,
     latents: Ptr,
     stride: int,
     start: Ptr,
     stop: Ptr,
-    weights: Ptr,
-    pitch: int,
-    form: Form,
-    unpack: Routine,
+    weights: Heads,
     codes: Ptr,
     round_row: Routine,
 ) -> None:
@@ -153,13 +138,14 @@ def expand(
 
     A key has the rest of its latent row `appended`.
     """
+    width, rank = weights.width, weights.rank
     lowest, highest = seen_by_any(start, stop, rows, slots)
     bands, expanded = -(-max(highest - lowest, 0) // BAND), stack(F32, BAND_OF_HEADS)
     begin, end = share(chunk, chunks, heads * bands)
     for index in range(begin, end):
         head, top = index // bands, lowest + index % bands * BAND
         count, x = min(BAND, highest - top), latents + top * stride
-        multiply(x, stride, count, rank, head_at(weights, head, width, pitch), width, pitch, form, unpack, expanded)
+        multiply(x, stride, count, weights, head_at(weights, head), expanded)
         for j in range(count):
             row = expanded + j * HEAD
             copy(x + j * stride + rank, row + width, appended)

@@ -1,16 +1,13 @@
-"""Attention with an additive mask. Slots go a block at a time, under a running largest score and sum of weights.
-
-An operand comes with its strides by batch, by row or slot, and by head. A mask's may be zero, and it may be null.
-"""
+"""Attention with an additive mask. Slots go a block at a time, under an online softmax."""
 
 import math
-from typing import TypeAlias
+from typing import NamedTuple
 
 from shims.chips.lane.cpu.kernels.dense import STRETCH, add_columns, by_rows
 from shims.chips.lane.cpu.kernels.indexing import copy
+from shims.chips.lane.cpu.kernels.microkernel import WIDEST, Operands, Tile, clear, microkernel, panel_of_rows
 from shims.chips.lane.cpu.kernels.rows import scores_at
 from shims.chips.lane.cpu.kernels.strided import SQUARE, list_evenly, share
-from shims.chips.lane.cpu.kernels.tiles import WIDEST, Tile, clear, panel_of_rows, tile_sums
 from shims.chips.lane.limits import WIDEST_TILED_HEAD
 from shims.vector import (
     F32,
@@ -42,8 +39,6 @@ from shims.vector import (
     zeros,
 )
 
-Operand: TypeAlias = tuple[Ptr, int, int, int]
-
 SLOTS = 96
 """In a block: a multiple of `LANES`, and of the rows of every tile."""
 HEAD = WIDEST_TILED_HEAD + LANES
@@ -51,9 +46,18 @@ HEAD_ROOM, BLOCK_ROOM, STATE = HEAD * WIDEST, SLOTS * WIDEST, 3 * WIDEST
 VALUE_ROOM = SLOTS * WIDEST_TILED_HEAD
 
 
+class Strided(NamedTuple):
+    """An operand, whose rows are queries or slots. A mask's strides may be zero, and it may be null."""
+
+    start: Ptr
+    by_sequence: int
+    by_row: int
+    by_head: int
+
+
 @routine
-def head_of(operand: Operand, sequence: int, row: int, head: int) -> Ptr:
-    return operand[0] + sequence * operand[1] + row * operand[2] + head * operand[3]
+def head_of(operand: Strided, sequence: int, row: int, head: int) -> Ptr:
+    return operand.start + sequence * operand.by_sequence + row * operand.by_row + head * operand.by_head
 
 
 @routine
@@ -84,7 +88,7 @@ def unmasked(mask: Ptr, pitch: int, count: int, start: int, taken: int, scores: 
 def masked_by_slot(
     mask: Ptr, pitch: int, count: int, start: int, taken: int, scores: Ptr, scale: float, tile: Tile
 ) -> float:
-    lanes = tile[1]
+    lanes = tile.lanes
     for slot in range(taken):
         at = scores + slot * lanes
         store(at, fma(load(at, lanes), scale, spread(mask + start + slot, 0, ONE, lanes)))
@@ -95,7 +99,7 @@ def masked_by_slot(
 def masked_by_row(
     mask: Ptr, pitch: int, count: int, start: int, taken: int, scores: Ptr, scale: float, tile: Tile
 ) -> float:
-    lanes, added = tile[1], stack(F32, BLOCK_ROOM)
+    lanes, added = tile.lanes, stack(F32, BLOCK_ROOM)
     panel_of_rows(mask, pitch, 0, count, start, taken, added, tile)
     for at in range(0, taken * lanes, LANES):
         store(scores + at, fma(load(scores + at), scale, load(added + at)))
@@ -132,11 +136,11 @@ def tiled_attention(
     chunk: int,
     chunks: int,
     sizes: tuple[int, int, int, int, int, int, int],
-    queries: Operand,
-    keys: Operand,
-    values: Operand,
-    mask: Operand,
-    out: Operand,
+    queries: Strided,
+    keys: Strided,
+    values: Strided,
+    mask: Strided,
+    out: Strided,
     scale: float,
     causal: int,
     safe: int,
@@ -145,7 +149,7 @@ def tiled_attention(
 ) -> None:
     """A query to a lane, so that both products take their other operand where it lies, and no sum crosses lanes."""
     batch, rows, slots, heads, sharing, width, value_width = sizes
-    high, lanes = tile[0], tile[1]
+    high, lanes = tile.rows, tile.lanes
     asked, mixed = stack(F32, HEAD_ROOM), stack(F32, HEAD_ROOM)
     scores, near = stack(F32, BLOCK_ROOM), stack(F32, VALUE_ROOM)
     offsets, state = stack(I64, LANES), stack(F32, STATE)
@@ -154,7 +158,7 @@ def tiled_attention(
     for unit in range(first, stop):
         sequence, head, top = unit // panels // heads, unit // panels % heads, unit % panels * lanes
         count = min(lanes, rows - top)
-        panel_of_rows(head_of(queries, sequence, top, head), queries[2], 0, count, 0, width, asked, tile)
+        panel_of_rows(head_of(queries, sequence, top, head), queries.by_row, 0, count, 0, width, asked, tile)
         clear(mixed, (value_width + high) * lanes)
         for lane in range(0, lanes, LANES):
             store(state + lane, filled(-math.inf))
@@ -163,26 +167,28 @@ def tiled_attention(
         for start in range(0, seen, SLOTS):
             taken = min(SLOTS, seen - start)
             for slot in range(0, taken, high):
-                list_evenly(offsets, high, taken - slot, keys[2])
+                list_evenly(offsets, high, taken - slot, keys.by_row)
                 key = head_of(keys, sequence, start + slot, head // sharing)
                 value = head_of(values, sequence, start + slot, head // sharing)
-                fetch_rows(key + high * keys[2], keys[2], high, width)
-                fetch_rows(value, values[2], high, value_width)
-                block = tile_sums(zeros(F32, high, lanes), (key, offsets, 1, asked, 0), width, asked, 0, fma, tile)
+                fetch_rows(key + high * keys.by_row, keys.by_row, high, width)
+                fetch_rows(value, values.by_row, high, value_width)
+                operands = Operands(key, offsets, step=1, panel=asked, apart=0)
+                block = microkernel(zeros(F32, high, lanes), operands, width, asked, 0, fma, tile)
                 store_rows(scores + slot * lanes, lanes, block, lanes)
                 for row in range(min(high, taken - slot)):
-                    copy(value + row * values[2], near + (slot + row) * pitch, value_width)
-            left = masking(head_of(mask, sequence, top, head), mask[2], count, start, taken, scores, scale, tile)
+                    copy(value + row * values.by_row, near + (slot + row) * pitch, value_width)
+            left = masking(head_of(mask, sequence, top, head), mask.by_row, count, start, taken, scores, scale, tile)
             for lane in range(0, count, LANES):
                 hidden = top + lane - start if causal else SLOTS
                 weigh(scores + lane, left, hidden, taken, lanes, state + lane)
             for at in range(0, value_width, high):
                 list_evenly(offsets, high, value_width - at, 1)
                 block = load_rows(mixed + at * lanes, lanes, lanes, high, lanes) * load(state + 2 * WIDEST, lanes)
-                block = tile_sums(block, (near + at, offsets, pitch, scores, 0), taken, scores, 0, fma, tile)
+                operands = Operands(near + at, offsets, step=pitch, panel=scores, apart=0)
+                block = microkernel(block, operands, taken, scores, 0, fma, tile)
                 store_rows(mixed + at * lanes, lanes, block, lanes)
         for lane in range(0, count, LANES):
-            list_evenly(offsets, LANES, count - lane, out[2])
+            list_evenly(offsets, LANES, count - lane, out.by_row)
             inverse = 1 / divisor(load(state + WIDEST + lane), safe)
             for at in range(0, value_width, LANES):
                 columns = load_rows(mixed + at * lanes + lane, lanes, LANES, SQUARE) * inverse
@@ -194,11 +200,11 @@ def thin_attention(
     chunk: int,
     chunks: int,
     sizes: tuple[int, int, int, int, int, int, int],
-    queries: Operand,
-    keys: Operand,
-    values: Operand,
-    mask: Operand,
-    out: Operand,
+    queries: Strided,
+    keys: Strided,
+    values: Strided,
+    mask: Strided,
+    out: Strided,
     scale: float,
     causal: int,
     safe: int,
@@ -214,10 +220,10 @@ def thin_attention(
         clear(mixed, value_width + -value_width % STRETCH)
         for start in range(0, seen, SLOTS):
             taken, before = min(SLOTS, seen - start), most
-            by_rows(query, head_of(keys, sequence, 0, head // sharing), keys[2], width, start, taken, scores)
+            by_rows(query, head_of(keys, sequence, 0, head // sharing), keys.by_row, width, start, taken, scores)
             for at in range(0, taken, LANES):
                 score = load(scores + at) * scale
-                store(scores + at, score if is_null(mask[0]) else score + load_some(added + start + at, taken - at))
+                store(scores + at, score if is_null(mask.start) else score + load_some(added + start + at, taken - at))
                 score = scores_at(scores + at, taken - at)
                 most = where(score > most, score, most)
             most = filled(largest(most))
@@ -229,7 +235,8 @@ def thin_attention(
                 weight += weights
             for at in range(0, value_width, LANES):
                 store(mixed + at, load(mixed + at) * shrink)
-            add_columns(scores, head_of(values, sequence, start, head // sharing), values[2], taken, value_width, mixed)
+            value = head_of(values, sequence, start, head // sharing)
+            add_columns(scores, value, values.by_row, taken, value_width, mixed)
         for at in range(0, value_width, LANES):
             store(mixed + at, load(mixed + at) / divisor(filled(total(weight)), safe))
         copy(mixed, head_of(out, sequence, row, head), value_width)

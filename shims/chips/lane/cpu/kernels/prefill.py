@@ -1,4 +1,4 @@
-"""Attention in tiles: a query to a lane, so that softmax needs no sum across lanes.
+"""Prefill attention in tiles: a query to a lane, so that the online softmax needs no sum across lanes.
 
 A first launch, `rounding.round_cache`, rounds the keys and values that any row sees into scratch. The second
 multiplies their codes in f32, which on a CPU is as quick as taking every product of their words.
@@ -161,10 +161,8 @@ def attend_tiles(
         for tile in range(lowest - lowest % KEY_TILE, highest, KEY_TILE):
             begin = max(tile, lowest)
             keys, values = min(tile + KEY_TILE, highest) - begin, value_codes + (base + begin) * pitch
-            common, key = (
-                min(max(common_last - begin, 0), keys) * (common_first <= begin),
-                key_codes + (base + begin) * key_pitch,
-            )
+            common = min(max(common_last - begin, 0), keys) * (common_first <= begin)
+            key = key_codes + (base + begin) * key_pitch
             score(turned, steps, key, key_width, keys, scores, values)
             soft_cap(scores, keys * lanes, cap)
             for j in range(common, keys):

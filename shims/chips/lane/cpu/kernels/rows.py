@@ -1,10 +1,10 @@
-"""Kernels that work along each row: norms, quantizing, softmax and rotation."""
+"""Kernels that work along each row: norms, quantizing, softmax and RoPE."""
 
 import math
 
 from shims.chips.lane.cpu.kernels.indexing import all_below, copy
 from shims.chips.lane.cpu.kernels.strided import share
-from shims.chips.lane.cpu.kernels.words import BLOCK
+from shims.chips.lane.cpu.layouts import BLOCK
 from shims.vector import (
     F32,
     LANES,
@@ -155,7 +155,7 @@ def rotate_write(
     key_cache: Ptr,
     value_cache: Ptr,
 ) -> int:
-    """Chunks share the rows. Unless the slots rise they share the caches by head, so that a slot's last row wins."""
+    """Chunks share the rows. Unless the slots rise they share the KV cache by head, so a slot's last row wins."""
     if not all_below(slots, rows, size):
         return OUT_OF_RANGE
     rotate(chunk, chunks, rows, heads, half, queries, cos, sin, out)

@@ -3,19 +3,11 @@
 from typing import TypeAlias
 
 from shims.target import Static
-from shims.vector import (
-    I64,
-    LANES,
-    Ptr,
-    Routine,
-    load_at,
-    routine,
-    stack,
-    store_at,
-    transposed,
-)
+from shims.vector import I64, LANES, Number, Ptr, Routine, load_at, routine, stack, store_at, transposed
 
-Sizes: TypeAlias = tuple[int, ...]
+Size: TypeAlias = Number
+"""An integer in the kernel, for which a launch may give a `Count` or `Rows`."""
+Sizes: TypeAlias = tuple[Size, ...]
 
 SQUARE = Static(LANES)
 STRIP = 4 * LANES
@@ -36,7 +28,7 @@ def elements(shape: Sizes) -> int:
 
 
 @routine
-def offset(index: int, shape: Sizes, strides: Sizes) -> int:
+def offset(index: int, shape: Sizes, strides: Sizes) -> Size:
     """Where the element with this row-major index lies."""
     at = 0
     for axis in range(len(shape) - 1, -1, -1):
@@ -74,16 +66,15 @@ def transpose(
     chunk: int, chunks: int, shape: Sizes, source: tuple[Ptr, Sizes, int, int], target: tuple[Ptr, Sizes, int, int]
 ) -> None:
     """`shape` counts matrices. Each side has its strides for those, its rows, and the distance between them."""
-    (x, x_strides, rows, x_pitch), (out, out_strides, columns, out_pitch) = source, target
+    x, x_strides, rows, x_pitch = source
+    out, out_strides, columns, out_pitch = target
     reads, writes, bands = stack(I64, LANES), stack(I64, LANES), (rows + LANES - 1) // LANES
     wide = (columns + STRIP - 1) // STRIP
     first, stop = share(chunk, chunks, elements(shape) * wide * bands)
     for unit in range(first, stop):
         matrix, left, row = unit // bands // wide, unit // bands % wide * STRIP, unit % bands * LANES
-        start, end = (
-            x + offset(matrix, shape, x_strides) + row * x_pitch,
-            out + offset(matrix, shape, out_strides) + row,
-        )
+        start = x + offset(matrix, shape, x_strides) + row * x_pitch
+        end = out + offset(matrix, shape, out_strides) + row
         list_evenly(reads, LANES, rows - row, x_pitch)
         for column in range(left, min(left + STRIP, columns), LANES):
             list_evenly(writes, LANES, columns - column, out_pitch)

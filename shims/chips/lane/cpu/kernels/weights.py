@@ -1,9 +1,10 @@
-"""Reading `layouts.Interleaved` blocks. A `form` is their `Codes`, `Scales` and lanes, all fixed at compile time."""
+"""Reading the blocks of a group of `layouts.Interleaved` weight rows, a row to a lane.
 
-from typing import TypeAlias
+A weight is scale * level - minimum. Its *level* is its code less the format's zero, or the code's entry in a table.
+"""
 
 from shims.chips.lane.block_formats import E2M1, LINEAR, NONLINEAR, TABLES
-from shims.chips.lane.cpu.kernels.words import BLOCK
+from shims.chips.lane.cpu.layouts import BLOCK, PackedFormat
 from shims.vector import (
     F16,
     F32,
@@ -26,89 +27,82 @@ from shims.vector import (
     zeros,
 )
 
-Form: TypeAlias = tuple[tuple[int, int, int], tuple[int, int, int, int], int]
-NONLINEAR_TABLE, E2M1_TABLE = Known(TABLES[NONLINEAR]), Known(TABLES[E2M1])
+NONLINEAR_TABLE = Known(TABLES[NONLINEAR])
+E2M1_TABLE = Known(TABLES[E2M1])
 EACH_BYTE = 0x01010101
-LINE = 64
+CACHE_LINE = 64
 AHEAD = 8192
-"""How far ahead of its reads a product asks for memory, in bytes."""
+"""How far ahead of its reads a matmul asks for memory, in bytes."""
 
 
 @routine
-def block_bytes(form: Form) -> int:
-    (bits, _, _), (nbytes, _, _, _), lanes = form
-    return lanes * (nbytes + 4 * bits)
-
-
-@routine
-def block_at(group: Ptr, block: int, form: Form) -> Ptr:
-    (bits, _, _), (nbytes, nested, _, _), lanes = form
-    return group + lanes * (block * (nbytes + 4 * bits) + nested * 4 * ((block >> 3) + 1))
+def block_at(group: Ptr, block: int, format: PackedFormat) -> Ptr:
+    """Where a block begins. If scales are nested, each eight blocks come after their two f16 factors."""
+    factor_bytes = format.scales.nested * 4 * ((block >> 3) + 1)
+    return group + format.lanes * (block * (format.scales.nbytes + 4 * format.codes.bits) + factor_bytes)
 
 
 @routine
 def read_ahead(p: Ptr, nbytes: int) -> None:
-    for line in range(0, nbytes, LINE):
+    for line in range(0, nbytes, CACHE_LINE):
         prefetch(p + AHEAD + line)
 
 
 @routine
-def scale_and_floor(group: Ptr, block: int, half: int, form: Form) -> tuple[Vec, Vec]:
-    """Of one half of a block. A value is scale * level - floor."""
-    _, (nbytes, nested, halved, floored), lanes = form
-    header, no_floor = block_at(group, block, form), zeros(F32, ONE, lanes)
-    if not nested and nbytes == 1:
+def scale_and_minimum(group: Ptr, block: int, half: int, format: PackedFormat) -> tuple[Vec, Vec]:
+    """Each row's scale and minimum in one half of a block."""
+    scales, lanes = format.scales, format.lanes
+    header = block_at(group, block, format)
+    none = zeros(F32, ONE, lanes)
+    if not scales.nested and scales.nbytes == 1:  # the scale is 2 ** (exponent - 128)
         exponent = convert(load(view(header, U8), lanes), I32)
-        return reinterpret(where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23), F32), no_floor
-    if not nested:
-        return load(view(header, F16), lanes), -load(view(header, F16) + lanes, lanes) if floored else no_floor
-    factors, planes = view(block_at(group, block & ~7, form) + -4 * lanes, F16), view(header, I8)
-    scale = convert(load(planes + half * halved * lanes, lanes), I32)
-    if not floored:
-        return load(factors, lanes) * convert(scale, F32), no_floor
-    if halved:
-        scale, floor = scale & 15, scale >> 4 & 15
+        return reinterpret(where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23), F32), none
+    if not scales.nested:
+        return load(view(header, F16), lanes), -load(view(header, F16) + lanes, lanes) if scales.has_minimum else none
+
+    factors = view(block_at(group, block & ~7, format) + -4 * lanes, F16)
+    planes = view(header, I8)
+    scale = convert(load(planes + half * scales.halved * lanes, lanes), I32)
+    if not scales.has_minimum:
+        return load(factors, lanes) * convert(scale, F32), none
+    if scales.halved:
+        scale, minimum = scale & 15, scale >> 4 & 15
     else:
-        floor = convert(load(planes + lanes, lanes), I32)
-    return load(factors, lanes) * convert(scale, F32), load(factors + lanes, lanes) * convert(floor, F32)
-
-
-@routine
-def is_signed(form: Form) -> bool:
-    """Whether `quad` gives signed levels. Other codes are multiplied as they are, and their zero comes off later."""
-    bits, _, table = form[0]
-    return bits == 8 or table != LINEAR
+        minimum = convert(load(planes + lanes, lanes), I32)
+    return load(factors, lanes) * convert(scale, F32), load(factors + lanes, lanes) * convert(minimum, F32)
 
 
 @routine
 def field(units: Ptr, j: int, width: int, lanes: int) -> Vec:
+    """The `width` bits that one field holds of each code of quad j."""
     at = j * width
     return load(units + (at >> 3) * lanes, lanes) >> (at & 7) & ((1 << width) - 1) * EACH_BYTE
 
 
 @routine
-def quad(header: Ptr, j: int, form: Form) -> Vec:
-    """Codes 4j to 4j + 3 of each row, as the bytes of its lane."""
-    (bits, _, table), (nbytes, _, _, _), lanes = form
-    units = view(header + nbytes * lanes, I32)
-    if bits == 8:
+def quad(header: Ptr, j: int, format: PackedFormat) -> Vec:
+    """Codes 4j to 4j + 3 of each row, or their entries in the format's table, as the bytes of its lane."""
+    codes, lanes = format.codes, format.lanes
+    units = view(header + format.scales.nbytes * lanes, I32)
+    if codes.bits == 8:
         return load(units + j * lanes, lanes)
-    low = 4 if bits >= 4 else 2
-    codes = field(units, j, low, lanes)
-    if bits > low:
-        codes |= field(units + low * lanes, j, bits - low, lanes) << low
-    if table != LINEAR:
-        return look_up(codes, NONLINEAR_TABLE) if table == NONLINEAR else look_up(codes, E2M1_TABLE)
-    return codes
+    low_bits = 4 if codes.bits >= 4 else 2
+    four = field(units, j, low_bits, lanes)
+    if codes.bits > low_bits:
+        four |= field(units + low_bits * lanes, j, codes.bits - low_bits, lanes) << low_bits
+    if codes.table != LINEAR:
+        return look_up(four, NONLINEAR_TABLE) if codes.table == NONLINEAR else look_up(four, E2M1_TABLE)
+    return four
 
 
 @routine
-def decode_block(group: Ptr, block: int, form: Form, out: Ptr) -> None:
-    """A block's values into out[32, lanes], exactly as its format decodes."""
-    (_, zero, _), _, lanes = form
-    first, second = scale_and_floor(group, block, 0, form), scale_and_floor(group, block, 1, form)
+def decode_block(group: Ptr, block: int, format: PackedFormat, out: Ptr) -> None:
+    """Writes a block's weights to out[32, lanes], exactly as its format decodes."""
+    first_half = scale_and_minimum(group, block, 0, format)
+    second_half = scale_and_minimum(group, block, 1, format)
     for j in range(BLOCK // 4):
-        codes, (scale, floor) = quad(block_at(group, block, form), j, form), first if j < 4 else second
+        four = quad(block_at(group, block, format), j, format)
+        scale, minimum = first_half if j < 4 else second_half
         for byte in range(4):
-            level = (codes << 24 - 8 * byte >> 24) - zero
-            store(out + (4 * j + byte) * lanes, convert(level, F32) * scale - floor)
+            level = (four << 24 - 8 * byte >> 24) - format.codes.zero
+            store(out + (4 * j + byte) * format.lanes, convert(level, F32) * scale - minimum)

@@ -2,8 +2,8 @@
 
 from shims.chips.lane.cpu.kernels.dense import Arrays
 from shims.chips.lane.cpu.kernels.indexing import copy
+from shims.chips.lane.cpu.kernels.microkernel import list_rows
 from shims.chips.lane.cpu.kernels.strided import Sizes, elements, offset, share
-from shims.chips.lane.cpu.kernels.tiles import list_rows
 from shims.target import Static
 from shims.vector import (
     F32,

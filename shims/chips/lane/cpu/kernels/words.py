@@ -1,5 +1,6 @@
 """Writing 32 values of a row: as floats, or as one record of `layouts.Words`."""
 
+from shims.chips.lane.cpu.layouts import BLOCK
 from shims.vector import (
     F32,
     I8,
@@ -25,7 +26,6 @@ from shims.vector import (
     zeros,
 )
 
-BLOCK = 32
 PAIRED = Known((0, 2, 1, 3))
 
 

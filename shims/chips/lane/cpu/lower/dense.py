@@ -9,7 +9,7 @@ from registry import ops
 from registry.ir.node import Constant
 from registry.ir.site import Buffer, Packing, Placed, Site
 from registry.ir.types import Dim, TensorType, most
-from shims.chips.lane.cpu.kernels import dense, tiles
+from shims.chips.lane.cpu.kernels import dense, microkernel
 from shims.chips.lane.cpu.layouts import Interleaved
 from shims.chips.lane.cpu.lower import windows
 from shims.chips.lane.cpu.lower.epilogues import Dense, Epilogue, Gemm, gemms_of
@@ -20,7 +20,7 @@ from shims.chips.lane.shapes import GEMV_ROWS, stored_format
 from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain
-from shims.target import Static, Target
+from shims.target import Target, compiled_in
 from shims.vector import LANES, Routine, fma
 
 UNIT = 1 << 19
@@ -34,10 +34,10 @@ ONCE, ALONE = Loops((), ((),)).padded(), Loops((), ((),) * 4).padded()
 UNKNOWN = Pointer(None, DType.BOOL)
 
 BYTE_DOTS = {
-    (DType.U8, DType.I8): tiles.unsigned_by_signed,
-    (DType.I8, DType.U8): tiles.signed_by_unsigned,
-    (DType.I8, DType.I8): tiles.signed_by_signed,
-    (DType.U8, DType.U8): tiles.unsigned_by_unsigned,
+    (DType.U8, DType.I8): microkernel.unsigned_by_signed,
+    (DType.I8, DType.U8): microkernel.signed_by_unsigned,
+    (DType.I8, DType.I8): microkernel.signed_by_signed,
+    (DType.U8, DType.U8): microkernel.unsigned_by_unsigned,
 }
 
 
@@ -48,9 +48,9 @@ def tile_of(target: Target, spare: int = 2) -> tuple[int, int]:
     return max(1, min(TALLEST, (target.registers - across - spare) // across)), lanes
 
 
-def tile_argument(rows: int, lanes: int, group: int) -> tuple[Static, ...]:
+def tile_argument(rows: int, lanes: int, group: int) -> microkernel.Tile:
     piece = min(group, lanes)
-    return tuple(map(Static, (rows, lanes, group, piece, lanes // piece)))
+    return compiled_in(microkernel.Tile(rows, lanes, group, piece, lanes // piece))
 
 
 def packing(op: ops.Conv | ops.IntLinear, target: Target) -> Packing:
@@ -86,13 +86,13 @@ class _Weights:
         """Whose rows are outputs."""
         layout = weight.layout.matrices if isinstance(weight.layout, Filters | Quads) else weight.layout
         if not isinstance(layout, Interleaved):
-            return _Weights(Pointer.to(weight), prod(weight.type.capacity[1:]), tiles.panel_of_rows)
-        return _Weights(Pointer(weight.buffer, layout.dtype), layout.k, tiles.packed_panel, layout.lanes)
+            return _Weights(Pointer.to(weight), prod(weight.type.capacity[1:]), microkernel.panel_of_rows)
+        return _Weights(Pointer(weight.buffer, layout.dtype), layout.k, microkernel.packed_panel, layout.lanes)
 
 
 @dataclass(frozen=True)
 class _Matrices:
-    """A matmul as `tiled_product` sees it."""
+    """A matmul as `dense.gemm` sees it."""
 
     x: Pointer
     rows: Loops
@@ -114,37 +114,32 @@ class _Matrices:
         span = lanes * max(1, UNIT // max(1, band * k * lanes))
         work = self.most_matrices * self.most_rows * most(self.n) * max(k, LANES)
         parts = max(1, min(self.most_matrices * bands * -(-most(self.n) // span), 4 * work // UNIT, MOST_UNITS))
+        shape = tile_argument(high, lanes, self.weights.group or lanes)
         arguments: Arguments = {
             **self._common(parts, span, epilogue),
             "shape": self.rows.shape,
             "strides": self.rows.strides[0],
-            "runs": self.runs.shape,
-            "run_strides": self.runs.strides[0],
-            "run": self.run,
-            "band": band,
-            "panel_of": self.weights.panel_of,
-            "multiply": self.multiply,
-            "small": self.weights.small,
-            "tile": tile_argument(high, lanes, self.weights.group or lanes),
+            "runs": dense.Runs(self.runs.shape, self.runs.strides[0], self.run),
+            "band_rows": band,
+            "method": dense.Method(self.weights.panel_of, self.multiply, self.weights.small, shape),
         }
-        return KernelLaunch(dense.tiled_product, arguments, parts, label=label)
+        return KernelLaunch(dense.gemm, arguments, parts, label=label)
 
     def thin(self, epilogue: Epilogue) -> KernelLaunch:
         n, k = most(self.n), max(1, most(self.run))
-        if self.weights.panel_of is tiles.panel_of_rows:
+        if self.weights.panel_of is microkernel.panel_of_rows:
             line, span = dense.by_rows, min(aligned(THIN_UNIT // k + 1, LANES), dense.SPAN)
         else:
             line, span = dense.by_columns, aligned(-(-n // aligned(-(-n // dense.SPAN), 2)), dense.STRETCH)
         parts = chunks(self.most_matrices * n * k, self.most_matrices * -(-n // span))
         sizes: Arguments = {"rows": self.rows.shape[-1], "stride": self.rows.strides[0][-1], "k": self.run}
         arguments = self._common(parts, span, epilogue) | sizes | {"line": line}
-        return KernelLaunch(dense.thin_product, arguments, parts, label=f"thin[{line.__name__}]")
+        return KernelLaunch(dense.gemv, arguments, parts, label=f"thin[{line.__name__}]")
 
     def _common(self, parts: int, span: int, epilogue: Epilogue) -> Arguments:
         return epilogue.arguments() | {
             "chunks": parts,
-            "batch": self.batch.shape,
-            "starts": self.batch.strides,
+            "batch": dense.Batch(self.batch.shape, *self.batch.strides),
             "x": self.x,
             "weights": self.weights.pointer,
             "pitch": self.weights.pitch,
@@ -193,10 +188,8 @@ def _batched(op: ops.MatMul, a: Placed, b: Placed) -> _Matrices:
     rank, (*batch, rows, n) = len(op.type.shape), op.type.capacity
     starts = [strides(a.type, rank)[:-2], strides(b.type, rank)[:-2], [step // n for step in strides(op.type)[:-2]]]
     loops = Loops.over(op.type.shape[:-2], *starts, [0] * len(batch)).padded()
-    lines, weights = (
-        _evenly(a.type.shape[-2:-1], a.type.capacity[-1]),
-        _Weights(Pointer.to(b), n, tiles.panel_of_columns),
-    )
+    lines = _evenly(a.type.shape[-2:-1], a.type.capacity[-1])
+    weights = _Weights(Pointer.to(b), n, microkernel.panel_of_columns)
     matrices = _Matrices(Pointer.to(a), lines, a.type.shape[-1], weights, op.type.shape[-1], rows)
     return replace(matrices, batch=loops, most_matrices=prod(batch))
 
@@ -205,7 +198,7 @@ def _convolution(op: ops.Conv, x: Placed, weight: Placed) -> _Matrices:
     """Each group is a matrix of the batch. Neighbouring taps are one run if nothing lies between their channels."""
     weights, each, n = _Weights.of(weight), weight.type.capacity[-1], op.type.capacity[-1] // op.groups
     runs, run, _ = Loops.over((*op.window.size, each), [*windows.gaps(op, x.type), 1]).lines()
-    pitch = weights.pitch * (aligned(n, tiles.WIDEST) if weights.group else n)
+    pitch = weights.pitch * (aligned(n, microkernel.WIDEST) if weights.group else n)
     groups = Loops.over((op.groups,), [each], [pitch], [0], [n]).padded()
     rows = windows.places(op, x.type)
     return _Matrices(Pointer.to(x), rows, run.times, weights, n, prod(op.type.capacity[:-1]), runs, groups, op.groups)
@@ -218,11 +211,12 @@ def _integer(x: Placed, weight: Placed, epilogue: Epilogue, room: Buffer, target
         weights = _Weights.of(weight)
         if signs == (DType.U8, DType.I8) and not target.unsigned_dots:
             weights = replace(weights, small=Pointer(weight.buffer, DType.BOOL, weight.layout.matrices.nbytes))
-            multiply.append(tiles.unsigned_by_small)
+            multiply.append(microkernel.unsigned_by_small)
     else:
         rest = room.part(padding.scratch, room.nbytes - padding.scratch)
         more, weight = _whole_words(weight.type).applied(weight, 0, rest)
-        launches, weights = launches + more, _Weights(Pointer(weight.buffer, DType.F32), words, tiles.panel_of_rows)
+        launches += more
+        weights = _Weights(Pointer(weight.buffer, DType.F32), words, microkernel.panel_of_rows)
     rows, most_rows = _evenly(x.type.shape[:-1], words), prod(x.type.capacity[:-1])
     matrices = _Matrices(Pointer(x.buffer, DType.F32), rows, words, weights, n, most_rows, multiply=tuple(multiply))
     tile = tile_of(target, spare=2 if target.unsigned_dots and signs[0] is not signs[1] else 6)

@@ -14,7 +14,7 @@ from shims.vector import Routine
 
 
 def _operand(placed: Placed, order: tuple[int, int, int] = (0, 1, 2)) -> Argument:
-    return Pointer.to(placed), *(strides(placed.type)[axis] for axis in order)
+    return masked.Strided(Pointer.to(placed), *(strides(placed.type)[axis] for axis in order))
 
 
 def _masking(op: ops.MaskedAttention) -> Routine:
@@ -28,13 +28,14 @@ def attention(op: ops.MaskedAttention, at: Site, target: Target) -> list[KernelL
     (high, lanes), thin = tile_of(target), rows <= GEMV_ROWS
     units = batch * heads * (rows if thin else -(-rows // lanes))
     parts = chunks(batch * heads * rows * slots * (width + value_width), units)
+    no_mask = masked.Strided(Pointer(None, op.type.dtype), 0, 0, 0)
     arguments: Arguments = {
         "chunks": parts,
         "sizes": (op.type.shape[0], rows, slots, heads, heads // groups, width, value_width),
         "queries": _operand(at[op.queries]),
         "keys": _operand(at[op.keys]),
         "values": _operand(at[op.values]),
-        "mask": (Pointer(None, op.type.dtype), 0, 0, 0) if op.mask is None else _operand(at[op.mask], (0, 2, 1)),
+        "mask": no_mask if op.mask is None else _operand(at[op.mask], (0, 2, 1)),
         "out": _operand(at.results[0]),
         "scale": float(values_of([scalar(op.scale, op.type.dtype)], {})[0]),  # as it decomposes
         "causal": int(op.causal),

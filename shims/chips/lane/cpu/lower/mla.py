@@ -12,7 +12,6 @@ from shims.chips.lane.backend import Lane
 from shims.chips.lane.cpu.kernels import decode, latent, prefill
 from shims.chips.lane.cpu.layouts import ByHead
 from shims.chips.lane.cpu.lower.attention import ROUNDINGS, SPARE_ROWS, heads_together
-from shims.chips.lane.cpu.lower.packed import reading
 from shims.chips.lane.cpu.lower.rows import put
 from shims.chips.lane.knobs import Knobs
 from shims.chips.lane.loops import chunks
@@ -57,7 +56,7 @@ def _weights(placed: Placed) -> Arguments:
     head = cast(ByHead, placed.layout).head
     unpack = latent.unpack_codes if head.format.quantized else latent.unpack_floats
     weights = Pointer(placed.buffer, head.dtype)
-    return {**reading(head), "weights": weights, "width": head.n, "rank": head.k, "unpack": unpack}
+    return {"weights": latent.Heads(weights, head.n, head.k, head.pitch, head.packed_format, unpack)}
 
 
 def _rows(op: LatentAttending) -> Arguments:

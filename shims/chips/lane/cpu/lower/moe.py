@@ -7,15 +7,14 @@ from numerics.dtypes import DType
 from registry import ops
 from registry.ir.site import Site
 from shims.chips.lane.backend import Lane
-from shims.chips.lane.cpu.kernels import mixture
+from shims.chips.lane.cpu.kernels import moe
 from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words
-from shims.chips.lane.cpu.lower.packed import CHUNK_WEIGHTS, MOST_PARTS, packed, reading, schedule_of, summing
+from shims.chips.lane.cpu.lower.packed import CHUNK_WEIGHTS, MOST_PARTS, packed, problem_of, schedule_of
 from shims.chips.lane.knobs import Knobs
 from shims.chips.lane.loops import chunks, count
 from shims.chips.lane.shapes import GemvForm, gemm_shape
 from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
-from shims.target import Static
 
 WORD = DType.I32.itemsize
 
@@ -24,7 +23,7 @@ def top_k(op: ops.TopK, at: Site) -> list[KernelLaunch]:
     *rows, width = op.x.type.capacity
     parts = chunks(op.x.type.size * op.k, prod(rows))
     arguments: Arguments = {"chunks": parts, "rows": count(op.x.type.shape[:-1]), "width": width, "k": op.k}
-    return [KernelLaunch(mixture.top_k, {**arguments, "x": at[op.x], "out": at.results[0]}, parts)]
+    return [KernelLaunch(moe.top_k, {**arguments, "x": at[op.x], "out": at.results[0]}, parts)]
 
 
 def _most_runs(op: ops.ExpertLinear) -> int:
@@ -39,7 +38,7 @@ def _vector_words(op: ops.ExpertLinear) -> int:
 def _starts(op: ops.ExpertLinear) -> tuple[int, int, int]:
     """In words of scratch, after a counter for each expert: the runs, the order, and the sorted vectors."""
     runs = op.weights.type.capacity[0]
-    order = runs + _most_runs(op) * mixture.RUN
+    order = runs + _most_runs(op) * moe.RUN
     return runs, order, aligned(order + op.chosen.type.size, BLOCK)
 
 
@@ -66,27 +65,23 @@ def matmul(op: ops.ExpertLinear, at: Site, lane: Lane[Knobs]) -> list[KernelLaun
         "order": order,
         "sorted_x": vectors,
     }
-    (scheme, stride), element = summing(x, packing), Pointer.to(x).dtype
+    problem = problem_of(x, packing, schedule)
+    element = Pointer.to(x).dtype
     span = aligned(max(CHUNK_WEIGHTS // max(1, k), n * _most_runs(op) // MOST_PARTS, 1), packing.lanes)
     spans = -(-n // span)
     multiply: Arguments = {
-        **reading(packing),
         "runs": runs,
         "order": order,
-        "x": Pointer(at.scratch, element, vectors.offset * WORD // element.itemsize),
-        "stride": stride,
-        "k": k,
+        "problem": problem._replace(x=Pointer(at.scratch, element, vectors.offset * WORD // element.itemsize)),
         "weights": packed(weights),
         "height": aligned(n, BLOCK),
         "out": at.results[0],
         "n": n,
         "span": span,
         "spans": spans,
-        "sums": scheme,
-        "tile": Static(schedule.tile),
     }
-    label = f"expert_{schedule.name}[{packing.format} {scheme.__name__}]"
+    label = f"expert_{schedule.name}[{packing.format} {problem.dot.__name__}]"
     return [
-        KernelLaunch(mixture.sort_by_expert, sort),
-        KernelLaunch(mixture.expert_product, multiply, _most_runs(op) * spans, label=label),
+        KernelLaunch(moe.sort_by_expert, sort),
+        KernelLaunch(moe.expert_matmul, multiply, _most_runs(op) * spans, label=label),
     ]

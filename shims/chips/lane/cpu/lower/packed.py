@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple, cast
 from registry import ops
 from registry.ir.site import Placed, Site
 from shims.chips.lane.backend import Lane
-from shims.chips.lane.block_formats import BLOCK_FORMATS, BlockFormat, Codes, Scales
-from shims.chips.lane.cpu.kernels import indexing, products, sums
+from shims.chips.lane.cpu.kernels import dot_products, indexing, matmuls
 from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words
 from shims.chips.lane.cpu.lower.chains import activation_routine
 from shims.chips.lane.cpu.lower.rows import optional, put
@@ -16,8 +15,7 @@ from shims.chips.lane.loops import Loops, chunks, count, strides
 from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, weights_of
 from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
-from shims.target import Static, target
-from shims.vector import Routine
+from shims.target import compiled_in, target
 
 CHUNK_WEIGHTS = 32768
 """Weights in a chunk: a few microseconds' reading, so that threads finish a matmul close together."""
@@ -37,7 +35,7 @@ def schedule_of(lane: Lane[Knobs], gemm: GemvForm, quantized: bool) -> Schedule:
     """A tile's integer sums take half of the registers."""
     cpu = target(lane.knobs.isa)
     fitting = cpu.registers // 2 * cpu.register_lanes // lane.per_warp(gemm)
-    tile = lane.knobs.tile_rows or min(max(fitting, GEMV_ROWS), products.TALLEST_TILE)
+    tile = lane.knobs.tile_rows or min(max(fitting, GEMV_ROWS), matmuls.TALLEST_TILE)
     tile = tile if tile <= gemm.rows else GEMV_ROWS
     if gemm.rows > GEMV_ROWS and (lane.on_tensor_cores(gemm) or not quantized):
         return Schedule("tile", tile)
@@ -48,18 +46,14 @@ def packed(placed: Placed) -> Pointer:
     return Pointer(placed.buffer, cast(Interleaved, placed.layout).dtype)
 
 
-def reading(packing: Interleaved) -> Arguments:
-    family = BLOCK_FORMATS.get(packing.format) or BlockFormat(Codes(8 * packing.dtype.itemsize), Scales(0))
-    codes, scales = (tuple(Static(int(number)) for number in part) for part in family)
-    return {"pitch": packing.row_bytes // packing.dtype.itemsize, "form": (codes, scales, Static(packing.lanes))}
-
-
-def summing(x: Placed, packing: Interleaved) -> tuple[Routine, int]:
-    """Which of the `sums` reads this x, and the length of its rows."""
+def problem_of(x: Placed, packing: Interleaved, schedule: Schedule) -> matmuls.Problem:
     if isinstance(x.layout, Words):
-        scheme = (sums.by_one_word, sums.by_two_words)[x.layout.format.words - 1]
-        return scheme, packing.k // BLOCK * x.layout.record.itemsize
-    return sums.by_decoded if packing.format.quantized else sums.by_floats, packing.k
+        dot = dot_products.by_two_words if x.layout.format.words == 2 else dot_products.by_one_word
+        stride = packing.k // BLOCK * x.layout.record.itemsize
+    else:
+        dot = dot_products.by_decoded if packing.format.quantized else dot_products.by_floats
+        stride = packing.k
+    return matmuls.Problem(x, stride, packing.k, packing.pitch, dot, packing.packed_format, compiled_in(schedule.tile))
 
 
 def matmul(
@@ -71,40 +65,28 @@ def matmul(
     schedule = schedule_of(lane, gemm, quantized=bool(op.x.type.quant))
     x, weights = at.operands[0], at.operands[1 : 1 + len(weights_of(op))]
     packing = cast(Interleaved, weights[0].layout)
-    scheme, stride = summing(x, packing)
+    problem = problem_of(x, packing, schedule)
     gated = isinstance(op, ops.GatedLinear)
     span = max(CHUNK_WEIGHTS // max(1, gemm.k * (1 + gated)), gemm.n // MOST_PARTS, 1)
-    span, bands = (
-        aligned(span, BLOCK) if gated else max(span // packing.lanes, 1) * packing.lanes,
-        -(-gemm.rows // products.BAND),
-    )
-    arguments: Arguments = {
-        **reading(packing),
-        "x": x,
-        "stride": stride,
-        "rows": count(x.type.shape[:-1]),
-        "k": gemm.k,
-        "span": span,
-        "bands": bands,
-        "sums": scheme,
-        "tile": Static(schedule.tile),
-    }
+    span = aligned(span, BLOCK) if gated else max(span // packing.lanes, 1) * packing.lanes
+    bands = -(-gemm.rows // matmuls.BAND)
+    arguments: Arguments = {"problem": problem, "rows": count(x.type.shape[:-1]), "span": span, "bands": bands}
     widths = [out.type.capacity[-1] for out in at.results]
     if isinstance(op, ops.GatedLinear):
-        kernel = products.gated_product
+        kernel = matmuls.gated_matmul
         arguments |= {"gate_and_up": tuple(map(packed, weights)), "out": at.results[0], "n": widths[0]}
         arguments |= {"activate": activation_routine(op.activation), "put": put(op.format)}
     else:
-        kernel = products.product
+        kernel = matmuls.matmul
         biases = op.biases if isinstance(op, ops.MergedLinear) else (getattr(op, "bias", None),)
         matrices = [
-            (packed(weight), optional(at, bias, op.x), out, n)
+            matmuls.Matrix(packed(weight), optional(at, bias, op.x), out, n)
             for weight, bias, out, n in zip(weights, biases, at.results, widths, strict=True)
         ]
         arguments["matrices"] = (*matrices, *matrices[:1] * (-len(matrices) % MATRICES))
         has_residual = isinstance(op, ops.LinearEpilogue) and op.residual is not None
         arguments["residual"] = at.operands[-1] if has_residual else Pointer(None, op.x.type.dtype)
-    label = f"{'gated_' if gated else ''}{schedule.name}[{gemm.format} {scheme.__name__}]"
+    label = f"{'gated_' if gated else ''}{schedule.name}[{gemm.format} {problem.dot.__name__}]"
     return [KernelLaunch(kernel, arguments, bands * sum(-(-n // span) for n in widths), label=label)]
 
 
@@ -123,7 +105,8 @@ def gather(op: ops.Gather, at: Site) -> list[KernelLaunch]:
     }
     if isinstance(table.layout, Interleaved):
         read = indexing.decoded_row if table.layout.format.quantized else indexing.interleaved_row
-        arguments |= {**reading(table.layout), "table": packed(table), "read": read}
+        arguments |= {"pitch": table.layout.pitch, "format": table.layout.packed_format}
+        arguments |= {"table": packed(table), "read": read}
     else:
-        arguments |= {"pitch": prod(row), "form": (), "table": table, "read": indexing.plain_row}
+        arguments |= {"pitch": prod(row), "format": (), "table": table, "read": indexing.plain_row}
     return [KernelLaunch(indexing.gather_rows, arguments, parts)]

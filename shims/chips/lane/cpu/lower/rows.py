@@ -7,6 +7,7 @@ from registry import ops
 from registry.ir.node import Value
 from registry.ir.site import Site
 from shims.chips.lane.cpu.kernels import indexing, rows, words
+from shims.chips.lane.cpu.layouts import BLOCK
 from shims.chips.lane.loops import chunks, count
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.vector import Routine
@@ -22,7 +23,7 @@ def optional(at: Site, operand: Value | None, like: Value) -> Pointer:
 
 
 def quantize(op: ops.Quantize, at: Site) -> list[KernelLaunch]:
-    blocks, parts = count((*op.type.shape[:-1], op.type.capacity[-1] // words.BLOCK)), chunks(op.type.size)
+    blocks, parts = count((*op.type.shape[:-1], op.type.capacity[-1] // BLOCK)), chunks(op.type.size)
     arguments: Arguments = {
         "chunks": parts,
         "x": at[op.x],

@@ -1,4 +1,4 @@
-"""Attention a row at a time, in f32: each split of the cache gives a partial result, and then they are merged.
+"""Decode attention, a row at a time in f32: each split of the KV cache gives a partial result, and they are merged.
 
 A partial result is, for one row, head and split: the weighted sum of values, the largest score, the sum of weights.
 """
@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shims.chips.lane.cuda.kernels.reductions import SPARE, block_reduce, chained
 from shims.chips.lane.cuda.kernels.strided import everyone
-from shims.chips.lane.cuda.kernels.together import SPARE, across_block, chained
 from shims.chips.lane.cuda.kernels.words import put
 from shims.chips.lane.cuda.layouts import rounded_up
 from shims.chips.lane.cuda.simt import (
@@ -43,7 +43,7 @@ LOWEST = float(np.finfo(np.float32).min)
 
 
 class Bundle(NamedTuple):
-    """The heads that a block takes together, since they share their keys."""
+    """The heads that a block takes together, since they share their keys (GQA)."""
 
     heads: int
     key_room: int
@@ -98,7 +98,8 @@ def attend_split(
     number, split = divmod(block(), splits)
     query = number * bundle.heads
     row, head = divmod(query, heads)
-    group, (first, last) = head // (heads // groups), Spans(*spans).of(row)
+    group = head // (heads // groups)
+    first, last = Spans(*spans).of(row)
     length = rounded_up((last - first + splits - 1) // splits, SLOTS)  # by the row's span alone, and so is the result
     begin = first + split * length
     end = minimum(begin + length, last)
@@ -117,7 +118,7 @@ def attend_split(
             key = keys.row((tile + thread()) * groups + group, key_width)
             for score, dot in zip(scores, _dots(staged, key, key_width, bundle), strict=True):
                 score.set(soft_capped(dot * scale, cap))
-        for h, top in enumerate(across_block(scores, maximum, spare)):
+        for h, top in enumerate(block_reduce(scores, maximum, spare)):
             top = maximum(top, best[h])
             shrink, weight = exp(best[h] - top), exp(scores[h] - top)
             best[h].set(top)
@@ -133,7 +134,7 @@ def attend_split(
                 for h in range(bundle.heads):
                     mixed[h][c].set(fma(by_head[h], x, mixed[h][c]))
 
-    for h, weight in enumerate(across_block(total, add, spare)):
+    for h, weight in enumerate(block_reduce(total, add, spare)):
         out = partial.row((query + h) * splits + split, value_width + 2)
         for column, each in zip(columns, mixed[h], strict=True):
             with when(column < value_width):

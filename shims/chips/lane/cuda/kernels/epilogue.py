@@ -15,7 +15,7 @@ Matrix: TypeAlias = tuple[Ptr, Ptr, Ptr, Val]
 
 
 class Scheme(NamedTuple):
-    """All that is compiled into a product."""
+    """All that is compiled into a matmul."""
 
     format: WeightFormat
     reads: int

@@ -1,11 +1,11 @@
-"""Operands of attention's products on the tensor cores: one plane of f16, or several of int8 words."""
+"""Operands of attention's matmuls on the tensor cores: one plane of f16, or several of int8 words."""
 
 from collections.abc import Sequence
 from functools import reduce
 from typing import TypeAlias
 
+from shims.chips.lane.cuda.kernels.reductions import chained, warp_reduce
 from shims.chips.lane.cuda.kernels.rounding import packed_bytes
-from shims.chips.lane.cuda.kernels.together import across_lanes, chained
 from shims.chips.lane.cuda.simt import (
     F32,
     I32,
@@ -35,8 +35,8 @@ def fragments(start: Ptr, words: int, planes: int, downs: Sequence[int] = (0,)) 
     ]
 
 
-def product_of(a: Fragments, b: Fragments) -> list[Val]:
-    """Of words, in steps of both first words. Products of equal rank share an integer sum, and so do two ranks."""
+def multiply_fragments(a: Fragments, b: Fragments) -> list[Val]:
+    """A lane's four sums of a by b, in steps of both first words. Words' products of two ranks share an integer sum."""
     if len(b) == 1:
         return chained(mma, a[0], b[0], [value(0.0)] * 4)
     parts = []
@@ -59,7 +59,7 @@ def as_words(weights: Sequence[Sequence[Val]]) -> tuple[Fragments, list[Val]]:
     """Three words under each row's largest, and the steps of their first. No weight is negative."""
     codes, steps = [], []
     for row in weights:
-        most = across_lanes(reduce(maximum, row), maximum, 4)
+        most = warp_reduce(reduce(maximum, row), maximum, 4)
         lift = where(most < 2.0**-64, 2.0**64, 1.0)  # or the reciprocal could overflow
         factor = THREE_WORDS / where(most > 0, most * lift, 1)
         codes.append([rint(x * lift * factor).to(I32) for x in row])

@@ -1,11 +1,11 @@
-"""Products a row at a time. A warp takes `per_warp` rows of the weights, and its lanes share out the terms."""
+"""GEMV: a row of x at a time. A warp takes `per_warp` rows of the weights, and its lanes share out the terms."""
 
 from collections.abc import Sequence
 from operator import add
 
 from shims.chips.lane.cuda.kernels.epilogue import Matrix, Scheme, Share
 from shims.chips.lane.cuda.kernels.indexing import checked
-from shims.chips.lane.cuda.kernels.together import across_lanes, chained
+from shims.chips.lane.cuda.kernels.reductions import chained, warp_reduce
 from shims.chips.lane.cuda.kernels.weights import ONES, QUADS, WeightRow
 from shims.chips.lane.cuda.kernels.words import quantized_block
 from shims.chips.lane.cuda.launches import THREADS
@@ -65,7 +65,7 @@ def dots(x: Ptr, row: Val, lines: Sequence[WeightRow], words: int) -> list[Val]:
             terms = [(x.row(row, k) + at).get(i, at + i < k) for i in range(4)]
             for line, total in zip(lines, sums, strict=True):
                 total.set(chained(fma, line.values(at), terms, value(total)))
-    return [across_lanes(total, add) for total in sums]
+    return [warp_reduce(total, add) for total in sums]
 
 
 def gemv(

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from numerics.formats import WeightFormat
+from shims.chips.lane.cuda.kernels.reductions import SPARE, block_reduce, warp_reduce
 from shims.chips.lane.cuda.kernels.strided import elements, everyone, located
-from shims.chips.lane.cuda.kernels.together import SPARE, across_block, across_lanes
 from shims.chips.lane.cuda.kernels.weights import WeightRow
 from shims.chips.lane.cuda.simt import (
     I32,
@@ -51,7 +51,7 @@ def last_writer(index: Ptr, count: Val, size: Val) -> Iterator[Val]:
     for other in loop(thread(), count, threads()):
         theirs = index[other]
         verdict.set(maximum(verdict, (~_inside(theirs, size) | (other > block()) & theirs.equals(mine)).to(I32)))
-    (refused,) = across_block([verdict], maximum, spare)
+    (refused,) = block_reduce([verdict], maximum, spare)
     with checked(mine, size) as place, when(refused.equals(0)):
         yield place
 
@@ -101,7 +101,7 @@ def top_k(x: Ptr, rows: Val, width: Val, k: Val, out: Ptr) -> None:
                 with when(((key < bar) | key.equals(bar) & (at > taken)) & ((key > best) | place.equals(width))):
                     best.set(key)
                     place.set(at)
-            bar.set(across_lanes(best, maximum))
-            taken.set(across_lanes(where(best.equals(bar), place, width), minimum))
+            bar.set(warp_reduce(best, maximum))
+            taken.set(warp_reduce(where(best.equals(bar), place, width), minimum))
             with when(lane().equals(0)):
                 out.row(row, k)[rank] = taken

@@ -1,4 +1,4 @@
-"""Latent attention's own kernels. Weights stay packed, and are multiplied in f32."""
+"""The kernels that only latent attention (MLA) needs. Weights stay packed, and are multiplied in f32."""
 
 from numerics.formats import WeightFormat
 from shims.chips.lane.cuda.kernels.decode import Spans
@@ -42,7 +42,7 @@ def absorb_keys(
 
 
 def staged(room: int) -> tuple[int, ...]:
-    """A product's operands, and one head's keys or values for a tile of slots."""
+    """A matmul's operands, and one head's keys or values for a tile of slots."""
     return *FLOAT_STAGE, KEY_TILE * room
 
 

@@ -1,7 +1,7 @@
 """Keys and values as the tensor cores read them: in f16, or in two int8 words under each row's own scale.
 
 Either way an element takes two bytes. They go to scratch in tiles of 64 slots, [group, tile], laid out as the B of
-a product wants them. A key is its planes of words, then its scale. A tile of values is their scales, then for each
+a matmul wants them. A key is its planes of words, then its scale. A tile of values is their scales, then for each
 column a line of all 64 slots, plane by plane.
 """
 
@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from numerics.dtypes import DType
 from shims.chips.lane.cuda.kernels.decode import Spans
-from shims.chips.lane.cuda.kernels.together import across_lanes
+from shims.chips.lane.cuda.kernels.reductions import warp_reduce
 from shims.chips.lane.cuda.kernels.words import word_scale, words_of
 from shims.chips.lane.cuda.layouts import rounded_up
 from shims.chips.lane.cuda.simt import (
@@ -80,7 +80,7 @@ def seen_between(spans: Spans, first_row: Val | int, stop_row: Val) -> tuple[Val
         with when(first < last):
             lowest.set(minimum(lowest, first))
             highest.set(maximum(highest, last))
-    return across_lanes(lowest, minimum), across_lanes(highest, maximum)
+    return warp_reduce(lowest, minimum), warp_reduce(highest, maximum)
 
 
 def packed_bytes(four: Sequence[Val]) -> Val:
@@ -98,7 +98,8 @@ def write_keys(source: Source, tile: Ptr, rounded: Rounded) -> None:
     """Queries are laid out as keys are. A warp takes a row at a time."""
     room = rounded.key_room
     for row in loop(warp(), KEY_TILE, threads() // WARP):
-        (runs, scale), out = _lane_share(source, row, room, rounded.words), tile.view(I32) + row * rounded.key_pitch
+        runs, scale = _lane_share(source, row, room, rounded.words)
+        out = tile.view(I32) + row * rounded.key_pitch
         for first, run in runs.items():
             with when(first < room):
                 if rounded.words:
@@ -132,7 +133,8 @@ def write_values(source: Source, tile: Ptr, rounded: Rounded) -> None:
 def own_tile(spans: Spans) -> tuple[Val, Val, Val, Val]:
     """Of a grid [group, tile]: the group, the tile's first slot, and the first and stop of those of it in sight."""
     group, tile = divmod(block(), (spans.slots + (KEY_TILE - 1)) // KEY_TILE)
-    (lowest, highest), base = seen_between(spans, 0, spans.rows), tile * KEY_TILE
+    lowest, highest = seen_between(spans, 0, spans.rows)
+    base = tile * KEY_TILE
     return group, base, maximum(lowest, base), minimum(highest, base + KEY_TILE)
 
 

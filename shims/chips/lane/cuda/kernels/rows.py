@@ -1,12 +1,12 @@
-"""Kernels in which a block works along a row: norms, softmax and rotation. And quantizing by itself."""
+"""Kernels in which a block works along a row: norms, softmax and RoPE. And quantizing by itself."""
 
 import math
 from collections.abc import Callable
 from operator import add
 
 from shims.chips.lane.cuda.kernels.indexing import last_writer
+from shims.chips.lane.cuda.kernels.reductions import SPARE, Combine, block_reduce
 from shims.chips.lane.cuda.kernels.strided import everyone
-from shims.chips.lane.cuda.kernels.together import SPARE, Combine, across_block
 from shims.chips.lane.cuda.kernels.words import put
 from shims.chips.lane.cuda.simt import (
     F32,
@@ -30,7 +30,7 @@ def _along(width: Val, term: Callable[[Val], Val], combine: Combine = add, initi
     (spare,), result = shared([SPARE]), Var(initial)
     for at in loop(thread(), width, threads()):
         result.set(combine(result, term(at)))
-    return across_block([result], combine, spare)[0]
+    return block_reduce([result], combine, spare)[0]
 
 
 def _root_mean_square(width: Val, element: Callable[[Val], Val], eps: Val) -> Val:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from registry.ops.reductions import Reduction
 from shims.chips.lane.cuda.kernels.formulas import Formula
-from shims.chips.lane.cuda.kernels.together import Combine, across_lanes
+from shims.chips.lane.cuda.kernels.reductions import Combine, warp_reduce
 from shims.chips.lane.cuda.simt import (
     F32,
     Ptr,
@@ -70,6 +70,6 @@ def reduction(
         result = Var(value(0, held_as(out.dtype)) if combine is add else operands[0][0])
         for at in loop(first, count, lanes):
             result.set(combine(result, reduce(mul, (x[at * step] for x, step in zip(operands, steps, strict=True)))))
-        total = across_lanes(result, combine, lanes)
+        total = warp_reduce(result, combine, lanes)
         with when(first.equals(0)):
             out[0] = total / count.to(F32) if kind == "mean" else total

@@ -1,4 +1,4 @@
-"""Products in tiles of 64 by 64, staged through shared memory: in f32, and on the int8 tensor cores.
+"""GEMM in tiles of 64 by 64, staged through shared memory: in f32, and on the int8 tensor cores.
 
 Four threads stage each line of either operand. Past an edge the last line is repeated, and its results are dropped.
 """
@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 from shims.chips.lane.block_formats import BLOCK_FORMATS
 from shims.chips.lane.cuda.kernels.epilogue import Matrix, Scheme, Share
+from shims.chips.lane.cuda.kernels.reductions import chained
 from shims.chips.lane.cuda.kernels.strided import Strided, located
-from shims.chips.lane.cuda.kernels.together import chained
 from shims.chips.lane.cuda.kernels.weights import ONES, QUADS, Factors, WeightRow
 from shims.chips.lane.cuda.kernels.words import quantized_block
 from shims.chips.lane.cuda.launches import THREADS
@@ -39,7 +39,7 @@ from shims.chips.lane.limits import BLOCK
 TILE = 64
 PITCH = TILE + 4
 DEPTH = 16
-"""Terms of an f32 product that are staged at a time."""
+"""Terms of an f32 matmul that are staged at a time."""
 STAGED_BLOCKS = 4
 CODE_PITCH = STAGED_BLOCKS * QUADS + 4
 """The spare words put the eight lines of a fragment in different banks."""
@@ -137,8 +137,10 @@ def _by_words(a: Sequence[Operand], words: Sequence[Sequence[Val]]) -> list[Val]
 
 def _stage_block(x: Ptr, row: Val, line: WeightRow, scheme: Scheme, number: Val) -> None:
     """This thread's block of its line of weights, and of its row of x."""
-    (levels, codes, factors, steps), slot = shared(_integer_stage(scheme)), thread() % STAGED_BLOCKS
-    (words, step), place = quantized_block(x, row, line.k, scheme.reads, number), own_line() * CODE_PITCH + slot * QUADS
+    levels, codes, factors, steps = shared(_integer_stage(scheme))
+    slot = thread() % STAGED_BLOCKS
+    words, step = quantized_block(x, row, line.k, scheme.reads, number)
+    place = own_line() * CODE_PITCH + slot * QUADS
     (levels.view(I32) + place).store(line.levels(number))
     for word, quads in enumerate(words):
         (codes.view(I32) + word * TILE * CODE_PITCH + place).store(quads)
@@ -149,9 +151,10 @@ def _stage_block(x: Ptr, row: Val, line: WeightRow, scheme: Scheme, number: Val)
 
 
 def _integer_tile(x: Ptr, row: Val, line: WeightRow, scheme: Scheme) -> Iterator[tuple[Val, Val, Val]]:
-    """As `float_tile`. A warp takes 16 lines of weights, as the A of its products, by 32 rows of x, as four Bs."""
+    """As `float_tile`. A warp takes 16 lines of weights, as the A of its matmuls, by 32 rows of x, as four Bs."""
     levels, codes, factors, steps = shared(_integer_stage(scheme))
-    scales, blocks, (g, t) = BLOCK_FORMATS[scheme.format].scales, line.k // BLOCK, divmod(lane(), 4)
+    scales, blocks = BLOCK_FORMATS[scheme.format].scales, line.k // BLOCK
+    g, t = divmod(lane(), 4)
     lines, left = warp() % 4 * 16 + g, warp() // 4 * 32
     sums = [[Var(0.0) for _ in range(4)] for _ in range(4)]
     for base in loop(0, blocks, STAGED_BLOCKS):
@@ -164,12 +167,12 @@ def _integer_tile(x: Ptr, row: Val, line: WeightRow, scheme: Scheme) -> Iterator
             for half, runs in enumerate([[0], [4]] if scales.halved else [[0, 4]]):
                 a = [ours[down * CODE_PITCH + run] for run in runs for down in (0, 8)]
                 own = factors + 2 * half * TILE + (slot * (4 * TILE) + lines)
-                by_line = [Factors(own[down], own[TILE + down] if scales.floored else None) for down in (0, 8)]
+                by_line = [Factors(own[down], own[TILE + down] if scales.has_minimum else None) for down in (0, 8)]
                 for j, tile in enumerate(sums):
                     planes = (theirs + (word * TILE + 8 * j) * CODE_PITCH for word in range(scheme.reads))
                     b = [[plane[run] for run in runs] for plane in planes]
                     products = _by_words(a, b)
-                    plain = _by_words([ONES] * len(a), b) if scales.floored else [None] * 4
+                    plain = _by_words([ONES] * len(a), b) if scales.has_minimum else [None] * 4
                     by_row = (steps + 8 * j + (slot * TILE + left + 2 * t)).load(2)
                     for i, total in enumerate(tile):
                         total.set(fma(by_line[i // 2].applied(products[i], plain[i]), by_row[i % 2], total))

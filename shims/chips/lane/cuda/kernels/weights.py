@@ -57,12 +57,12 @@ class WeightRow:
                 return [Factors(_power_of_two(own[0]), None)]
             scale, *offset = own.view(DType.F16).load(scales.nbytes // 2)
             return [Factors(scale, offset[0] if offset else None)]
-        scale, floor = (outer.view(DType.F16) + block // 8 * 2).load(2)
+        scale, minimum = (outer.view(DType.F16) + block // 8 * 2).load(2)
         small = own.view(DType.I8).load(scales.nbytes)
-        if not scales.floored:
+        if not scales.has_minimum:
             return [Factors(scale * each.to(F32), None) for each in small]
         pairs = [[both & 15, both >> 4 & 15] for both in small] if scales.halved else [small]
-        return [Factors(scale * times.to(F32), -floor * floors.to(F32)) for times, floors in pairs]
+        return [Factors(scale * times.to(F32), -minimum * less.to(F32)) for times, less in pairs]
 
     def values(self, at: Val) -> list[Val]:
         """The four weights from `at`, a multiple of four below k. Past k, they are zeros."""

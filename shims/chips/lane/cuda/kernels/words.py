@@ -1,6 +1,6 @@
 """Quantizing to int8 words, and the rows of `layouts.WordRows`."""
 
-from shims.chips.lane.cuda.kernels.together import across_lanes
+from shims.chips.lane.cuda.kernels.reductions import warp_reduce
 from shims.chips.lane.cuda.layouts import word_pitch
 from shims.chips.lane.cuda.simt import F32, I32, RAW, Ptr, Val, clamp, lane, maximum, rint, when, where
 from shims.chips.lane.limits import BLOCK
@@ -8,7 +8,7 @@ from shims.chips.lane.limits import BLOCK
 
 def word_scale(largest: Val) -> Val:
     """The largest magnitude of the warp, over 127. It is NaN unless that is finite."""
-    most = across_lanes(largest, maximum)
+    most = warp_reduce(largest, maximum)
     return most / 127 + (most - most)
 
 

@@ -7,7 +7,7 @@ from registry import ops
 from registry.ir.site import Site
 from registry.ir.types import TensorType
 from shims.chips.lane.cuda.kernels import indexing, rows
-from shims.chips.lane.cuda.kernels.together import SPARE
+from shims.chips.lane.cuda.kernels.reductions import SPARE
 from shims.chips.lane.cuda.launches import THREADS, Arguments, Blocks, CudaLaunch, Fixed
 from shims.chips.lane.cuda.layouts import PlanarRows
 from shims.chips.lane.cuda.lower.general import raw

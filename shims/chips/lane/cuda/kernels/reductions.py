@@ -1,4 +1,4 @@
-"""Combining values: in a thread, over the lanes of a warp, or over a block. All who take part get the same result."""
+"""Reductions in a thread, over the lanes of a warp, or over a block. All who take part get the same result."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
@@ -12,7 +12,7 @@ Term = TypeVar("Term")
 Sum = TypeVar("Sum")
 
 SPARE = 32
-"""Words of shared memory that `across_block` takes."""
+"""Words of shared memory that `block_reduce` takes."""
 
 
 def chained(multiply_add: Callable[[Term, Term, Sum], Sum], xs: Iterable[Term], ys: Iterable[Term], total: Sum) -> Sum:
@@ -22,16 +22,16 @@ def chained(multiply_add: Callable[[Term, Term, Sum], Sum], xs: Iterable[Term], 
     return total
 
 
-def across_lanes(x: Val, combine: Combine, lanes: int = WARP) -> Val:
-    """Over each run of `lanes` lanes."""
+def warp_reduce(x: Val, combine: Combine, lanes: int = WARP) -> Val:
+    """Combines x over each run of `lanes` lanes, by butterfly shuffles."""
     while lanes := lanes // 2:
         x = combine(x, butterfly(x, lanes))
     return x
 
 
-def across_block(values: Sequence[Val], combine: Combine, spare: Ptr) -> list[Val]:
+def block_reduce(values: Sequence[Val], combine: Combine, spare: Ptr) -> list[Val]:
     warps, spare = threads() // WARP, spare.view(values[0].dtype)
-    by_warp = [across_lanes(x, combine) for x in values]
+    by_warp = [warp_reduce(x, combine) for x in values]
     with when(lane().equals(0)):
         for number, x in enumerate(by_warp):
             (spare + number * warps)[warp()] = x

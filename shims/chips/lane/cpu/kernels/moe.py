@@ -1,19 +1,17 @@
-"""Choosing experts, and multiplying by them. A *pair* is one choice of one row; pairs are numbered row by row."""
+"""Mixture of experts (MoE): routing, and matmuls. A *pair* is one choice of one row; pairs are numbered row by row."""
 
 import math
 
 from shims.chips.lane.cpu.kernels.indexing import all_below, copy
-from shims.chips.lane.cpu.kernels.products import ROOM, multiply, rows_taken
+from shims.chips.lane.cpu.kernels.matmuls import ROOM, Problem, multiply, rows_taken
 from shims.chips.lane.cpu.kernels.strided import share
-from shims.chips.lane.cpu.kernels.weights import Form
-from shims.chips.lane.cpu.kernels.words import BLOCK
+from shims.chips.lane.cpu.layouts import BLOCK
 from shims.vector import (
     F32,
     I32,
     LANES,
     OUT_OF_RANGE,
     Ptr,
-    Routine,
     lane_numbers,
     largest,
     load_some,
@@ -24,6 +22,7 @@ from shims.vector import (
 )
 
 RUN = 3
+EXPERT, START, STOP = range(RUN)
 """The integers that describe one expert's pairs: the expert, and where they start and stop among the sorted."""
 
 
@@ -72,7 +71,7 @@ def sort_by_expert(
     for expert in range(experts):
         stop = start + places[expert]
         if stop > start:
-            runs[used], runs[used + 1], runs[used + 2] = expert, start, stop
+            runs[used + EXPERT], runs[used + START], runs[used + STOP] = expert, start, stop
             used += RUN
         places[expert], start = start, stop
     for unused in range(used, most_runs * RUN):
@@ -85,32 +84,29 @@ def sort_by_expert(
 
 
 @routine
-def expert_product(
+def expert_matmul(
     chunk: int,
     runs: Ptr,
     order: Ptr,
-    x: Ptr,
-    stride: int,
-    k: int,
+    problem: Problem,
     weights: Ptr,
     height: int,
-    pitch: int,
     out: Ptr,
     n: int,
     span: int,
     spans: int,
-    sums: Routine,
-    form: Form,
-    tile: int,
 ) -> None:
     """A chunk is `span` outputs of one run of the sorted x. An expert has `height` packed rows."""
-    run, first, lanes = runs + chunk // spans * RUN, chunk % spans * span, form[2]
+    lanes = problem.format.lanes
+    run = runs + chunk // spans * RUN
+    first = chunk % spans * span
     room = stack(F32, ROOM)
     for column in range(first, min(first + span, n), lanes):
-        group, row = weights + (run[0] * height + column) * pitch, run[1] + 0
-        while row < run[2]:
-            taken = rows_taken(run[2] - row, tile)
-            results = multiply(group, x, stride, k, row, taken, sums, form, tile, room)
+        group = weights + (run[EXPERT] * height + column) * problem.pitch
+        row = run[START] + 0
+        while row < run[STOP]:
+            taken = rows_taken(run[STOP] - row, problem.tile)
+            sums = multiply(problem, group, row, taken, room)
             for r in range(taken):
-                copy(results + r * BLOCK, out + order[row + r] * n + column, min(lanes, n - column))
+                copy(sums + r * BLOCK, out + order[row + r] * n + column, min(lanes, n - column))
             row += taken

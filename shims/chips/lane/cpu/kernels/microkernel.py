@@ -1,10 +1,10 @@
-"""The core of every dense product: a tile of sums held in registers, and the panels of weights that it reads.
+"""The microkernel of every dense GEMM: a tile of sums held in registers, and the panels of weights that it reads.
 
 A *panel* has an output to a lane: [terms, lanes]. The other operand is spread over the lanes an element at a time,
 so it is read where it lies. Bytes go four to a word, and all that only moves words takes them for f32.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple
 
 from shims.chips.lane.cpu.kernels.strided import SQUARE, Sizes, list_evenly, offset
 from shims.vector import (
@@ -32,33 +32,40 @@ from shims.vector import (
     zeros,
 )
 
-Tile: TypeAlias = tuple[int, int, int, int, int]
-"""All static: its rows and lanes; then the lanes of a packed group, of a piece of a panel, and how many pieces."""
-
 WIDEST = 32
 """The most lanes of a tile."""
 LOW_BITS = 0x7F7F7F7F
 
 
-@routine
-def tile_sums(
-    sums: Vec,
-    operands: tuple[Ptr, Ptr, int, Ptr, int],
-    terms: int,
-    ahead: Ptr,
-    pace: int,
-    multiply: Routine,
-    tile: Tile,
-) -> Vec:
-    """Adds x[offsets[r] + term * step] * panel[term] to row r. The panel's pieces lie `apart`.
+class Tile(NamedTuple):
+    """The shape of the sums, and how a row of a panel is read. It is all compiled in."""
 
-    Meanwhile it fetches what will be needed next, from `ahead` on, `pace` elements with each term.
-    """
-    (x, offsets, step, panel, apart), (rows, lanes, group, piece, pieces) = operands, tile
+    rows: int
+    lanes: int
+    group: int
+    """The outputs that are packed together. If they are fewer than the lanes, the panel comes in several pieces."""
+    piece_lanes: int
+    pieces: int
+
+
+class Operands(NamedTuple):
+    """Term t of row r is x[offsets[r] + t * step], and it multiplies row t of the panel, whose pieces lie `apart`."""
+
+    x: Ptr
+    offsets: Ptr
+    step: int
+    panel: Ptr
+    apart: int
+
+
+@routine
+def microkernel(sums: Vec, of: Operands, terms: int, ahead: Ptr, pace: int, multiply: Routine, tile: Tile) -> Vec:
+    """Adds `terms` outer products to the sums. With each it prefetches `pace` more elements, from `ahead` on."""
     for term in range(terms):
         prefetch(ahead + term * pace)
-        weights = side_by_side(load_rows(panel + term * group, apart, piece, pieces, piece))
-        sums = multiply(spread_at(x + term * step, offsets, rows, lanes), weights, sums)
+        pieces = load_rows(of.panel + term * tile.group, of.apart, tile.piece_lanes, tile.pieces, tile.piece_lanes)
+        weights = side_by_side(pieces)
+        sums = multiply(spread_at(of.x + term * of.step, of.offsets, tile.rows, tile.lanes), weights, sums)
     return sums
 
 
@@ -95,7 +102,8 @@ def list_rows(offsets: Ptr, size: int, first: int, count: int, shape: Sizes, str
     """As `list_evenly`, for the rows of any loops from `first` on."""
     row = 0
     while row < count:
-        start, along = offset(first + row, shape, strides), min(count - row, shape[-1] - (first + row) % shape[-1])
+        start = offset(first + row, shape, strides)
+        along = min(count - row, shape[-1] - (first + row) % shape[-1])
         for place in range(along):
             offsets[row + place] = start + place * strides[-1]
         row += along
@@ -106,14 +114,15 @@ def list_rows(offsets: Ptr, size: int, first: int, count: int, shape: Sizes, str
 @routine
 def packed_panel(w: Ptr, pitch: int, column: int, count: int, term: int, terms: int, room: Ptr, tile: Tile) -> Ptr:
     """`Interleaved` weights are panels already."""
-    group = tile[2]
+    group = tile.group
     return w + (column - column % group) * pitch + term * group + column % group
 
 
 @routine
 def panel_of_rows(w: Ptr, pitch: int, column: int, count: int, term: int, terms: int, room: Ptr, tile: Tile) -> Ptr:
     """`count` outputs of w[n, k], transposed into `room`, which holds a multiple of `LANES` terms."""
-    lanes, offsets = tile[1], stack(I64, WIDEST)
+    lanes = tile.lanes
+    offsets = stack(I64, WIDEST)
     list_evenly(offsets, lanes, count, pitch)
     for lane in range(0, lanes, LANES):
         for at in range(0, terms, LANES):
@@ -125,7 +134,7 @@ def panel_of_rows(w: Ptr, pitch: int, column: int, count: int, term: int, terms:
 @routine
 def panel_of_columns(w: Ptr, pitch: int, column: int, count: int, term: int, terms: int, room: Ptr, tile: Tile) -> Ptr:
     """`count` outputs of w[k, n], copied into `room`."""
-    lanes = tile[1]
+    lanes = tile.lanes
     for at in range(terms):
         line = w + (term + at) * pitch + column
         prefetch(line + lanes)
