@@ -2,12 +2,19 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from numerics.contract import AttentionNumerics
 from numerics.dtypes import DType
 from numerics.errors import ShimsError
 from numerics.quant import QuantFormat
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.knobs import LaneKnobs, Q8MatKind
+
+LOWEST = float(np.finfo(np.float32).min)
+"""The largest score before there is any. Unlike -inf, it can be taken from a score of -inf."""
+THREE_WORDS = 127 * 128 * 128
+"""The largest code of a softmax weight."""
 
 _TWO, _THREE = (QuantFormat(scale_by="row", words=words) for words in (2, 3))
 _HALF = QuantFormat(cast=DType.F16)

@@ -86,7 +86,7 @@ class PackedFormat(NamedTuple):
 
 @dataclass(frozen=True)
 class Interleaved:
-    """A weight matrix [n, k] in groups of `lanes` rows, a row to a lane, so that a product needs no sum across lanes.
+    """A weight matrix [n, k] in groups of `lanes` rows, a row to a lane, so that a matmul needs no sum across lanes.
 
     Rows are padded with zeros to a multiple of 32. Floats lie as [group, k, lane], in their stored type. Blocks
     lie as [group, block], and nothing is lost. A *unit* is four bytes for each lane; a *quad* is four codes of
@@ -154,7 +154,8 @@ class Interleaved:
                 yield self._across_lanes(stored, len(stored), 1, self.dtype.itemsize).reshape(-1)
 
     def _blocks(self, fields: Fields, rows: int) -> Bytes:
-        (codes, scales), blocks = BLOCK_FORMATS[self.format], self.k // BLOCK
+        codes, scales = BLOCK_FORMATS[self.format]
+        blocks = self.k // BLOCK
         planes = scale_planes(fields, scales)
         quads = np.ascontiguousarray(fields.codes).view(np.uint32).reshape(-1, 8)
         parts = (planes, planes.itemsize), (code_units(quads, codes.bits), 4)

@@ -115,8 +115,9 @@ class PlanarRows:
     def _planes(self, stored: Bytes) -> list[Array]:
         if not self.format.quantized:
             return [stored]
-        (codes, scales), fields = BLOCK_FORMATS[self.format], self.format.fields(stored)
+        codes, scales = BLOCK_FORMATS[self.format]
+        fields = self.format.fields(stored)
         units = code_units(np.ascontiguousarray(fields.codes).view(np.uint32).reshape(-1, 8), codes.bits)
-        floor = np.zeros_like(fields.scale) if fields.floor is None else fields.floor
-        factors = [np.hstack([fields.scale, floor])] if scales.nested else []
+        minimum = np.zeros_like(fields.scale) if fields.floor is None else fields.floor
+        factors = [np.hstack([fields.scale, minimum])] if scales.nested else []
         return [*np.hsplit(units, [low_bits(codes.bits)]), *factors, scale_planes(fields, scales)]

@@ -6,8 +6,7 @@ split and head: the weighted sum of values, then the largest score, then the sum
 
 from typing import NamedTuple
 
-import numpy as np
-
+from shims.chips.lane.attention import LOWEST
 from shims.chips.lane.cpu.kernels.rows import scores_at
 from shims.chips.lane.cpu.kernels.strided import share
 from shims.chips.lane.cpu.layouts import BLOCK
@@ -49,8 +48,6 @@ SQUARE = LANES * LANES
 SQUARES = MOST_HEADS * SQUARE
 MOST_SPLITS = 8
 SHORTEST_SPLIT = KEY_TILE
-LOWEST = float(np.finfo(np.float32).min)
-"""The largest score before there is any. Unlike -inf, it can be taken from a score of -inf."""
 
 
 class Tile(NamedTuple):

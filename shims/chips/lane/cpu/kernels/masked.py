@@ -147,7 +147,7 @@ def tiled_attention(
     masking: Routine,
     tile: Tile,
 ) -> None:
-    """A query to a lane, so that both products take their other operand where it lies, and no sum crosses lanes."""
+    """A query to a lane, so that both matmuls take their other operand where it lies, and no sum crosses lanes."""
     batch, rows, slots, heads, sharing, width, value_width = sizes
     high, lanes = tile.rows, tile.lanes
     asked, mixed = stack(F32, HEAD_ROOM), stack(F32, HEAD_ROOM)

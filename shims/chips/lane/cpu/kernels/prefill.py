@@ -6,7 +6,8 @@ multiplies their codes in f32, which on a CPU is as quick as taking every produc
 
 import math
 
-from shims.chips.lane.cpu.kernels.decode import LOWEST, soft_cap, span
+from shims.chips.lane.attention import LOWEST
+from shims.chips.lane.cpu.kernels.decode import soft_cap, span
 from shims.chips.lane.cpu.kernels.indexing import copy
 from shims.chips.lane.limits import WIDEST_TILED_HEAD
 from shims.chips.lane.shapes import KEY_TILE
@@ -138,7 +139,8 @@ def attend_tiles(
     round_weights: Routine,
 ) -> None:
     """A chunk is one head of `BAND` rows. Key tiles start at multiples of `KEY_TILE`."""
-    head, band, (high, lanes) = chunk // bands, (bands - 1 - chunk % bands) * BAND, tile_shape()
+    head, band = chunk // bands, (bands - 1 - chunk % bands) * BAND
+    high, lanes = tile_shape()
     base, key_pitch, pitch = head * groups // heads * slots, key_width + 1, value_width + 1
     turned, mixed, scores, edges = stack(F32, TRANSPOSED), stack(F32, TRANSPOSED), stack(F32, SCORES), stack(I32, EDGES)
     for top in range(band, min(band + BAND, rows), lanes):

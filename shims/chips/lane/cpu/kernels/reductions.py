@@ -33,8 +33,7 @@ def divided(x: Vec, count: int) -> Vec:
     return x / count
 
 
-SWAPS = Known((1, 0)), Known((2, 3, 0, 1)), Known((*range(4, 8), *range(4))), Known((*range(8, 16), *range(8)))
-BY_1, BY_2, BY_4, BY_8 = SWAPS
+BY_1, BY_2, BY_4, BY_8 = (Known((*range(n, 2 * n), *range(n))) for n in (1, 2, 4, 8))
 
 
 @routine

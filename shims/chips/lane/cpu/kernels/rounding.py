@@ -3,6 +3,7 @@
 A rounded row is its codes as f32, then the step that they count in. Keys and values lie as [groups, slots, width + 1].
 """
 
+from shims.chips.lane.attention import THREE_WORDS
 from shims.chips.lane.cpu.kernels.decode import span
 from shims.chips.lane.cpu.kernels.indexing import copy
 from shims.chips.lane.cpu.kernels.strided import share
@@ -25,7 +26,6 @@ from shims.vector import (
     zeros,
 )
 
-THREE_WORDS = 127 * 128 * 128
 TINY = 2.0**-64
 
 

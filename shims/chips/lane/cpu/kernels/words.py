@@ -1,6 +1,6 @@
 """Writing 32 values of a row: as floats, or as one record of `layouts.Words`."""
 
-from shims.chips.lane.cpu.layouts import BLOCK
+from shims.chips.lane.cpu.layouts import BLOCK, PAIRED
 from shims.vector import (
     F32,
     I8,
@@ -26,7 +26,7 @@ from shims.vector import (
     zeros,
 )
 
-PAIRED = Known((0, 2, 1, 3))
+PAIRING = Known(tuple(PAIRED))
 
 
 @routine
@@ -82,5 +82,5 @@ def put_one_word(out: Ptr, at: int, a: Vec, b: Vec, count: int) -> None:
 def put_two_words(out: Ptr, at: int, a: Vec, b: Vec, count: int) -> None:
     record = out + at // BLOCK * record_bytes(2)
     first, second = block_codes(record, a, b, 2)
-    store(view(record, I16), convert(shuffle(first, PAIRED), I16))
-    store(view(record, I16) + LANES, convert(shuffle(second, PAIRED), I16))
+    store(view(record, I16), convert(shuffle(first, PAIRING), I16))
+    store(view(record, I16) + LANES, convert(shuffle(second, PAIRING), I16))

@@ -7,8 +7,7 @@ import math
 from operator import add
 from typing import NamedTuple
 
-import numpy as np
-
+from shims.chips.lane.attention import LOWEST
 from shims.chips.lane.cuda.kernels.reductions import SPARE, block_reduce, chained
 from shims.chips.lane.cuda.kernels.strided import everyone
 from shims.chips.lane.cuda.kernels.words import put
@@ -38,8 +37,6 @@ SLOTS = 128
 MOST_HEADS = 4
 MOST_SPLITS = 16
 WIDEST_VALUE = 1024
-LOWEST = float(np.finfo(np.float32).min)
-"""The largest score before there is any. Unlike -inf, it can be taken from a score of -inf."""
 
 
 class Bundle(NamedTuple):

@@ -39,13 +39,13 @@ class Share:
     @staticmethod
     def of(matrices: Sequence[Matrix], residual: Ptr, scheme: Scheme, number: Val, span: int) -> "Share":
         weights, bias, out, n = matrices[0]
-        for following in matrices[1:]:
+        for *following, its_n in matrices[1:]:
             shares = (n + (span - 1)) // span
             later = number >= shares
             weights, bias, out = (
-                own.unless(later, other) for own, other in zip((weights, bias, out), following[:3], strict=True)
+                own.unless(later, other) for own, other in zip((weights, bias, out), following, strict=True)
             )
-            number, n = where(later, number - shares, number), where(later, following[3], n)
+            number, n = where(later, number - shares, number), where(later, its_n, n)
         return Share(weights, bias, out, n, number * span, residual, scheme)
 
     def finish(self, row: Val, at: Val, sums: Sequence[Ptr]) -> None:

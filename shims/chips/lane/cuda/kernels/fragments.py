@@ -4,23 +4,10 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import TypeAlias
 
+from shims.chips.lane.attention import THREE_WORDS
 from shims.chips.lane.cuda.kernels.reductions import chained, warp_reduce
 from shims.chips.lane.cuda.kernels.rounding import packed_bytes
-from shims.chips.lane.cuda.simt import (
-    F32,
-    I32,
-    Ptr,
-    Val,
-    fma,
-    maximum,
-    mma,
-    pair,
-    rint,
-    value,
-    where,
-)
-
-THREE_WORDS = 127 * 128 * 128
+from shims.chips.lane.cuda.simt import F32, I32, Ptr, Val, fma, maximum, mma, pair, rint, value, where
 
 Fragments: TypeAlias = Sequence[Sequence[Sequence[Val]]]
 """Registers by plane of words, and by step along k."""
@@ -36,7 +23,7 @@ def fragments(start: Ptr, words: int, planes: int, downs: Sequence[int] = (0,)) 
 
 
 def multiply_fragments(a: Fragments, b: Fragments) -> list[Val]:
-    """A lane's four sums of a by b, in steps of both first words. Words' products of two ranks share an integer sum."""
+    """A lane's four sums of a by b. Words count in steps of both first words, and two ranks share an integer sum."""
     if len(b) == 1:
         return chained(mma, a[0], b[0], [value(0.0)] * 4)
     parts = []

@@ -15,7 +15,8 @@ from operator import add, or_
 from typing import NamedTuple, TypeAlias
 
 from numerics.dtypes import DType
-from shims.chips.lane.cuda.kernels.decode import LOWEST, Spans, soft_capped
+from shims.chips.lane.attention import LOWEST
+from shims.chips.lane.cuda.kernels.decode import Spans, soft_capped
 from shims.chips.lane.cuda.kernels.fragments import Fragments, as_halves, as_words, fragments, multiply_fragments
 from shims.chips.lane.cuda.kernels.reductions import SPARE, block_reduce, warp_reduce
 from shims.chips.lane.cuda.kernels.rounding import LINE, Rounded, seen_between, write_keys
@@ -149,6 +150,7 @@ def attend_tiles(
             with when(left + 8 * j < value_width):  # a branch for the same reason as in `_queries_by_keys`
                 _add_values(sums, shrinks, operand, steps, stage.values + 8 * j * LINE_PITCH, rounded)
 
+    # Divide each row by the sum of its weights, and write it.
     any_left_out = None if rounded.words else block_reduce([left_out.to(BOOL).to(I32)], maximum, stage.spare)[0] > 0
     for r, row in enumerate(rows):
         inverse = 1 / warp_reduce(row.total, add, 4)

@@ -49,7 +49,8 @@ class WeightRow:
 
     def factors(self, block: Val) -> list[Factors]:
         """The block's, or those of each of its halves."""
-        (codes, scales), blocks = BLOCK_FORMATS[self.format], self.k // BLOCK
+        codes, scales = BLOCK_FORMATS[self.format]
+        blocks = self.k // BLOCK
         outer = self.start + blocks * (4 * codes.bits)
         own = outer + (blocks // 8 * (4 * scales.nested) + block * scales.nbytes)
         if not scales.nested:
