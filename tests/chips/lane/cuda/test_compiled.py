@@ -115,7 +115,7 @@ def test_it_compiles_within_its_limits(name, chip):
 
 
 def test_those_are_all_the_kernels():
-    sources = Path(cuda.__file__).parent.glob("lower_*.py")
+    sources = Path(cuda.__file__).parent.glob("lower/*.py")
     named = {
         name
         for source in sources
