@@ -15,7 +15,8 @@ from registry.ir.types import TensorType
 from registry.ir.unit import Unit
 from registry.ops.elementwise import Pointwise, beyond_finite
 
-Carry: TypeAlias = Callable[[Array, Callable[[Array], Array], Ball], Ball]
+OnArray: TypeAlias = Callable[[Array], Array]
+Carry: TypeAlias = Callable[[Array, OnArray, Ball], Ball]
 """(f(x), f, x with its error) to f(x) with the error that it takes over from x"""
 
 
@@ -28,10 +29,11 @@ class _Function(Pointwise):
     declared_as: ClassVar[contract.Function | None]
 
     def __init_subclass__(
-        cls, reference: Callable[[Array], Array], carry: Carry, error: contract.Function | None
+        cls, reference: OnArray | None = None, carry: Carry | None = None, error: contract.Function | None = None
     ) -> None:
         super().__init_subclass__(reference)
-        cls._carry, cls.declared_as = staticmethod(carry), error
+        if carry is not None:  # else it is a subclass of a row, and inherits that
+            cls._carry, cls.declared_as = staticmethod(carry), error
 
     def infer(self) -> TensorType:
         self.require(self.x.type.dtype.is_float, "needs floats")
@@ -48,15 +50,15 @@ class _Function(Pointwise):
         return beyond_finite(ball, operands, to)
 
 
-def rising(value: Array, function: Callable[[Array], Array], x: Ball) -> Ball:
+def rising(value: Array, function: OnArray, x: Ball) -> Ball:
     return monotone(value, function, x)
 
 
-def falling(value: Array, function: Callable[[Array], Array], x: Ball) -> Ball:
+def falling(value: Array, function: OnArray, x: Ball) -> Ball:
     return replace(monotone(-value, lambda edge: -function(edge), x), value=value)
 
 
-def wave(value: Array, function: Callable[[Array], Array], x: Ball) -> Ball:
+def wave(value: Array, function: OnArray, x: Ball) -> Ball:
     """It is never steeper than 1, and stays between -1 and 1."""
     return Ball.around(value, np.minimum(x.reach, 2))
 
@@ -65,8 +67,8 @@ def sigmoid(x: Array) -> Array:
     return np.asarray(np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))))
 
 
-erf: Callable[[Array], Array] = np.vectorize(math.erf, otypes=[np.float64])
-erfc: Callable[[Array], Array] = np.vectorize(math.erfc, otypes=[np.float64])
+erf: OnArray = np.vectorize(math.erf, otypes=[np.float64])
+erfc: OnArray = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 # fmt: off

@@ -1,14 +1,14 @@
 """Against onnxruntime: older opsets, and forms that ONNX's node cases leave out."""
 
-from unittest.mock import Mock
+from unittest.mock import create_autospec
 
 import numpy as np
 import pytest
 
 from registry.analysis.reference import evaluate
+from registry.ir.op import Computed
 from shims import Knobs, LaneShim, plan
 from shims.onnx import Backend, load
-from shims.planner.passes import folding
 from tests.onnx.models import agree, normal, one_node, parsed, peer
 
 X, IMAGE, NOTHING = normal(2, 3, 4), normal(2, 4, 7, 6), np.zeros(0, np.float32)
@@ -125,7 +125,8 @@ def test_a_loop_works_its_counter_out_once(monkeypatch):
         }> }""",
         **{name: np.array(value) for name, value in {"going": True, "zero": 0, "one": 1, "stop": 50}.items()},
     )
-    monkeypatch.setattr(folding, "meaning", counted := Mock(wraps=folding.meaning))
+    counted = create_autospec(Computed.evaluate, side_effect=Computed.evaluate)
+    monkeypatch.setattr(Computed, "evaluate", counted)
     assert evaluate(load(model), {"x": [0]})["y"] == 50 and counted.call_count == 100
 
 
