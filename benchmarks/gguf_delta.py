@@ -6,8 +6,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from numerics.dtypes import Array
-from numerics.errors import ShimsError
+from numerics import Array, ShimsError
 
 MODEL_TYPES = ("qwen3_next", "qwen3_5_text")
 

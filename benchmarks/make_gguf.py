@@ -21,8 +21,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.numpy import load_file
 
 from benchmarks import gguf_delta
-from numerics.dtypes import Array
-from numerics.errors import ShimsError
+from numerics import Array, ShimsError
 from shims.checkpoints import hub
 from shims.checkpoints.files import read_json, read_text
 

@@ -1,1 +1,9 @@
 """How numbers are stored and rounded. Import the public names from `shims`."""
+
+from numerics.contract import EXACT, Approximation, Arithmetic, AttentionNumerics, Contract, Kept
+from numerics.dtypes import Array, Bytes, DType
+from numerics.errors import ShimsError, unknown, whole
+from numerics.formats import WeightFormat
+from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
+from numerics.rounding import Rounding
+from numerics.tensor import Tensor, stored_as

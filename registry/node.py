@@ -1,5 +1,5 @@
 """A released path to `Value`, which `shims` exports too."""
 
-from registry.ir.node import Value
+from registry.ir import Value
 
 __all__ = ["Value"]

@@ -10,20 +10,41 @@ from shims import _shadow  # noqa: F401  # first, to explain a failure of the im
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Contract, Kept
-from numerics.dtypes import Array, Bytes, DType
-from numerics.errors import ShimsError
-from numerics.formats import WeightFormat
-from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
-from numerics.tensor import Tensor
+from numerics import (
+    ONE_WORD,
+    TWO_WORDS,
+    Approximation,
+    Arithmetic,
+    Array,
+    AttentionNumerics,
+    Bytes,
+    Contract,
+    DType,
+    Kept,
+    QuantFormat,
+    ShimsError,
+    Tensor,
+    WeightFormat,
+)
 from registry import ops
+from registry.ir import (
+    Buffer,
+    ClassId,
+    Dim,
+    GraphError,
+    Launch,
+    Layout,
+    Packing,
+    Placed,
+    Region,
+    Rows,
+    RunError,
+    Site,
+    TensorGraph,
+    TensorType,
+    Value,
+)
 from registry.ir.builder import GraphBuilder
-from registry.ir.classes import ClassId
-from registry.ir.errors import GraphError, RunError
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Value
-from registry.ir.site import Buffer, Launch, Layout, Packing, Placed, Region, Site
-from registry.ir.types import Dim, Rows, TensorType
 from registry.ops import Op
 from registry.rewrites.graph import RuleGraph
 from registry.rewrites.rule import Rewrite, rule

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
-from numerics.errors import ShimsError
+from numerics import Array, DType, ShimsError
 from numerics.files import replacing
 
 

@@ -3,7 +3,7 @@
 import io
 import json
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 
 
 def decoded(data: bytes) -> str:

@@ -3,8 +3,7 @@
 import os
 from pathlib import Path
 
-from registry.ir import graphfile
-from registry.ir.graph import TensorGraph
+from registry.ir import TensorGraph, graphfile
 from shims.checkpoints.safetensors import read_tensors
 from shims.custom.catalog import build_by_name
 

@@ -10,7 +10,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-from numerics.errors import ShimsError, unknown
+from numerics import ShimsError, unknown
 
 _REFERENCE = re.compile(r"(?P<module>.+\.py|\w+(\.\w+)*):(?P<attribute>\w+(\.\w+)*)")
 _NOT_THEIRS = {"numerics", "registry", "shims", "numpy", "pydantic", "importlib", "contextlib", "functools"}

@@ -7,15 +7,8 @@ from math import inf
 from numbers import Real
 from typing import Protocol, TypeAlias, TypeGuard, TypeVar, runtime_checkable
 
-from numerics.contract import Contract
-from numerics.dtypes import Bytes
-from numerics.errors import ShimsError
-from numerics.quant import QuantFormat
-from registry.ir.classes import ClassId
-from registry.ir.errors import RunError
-from registry.ir.graph import TensorGraph
-from registry.ir.site import Buffer, Launch, Layout, Packing, Region, Site
-from registry.ir.types import TensorType
+from numerics import Bytes, Contract, QuantFormat, ShimsError
+from registry.ir import Buffer, ClassId, Launch, Layout, Packing, Region, RunError, Site, TensorGraph, TensorType
 from registry.ops import Op
 from registry.rewrites.rule import Rule
 

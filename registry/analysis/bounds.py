@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from numerics import Array, Contract
 from numerics.bounds import Ball
-from numerics.contract import Contract
-from numerics.dtypes import Array
 from registry.analysis.emulation import unit_for
 from registry.ir.unit import exact
 from registry.ops import Custom, Op

@@ -7,10 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from numerics.contract import EXACT, Contract
-from numerics.dtypes import Array, DType
-from numerics.rounding import Rounding
-from registry.ir.node import Constant, Value
+from numerics import EXACT, Array, Contract, DType, Rounding
+from registry.ir import Constant, Value
 from registry.ir.op import constant_values, each
 from registry.ir.unit import Unit, exact
 from registry.ops import Op

@@ -5,10 +5,9 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from numerics.dtypes import Array
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node, Value
-from registry.ir.op import Computed, constant_values, interpret
+from numerics import Array
+from registry.ir import Computed, Node, TensorGraph, Value
+from registry.ir.op import constant_values, interpret
 from registry.ir.unit import exact
 from registry.ops import Op
 

@@ -6,10 +6,9 @@ from math import prod
 
 import numpy as np
 
-from numerics.dtypes import Array
+from numerics import Array
 from registry.analysis.reference import values_of
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Input, Node, State, Value, walk
+from registry.ir import Constant, Input, Node, State, TensorGraph, Value, walk
 from registry.ops import Op
 
 

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry.idioms.constants import constant, full, known
 from registry.idioms.logic import (
     Operand,
@@ -23,8 +23,7 @@ from registry.idioms.logic import (
     xor,
 )
 from registry.idioms.shapes import dims, expand
-from registry.ir.errors import GraphError
-from registry.ir.node import Value
+from registry.ir import GraphError, Value
 from registry.ops import Abs, And, Exp, Floor, Gather, Log, Not, Or, Round, Sqrt
 from registry.ops.elementwise import alike, cast
 

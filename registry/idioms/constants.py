@@ -6,12 +6,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numerics.dtypes import Array, DType
-from numerics.tensor import Tensor, stored_as
+from numerics import Array, DType, Tensor, stored_as
 from registry.analysis.reference import values_of
-from registry.ir.errors import GraphError
-from registry.ir.node import Constant, Node, Value
-from registry.ir.types import Rows, as_shape
+from registry.ir import Constant, GraphError, Node, Rows, Value, as_shape
 from registry.ops import Broadcast
 from registry.ops.elementwise import scalar
 

@@ -7,12 +7,12 @@ from typing import Concatenate, ParamSpec
 
 import numpy as np
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry.idioms.arithmetic import snapped, widened
 from registry.idioms.constants import constant
 from registry.idioms.logic import Operand, clamp, equal, greater, less, maximum, minimum, signbit, where
 from registry.idioms.shapes import axis_of
-from registry.ir.node import Value
+from registry.ir import Value
 from registry.ops import Abs, Activate, Cos, Exp, Gather, Log, Reduce, Round, Sin, Softmax, Sqrt, Tanh
 from registry.ops.elementwise import alike, cast
 

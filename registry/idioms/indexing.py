@@ -7,8 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from numerics.dtypes import DType
-from numerics.errors import unknown
+from numerics import DType, unknown
 from registry.idioms.arithmetic import widened
 from registry.idioms.constants import constant, extreme, iota, known
 from registry.idioms.logic import equal, greater_equal, isnan, less, maximum, minimum, where
@@ -26,8 +25,7 @@ from registry.idioms.shapes import (
     transpose,
     unsqueeze,
 )
-from registry.ir.errors import GraphError
-from registry.ir.node import Constant, Value
+from registry.ir import Constant, GraphError, Value
 from registry.ops import Add, And, Gather, Mul, Scatter, TopK
 from registry.ops.elementwise import cast
 

@@ -16,8 +16,7 @@ from registry.idioms.shapes import (
     reshape,
     swapaxes,
 )
-from registry.ir.errors import GraphError
-from registry.ir.node import Value
+from registry.ir import GraphError, Value
 from registry.ops import LayerNorm, MaskedAttention, RmsNorm
 from registry.ops.elementwise import cast, scalar
 

@@ -3,10 +3,10 @@
 import math
 from typing import TypeAlias
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry.idioms.constants import full
 from registry.idioms.shapes import dims
-from registry.ir.node import Value
+from registry.ir import Value
 from registry.ops import Abs, And, Equal, Less, Maximum, Minimum, Not, Or, Where
 from registry.ops.elementwise import alike
 

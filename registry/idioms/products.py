@@ -19,8 +19,7 @@ from registry.idioms.shapes import (
     transpose,
     unsqueeze,
 )
-from registry.ir.errors import GraphError
-from registry.ir.node import Value
+from registry.ir import GraphError, Value
 from registry.ops import Linear, MatMul
 
 

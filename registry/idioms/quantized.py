@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry.idioms.arithmetic import widened
 from registry.idioms.constants import full, known
 from registry.idioms.logic import clamp, equal, maximum, minimum, where
@@ -30,8 +30,7 @@ from registry.idioms.shapes import (
     unsqueeze,
 )
 from registry.idioms.windows import Steps, check_groups, window_on
-from registry.ir.errors import GraphError
-from registry.ir.node import Value
+from registry.ir import GraphError, Value
 from registry.ops import IntLinear, Round
 from registry.ops.elementwise import cast
 from registry.ops.windows import Window, patches

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry.idioms.arithmetic import power
 from registry.idioms.constants import extreme, full, iota
 from registry.idioms.functions import rounded_once
 from registry.idioms.logic import equal, isfinite, isnan, maximum, not_equal, where
 from registry.idioms.shapes import Axes, axes_among, axis_of, concat, dims, flip, rank_of, sliced, squeeze
-from registry.ir.errors import GraphError
-from registry.ir.node import Value
+from registry.ir import GraphError, Value
 from registry.ops import Abs, Exp, Log, Mul, Or, Reduce
 from registry.ops.elementwise import cast
 

@@ -6,16 +6,14 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
-from numerics.errors import unknown
+from numerics import Array, DType, unknown
 from registry.idioms.arithmetic import rint, widened
 from registry.idioms.constants import check_table, constant
 from registry.idioms.indexing import take
 from registry.idioms.logic import Operand
 from registry.idioms.reductions import reduce_sum
 from registry.idioms.shapes import axis_of, broadcast_to, concat, dims, moveaxis, rank_of, repeat, reshape, sliced
-from registry.ir.errors import GraphError
-from registry.ir.node import Value
+from registry.ir import GraphError, Value
 from registry.ops.elementwise import alike, cast
 
 Pads: TypeAlias = Sequence[tuple[int, int]]

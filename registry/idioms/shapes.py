@@ -8,9 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from registry.idioms.constants import iota
-from registry.ir.errors import GraphError
-from registry.ir.node import Value
-from registry.ir.types import Rows, as_shape, broadcast, most
+from registry.ir import GraphError, Rows, Value, as_shape, broadcast, most
 from registry.ops import Broadcast, Concat, Less, Reshape, Slice, Transpose, Where
 from registry.ops.elementwise import alike
 

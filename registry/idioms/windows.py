@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
+from numerics import Array, DType
 from registry.idioms.constants import check_table, constant
 from registry.idioms.indexing import take, take_along_axis
 from registry.idioms.logic import where
@@ -27,8 +27,7 @@ from registry.idioms.shapes import (
     transpose,
     unsqueeze,
 )
-from registry.ir.errors import GraphError
-from registry.ir.node import Value
+from registry.ir import GraphError, Value
 from registry.ops import Conv, Pool
 from registry.ops.windows import Pooling, Window
 

@@ -8,10 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from numerics.dtypes import DType
-from numerics.errors import unknown
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
+from numerics import DType, Tensor, WeightFormat, unknown
 from registry import ops
 from registry.ir.errors import GraphError
 from registry.ir.graph import TensorGraph

@@ -1,6 +1,6 @@
 """What goes wrong in building a graph, and in running one."""
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 
 
 class GraphError(ShimsError):

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from operator import index
 from typing import Any, get_args, get_origin
 
-from numerics.dtypes import DType
-from numerics.quant import QuantFormat
+from numerics import DType, QuantFormat
 
 
 def kinds(annotation: object) -> tuple[type, ...]:

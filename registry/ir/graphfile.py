@@ -14,10 +14,9 @@ from threading import Lock
 
 import numpy as np
 
-from numerics.dtypes import Bytes, DType
-from numerics.errors import ShimsError
+from numerics import Bytes, DType, ShimsError, Tensor
 from numerics.files import replacing
-from numerics.tensor import Tensor, stored_bytes, stored_tensor
+from numerics.tensor import stored_bytes, stored_tensor
 from registry.ir.errors import GraphError
 from registry.ir.graph import TensorGraph
 from registry.ir.node import Node

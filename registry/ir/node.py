@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform, get_type_hints
 
-from numerics.quant import QuantFormat
-from numerics.tensor import Tensor
+from numerics import QuantFormat, Tensor
 from registry.ir.errors import GraphError
 from registry.ir.fields import items, kinds, reader
 from registry.ir.types import TensorType

@@ -11,8 +11,8 @@ from typing import ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
+from numerics import Array
 from numerics.bounds import Ball, stored
-from numerics.dtypes import Array
 from registry.ir.classes import ClassId
 from registry.ir.errors import RunError
 from registry.ir.node import Constant, Node, Pick, Value, walk

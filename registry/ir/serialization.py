@@ -16,12 +16,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, Union, get_args
 import numpy as np
 from pydantic import BaseModel
 
-from numerics.dtypes import DType
-from numerics.errors import ShimsError
+from numerics import DType, QuantFormat, ShimsError, Tensor, WeightFormat
 from numerics.files import MAX_VALUES
-from numerics.formats import WeightFormat
-from numerics.quant import QuantFormat
-from numerics.tensor import LITERAL_VALUES, Tensor, stored_bytes
+from numerics.tensor import LITERAL_VALUES, stored_bytes
 from registry import ops
 from registry.ir.errors import GraphError
 from registry.ir.graph import TensorGraph

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from numerics.dtypes import Array, Bytes
-from numerics.errors import ShimsError
-from numerics.tensor import Tensor
+from numerics import Array, Bytes, ShimsError, Tensor
 from registry.ir.errors import RunError
 from registry.ir.node import Value
 from registry.ir.types import TensorType

@@ -8,8 +8,7 @@ from numbers import Integral
 from operator import index
 from typing import TypeAlias
 
-from numerics.dtypes import DType
-from numerics.quant import QuantFormat
+from numerics import DType, QuantFormat
 from registry.ir.errors import GraphError
 
 

@@ -6,12 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
+from numerics import Approximation, Arithmetic, Array, AttentionNumerics, DType, QuantFormat, Rounding
 from numerics.arithmetic import approximate
 from numerics.bounds import Ball, stored
-from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Function
-from numerics.dtypes import Array, DType
-from numerics.quant import QuantFormat
-from numerics.rounding import Rounding
+from numerics.contract import Function
 from registry.ir.node import Value
 from registry.ir.types import TensorType
 

@@ -2,8 +2,7 @@
 
 from typing import TypeAlias, cast
 
-from registry.ir.node import Constant, Input, Node, State
-from registry.ir.op import Computed
+from registry.ir import Computed, Constant, Input, Node, State
 from registry.ops.activations import Activate, Softmax
 from registry.ops.attention import Attention
 from registry.ops.custom import Custom

@@ -6,11 +6,9 @@ from typing import Literal, TypeAlias, assert_never, get_args
 
 import numpy as np
 
-from numerics.dtypes import Array
-from registry.ir.classes import ClassId
-from registry.ir.node import Value
-from registry.ir.op import Decomposable, extent
-from registry.ir.types import TensorType
+from numerics import Array
+from registry.ir import ClassId, Decomposable, TensorType, Value
+from registry.ir.op import extent
 from registry.ops.elementwise import Maximum, alike
 from registry.ops.functions import Erf, Exp, Sigmoid, Tanh, erf, sigmoid
 from registry.ops.reductions import Reduce

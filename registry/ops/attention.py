@@ -6,15 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from numerics import Array, AttentionNumerics, DType, Tensor
 from numerics.arithmetic import dot, total
 from numerics.bounds import Ball, coded
-from numerics.contract import AttentionNumerics
-from numerics.dtypes import Array, DType
-from numerics.tensor import Tensor
-from registry.ir.classes import ClassId
-from registry.ir.node import Constant, Value
-from registry.ir.op import Decomposable, fixed
-from registry.ir.types import TensorType
+from registry.ir import ClassId, Constant, Decomposable, TensorType, Value
+from registry.ir.op import fixed
 from registry.ir.unit import Counts, Run, Unit
 from registry.ops.activations import Softmax, softmax
 from registry.ops.attention_error import RowError, capped_error, soft_capped, spread

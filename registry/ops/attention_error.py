@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from numerics import Approximation, Array, AttentionNumerics, Rounding
 from numerics.bounds import Ball, growth, half_step, largest_code
-from numerics.contract import Approximation, AttentionNumerics
-from numerics.dtypes import Array
-from numerics.rounding import Rounding
 
 
 def soft_capped(x: Array, cap: float | None) -> Array:

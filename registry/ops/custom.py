@@ -6,14 +6,10 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
+from numerics import Array, DType, ShimsError
 from numerics.bounds import Ball, rounded, summed
-from numerics.dtypes import Array, DType
-from numerics.errors import ShimsError
-from registry.ir.classes import ClassId
-from registry.ir.node import Constant, Node, Value
-from registry.ir.op import Computed, Decomposable, Results, constant_ball, interpret
-from registry.ir.site import Launch, Site
-from registry.ir.types import TensorType
+from registry.ir import ClassId, Computed, Constant, Decomposable, Launch, Node, Site, TensorType, Value
+from registry.ir.op import Results, constant_ball, interpret
 from registry.ir.unit import Unit, exact, widened
 from registry.ops.recurrent import Recurring
 

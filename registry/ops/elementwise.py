@@ -9,16 +9,9 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
+from numerics import Array, DType, QuantFormat, Rounding, Tensor, stored_as
 from numerics.bounds import Ball, monotone, quantized, rounded, stored
-from numerics.dtypes import Array, DType
-from numerics.quant import QuantFormat
-from numerics.rounding import Rounding
-from numerics.tensor import Tensor, stored_as
-from registry.ir.classes import ClassId
-from registry.ir.errors import GraphError
-from registry.ir.node import Constant, Node, Value
-from registry.ir.op import Computed
-from registry.ir.types import TensorType, broadcast
+from registry.ir import ClassId, Computed, Constant, GraphError, Node, TensorType, Value, broadcast
 from registry.ir.unit import Unit, exact
 
 

@@ -7,11 +7,9 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from numerics import contract
+from numerics import Array, contract
 from numerics.bounds import Ball, approximated, monotone, rounded, stored
-from numerics.dtypes import Array
-from registry.ir.node import Value
-from registry.ir.types import TensorType
+from registry.ir import TensorType, Value
 from registry.ir.unit import Unit
 from registry.ops.elementwise import Pointwise, beyond_finite
 

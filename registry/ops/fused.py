@@ -3,12 +3,9 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from numerics.quant import ONE_WORD, QuantFormat
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Value
+from numerics import ONE_WORD, QuantFormat
+from registry.ir import ClassId, TensorGraph, TensorType, Value
 from registry.ir.op import Fusion
-from registry.ir.types import TensorType
 from registry.ops.activations import Activate, Activation
 from registry.ops.attention import Attending, Attention
 from registry.ops.elementwise import Quantize

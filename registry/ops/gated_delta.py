@@ -5,14 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from numerics import Array, Rounding
 from numerics.arithmetic import total
 from numerics.bounds import Ball, approximated, growth, monotone, rounded
-from numerics.dtypes import Array
-from numerics.rounding import Rounding
-from registry.ir.classes import ClassId
-from registry.ir.node import Value
+from registry.ir import ClassId, TensorType, Value
 from registry.ir.op import fixed
-from registry.ir.types import TensorType
 from registry.ir.unit import Counts, Run, Unit
 from registry.ops.elementwise import And, Equal, Not, Where, alike, cast
 from registry.ops.functions import Exp

@@ -7,15 +7,12 @@ from math import prod
 
 import numpy as np
 
+from numerics import Array, DType, WeightFormat
 from numerics.arithmetic import dot
 from numerics.bounds import Ball, largest_code, summed
-from numerics.dtypes import Array, DType
-from numerics.formats import WeightFormat
 from numerics.tensor import PIECE
-from registry.ir.classes import ClassId
-from registry.ir.node import Constant, Value
-from registry.ir.op import Computed, Decomposable, fixed, in_registers
-from registry.ir.types import Shape, TensorType, broadcast
+from registry.ir import ClassId, Computed, Constant, Decomposable, Shape, TensorType, Value, broadcast
+from registry.ir.op import fixed, in_registers
 from registry.ir.unit import Counts, Run, Unit, widened
 from registry.ops.elementwise import Cast
 from registry.ops.moves import Reshape

@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-from numerics.dtypes import DType
-from registry.ir.classes import ClassId
-from registry.ir.node import Value
-from registry.ir.op import Decomposable, Fusion, fixed
-from registry.ir.types import TensorType
+from numerics import DType
+from registry.ir import ClassId, Decomposable, TensorType, Value
+from registry.ir.op import Fusion, fixed
 from registry.ir.unit import Counts, Run
 from registry.ops.attention import Attention
 from registry.ops.elementwise import cast

@@ -5,14 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from numerics import Array, DType, Tensor
 from numerics.arithmetic import dot
 from numerics.bounds import Ball, stored
-from numerics.dtypes import Array, DType
-from numerics.tensor import Tensor
-from registry.ir.classes import ClassId
-from registry.ir.node import Constant, Input, Value
-from registry.ir.op import Decomposable, fixed
-from registry.ir.types import TensorType
+from registry.ir import ClassId, Constant, Decomposable, Input, TensorType, Value
+from registry.ir.op import fixed
 from registry.ir.unit import Counts, Run, Unit, share
 from registry.ops.elementwise import And, Cast, Equal, Less, Or, Where, alike
 from registry.ops.matmul import Linear, MatMul, bound_on_codes, linear, matmul_counts

@@ -8,12 +8,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from numerics import Array
 from numerics.bounds import Ball
-from numerics.dtypes import Array
-from registry.ir.classes import ClassId
-from registry.ir.node import Value
-from registry.ir.op import Computed, extent, fixed, in_registers
-from registry.ir.types import Dim, Rows, Shape, TensorType, broadcast, most, show
+from registry.ir import ClassId, Computed, Dim, Rows, Shape, TensorType, Value, broadcast, most, show
+from registry.ir.op import extent, fixed, in_registers
 from registry.ir.unit import Counts, Run, Unit, share
 
 

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numerics.dtypes import Array
-from registry.ir.classes import ClassId
-from registry.ir.node import Value
-from registry.ir.op import Decomposable, fixed
-from registry.ir.types import TensorType
+from numerics import Array
+from registry.ir import ClassId, Decomposable, TensorType, Value
+from registry.ir.op import fixed
 from registry.ops.functions import Sqrt
 from registry.ops.reductions import Reduce
 

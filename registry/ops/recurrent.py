@@ -7,15 +7,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from numerics import Array, DType, Rounding, Tensor
 from numerics.arithmetic import total
 from numerics.bounds import Ball, stored, summed
-from numerics.dtypes import Array, DType
-from numerics.rounding import Rounding
-from numerics.tensor import Tensor
-from registry.ir.classes import ClassId
-from registry.ir.node import Constant, Value
-from registry.ir.op import Decomposable, fixed
-from registry.ir.types import TensorType
+from registry.ir import ClassId, Constant, Decomposable, TensorType, Value
+from registry.ir.op import fixed
 from registry.ir.unit import Counts, Run, Unit, share, widened
 from registry.ops.elementwise import And, Equal, Less, Not, Where, alike, cast, scalar
 from registry.ops.moves import Broadcast, Concat, Gather, Reshape, Scatter, Slice, Transpose

@@ -6,13 +6,11 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
+from numerics import Array, DType
 from numerics.arithmetic import total
 from numerics.bounds import Ball, rounded, stored, summed
-from numerics.dtypes import Array, DType
-from registry.ir.classes import ClassId
-from registry.ir.node import Value
-from registry.ir.op import Computed, extent
-from registry.ir.types import TensorType
+from registry.ir import ClassId, Computed, TensorType, Value
+from registry.ir.op import extent
 from registry.ir.unit import Counts, Run, Unit
 from registry.ops.moves import resized
 

@@ -6,12 +6,10 @@ from math import inf
 
 import numpy as np
 
+from numerics import Array
 from numerics.bounds import Ball, growth
-from numerics.dtypes import Array
-from registry.ir.classes import ClassId
-from registry.ir.node import Value
-from registry.ir.op import Decomposable, fixed
-from registry.ir.types import TensorType, broadcast
+from registry.ir import ClassId, Decomposable, TensorType, Value, broadcast
+from registry.ir.op import fixed
 from registry.ir.unit import Counts, Run, Unit
 from registry.ops.activations import Softmax
 from registry.ops.attention import counting

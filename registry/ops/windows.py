@@ -7,12 +7,9 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from numerics.dtypes import DType
-from registry.ir.classes import ClassId
-from registry.ir.errors import GraphError
-from registry.ir.node import Value
-from registry.ir.op import Computed, Decomposable, fixed
-from registry.ir.types import TensorType
+from numerics import DType
+from registry.ir import ClassId, Computed, Decomposable, GraphError, TensorType, Value
+from registry.ir.op import fixed
 from registry.ir.unit import Counts, Run
 from registry.ops.elementwise import scalar
 from registry.ops.matmul import Linear, MatMul, matmul_counts

@@ -3,11 +3,9 @@
 from collections.abc import Container
 from functools import cached_property
 
-from numerics.dtypes import Array
+from numerics import Array
 from registry.idioms.constants import FEW, known
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Node, Value
-from registry.ir.types import Rows
+from registry.ir import Constant, Node, Rows, TensorGraph, Value
 from registry.ops import Broadcast, Reshape, Transpose
 
 

@@ -5,9 +5,8 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 
-from numerics.dtypes import DType
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node, Value
+from numerics import DType
+from registry.ir import Node, TensorGraph, Value
 from registry.ops import Div, Mul
 from registry.rewrites.graph import RuleGraph
 

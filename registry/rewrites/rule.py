@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from types import UnionType
 from typing import Literal, TypeAlias, get_args
 
-from numerics.errors import ShimsError, unknown
-from registry.ir.classes import ClassId
-from registry.ir.node import Node, Value
+from numerics import ShimsError, unknown
+from registry.ir import ClassId, Node, Value
 from registry.ops import Op
 from registry.rewrites.graph import RuleGraph
 

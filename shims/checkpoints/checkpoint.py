@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from numerics.tensor import Tensor
+from numerics import Tensor
 from shims.checkpoints.tokenizer import Tokenizer
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from pydantic import ValidationError
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 
 
 class CheckpointError(ShimsError):

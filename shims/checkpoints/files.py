@@ -10,11 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from numerics.dtypes import Bytes, DType
-from numerics.errors import ShimsError
+from numerics import Bytes, DType, ShimsError, Tensor, WeightFormat
 from numerics.files import MAX_VALUES
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
 from shims.checkpoints.errors import CheckpointError, reading
 from shims.decoding import decoded
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator
 
-from numerics.tensor import Tensor
+from numerics import Tensor
 from shims.checkpoints import gpt2
 from shims.checkpoints.chat import ChatTemplate
 from shims.checkpoints.checkpoint import Checkpoint

@@ -6,8 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from numerics.dtypes import Array, Bytes
-from numerics.tensor import Tensor
+from numerics import Array, Bytes, Tensor
 
 _MASK = re.compile(r"h\.[0-9]+\.attn\.(masked_)?bias")
 _PRODUCT = re.compile(r"h\.[0-9]+\.\w+\.c_\w+\.weight")

@@ -4,9 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, NonNegativeInt, TypeAdapter
 
-from numerics.dtypes import DType
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
+from numerics import DType, Tensor, WeightFormat
 from shims.checkpoints.errors import CheckpointError, reading
 from shims.checkpoints.files import Source, parse_json, read_json
 

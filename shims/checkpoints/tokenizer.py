@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.checkpoints.chat import ChatTemplate, Messages
 from shims.checkpoints.errors import CheckpointError, library_call
 

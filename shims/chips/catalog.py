@@ -10,7 +10,7 @@ from typing import TypeVar, cast, get_args, get_type_hints
 
 from pydantic import BaseModel
 
-from numerics.errors import ShimsError, unknown
+from numerics import ShimsError, unknown
 from shims.chips.knobs import validated
 from shims.chips.lane import CudaKnobs
 from shims.importing import blamed, imported

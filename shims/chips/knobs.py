@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from numerics.errors import ShimsError, unknown
+from numerics import ShimsError, unknown
 from shims.decoding import decoded
 
 K = TypeVar("K", bound=BaseModel)

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import assert_never
 
-from numerics.contract import EXACT, Contract
-from numerics.quant import QuantFormat
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
+from numerics import EXACT, Contract, QuantFormat
+from registry.ir import ClassId, TensorGraph
 from registry.ops import Op
 from shims.protocol import ChipRule, Decompose, Fits, Native, Position, Refuse, Support
 

@@ -9,8 +9,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from numerics.errors import ShimsError
-from registry.ir.text import printable
+from numerics import ShimsError
+from registry.ir import printable
 from shims.cli.options import flattened
 from shims.cli.progress import on_stderr
 from shims.custom import define_ops

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from numerics.errors import ShimsError, unknown
+from numerics import ShimsError, unknown
 from shims.cli import options
 from shims.runtime import store
 from shims.runtime.machine import cache_folder

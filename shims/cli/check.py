@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from numerics.errors import ShimsError, unknown
+from numerics import ShimsError, unknown
 from shims.chips import catalog
 from shims.chips import knobs as knob_files
 from shims.cli import options

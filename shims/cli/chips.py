@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.cli import options
 from shims.tools.chips import chip_table
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.cli import options
 from shims.tools.conform import run as tool
 from shims.tools.resolve import resolve

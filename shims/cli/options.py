@@ -9,7 +9,7 @@ from typing import Annotated, TypeAlias
 
 from typer import Argument, Option
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.chips import catalog, knobs
 from shims.planner.split import with_fallback
 from shims.protocol import Shim

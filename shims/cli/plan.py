@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from numerics.errors import ShimsError, unknown
+from numerics import ShimsError, unknown
 from shims.cli import options
 from shims.planner.explain import size
 from shims.planner.pipeline import STAGES

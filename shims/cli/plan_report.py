@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Self
 
-from numerics.contract import Contract
-from registry.ir.text import printable
-from registry.ir.types import Rows
+from numerics import Contract
+from registry.ir import Rows, printable
 from shims.models.workload import ModelWorkload, Workload
 from shims.planner.cost import Estimate
 from shims.planner.plan import Plan, PlannedLaunch

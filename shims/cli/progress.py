@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from registry.ir.text import printable
+from registry.ir import printable
 from shims.progress import Advance, listening
 
 if TYPE_CHECKING:

@@ -8,10 +8,8 @@ from typing import Annotated
 import numpy as np
 from typer import Option
 
-from numerics.dtypes import Array, DType
-from numerics.errors import ShimsError
-from registry.ir.text import printable
-from registry.ir.types import show
+from numerics import Array, DType, ShimsError
+from registry.ir import printable, show
 from shims.arrays import portable, write_arrays
 from shims.cli import options
 from shims.models.workload import ModelWorkload

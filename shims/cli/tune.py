@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.chips.knobs import settings
 from shims.cli import options
 from shims.models.model import Model

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.cli import options
 from shims.tools import why as tool
 from shims.tools.baseline import against_baseline, read_baseline

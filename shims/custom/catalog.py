@@ -5,7 +5,7 @@ from functools import lru_cache
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-from numerics.errors import ShimsError, unknown
+from numerics import ShimsError, unknown
 from registry.ops import Custom
 from shims.importing import blamed
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import yaml
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.decoding import decoded
 
 MOST_BYTES = 1 << 20

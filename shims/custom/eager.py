@@ -5,10 +5,8 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from numerics.dtypes import Array
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Input
-from registry.ir.types import TensorType
+from numerics import Array
+from registry.ir import Input, TensorGraph, TensorType
 from registry.ops.custom import Arguments, Custom
 from shims.chips.lane import LaneShim
 from shims.custom.kernels import ArrayKernel

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
-from numerics.errors import ShimsError, unknown
-from registry.ir.types import broadcast
+from numerics import ShimsError, unknown
+from registry.ir import broadcast
 
 LONGEST = 200
 Scope: TypeAlias = Mapping[str, Any]

@@ -8,10 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
-from numerics.errors import ShimsError
-from registry.ir.node import Input, Node, State, Value, walk
-from registry.ir.types import Dim, TensorType
+from numerics import Array, DType, ShimsError
+from registry.ir import Dim, Input, Node, State, TensorType, Value, walk
 from registry.ir.unit import exact
 from registry.ops.custom import Arguments, Custom, CustomParts
 from shims.custom.schema import Schema

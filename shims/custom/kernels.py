@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from numerics.dtypes import Array
-from registry.ir.site import Launch, Site
+from numerics import Array
+from registry.ir import Launch, Site
 from registry.ops.custom import Arguments, Custom
 from shims.custom.functions import Function, disagreement, each_result, read_only
 from shims.custom.schema import Schema

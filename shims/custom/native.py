@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from numerics.errors import ShimsError, unknown
+from numerics import ShimsError, unknown
 
 EXAMPLE = "void scale(const float *x, float by, float *out, int64_t n)"
 TYPES: dict[str, Any] = {

@@ -10,11 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from numerics.dtypes import Array, DType
-from numerics.errors import ShimsError
-from registry.ir.errors import GraphError
-from registry.ir.node import Input, Node
-from registry.ir.types import TensorType
+from numerics import Array, DType, ShimsError
+from registry.ir import GraphError, Input, Node, TensorType
 from registry.ir.unit import exact
 from registry.ops.custom import Arguments, Custom, Definition, Kernel
 from shims.custom import catalog

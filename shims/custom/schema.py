@@ -12,7 +12,7 @@ from numbers import Integral, Real
 
 import numpy as np
 
-from numerics.errors import ShimsError, unknown
+from numerics import ShimsError, unknown
 from registry.ops.custom import Arguments
 
 LONGEST = 2000

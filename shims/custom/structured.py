@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from numerics.dtypes import DType
-from numerics.errors import ShimsError, unknown
-from registry.ir.types import TensorType
+from numerics import DType, ShimsError, unknown
+from registry.ir import TensorType
 from shims.custom.document import Document, Where
 from shims.custom.formula import Formula, formula
 from shims.custom.functions import Function

@@ -6,8 +6,8 @@ from typing import TypeAlias, TypeVar
 
 from pydantic import ValidationError
 
-from numerics.errors import unknown
-from registry.ir.node import Value
+from numerics import unknown
+from registry.ir import Value
 from shims.checkpoints import Checkpoint, CheckpointError
 from shims.models.config import Config
 from shims.models.deepseek_v2 import DeepseekV2Config, deepseek

@@ -7,9 +7,8 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numerics.dtypes import Array
-from numerics.errors import ShimsError
-from registry.ir.errors import RunError
+from numerics import Array, ShimsError
+from registry.ir import RunError
 
 
 def real(name: str, value: object) -> float:

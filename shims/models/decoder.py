@@ -11,10 +11,8 @@ from typing import TYPE_CHECKING, TypeVar, Unpack, cast, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numerics.dtypes import Array
-from numerics.errors import ShimsError, whole
-from registry.ir.errors import RunError
-from registry.ir.types import Dim, Rows, most
+from numerics import Array, ShimsError, whole
+from registry.ir import Dim, Rows, RunError, most
 from shims.models.arguments import token_array, token_lists
 from shims.models.generation import WIDEST_BATCH, Continuation, Generation
 from shims.models.prompts import Prompt, is_batch, is_chat, prompt_ids

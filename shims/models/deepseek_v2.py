@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.models.config import ACTIVATIONS, ActivationName, Epsilon, Positive, Size
 from shims.models.latent import LatentConfig, latent_attention
 from shims.models.layers import Angles, embedding, gated_mlp, head, rms_norm, rotary

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from registry.ir.node import Value
+from registry.ir import Value
 from registry.ops import Abs, CausalConv, Exp, GatedDelta, Log, Maximum, Recurrent, Sigmoid
 from registry.ops.elementwise import alike
 from shims.models.config import Size

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from registry.ir.node import Value, named
+from registry.ir import Value, named
 from registry.ops import Tanh
 from registry.ops.activations import Activation
 from shims.models.config import ACTIVATIONS, ActivationName, Positive, Size

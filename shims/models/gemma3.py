@@ -2,7 +2,7 @@
 
 from pydantic import AliasChoices, Field, model_validator
 
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.models.config import Positive, Size
 from shims.models.gemma2 import Gemma2Config, gemma, offset_norm
 from shims.models.layers import rotary

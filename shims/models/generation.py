@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from numerics.dtypes import Array
-from registry.ir.errors import RunError
+from numerics import Array
+from registry.ir import RunError
 from shims.models.sampling import Sampler
 from shims.models.statistics import Ending, Statistics
 

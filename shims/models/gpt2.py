@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from registry.ir.node import Value, named
+from registry.ir import Value, named
 from shims.models.config import ACTIVATIONS, ActivationName, Config, Epsilon, Size
 from shims.models.layers import cached_attention, embedding, head, layer_norm, linear
 from shims.models.scope import Chunk, Scope, scoped

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from numerics.tensor import Tensor
-from registry.ir.node import Value, named
+from numerics import Tensor
+from registry.ir import Value, named
 from shims.models.config import Config, Epsilon, Size
 from shims.models.layers import Angles, linear, rms_norm
 from shims.models.rope import Default, Scaling, Theta, Yarn

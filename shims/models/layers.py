@@ -4,8 +4,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from numerics.dtypes import Array
-from registry.ir.node import Value
+from numerics import Array
+from registry.ir import Value
 from registry.ops.activations import Activation
 from shims.models.rope import Scaling
 from shims.models.scope import Chunk, Scope, scoped

@@ -5,7 +5,7 @@ from typing import Annotated, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
-from registry.ir.node import Value
+from registry.ir import Value
 from registry.ops.activations import Activation
 from shims.models.config import ACTIVATIONS, ActivationName, Config, Epsilon, Positive, Size
 from shims.models.layers import Angles, cached_attention, embedding, gated_mlp, head, linear, rms_norm, rotary, rotated

@@ -1,6 +1,6 @@
 """Mixtral: Mistral with a mixture of experts for each MLP."""
 
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.models.config import Epsilon, Size
 from shims.models.mistral import MistralConfig
 from shims.models.mixture import Routed, Routing, mixture

@@ -6,8 +6,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, model_validator
 
-from numerics.tensor import Tensor
-from registry.ir.node import Value, named
+from numerics import Tensor
+from registry.ir import Value, named
 from registry.ops import Equal, Sigmoid
 from registry.ops.activations import Activation
 from registry.ops.moe import as_column, as_row, numbers, picked

@@ -4,11 +4,9 @@ import os
 from collections.abc import Iterable
 from dataclasses import replace
 
-from numerics.errors import ShimsError, whole
-from numerics.formats import WeightFormat
+from numerics import ShimsError, WeightFormat, whole
+from registry.ir import Dim, Rows, TensorGraph, most
 from registry.ir.builder import GraphBuilder
-from registry.ir.graph import TensorGraph
-from registry.ir.types import Dim, Rows, most
 from shims.checkpoints import Checkpoint, Tokenizer, open_checkpoint, open_config
 from shims.models.architectures import network_of
 from shims.models.config import Config

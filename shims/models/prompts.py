@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias, TypeGuard
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.checkpoints import Tokenizer
 from shims.checkpoints.chat import Messages
 

@@ -1,6 +1,6 @@
 """Qwen3: Qwen2 with a norm on each query and key head, and with Llama's biases."""
 
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.models.config import Size
 from shims.models.layers import rms_norm
 from shims.models.llama import LlamaConfig, llama

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from registry.ir.node import Value
+from registry.ir import Value
 from registry.ops import Sigmoid
 from shims.models.config import Positive, Size
 from shims.models.delta import DeltaConfig, gated_delta

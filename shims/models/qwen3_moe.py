@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.models.config import Size
 from shims.models.mistral import MistralConfig
 from shims.models.mixture import Routed, Routing, mixture

@@ -2,7 +2,7 @@
 
 from itertools import accumulate, pairwise
 
-from registry.ir.node import Value, named
+from registry.ir import Value, named
 from registry.ops import Sigmoid
 from shims.models.config import Size
 from shims.models.layers import gated_mlp, linear

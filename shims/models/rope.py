@@ -6,8 +6,7 @@ from typing import Annotated, Literal, Self, TypeAlias
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from numerics.dtypes import Array
-from numerics.errors import unknown
+from numerics import Array, unknown
 from shims.models.config import Epsilon, Positive, Size
 
 Theta: TypeAlias = Annotated[Positive, Field(gt=1)]

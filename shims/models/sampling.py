@@ -5,9 +5,8 @@ from typing import TypedDict
 
 import numpy as np
 
-from numerics.dtypes import Array
-from numerics.errors import ShimsError, whole
-from registry.ir.errors import RunError
+from numerics import Array, ShimsError, whole
+from registry.ir import RunError
 from shims.models.arguments import real
 
 BLOCK = 256

@@ -7,11 +7,9 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
-from numerics.tensor import Tensor
+from numerics import Array, DType, Tensor
+from registry.ir import Constant, Dim, Value, named
 from registry.ir.builder import GraphBuilder
-from registry.ir.node import Constant, Value, named
-from registry.ir.types import Dim
 from registry.ops import Gather, Maximum
 from shims.models.weights import Weights
 

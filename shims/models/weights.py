@@ -3,11 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from numerics.dtypes import Array, DType
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
-from registry.ir.text import printable
-from registry.ir.types import show
+from numerics import Array, DType, Tensor, WeightFormat
+from registry.ir import printable, show
 from shims.checkpoints import Checkpoint, CheckpointError
 
 DERIVED = "rotary_emb.inv_freq"

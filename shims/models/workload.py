@@ -8,10 +8,8 @@ from importlib import resources
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
-from numerics.errors import whole
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Input, Node
+from numerics import Array, DType, whole
+from registry.ir import Input, Node, TensorGraph
 from registry.ops import Cast, Move, Where
 from shims.models.model import Model
 from shims.planner.chip import as_names

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 
 if find_spec("onnx") is None:
     raise ShimsError('ONNX is not installed. Install it with: pip install "chip-shims[onnx]"')

@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 from onnx import NodeProto, helper
 from onnx.backend import base
 
-from numerics.dtypes import Array
-from numerics.errors import unknown
+from numerics import Array, unknown
 from shims.chips import catalog
 from shims.onnx.binding import Shapes
 from shims.onnx.errors import OnnxError, blaming

@@ -6,9 +6,8 @@ from typing import TypeAlias
 import numpy as np
 from onnx import ValueInfoProto
 
-from numerics.dtypes import Array, DType
-from numerics.errors import unknown, whole
-from registry.ir.types import TensorType, show
+from numerics import Array, DType, unknown, whole
+from registry.ir import TensorType, show
 from shims.onnx.errors import OnnxError, blaming
 from shims.onnx.tensors import check_size, dtype_of
 

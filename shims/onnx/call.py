@@ -14,9 +14,8 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 from onnx import NodeProto, defs
 
-from numerics.dtypes import Array
-from numerics.errors import unknown
-from registry.ir.node import Value
+from numerics import Array, unknown
+from registry.ir import Value
 from shims.onnx.errors import OnnxError
 from shims.onnx.folding import Folder
 

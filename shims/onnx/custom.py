@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from numerics.errors import ShimsError
-from registry.ir.node import Value
+from numerics import ShimsError
+from registry.ir import Value
 from shims.custom import CustomOp, lookup
 from shims.custom.catalog import ops_in
 

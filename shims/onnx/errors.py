@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from numerics.errors import ShimsError
-from registry.ir.node import current_name
+from numerics import ShimsError
+from registry.ir import current_name
 
 
 class OnnxError(ShimsError):

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from numerics.dtypes import Array
+from numerics import Array
 from registry import idioms as ix
 from registry import ops
 from registry.analysis.reference import values_of
-from registry.ir.node import Input, Node, Value, walk
+from registry.ir import Input, Node, Value, walk
 from shims.onnx.errors import OnnxError
 from shims.planner.passes.folding import stepwise
 

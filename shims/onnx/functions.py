@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, defs, helper
 
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.onnx.errors import OnnxError
 from shims.onnx.nodes import OLDEST_OPSET, domain_of
 from shims.onnx.tensors import code_of

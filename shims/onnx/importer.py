@@ -8,8 +8,8 @@ from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, defs, helper
 
-from numerics.tensor import Tensor
-from registry.ir.node import Constant, Value, current_name, named
+from numerics import Tensor
+from registry.ir import Constant, Value, current_name, named
 from shims.onnx import custom
 from shims.onnx.call import Call, check, convert, require
 from shims.onnx.errors import OnnxError, blaming

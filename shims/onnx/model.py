@@ -10,11 +10,9 @@ from typing import TypeAlias
 from numpy.typing import ArrayLike
 from onnx import ModelProto
 
-from numerics.dtypes import Array
-from numerics.errors import unknown
+from numerics import Array, unknown
 from registry import idioms as ix
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Input, named
+from registry.ir import Input, TensorGraph, named
 from shims.checkpoints.errors import CheckpointError
 from shims.checkpoints.files import Source
 from shims.onnx.binding import Shapes, element_type, input_types

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from onnx import TensorProto, numpy_helper
 
-from numerics.dtypes import DType
-from numerics.tensor import Tensor, stored_as
-from registry.ir.types import TensorType
+from numerics import DType, Tensor, stored_as
+from registry.ir import TensorType
 from shims.checkpoints.files import Source
 from shims.onnx.errors import OnnxError, blaming
 from shims.onnx.wire import Span

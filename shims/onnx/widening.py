@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-from numerics.dtypes import DType
-from numerics.formats import WeightFormat
+from numerics import DType, WeightFormat
 from registry import ops
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Node, Value, named
+from registry.ir import Constant, Node, TensorGraph, Value, named
 from registry.ops.elementwise import cast
 
 HALVES = DType.F16, DType.BF16

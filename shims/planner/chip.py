@@ -7,15 +7,9 @@ from traceback import walk_tb
 from typing import ParamSpec, TypeVar, assert_never
 from weakref import WeakKeyDictionary
 
-from numerics.contract import PRESUMED, Contract
-from numerics.errors import ShimsError, unknown
-from numerics.quant import QuantFormat
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node, walk
-from registry.ir.op import Decomposable
-from registry.ir.site import Launch, Site
-from registry.ir.text import call_text
+from numerics import Contract, QuantFormat, ShimsError, unknown
+from numerics.contract import PRESUMED
+from registry.ir import ClassId, Decomposable, Launch, Node, Site, TensorGraph, call_text, walk
 from registry.ops import ChainedProduct, Custom, IntLinear, Op, Transfer, as_op
 from registry.ops.functions import Function
 from registry.rewrites.canonical import CANONICAL

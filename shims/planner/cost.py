@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from registry.analysis.work import Meter, Work
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Value
+from registry.ir import TensorGraph, Value
 from registry.ops import Op, Transfer, is_view
 from shims.planner.chip import Chip
 from shims.protocol import Rates

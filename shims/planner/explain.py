@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from numerics.contract import Contract
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Place
-from registry.ir.text import folded, labels, op_text, printable, without_layer
+from numerics import Contract
+from registry.ir import Constant, Place, TensorGraph, printable, without_layer
+from registry.ir.text import folded, labels, op_text
 from registry.ops import Relayout, Transfer
 from shims.planner.compile import Schedule, Step
 from shims.planner.cost import duration, estimate

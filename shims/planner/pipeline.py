@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
-from registry.ir.graph import TensorGraph
+from registry.ir import TensorGraph
 from shims.planner.chip import Chip
 from shims.planner.compile import Schedule, compile_graph
 from shims.planner.compile.storage import Storage

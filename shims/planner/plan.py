@@ -9,14 +9,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numerics.contract import Contract
-from numerics.dtypes import Array
-from numerics.errors import unknown
-from registry.ir.classes import ClassId
-from registry.ir.errors import RunError
-from registry.ir.graph import TensorGraph
-from registry.ir.node import State
-from registry.ir.types import show
+from numerics import Array, Contract, unknown
+from registry.ir import ClassId, RunError, State, TensorGraph, show
 from registry.ops import Relayout, Transfer
 from shims.planner import explain
 from shims.planner.chip import Chip

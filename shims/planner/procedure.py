@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Value
-from registry.ir.site import Buffer, Placed, Region, Site
+from registry.ir import Buffer, Placed, Region, Site, TensorGraph, Value
 from shims.planner.compile import Schedule, Step
 from shims.planner.pipeline import run_pipeline
 from shims.planner.run.borrow import is_plain, relocatable

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from numerics.errors import ShimsError
-from registry.ir.text import call_text, printable, without_layer
+from numerics import ShimsError
+from registry.ir import call_text, printable, without_layer
 from registry.ops import Op
 
 Outcome: TypeAlias = Literal[

@@ -5,11 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TypeAlias
 
-from numerics.contract import Contract
-from numerics.errors import unknown
-from numerics.quant import QuantFormat
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
+from numerics import Contract, QuantFormat, unknown
+from registry.ir import ClassId, TensorGraph
 from registry.ops import Op
 from shims.planner.record import PlanError
 from shims.protocol import ChipRule, Fits, Position, Refuse, Shim, Support

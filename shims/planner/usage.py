@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from registry.analysis.work import Meter
-from registry.ir.node import Constant
+from registry.ir import Constant
 from registry.ops import Relayout, Transfer
 from shims.planner.compile import Schedule, Step
 from shims.planner.passes.order import partitions

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from registry.ir.errors import RunError
+from registry.ir import RunError
 from shims import progress
 from shims.runtime import store
 from shims.runtime.fingerprint import fingerprint

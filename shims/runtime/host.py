@@ -10,10 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
-from numerics.dtypes import Bytes
-from numerics.errors import whole
-from registry.ir.errors import RunError
-from registry.ir.site import Buffer, Launch, Region
+from numerics import Bytes, whole
+from registry.ir import Buffer, Launch, Region, RunError
 from shims.protocol import LaunchFailed, Relocatable
 from shims.runtime.launches import NativeLaunch, PythonLaunch
 from shims.runtime.machine import usable_memory

@@ -4,10 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
-from numerics.dtypes import Bytes, DType
-from numerics.errors import ShimsError, whole
-from registry.ir.site import Buffer, Placed
-from registry.ir.types import Rows
+from numerics import Bytes, DType, ShimsError, whole
+from registry.ir import Buffer, Placed, Rows
 from shims.protocol import LaunchFailed
 from shims.runtime.layouts import Plain
 from shims.target import Static, Target

@@ -7,9 +7,8 @@ from math import prod
 
 import numpy as np
 
-from numerics.dtypes import Array, Bytes, DType
-from numerics.tensor import Tensor
-from registry.ir.types import Rows, TensorType
+from numerics import Array, Bytes, DType, Tensor
+from registry.ir import Rows, TensorType
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 
-from numerics.dtypes import DType
-from numerics.errors import ShimsError
-from registry.ir.classes import ClassId
-from registry.ir.site import Launch, Layout, Packing, Site
-from registry.ir.types import TensorType
+from numerics import DType, ShimsError
+from registry.ir import ClassId, Launch, Layout, Packing, Site, TensorType
 from registry.ops import Op
 from shims.protocol import Device
 from shims.runtime.host import ALIGNMENT, HostDevice

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 
 CACHE_LIMIT = "10GB"
 

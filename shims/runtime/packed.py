@@ -15,9 +15,8 @@ import numpy as np
 
 import numerics
 import registry
-from numerics.dtypes import Bytes
-from numerics.tensor import Tensor
-from registry.ir.site import Packing
+from numerics import Bytes, Tensor
+from registry.ir import Packing
 from shims.runtime import store
 from shims.target import host
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from time import time
 from typing import BinaryIO, Literal, NamedTuple, TypeAlias, get_args
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from numerics.files import replacing
 from shims.runtime.machine import cache_folder, cache_limit
 

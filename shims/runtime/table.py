@@ -12,10 +12,8 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from numerics.dtypes import DType
-from registry.ir.errors import RunError
-from registry.ir.site import Buffer, Placed, Region
-from registry.ir.types import Rows
+from numerics import DType
+from registry.ir import Buffer, Placed, Region, Rows, RunError
 from shims.protocol import LaunchFailed
 from shims.runtime import pool, replay
 from shims.runtime.cache import Variant, addresses

@@ -4,12 +4,8 @@ from collections.abc import Iterable, Sequence
 from copy import copy
 from typing import cast
 
-from numerics.contract import Contract
-from numerics.errors import ShimsError, unknown
-from numerics.quant import QuantFormat
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
-from registry.ir.node import walk
+from numerics import Contract, QuantFormat, ShimsError, unknown
+from registry.ir import ClassId, TensorGraph, walk
 from registry.ops import Fused, Op, as_op
 from shims.planner.chip import Chip, as_names
 from shims.planner.split import Split

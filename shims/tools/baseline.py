@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from numerics.files import replacing
-from registry.ir.text import printable
+from registry.ir import printable
 from shims.checkpoints.errors import CheckpointError, reading
 from shims.checkpoints.files import read_json
 from shims.report import Record

@@ -5,9 +5,8 @@ from typing import Literal, TypeAlias
 
 from pydantic import computed_field
 
-from numerics.errors import ShimsError
-from registry.ir.classes import ClassId
-from registry.ir.text import printable
+from numerics import ShimsError
+from registry.ir import ClassId, printable
 from shims.chips import catalog
 from shims.importing import blamed
 from shims.planner.chip import Chip, as_names

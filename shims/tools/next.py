@@ -4,10 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
-from numerics.errors import ShimsError
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
-from registry.ir.text import printable
+from numerics import ShimsError
+from registry.ir import ClassId, TensorGraph, printable
 from shims import progress
 from shims.models.model import Model
 from shims.planner.chip import as_names

@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
-from registry.ir.classes import ClassId
-from registry.ir.node import walk
+from registry.ir import ClassId, walk
 from registry.ops import Fused, Op, as_op, is_view
 from shims.planner.compile import Step
 from shims.planner.plan import Plan

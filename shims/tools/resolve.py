@@ -5,11 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from numerics.dtypes import Array, DType
-from numerics.errors import ShimsError, whole
-from numerics.formats import WeightFormat
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Node, named
+from numerics import Array, DType, ShimsError, WeightFormat, whole
+from registry.ir import Constant, Node, TensorGraph, named
 from registry.ops import ExpertLinear, Linear
 from shims.arrays import read_arrays
 from shims.graphs import load_graph

@@ -5,12 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numerics.dtypes import Array
-from numerics.errors import ShimsError
+from numerics import Array, ShimsError
 from registry.analysis.work import Meter
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
-from registry.ir.types import Dim, most
+from registry.ir import ClassId, Dim, TensorGraph, most
 from registry.ops import Op
 from registry.rewrites.canonical import CANONICAL
 from shims.models.model import DEFAULT_CONTEXT, Model

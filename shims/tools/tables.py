@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from registry.ir.text import printable, without_layer
+from registry.ir import printable, without_layer
 
 T = TypeVar("T")
 

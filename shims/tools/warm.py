@@ -3,11 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import cast
 
-from numerics.errors import ShimsError
-from numerics.tensor import Tensor
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant
-from registry.ir.site import Packing
+from numerics import ShimsError, Tensor
+from registry.ir import Constant, Packing, TensorGraph
 from shims import progress
 from shims.models.model import Model
 from shims.planner.explain import size

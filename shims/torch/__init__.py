@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 
 if find_spec("torch") is None:
     raise ShimsError('PyTorch is not installed. Install it with: pip install "chip-shims[torch]"')

@@ -18,11 +18,8 @@ import torch
 from pydantic import ValidationError
 from torch._subclasses import FakeTensorMode
 
-from numerics.dtypes import Array
-from numerics.errors import ShimsError, unknown
-from numerics.tensor import Tensor
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Value
+from numerics import Array, ShimsError, Tensor, unknown
+from registry.ir import Constant, TensorGraph, Value
 from shims.torch import schema
 from shims.torch.aten.table import aten
 from shims.torch.exporting import assembled, output_name

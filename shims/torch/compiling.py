@@ -11,7 +11,7 @@ from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 
-from numerics.errors import ShimsError, unknown
+from numerics import ShimsError, unknown
 from shims.chips import catalog
 from shims.planner.split import with_fallback
 from shims.protocol import Shim, missing

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from registry.ops.custom import Arguments
 from shims.custom import CustomOp, find_op, lookup
 from shims.custom.functions import disagreement

@@ -10,12 +10,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from numerics.dtypes import DType
-from numerics.errors import ShimsError
+from numerics import DType, ShimsError
 from registry import idioms as ix
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Input, Node, State, Value
-from registry.ir.types import TensorType
+from registry.ir import Input, Node, State, TensorGraph, TensorType, Value
 from shims.importing import blamed
 from shims.torch.aten import TABLE
 from shims.torch.tensors import Unsupported, constant_of, type_of

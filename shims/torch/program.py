@@ -14,8 +14,7 @@ from typing import Any
 from torch import fx
 from torch._ops import OpOverload
 
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Input, Node
+from registry.ir import Input, Node, TensorGraph
 from shims.planner.plan import plan
 from shims.planner.record import PlanError
 from shims.protocol import Shim

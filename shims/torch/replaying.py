@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import annotate, preserve_node_meta
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.torch.aten.table import aten
 from shims.torch.schema import DTYPES, MEMORY_FORMATS, Call, Graph, Union, case
 from shims.torch.tensors import Unsupported

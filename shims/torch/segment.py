@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from numerics.dtypes import Array
+from numerics import Array
 from registry import idioms as ix
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Input, Value
+from registry.ir import Input, TensorGraph, Value
 from shims.planner.plan import Plan, plan
 from shims.protocol import Shim
 from shims.torch.mapped import adopt

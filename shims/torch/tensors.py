@@ -6,13 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from numerics.dtypes import Array, DType
-from numerics.errors import ShimsError
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
+from numerics import Array, DType, ShimsError, Tensor, WeightFormat
 from registry import ops
-from registry.ir.node import Constant, Value
-from registry.ir.types import TensorType
+from registry.ir import Constant, TensorType, Value
 
 
 class Unsupported(ShimsError):

@@ -11,13 +11,10 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from numerics.dtypes import DType
-from numerics.errors import ShimsError
+from numerics import DType, ShimsError
 from registry import idioms as ix
 from registry import ops
-from registry.ir.errors import GraphError
-from registry.ir.node import Input, Node, Value, current_name, named
-from registry.ir.types import TensorType
+from registry.ir import GraphError, Input, Node, TensorType, Value, current_name, named
 from shims.torch.aten import lower
 from shims.torch.aten.table import aten
 from shims.torch.tensors import Unsupported, constant_of, dtype_of

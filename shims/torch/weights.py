@@ -16,7 +16,7 @@ from operator import attrgetter
 import numpy as np
 import torch
 
-from numerics.dtypes import Array
+from numerics import Array
 from shims.torch.tensors import address_of, peek
 
 _is_sealed = torch._C._is_cow_tensor  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils, imputils, types, typing
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.vector.emit import (
     INT,
     WORD,

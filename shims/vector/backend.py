@@ -9,8 +9,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.core import errors, types
 
-from numerics.dtypes import DType
-from numerics.errors import ShimsError
+from numerics import DType, ShimsError
 from shims.target import Static, Target
 from shims.vector.emit import WORD
 from shims.vector.frontend import Builtin, Numba, Routine, compiling_for, linked

@@ -10,7 +10,7 @@ from math import gcd
 
 from llvmlite import ir
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.vector.emit import INT, WORD, broadcast, by_row, common, in_pieces, pick, rows_of, scalar_as
 from shims.vector.frontend import Emit, Numba, current_target, primitive
 from shims.vector.instructions import INSTRUCTIONS, I8mm, Portable

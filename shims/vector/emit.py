@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.registry import cpu_target
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.vector.frontend import Emit, Numba, current_target
 from shims.vector.values import NARROW_FLOATS, SCALARS, VectorType, in_memory, in_register
 

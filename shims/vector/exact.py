@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from llvmlite import ir
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.vector.arithmetic import where
 from shims.vector.emit import by_row, common, constant, overloaded
 from shims.vector.frontend import Emit, Numba, current_target, primitive, routine

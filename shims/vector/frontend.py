@@ -18,7 +18,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import models, register_model, typeof_impl
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.target import Target, host
 
 Numba: TypeAlias = Any

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils, imputils, types, typing
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.vector.emit import INT, WORD, broadcast, call, either, loaded, rows_of, scalar_as, splat, stored, suffix
 from shims.vector.frontend import Emit, Numba, primitive
 from shims.vector.values import LANES, SCALARS, PointerType, VectorType, in_memory, known, lane_dtype

@@ -9,7 +9,7 @@ from numba.core import imputils, types
 from numba.core.typeconv import Conversion
 from numba.extending import models, register_model, typeof_impl
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.target import Static
 from shims.vector.frontend import Numba
 

@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 import torch
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.checkpoints import CheckpointError, open_checkpoint
 from shims.checkpoints.safetensors import read_tensors
 from tests.support.checkpoints import save_llama

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from numerics.formats import WeightFormat
+from numerics import WeightFormat
 from shims.checkpoints import CheckpointError, open_checkpoint
 from tests.checkpoints.raw_gguf import LLAMA, f32, gguf_bytes
 from tests.support.checkpoints import save_llama, write_gguf

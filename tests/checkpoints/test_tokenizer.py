@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import transformers
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.checkpoints import CheckpointError, open_checkpoint
 from tests.checkpoints.raw_gguf import LLAMA, gguf_bytes
 from tests.checkpoints.vocabularies import SMOLLM, TEXTS, copy_tokenizer, sentencepiece

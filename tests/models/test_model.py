@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from registry.ir.node import Constant
+from registry.ir import Constant
 from shims import ReferenceShim, Rows, ShimsError, load
 from tests.models.oracle import logits_of, relative_error
 from tests.support.checkpoints import tiny_llama

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from registry.ir.node import Constant
+from registry.ir import Constant
 from shims import GraphBuilder, ReferenceShim, Rows, ShimsError
 from shims.models.workload import sample_text
 from shims.tools import resolve as resolving

@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
 
+from numerics import ONE_WORD, TWO_WORDS, DType, Rounding
 from numerics.bounds import Ball, coded, monotone, quantized, rounded, stored
-from numerics.dtypes import DType
-from numerics.quant import ONE_WORD, TWO_WORDS
-from numerics.rounding import Rounding
 from tests.support.numerics import FORMATS
 
 F32, F16 = Rounding(DType.F32), Rounding(DType.F16)

@@ -2,8 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from numerics.errors import ShimsError
-from numerics.formats import WeightFormat
+from numerics import ShimsError, WeightFormat
 
 BLOCKS = [format for format in WeightFormat if format.quantized]
 ENCODABLE = [format for format in WeightFormat if format.encodable]

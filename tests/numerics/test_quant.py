@@ -3,7 +3,7 @@ import pytest
 import torch
 from pydantic import ValidationError
 
-from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
+from numerics import ONE_WORD, TWO_WORDS, QuantFormat
 
 SCALED = [
     QuantFormat(scale_by=by, words=words, zero_point=zero_point)

@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
 
+from numerics import Approximation, DType, Rounding
 from numerics.arithmetic import approximate, dot, total
-from numerics.contract import Approximation
-from numerics.dtypes import DType
-from numerics.rounding import Rounding
 
 NARROW = [DType.F16, DType.BF16, DType.E4M3]
 

@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
 
-from numerics.dtypes import DType
-from numerics.errors import ShimsError
-from numerics.formats import WeightFormat
-from numerics.tensor import PIECE, Tensor
+from numerics import DType, ShimsError, Tensor, WeightFormat
+from numerics.tensor import PIECE
 
 
 @pytest.mark.parametrize("dtype", DType)

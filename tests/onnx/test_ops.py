@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from registry.analysis.reference import evaluate
-from registry.ir.op import Computed
+from registry.ir import Computed
 from shims import Knobs, LaneShim, plan
 from shims.onnx import Backend, load
 from tests.onnx.models import agree, normal, one_node, parsed, peer

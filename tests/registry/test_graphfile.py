@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from registry.ir import graphfile
-from registry.ir.node import Constant, Input
+from registry.ir import Constant, Input, graphfile
 from shims import (
     DType,
     GraphBuilder,

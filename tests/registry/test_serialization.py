@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from numerics.tensor import stored_bytes
-from registry.ir.node import Constant, Input, Node, State, named
+from registry.ir import Constant, Input, Node, State, named
 from shims import (
     ClassId,
     CubeShim,

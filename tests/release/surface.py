@@ -37,7 +37,7 @@ MODULES = {
     "registry.node": ("Value",),
     "registry.bounds": None,
 }
-"""The public names of each module; `None` stands for its `__all__`. The last four are those that the docs import."""
+"""The public names of each module; `None` stands for all that it exports. The docs import the last four."""
 
 NOT_CONSTRUCTED = {
     "shims.checkpoints.Checkpoint",
@@ -142,7 +142,8 @@ class Facts(dict):
         for path, names in modules.items():
             module = shims.ops if path == "shims.ops" else import_module(path)
             if names is None:
-                names = module.__all__
+                listed = (name for name, thing in vars(module).items() if not isinstance(thing, types.ModuleType))
+                names = getattr(module, "__all__", [name for name in listed if not name.startswith("_")])
             named |= {f"{path}.{name}": getattr(module, name) for name in names if hasattr(module, name)}
         for path, thing in named.items():
             if is_ours(thing):

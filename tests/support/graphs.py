@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from numerics.contract import EXACT
+from numerics import EXACT
 from registry.analysis.reference import evaluate
 from shims import ClassId, Decompose, Fits, GraphBuilder, Native, plan
 

@@ -2,13 +2,10 @@
 
 import numpy as np
 
-from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Contract
-from numerics.dtypes import DType
-from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
+from numerics import ONE_WORD, TWO_WORDS, Approximation, Arithmetic, AttentionNumerics, Contract, DType, QuantFormat
 from registry import ops
+from registry.ir import Constant, TensorGraph
 from registry.ir.builder import GraphBuilder
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant
 from registry.ir.op import constant_values
 from shims.custom import CustomOp
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from registry.analysis.reference import values_of
-from registry.ir.node import Input
+from registry.ir import Input
 from shims.torch.aten import Unsupported, lower
 from shims.torch.aten.promotion import result_dtype
 from shims.torch.tensors import as_array, as_tensor, torch_dtype, type_of

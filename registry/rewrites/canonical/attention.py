@@ -7,8 +7,7 @@ import numpy as np
 
 from registry import idioms
 from registry.idioms import broadcast_to, dims, isnan, rank_of, reduce_sum, reshape, swapaxes, transpose, where
-from registry.ir.classes import ClassId
-from registry.ir.node import Value
+from registry.ir import ClassId, Value
 from registry.ops import Add, Broadcast, Equal, MaskedAttention, MatMul, Not, Op, Reshape, Softmax, Transpose, Where
 from registry.rewrites.graph import RuleGraph
 from registry.rewrites.matching import LARGEST_TABLE, as_scaled, either_way

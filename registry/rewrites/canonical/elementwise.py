@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import TypeAlias
 
-from registry.ir.classes import ClassId
-from registry.ir.node import Value
+from registry.ir import ClassId, Value
 from registry.ops import Activate, Add, Div, Erf, Exp, Maximum, Mul, Neg, Op, Sigmoid, Sub, Tanh, Where
 from registry.ops.activations import Activation
 from registry.rewrites.graph import RuleGraph

@@ -6,7 +6,7 @@ from itertools import groupby
 from math import prod
 
 from registry.idioms import broadcast_to, dims, rank_of, reshape, transpose
-from registry.ir.node import Value
+from registry.ir import Value
 from registry.ops import (
     Activate,
     Broadcast,

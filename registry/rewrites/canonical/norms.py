@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from registry import idioms
 from registry.idioms import dims, moveaxis, reshape
-from registry.ir.classes import ClassId
-from registry.ir.node import Value
+from registry.ir import ClassId, Value
 from registry.ops import Add, Div, Exp, LayerNorm, Mul, Op, Reduce, RmsNorm, Softmax, Sqrt, Sub
 from registry.rewrites.graph import RuleGraph
 from registry.rewrites.matching import as_scaled, close, either_way

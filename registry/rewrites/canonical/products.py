@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from numerics.dtypes import DType
-from numerics.tensor import stored_as
+from numerics import DType, stored_as
 from registry.idioms import along, dims, rank_of, reshape
-from registry.ir.classes import ClassId
-from registry.ir.node import Constant, Value, walk
+from registry.ir import ClassId, Constant, Value, walk
 from registry.ops import Add, Broadcast, Conv, Div, Linear, MatMul, Mul, Op, Reshape, Sub, Transpose
 from registry.ops.windows import Window
 from registry.rewrites.canonical.moves import transposed

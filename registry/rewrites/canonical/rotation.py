@@ -5,8 +5,7 @@ from math import prod
 import numpy as np
 
 from registry.idioms import broadcast_to, dims, rank_of, reshape, sliced
-from registry.ir.classes import ClassId
-from registry.ir.node import Constant, Value
+from registry.ir import ClassId, Constant, Value
 from registry.ops import Add, Broadcast, Concat, Gather, Mul, Neg, Op, Reshape, Rotate, Slice, Transpose
 from registry.rewrites.canonical.moves import Pointwise
 from registry.rewrites.graph import RuleGraph

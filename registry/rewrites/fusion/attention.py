@@ -1,6 +1,6 @@
 """Rules around attention and its cache."""
 
-from registry.ir.classes import ClassId
+from registry.ir import ClassId
 from registry.ops import Attention, DecodeAttention, Op, PrefillAttention, Rotate, RotateWrite, Scatter
 from registry.rewrites.graph import RuleGraph
 from registry.rewrites.rule import Rewrite, rule

@@ -2,9 +2,7 @@
 
 from typing import cast
 
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Node, Value
+from registry.ir import ClassId, Constant, Node, TensorGraph, Value
 from registry.ops import (
     Activate,
     Add,

@@ -1,8 +1,6 @@
 """Rules for ops that work on each row or element alone."""
 
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node, Pick, Value
+from registry.ir import ClassId, Node, Pick, TensorGraph, Value
 from registry.ops import (
     Activate,
     Add,

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from numerics.tensor import Tensor
+from numerics import Tensor
 from shims.checkpoints.checkpoint import Checkpoint
 from shims.checkpoints.errors import CheckpointError
 from shims.checkpoints.files import parts

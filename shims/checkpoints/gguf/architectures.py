@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from numerics.dtypes import Array, Bytes, DType
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
+from numerics import Array, Bytes, DType, Tensor, WeightFormat
 from shims.checkpoints.gguf import config, deepseek, delta
 from shims.checkpoints.gguf.config import Fields, Settings, attention_shape
 from shims.checkpoints.gguf.metadata import Metadata

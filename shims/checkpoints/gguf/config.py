@@ -8,8 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from numerics.errors import unknown
-from numerics.tensor import Tensor
+from numerics import Tensor, unknown
 from shims.checkpoints.gguf.metadata import Metadata, T, Value
 
 Fields: TypeAlias = dict[str, object]

@@ -5,9 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from numerics.dtypes import Bytes
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
+from numerics import Bytes, Tensor, WeightFormat
 from shims.checkpoints.gguf.config import Fields, Settings, decoder_frame
 
 MODULES = {

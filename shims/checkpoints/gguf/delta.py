@@ -4,9 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
+from numerics import Array, DType, Tensor, WeightFormat
 from shims.checkpoints.gguf.config import Fields, Settings, attention_shape, qwen, qwen3_moe
 
 MODULES = {

@@ -3,9 +3,7 @@
 import struct
 from pathlib import Path
 
-from numerics.dtypes import DType
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
+from numerics import DType, Tensor, WeightFormat
 from shims.checkpoints.files import Source
 from shims.checkpoints.gguf.metadata import Metadata, Value
 

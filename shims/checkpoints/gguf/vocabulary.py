@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
-from numerics.errors import unknown
+from numerics import unknown
 from shims.checkpoints.chat import ChatTemplate
 from shims.checkpoints.errors import library_call
 from shims.checkpoints.gguf.metadata import Metadata

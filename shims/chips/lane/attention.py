@@ -4,10 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from numerics.contract import AttentionNumerics
-from numerics.dtypes import DType
-from numerics.errors import ShimsError
-from numerics.quant import QuantFormat
+from numerics import AttentionNumerics, DType, QuantFormat, ShimsError
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.knobs import LaneKnobs, Q8MatKind
 

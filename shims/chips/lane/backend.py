@@ -2,9 +2,8 @@
 
 from typing import Protocol, TypeVar
 
-from numerics.contract import Arithmetic, AttentionNumerics
-from registry.ir.classes import ClassId
-from registry.ir.site import Launch
+from numerics import Arithmetic, AttentionNumerics
+from registry.ir import ClassId, Launch
 from registry.ops import Op
 from shims.chips.lane.knobs import LaneKnobs, Q8MatKind
 from shims.chips.lane.shapes import GemvForm, Latent

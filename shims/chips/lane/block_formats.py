@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numerics.dtypes import Array
-from numerics.formats import E2M1_LEVELS, NONLINEAR_LEVELS, Fields, WeightFormat
+from numerics import Array, WeightFormat
+from numerics.formats import E2M1_LEVELS, NONLINEAR_LEVELS, Fields
 
 LINEAR, NONLINEAR, E2M1 = range(3)
 TABLES = {NONLINEAR: NONLINEAR_LEVELS, E2M1: E2M1_LEVELS}

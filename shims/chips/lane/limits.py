@@ -1,9 +1,8 @@
 """The limits that hold on both backends. Each function gives the reason why an op is past one, or `None`."""
 
-from numerics.dtypes import DType
-from numerics.quant import ONE_WORD, TWO_WORDS
+from numerics import ONE_WORD, TWO_WORDS, DType
 from registry import ops
-from registry.ir.types import Rows
+from registry.ir import Rows
 from registry.ops import Op
 from shims.chips.lane.shapes import GEMV_ROWS, gemm_shape, stored_format
 

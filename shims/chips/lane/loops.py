@@ -7,8 +7,7 @@ from math import prod
 from typing import assert_never
 
 from registry import ops
-from registry.ir.site import Placed, Site
-from registry.ir.types import Rows, Shape, TensorType, most
+from registry.ir import Placed, Rows, Shape, Site, TensorType, most
 from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Count, Pointer
 from shims.runtime.layouts import Plain

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from math import prod
 
-from numerics.formats import WeightFormat
-from registry.ir.node import Constant, Value
+from numerics import WeightFormat
+from registry.ir import Constant, Value
 from registry.ops import ExpertLinear, GatedLinear, Linear, LinearEpilogue, MergedLinear, Op
 from registry.ops.mla import LatentAttending
 

@@ -6,12 +6,8 @@ from typing import Generic, Self, assert_never, cast
 
 from typing_extensions import TypeVar
 
-from numerics.contract import AttentionNumerics, Contract
-from numerics.errors import ShimsError
-from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
-from registry.ir.site import Launch
+from numerics import ONE_WORD, TWO_WORDS, AttentionNumerics, Contract, QuantFormat, ShimsError
+from registry.ir import ClassId, Launch, TensorGraph
 from registry.ops import AttentionQuant, DecodeAttention, ExpandedAttention, LatentAttention, Op, Quantize, Reshape
 from registry.rewrites.fusion import FUSION
 from registry.rewrites.rule import Rewrite, rule

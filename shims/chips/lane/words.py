@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from numerics.dtypes import Array
-from numerics.quant import QuantFormat
+from numerics import Array, QuantFormat
 
 
 def codes_and_scales(values: Array, format: QuantFormat) -> tuple[Array, Array]:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from itertools import count
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.onnx.call import Body, Call, Converter, require
 
 MOST_STEPS = 4096

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from functools import reduce
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
 from registry import ops
-from registry.ir.node import Value
+from registry.ir import Value
 from registry.ops.activations import Activation
 from shims.onnx.call import Call, Converter, Flag, chosen, require
 from shims.onnx.tensors import dtype_of

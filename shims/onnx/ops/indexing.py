@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.onnx.call import Call, Converter, chosen, require
 
 _COMBINATIONS: Mapping[str, Literal["sum", "prod", "max", "min"] | None] = {

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.onnx.call import Call, Converter, Flag, Results, require
 from shims.onnx.tensors import dtype_of
 

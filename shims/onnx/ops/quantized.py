@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.onnx.call import Converter, Flag, require
 from shims.onnx.ops.windows import sliding
 from shims.onnx.tensors import dtype_of

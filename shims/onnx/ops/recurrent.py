@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from registry import idioms as ix
 from registry import ops
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.onnx.call import Converter, Flag, chosen, require
 from shims.onnx.ops.control import require_steps
 

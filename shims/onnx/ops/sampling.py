@@ -7,10 +7,10 @@ from typing import get_args
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
+from numerics import Array, DType
 from registry import idioms as ix
 from registry import ops
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.onnx.call import Call, Converter, Flag, chosen, require
 from shims.onnx.folding import MOST_FOLDED
 

@@ -6,10 +6,9 @@ from typing import get_args
 
 import numpy as np
 
-from numerics.dtypes import DType
-from numerics.tensor import Tensor
+from numerics import DType, Tensor
 from registry import idioms as ix
-from registry.ir.node import Constant, Value
+from registry.ir import Constant, Value
 from shims.onnx.call import Call, Converter, Flag, Ints, chosen, require
 from shims.onnx.folding import MOST_FOLDED
 from shims.onnx.tensors import dtype_of

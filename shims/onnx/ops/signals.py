@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
-from numerics.tensor import Tensor
+from numerics import Array, DType, Tensor
 from registry import idioms as ix
-from registry.ir.node import Constant, Value
+from registry.ir import Constant, Value
 from shims.onnx.call import Call, Converter, Flag, require
 
 LONGEST = 4096

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, TypedDict
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
 from registry import ops
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.onnx.call import Call, Converter, Flag, Results, chosen, require
 
 

@@ -5,11 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from numerics.errors import ShimsError, whole
+from numerics import ShimsError, whole
 from registry.analysis.work import Meter, Work
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Node, State, Value
-from registry.ir.site import Buffer, Launch, Layout, Packing, Placed, Region, Site
+from registry.ir import Buffer, Constant, Launch, Layout, Node, Packing, Placed, Region, Site, State, TensorGraph, Value
 from registry.ops import Copy, Op, Transfer, is_view
 from shims.planner.chip import Chip
 from shims.planner.compile.aliasing import make_safe, owners

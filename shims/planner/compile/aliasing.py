@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 from math import inf
 
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Input, Node, Place, State, Value, named
+from registry.ir import Constant, Input, Node, Place, State, TensorGraph, Value, named
 from registry.ops import Copy, Op, is_view
 from shims.planner.passes.order import scheduled
 from shims.planner.record import Decision

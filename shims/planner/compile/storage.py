@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from numerics.tensor import Tensor
-from registry.ir.node import Constant, State
-from registry.ir.site import Buffer, Layout, Packing, Placed, Region
-from registry.ir.types import TensorType
+from numerics import Tensor
+from registry.ir import Buffer, Constant, Layout, Packing, Placed, Region, State, TensorType
 from shims.planner.compile.arena import aligned
 from shims.planner.record import PlanError
 

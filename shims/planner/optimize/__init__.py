@@ -1,8 +1,7 @@
 """Stage 3: run the rule table, then insert the quantizes, transfers and layout changes that are needed."""
 
-from numerics.quant import QuantFormat
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Node, Place, Value, named
+from numerics import QuantFormat
+from registry.ir import Constant, Node, Place, TensorGraph, Value, named
 from registry.ops import Op, Quantize
 from shims.planner.chip import Chip, NoAnswer
 from shims.planner.optimize.layouts import assign_layouts

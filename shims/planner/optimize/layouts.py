@@ -6,9 +6,7 @@ from itertools import pairwise
 from typing import TypeAlias
 
 from registry.analysis.work import Meter
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Node, Place, Value, named
-from registry.ir.text import call_text
+from registry.ir import Constant, Node, Place, TensorGraph, Value, call_text, named
 from registry.ops import Op, Relayout, as_op
 from shims.planner.chip import Chip
 from shims.planner.passes.components import components

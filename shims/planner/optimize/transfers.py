@@ -1,7 +1,6 @@
 """Explicit crossings between a chip and its fallback."""
 
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Input, Node, Place, Value, named
+from registry.ir import Constant, Input, Node, Place, TensorGraph, Value, named
 from registry.ops import Quantize, Transfer, as_op
 from shims.planner.chip import Chip
 from shims.planner.record import Decision

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node, Place, State, Value, named
-from registry.ir.op import Decomposable
+from registry.ir import Decomposable, Node, Place, State, TensorGraph, Value, named
 from registry.ops import Op, as_op
 from shims.planner.chip import Chip
 from shims.planner.partition.islands import move_islands

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node, Pick, Place, Value
+from registry.ir import Node, Pick, Place, TensorGraph, Value
 from registry.ops import Op, as_op, is_view
 from shims.planner.chip import Chip
 from shims.planner.cost import Costs, duration

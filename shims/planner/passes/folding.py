@@ -5,12 +5,10 @@ from functools import cache, partial
 
 import numpy as np
 
-from numerics.dtypes import Array, Bytes
-from numerics.tensor import Tensor, stored_as
+from numerics import Array, Bytes, Tensor, stored_as
 from registry.analysis.reference import values_of
 from registry.idioms.constants import FEW
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Node, named, walk
+from registry.ir import Constant, Node, TensorGraph, named, walk
 from registry.ops import Floor, Op, Reshape, Round, Transpose, as_op
 from registry.rewrites.graph import is_constant
 from shims.planner.passes.components import components

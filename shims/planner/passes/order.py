@@ -7,8 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import TypeAlias
 
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node, Pick, Place
+from registry.ir import Node, Pick, Place, TensorGraph
 from registry.ops import Op, Transfer, as_op, is_view
 from shims.planner.chip import Chip
 

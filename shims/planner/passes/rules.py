@@ -5,10 +5,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from registry.ir.errors import GraphError
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node, Pick, Value, named, walk
-from registry.ir.text import printable
+from registry.ir import GraphError, Node, Pick, TensorGraph, Value, named, printable, walk
 from registry.ops import Fused, Op, as_op, is_view
 from registry.rewrites.graph import RuleGraph
 from registry.rewrites.rule import Rule

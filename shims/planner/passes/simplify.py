@@ -3,9 +3,7 @@
 from collections.abc import Container, Hashable
 
 from registry import ops
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Node, Pick
-from registry.ir.op import Computed
+from registry.ir import Computed, Constant, Node, Pick, TensorGraph
 from shims.planner.passes.folding import fold_constants
 
 

@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from numerics.contract import EXACT, Contract
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node, State, named
-from registry.ir.types import TensorType
+from numerics import EXACT, Contract
+from registry.ir import Node, State, TensorGraph, TensorType, named
 from registry.ops import as_op
 from registry.ops.elementwise import cast
 from shims.planner.chip import Chip

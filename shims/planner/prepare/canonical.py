@@ -4,10 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache, partial
 
 from registry import ops
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node, named, walk
-from registry.ir.types import Rows, Shape
+from registry.ir import ClassId, Node, Rows, Shape, TensorGraph, named, walk
 from registry.ops import Op, as_op
 from registry.rewrites.canonical import CANONICAL
 from registry.rewrites.graph import RuleGraph, is_constant

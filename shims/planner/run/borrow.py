@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numerics.dtypes import Array
-from registry.ir.node import Value
-from registry.ir.site import Placed, Region
+from numerics import Array
+from registry.ir import Placed, Region, Value
 from shims.planner.compile import Schedule
 from shims.planner.run.execute import Executor, named_failure
 from shims.planner.run.feed import Feed

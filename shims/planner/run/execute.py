@@ -5,13 +5,9 @@ from itertools import groupby
 from time import perf_counter
 from typing import cast
 
-from numerics.contract import EXACT
-from numerics.dtypes import Array, DType
-from registry.ir.errors import RunError
-from registry.ir.node import Constant, Value
+from numerics import EXACT, Array, DType
+from registry.ir import Buffer, Constant, Layout, RunError, Value, printable
 from registry.ir.op import constant_values
-from registry.ir.site import Buffer, Layout
-from registry.ir.text import printable
 from shims.planner.compile import Schedule, Step
 from shims.planner.run.feed import Feed
 from shims.planner.run.load import DeviceContext

@@ -6,13 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numerics.dtypes import Array, DType
-from numerics.errors import unknown
-from registry.ir.errors import RunError
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Input
+from numerics import Array, DType, unknown
+from registry.ir import Input, Rows, RunError, TensorGraph, show
 from registry.ir.op import check_indices
-from registry.ir.types import Rows, show
 from registry.ops import Reshape
 
 

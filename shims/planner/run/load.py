@@ -8,12 +8,9 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
-from numerics.contract import EXACT
-from numerics.errors import ShimsError, whole
-from numerics.tensor import Tensor
+from numerics import EXACT, ShimsError, Tensor, whole
 from registry.analysis.emulation import Emulator
-from registry.ir.errors import RunError
-from registry.ir.site import Buffer, Packing, Region
+from registry.ir import Buffer, Packing, Region, RunError
 from shims import progress
 from shims.planner.chip import Chip
 from shims.planner.compile.storage import Storage, Stored

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from numpy.typing import ArrayLike
 
-from numerics.errors import ShimsError, unknown
-from registry.ir.graph import TensorGraph
-from registry.ir.text import printable, without_layer
+from numerics import ShimsError, unknown
+from registry.ir import TensorGraph, printable, without_layer
 from shims.models.model import Model
 from shims.planner.chip import as_names
 from shims.protocol import Shim

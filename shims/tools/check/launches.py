@@ -6,10 +6,9 @@ from collections.abc import Container, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numerics.dtypes import Array
+from numerics import Array
 from registry.analysis.bounds import Verdict, judge
-from registry.ir.errors import RunError
-from registry.ir.node import Constant, Node, Value
+from registry.ir import Constant, Node, RunError, Value
 from registry.ops import Reshape, is_view
 from shims import progress
 from shims.planner.compile import Step

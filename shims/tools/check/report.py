@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import computed_field
 
-from numerics.contract import Contract
+from numerics import Contract
 from shims.report import Record, Report
 from shims.tools.baseline import Comparison, Status
 from shims.tools.placement import Placement

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import reduce
 
 from registry.analysis.bounds import UNDECLARED
-from registry.ir.text import printable
+from registry.ir import printable
 from shims.planner.explain import describe
 from shims.tools.check.report import Agreement, CheckReport, LaunchCheck, PlanCheck, SweepReport
 from shims.tools.placement import is_spread

@@ -9,10 +9,8 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numerics.dtypes import Array
-from numerics.errors import ShimsError, whole
-from registry.ir.graph import TensorGraph
-from registry.ir.types import most
+from numerics import Array, ShimsError, whole
+from registry.ir import TensorGraph, most
 from shims.models.decoder import Decoder
 from shims.models.model import Model
 from shims.models.workload import GraphWorkload, sample_tokens

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from numerics.dtypes import Array
+from numerics import Array
 from registry import ops
 from registry.analysis.reference import values_of
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node
+from registry.ir import Node, TensorGraph
 from registry.ir.unit import exact
 from registry.ops import Op
 

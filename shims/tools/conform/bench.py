@@ -11,9 +11,8 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from numerics.dtypes import Array, Bytes
-from registry.ir.node import Constant, Value
-from registry.ir.site import Buffer, Layout, Packing, Placed, Region, Site
+from numerics import Array, Bytes
+from registry.ir import Buffer, Constant, Layout, Packing, Placed, Region, Site, Value
 from registry.ops import Op, is_view
 from shims.planner.chip import Chip
 from shims.planner.compile.aliasing import aliases

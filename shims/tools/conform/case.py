@@ -7,13 +7,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from numerics.dtypes import Array
+from numerics import Array
 from registry.analysis.reference import values_of
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Input, Node, Value, named, walk
-from registry.ir.text import call_text
-from registry.ir.types import Rows, TensorType
+from registry.ir import ClassId, Constant, Input, Node, Rows, TensorGraph, TensorType, Value, call_text, named, walk
 
 Part: TypeAlias = ClassId | Literal["coverage", "rules"]
 """The parts of a conformance run: the chip's answers as a whole, each class, and the chip's own rules."""

@@ -8,15 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from numerics.contract import EXACT
-from numerics.dtypes import Array
-from numerics.errors import ShimsError
+from numerics import EXACT, Array, ShimsError
 from registry.analysis.bounds import Verdict, judge
 from registry.analysis.emulation import emulate
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Node
-from registry.ir.op import Decomposable, constant_values
-from registry.ir.text import call_text
+from registry.ir import Constant, Decomposable, Node, TensorGraph, call_text
+from registry.ir.op import constant_values
 from registry.ops import Custom, Op, Quantize, is_view
 from shims.planner.chip import Chip
 from shims.planner.compile.aliasing import make_safe

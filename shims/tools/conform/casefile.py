@@ -10,12 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
-from numerics.errors import ShimsError
+from numerics import Array, DType, ShimsError
 from numerics.tensor import stored_bytes, stored_tensor
-from registry.ir import serialization
-from registry.ir.errors import GraphError
-from registry.ir.graph import TensorGraph
+from registry.ir import GraphError, TensorGraph, serialization
 from shims.arrays import read_arrays, write_arrays
 from shims.custom.catalog import build_by_name
 from shims.planner.run.feed import InputChecker, converted

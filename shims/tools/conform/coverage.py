@@ -10,8 +10,8 @@ import textwrap
 import typing
 from collections.abc import Callable, Iterator
 
-from numerics.errors import ShimsError
-from registry.ir.classes import ClassId
+from numerics import ShimsError
+from registry.ir import ClassId
 from shims.planner.chip import Chip
 
 WANTED = "`supports` must be a `match` on its parameter that names every class and ends in `assert_never`"

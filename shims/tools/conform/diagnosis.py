@@ -4,8 +4,7 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
-from numerics.dtypes import Array
-from numerics.errors import ShimsError
+from numerics import Array, ShimsError
 from shims.planner.chip import Chip
 from shims.planner.optimize import insert_quantizes
 from shims.tools.conform import casefile

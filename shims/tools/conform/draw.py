@@ -7,11 +7,9 @@ from typing import Concatenate, Literal, ParamSpec, TypeAlias, assert_never
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor, stored_tensor
-from registry.ir.node import Constant, Input, Node, Value
-from registry.ir.types import Dim, Rows, TensorType
+from numerics import Array, DType, Tensor, WeightFormat
+from numerics.tensor import stored_tensor
+from registry.ir import Constant, Dim, Input, Node, Rows, TensorType, Value
 from shims.planner.compile.arena import aligned
 
 P = ParamSpec("P")

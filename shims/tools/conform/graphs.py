@@ -6,11 +6,9 @@ from typing import get_args
 
 import numpy as np
 
-from numerics.dtypes import DType
-from numerics.formats import WeightFormat
+from numerics import DType, WeightFormat
 from registry import ops
-from registry.ir.node import Node, Value
-from registry.ir.types import TensorType
+from registry.ir import Node, TensorType, Value
 from registry.ops.activations import Activation
 from registry.ops.elementwise import alike
 from shims.tools.conform.draw import BRIEF, FEW, CaseGenerator, Draw, Situation, cases

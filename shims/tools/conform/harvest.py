@@ -4,11 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from numerics.dtypes import Array
+from numerics import Array
 from registry.analysis.reference import values_of
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node
-from registry.ir.text import call_text, printable
+from registry.ir import Node, TensorGraph, call_text, printable
 from registry.ops import Op
 from shims.models.workload import ModelWorkload, Workload
 from shims.planner.chip import Chip

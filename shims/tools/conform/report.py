@@ -2,7 +2,7 @@
 
 from pydantic import computed_field
 
-from registry.ir.text import printable
+from registry.ir import printable
 from shims.report import Record, Report
 from shims.tools.baseline import Comparison
 from shims.tools.conform.case import Fault, Part

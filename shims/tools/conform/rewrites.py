@@ -5,13 +5,10 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 
-from numerics.contract import Contract
+from numerics import Contract
 from registry.analysis.bounds import judge
 from registry.analysis.reference import values_of
-from registry.ir.errors import RunError
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node, Value, walk
-from registry.ir.text import call_text
+from registry.ir import Node, RunError, TensorGraph, Value, call_text, walk
 from registry.ops import Chain, Op
 from registry.rewrites.graph import RuleGraph
 from registry.rewrites.rule import Rewrite, Rule, RuleStage

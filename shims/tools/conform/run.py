@@ -7,9 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TypeAlias
 
-from numerics.errors import ShimsError, unknown, whole
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
+from numerics import ShimsError, unknown, whole
+from registry.ir import ClassId, TensorGraph
 from shims import progress
 from shims.custom import CustomOp, find_op
 from shims.models.model import Model

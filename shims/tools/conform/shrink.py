@@ -7,14 +7,10 @@ from typing import cast
 
 import numpy as np
 
-from numerics.dtypes import Array
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor, stored_tensor
+from numerics import Array, Tensor, WeightFormat
+from numerics.tensor import stored_tensor
 from registry import ops
-from registry.ir.errors import GraphError
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Input, Node
-from registry.ir.types import Dim, Rows, Shape, TensorType, most
+from registry.ir import Constant, Dim, GraphError, Input, Node, Rows, Shape, TensorGraph, TensorType, most
 from shims.tools.conform.case import Case
 
 SIZES = (1, 2, 32, 256)

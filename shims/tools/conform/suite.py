@@ -9,12 +9,8 @@ from zlib import crc32
 
 import numpy as np
 
-from numerics.dtypes import DType
-from numerics.errors import ShimsError
-from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
-from registry.ir.classes import ClassId
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Input
+from numerics import ONE_WORD, TWO_WORDS, DType, QuantFormat, ShimsError
+from registry.ir import ClassId, Input, TensorGraph
 from registry.ops import Op
 from shims.custom import CustomOp
 from shims.custom.catalog import every_op

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.runtime.machine import cache_folder
 
 SETTINGS = """\

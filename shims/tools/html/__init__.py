@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 
 from numerics.files import replacing
-from registry.ir.text import printable
+from registry.ir import printable
 from shims.planner.plan import Plan
 from shims.tools.html import layer, plots
 from shims.tools.html.contents import AnyReport, contents

@@ -4,8 +4,8 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from registry.ir.node import Node, Pick
-from registry.ir.text import call_text, layer_of
+from registry.ir import Node, Pick, call_text
+from registry.ir.text import layer_of
 from registry.ops import is_view
 from shims.planner.compile import Step
 from shims.planner.plan import Plan

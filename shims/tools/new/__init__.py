@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from string import Template
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.tools.new.names import check_free, check_namespace, module_name
 
 TEMPLATE = Path(__file__).with_name("template")

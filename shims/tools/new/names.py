@@ -7,7 +7,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.chips import catalog
 from shims.custom import schema
 from shims.custom.catalog import namespaces

@@ -5,11 +5,9 @@ from typing import Literal
 
 from numpy.typing import ArrayLike
 
-from numerics.dtypes import Array
-from numerics.errors import whole
+from numerics import Array, whole
 from registry.analysis.work import Meter, Work
-from registry.ir.graph import TensorGraph
-from registry.ir.text import printable
+from registry.ir import TensorGraph, printable
 from shims import progress
 from shims.models.model import Model
 from shims.planner.chip import Chip

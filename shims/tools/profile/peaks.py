@@ -3,8 +3,8 @@
 from functools import cache
 from itertools import cycle, islice
 
-from numerics.dtypes import DType
-from registry.ir.site import Buffer, Region
+from numerics import DType
+from registry.ir import Buffer, Region
 from shims.protocol import Rates
 from shims.runtime.host import HostDevice
 from shims.runtime.launches import Argument, KernelLaunch, Pointer

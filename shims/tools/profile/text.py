@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from registry.ir.text import printable
+from registry.ir import printable
 from shims.tools.placement import is_spread
 from shims.tools.profile.report import LaunchProfile, Limits, PlanProfile, ProfileReport
 from shims.tools.tables import by_layer, counted, duration, figure, percent, table

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 
-from numerics.dtypes import Array
+from numerics import Array
 from shims.planner.compile import Step
 from shims.planner.plan import Plan
 

@@ -9,7 +9,7 @@ from typing import cast
 
 from pydantic import BaseModel, JsonValue
 
-from numerics.errors import ShimsError, whole
+from numerics import ShimsError, whole
 from registry.rewrites.canonical import CANONICAL
 from shims import progress
 from shims.chips import catalog

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from numerics.files import replacing
-from registry.ir.text import printable
+from registry.ir import printable
 from shims.chips.knobs import VERSION
 from shims.report import Record, Report
 from shims.tools.tables import figure, table

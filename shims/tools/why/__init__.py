@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import get_args
 
-from numerics.errors import ShimsError, unknown
-from registry.ir.graph import TensorGraph
-from registry.ir.text import printable
+from numerics import ShimsError, unknown
+from registry.ir import TensorGraph, printable
 from shims.importing import blamed
 from shims.models.model import Model
 from shims.planner.chip import Chip, as_names

@@ -7,7 +7,7 @@ from statistics import median
 import numpy as np
 
 from registry.analysis.bounds import Verdict, judge
-from registry.ir.errors import RunError
+from registry.ir import RunError
 from shims import progress
 from shims.planner.compile import Step
 from shims.tools.profile.timing import timed

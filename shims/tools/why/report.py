@@ -4,8 +4,8 @@ from typing import Literal, TypeAlias, get_args
 
 from pydantic import computed_field
 
-from numerics.contract import Contract
-from registry.ir.classes import ClassId
+from numerics import Contract
+from registry.ir import ClassId
 from shims.report import Record, Report
 from shims.tools.baseline import Comparison, Status
 from shims.tools.next import Advice

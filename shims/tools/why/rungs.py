@@ -5,9 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from numerics.errors import ShimsError
-from registry.ir.site import Region
-from registry.ir.text import call_text, without_layer
+from numerics import ShimsError
+from registry.ir import Region, call_text, without_layer
 from registry.ops import Op
 from shims.importing import blamed
 from shims.planner.compile import Step

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from registry.ir.text import printable
+from registry.ir import printable
 from shims.planner.explain import describe
 from shims.tools.tables import counted, duration, percent, table
 from shims.tools.why.report import RUNGS, Case, ScenarioRecord, WhyReport

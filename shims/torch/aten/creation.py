@@ -7,9 +7,9 @@ from math import ceil
 import numpy as np
 import torch
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.torch.aten.promotion import Operand, converted, default_float, result_dtype
 from shims.torch.aten.table import aten, lowers, prims
 from shims.torch.tensors import dtype_of

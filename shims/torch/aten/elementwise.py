@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
 from registry import ops
-from registry.ir.node import Node, Value
+from registry.ir import Node, Value
 from shims.torch.aten.promotion import Operand, as_float, computed_in, converted, promoted, result_dtype
 from shims.torch.aten.table import aten, in_f32, lowers, prims
 

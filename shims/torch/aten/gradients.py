@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from registry import idioms as ix
 from registry import ops
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.torch.aten.layers import scores
 from shims.torch.aten.table import aten, in_f32, lowers
 from shims.torch.aten.windows import avg_pool, convolution, nearest, smooth, spread, window

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
 from registry import ops
 from registry.idioms.indexing import Combine
-from registry.ir.node import Constant, Node, Value
+from registry.ir import Constant, Node, Value
 from shims.torch.aten.elementwise import add
 from shims.torch.aten.promotion import Operand, converted, promoted
 from shims.torch.aten.table import along_an_axis, aten, lowers

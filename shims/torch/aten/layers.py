@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from math import inf
 from typing import Any
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
 from registry import ops
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.torch.aten.elementwise import scaled
 from shims.torch.aten.table import along_an_axis, aten, in_f32, lowers
 from shims.torch.tensors import Unsupported, widened

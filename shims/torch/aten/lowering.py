@@ -11,9 +11,9 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from registry import idioms as ix
-from registry.ir.node import Node, Value
+from registry.ir import Node, Value
 from shims.torch import custom
 from shims.torch.aten.table import TABLE, Lowered, aten
 from shims.torch.tensors import Unsupported, constant_of, torch_dtype

@@ -6,9 +6,9 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
-from registry.ir.node import Node, Value
+from registry.ir import Node, Value
 from registry.ops.elementwise import scalar
 from shims.torch.tensors import HALVES, Unsupported, dtype_of, torch_dtype, widened
 

@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import torch
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.torch.aten.creation import chosen
 from shims.torch.aten.table import along_an_axis, aten, in_f32, lowers, prims
 from shims.torch.tensors import widened

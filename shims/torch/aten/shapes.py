@@ -6,11 +6,11 @@ from math import prod
 
 import numpy as np
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
 from registry import ops
 from registry.idioms.resampling import PadMode
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.torch.aten.promotion import converted, promoted
 from shims.torch.aten.table import along_an_axis, aten, lowers, prims
 from shims.torch.tensors import Unsupported

@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from registry import idioms as ix
-from registry.ir.node import Node, Value
+from registry.ir import Node, Value
 from shims.torch.tensors import HALVES, widened
 
 Lowered: TypeAlias = Value | Sequence[Value | None] | None

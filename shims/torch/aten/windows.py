@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from registry import idioms as ix
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.torch.aten.table import Entry, Lowered, aten, each, in_f32, lowers
 from shims.torch.tensors import Unsupported
 

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage, get_default_dtype
 from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.planner.record import PlanError
 from shims.torch.device import guard, host, schemas
 from shims.torch.device.errors import DeviceError, Refused

@@ -5,7 +5,7 @@ Torch's decompositions of these would plan in numbers that change at every step,
 
 from registry import idioms as ix
 from registry import ops
-from registry.ir.node import Value
+from registry.ir import Value
 from shims.torch.aten import lowers
 from shims.torch.aten.elementwise import arithmetic, scaled
 from shims.torch.aten.promotion import Operand, promoted

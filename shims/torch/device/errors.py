@@ -2,7 +2,7 @@
 
 import torch
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 
 
 class DeviceError(ShimsError, RuntimeError):

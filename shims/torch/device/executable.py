@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.planner.procedure import Procedure
 from shims.planner.run.execute import named_failure
 from shims.planner.run.load import DeviceContext

@@ -8,9 +8,8 @@ from weakref import ref
 
 import numpy as np
 
-from numerics.dtypes import Bytes
-from numerics.errors import ShimsError
-from registry.ir.site import Buffer, Region
+from numerics import Bytes, ShimsError
+from registry.ir import Buffer, Region
 from shims.planner.compile.arena import aligned
 from shims.planner.run.load import DeviceContext
 from shims.protocol import Relocating, implements

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from numerics.dtypes import Bytes
+from numerics import Bytes
 from shims.torch.device import private
 from shims.torch.device.errors import DeviceError
 from shims.torch.device.memory import Lease, Memory

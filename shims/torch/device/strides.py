@@ -8,11 +8,10 @@ from operator import add
 
 from torch import Tensor
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
 from registry import ops
-from registry.ir.node import Value
-from registry.ir.types import TensorType
+from registry.ir import TensorType, Value
 from shims.torch.device.storage import span
 from shims.torch.tensors import dtype_of
 

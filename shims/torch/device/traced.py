@@ -9,11 +9,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Input, Node, State, Value, named
-from registry.ir.types import TensorType
+from registry.ir import Input, Node, State, TensorGraph, TensorType, Value, named
 from shims.torch.aten import lower
 from shims.torch.device import schemas
 from shims.torch.device.errors import DeviceError

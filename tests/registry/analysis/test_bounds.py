@@ -6,15 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from numerics.contract import EXACT, Approximation, Contract
-from numerics.dtypes import DType
-from numerics.formats import WeightFormat
-from numerics.quant import ONE_WORD, TWO_WORDS
-from numerics.tensor import Tensor
+from numerics import EXACT, ONE_WORD, TWO_WORDS, Approximation, Contract, DType, Tensor, WeightFormat
 from registry import ops
 from registry.analysis.bounds import bounds, judge
 from registry.analysis.emulation import emulate
-from registry.ir.node import Constant
+from registry.ir import Constant
 from tests.support.numerics import CASES, TILES, Operands, contract
 
 F32 = contract()

@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from numerics.contract import EXACT, AttentionNumerics
-from numerics.dtypes import DType
-from numerics.quant import QuantFormat
+from numerics import EXACT, AttentionNumerics, DType, QuantFormat
 from registry import ops
 from registry.analysis.bounds import judge
 from registry.analysis.emulation import Emulator, emulate

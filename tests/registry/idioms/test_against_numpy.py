@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
 from registry.analysis.reference import values_of
-from registry.ir.errors import GraphError, RunError
+from registry.ir import GraphError, RunError
 from tests.support.idioms import doubles, integers, same, through
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

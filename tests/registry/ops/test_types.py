@@ -6,7 +6,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from registry.ir.op import Computed
+from registry.ir import Computed
 from shims import GraphBuilder, GraphError, Op, Rows, ops
 
 ROWS = Rows(1, 4)

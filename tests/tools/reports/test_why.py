@@ -3,8 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from registry.ir.node import Value
-from registry.ir.op import Computed
+from registry.ir import Computed, Value
 from shims import (
     ClassId,
     GraphBuilder,

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from registry.ir.classes import ClassId
-from registry.ir.site import Launch
+from registry.ir import ClassId, Launch
 from registry.ops import Op
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cpu import elementwise, limits

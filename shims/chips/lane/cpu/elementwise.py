@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from numerics.contract import Approximation, Arithmetic
+from numerics import Approximation, Arithmetic
 from registry import ops
 
 ULP = 2.0**-23

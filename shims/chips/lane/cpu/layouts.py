@@ -7,11 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numerics.dtypes import Array, Bytes, DType
-from numerics.formats import Fields, WeightFormat
-from numerics.quant import QuantFormat
-from numerics.tensor import Tensor
-from registry.ir.types import TensorType
+from numerics import Array, Bytes, DType, QuantFormat, Tensor, WeightFormat
+from numerics.formats import Fields
+from registry.ir import TensorType
 from shims.chips.lane.block_formats import BLOCK_FORMATS, LINEAR, Codes, Scales, code_units, scale_planes
 from shims.chips.lane.words import codes_and_scales
 from shims.planner.compile.arena import aligned

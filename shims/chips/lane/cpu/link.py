@@ -5,12 +5,9 @@ from dataclasses import replace
 from math import prod
 from typing import assert_never
 
-from numerics.errors import ShimsError
-from numerics.formats import WeightFormat
+from numerics import ShimsError, WeightFormat
 from registry import ops
-from registry.ir.classes import ClassId
-from registry.ir.site import Launch, Packing, Site
-from registry.ir.types import TensorType
+from registry.ir import ClassId, Launch, Packing, Site, TensorType
 from registry.ops import Op
 from registry.ops.attention import Attending
 from registry.ops.mla import LatentAttending

@@ -6,9 +6,7 @@ from math import prod
 
 import numpy as np
 
-from numerics.dtypes import Bytes
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
+from numerics import Bytes, Tensor, WeightFormat
 from shims.chips.lane.cpu.layouts import Interleaved
 
 WORD = 4

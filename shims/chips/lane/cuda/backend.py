@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from registry import ops
-from registry.ir.site import Launch
+from registry.ir import Launch
 from registry.ops import Op
 from shims.chips.lane import limits
 from shims.chips.lane.backend import Lane

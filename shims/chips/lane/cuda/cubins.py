@@ -5,7 +5,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from registry.ir.errors import RunError
+from registry.ir import RunError
 from shims.chips.lane.cuda import simt
 from shims.chips.lane.cuda.driver import EXTRA
 from shims.chips.lane.cuda.simt.program import Program

@@ -8,9 +8,8 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from numerics.dtypes import Bytes, DType
-from registry.ir.errors import RunError
-from registry.ir.site import Buffer, Launch, Region
+from numerics import Bytes, DType
+from registry.ir import Buffer, Launch, Region, RunError
 from shims import progress
 from shims.chips.lane.cuda.cubins import cubin
 from shims.chips.lane.cuda.driver import Driver

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from registry.ir.errors import RunError
+from registry.ir import RunError
 from shims.chips.lane.cuda.profiles import OLDEST, Profile
 from shims.protocol import NoDevice
 

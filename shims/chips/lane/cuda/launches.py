@@ -6,10 +6,8 @@ from functools import cached_property, lru_cache
 from math import prod
 from typing import NamedTuple, TypeAlias, cast
 
-from numerics.dtypes import DType
-from registry.ir.errors import RunError
-from registry.ir.site import Buffer, Launch, Placed
-from registry.ir.types import Rows
+from numerics import DType
+from registry.ir import Buffer, Launch, Placed, Rows, RunError
 from shims.chips.lane.cuda.simt import Ptr
 from shims.chips.lane.cuda.simt.program import Program
 from shims.chips.lane.cuda.simt.values import Tracer, tracer

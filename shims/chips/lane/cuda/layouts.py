@@ -6,11 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from numerics.dtypes import Array, Bytes, DType
-from numerics.formats import WeightFormat
-from numerics.quant import QuantFormat
-from numerics.tensor import Tensor
-from registry.ir.types import TensorType
+from numerics import Array, Bytes, DType, QuantFormat, Tensor, WeightFormat
+from registry.ir import TensorType
 from shims.chips.lane.block_formats import BLOCK_FORMATS, code_units, scale_planes
 from shims.chips.lane.cuda.simt import Val
 from shims.chips.lane.limits import BLOCK

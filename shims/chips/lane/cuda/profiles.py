@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from functools import cache
 
-from numerics.errors import ShimsError
+from numerics import ShimsError
 from shims.report import Record
 
 GIB = 1 << 30

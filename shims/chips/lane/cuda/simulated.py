@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import cast
 
-from numerics.dtypes import Bytes
-from registry.ir.site import Buffer, Launch, Region
+from numerics import Bytes
+from registry.ir import Buffer, Launch, Region
 from shims.chips.lane.cuda.launches import OUT_OF_RANGE, CudaLaunch, own
 from shims.chips.lane.cuda.profiles import Profile
 from shims.chips.lane.cuda.simt.simulator import simulate

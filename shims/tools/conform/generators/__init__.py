@@ -6,8 +6,8 @@ The generators are the same at every seed, so a chip that compiles a kernel for 
 from collections.abc import Callable, Iterable, Sequence
 from typing import assert_never
 
-from numerics.quant import QuantFormat
-from registry.ir.classes import ClassId
+from numerics import QuantFormat
+from registry.ir import ClassId
 from registry.ops import ExpandedAttention, LatentAttention
 from shims.tools.conform.draw import CaseGenerator
 from shims.tools.conform.generators import (

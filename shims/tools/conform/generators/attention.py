@@ -5,12 +5,9 @@ from typing import Literal, TypeAlias, assert_never, get_args
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
-from numerics.quant import QuantFormat
+from numerics import Array, DType, QuantFormat
 from registry import ops
-from registry.ir.classes import ClassId
-from registry.ir.node import Node, Value
-from registry.ir.types import Dim, TensorType
+from registry.ir import ClassId, Dim, Node, TensorType, Value
 from shims.planner.compile.arena import aligned
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 from shims.tools.conform.generators.movement import STRAYS, Stray, row_indices

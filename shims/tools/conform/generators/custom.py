@@ -5,11 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from numerics.dtypes import DType
-from numerics.errors import ShimsError
-from registry.ir.errors import GraphError
-from registry.ir.node import Node
-from registry.ir.types import TensorType
+from numerics import DType, ShimsError
+from registry.ir import GraphError, Node, TensorType
 from shims.custom import CustomOp
 from shims.custom.schema import REQUIRED, Parameter
 from shims.importing import blamed

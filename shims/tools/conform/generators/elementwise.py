@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import get_args
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import ops
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Node, Value
-from registry.ir.types import Dim
+from registry.ir import Dim, Node, TensorGraph, Value
 from registry.ops.activations import Activation
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from numerics.dtypes import DType
-from numerics.formats import WeightFormat
-from registry.ir.node import Node
-from registry.ir.types import TensorType
+from numerics import DType, WeightFormat
+from registry.ir import Node, TensorType
 from registry.ops.mla import LatentAttending
 from shims.tools.conform.draw import BRIEF, THOROUGH, CaseGenerator, Draw, cases
 from shims.tools.conform.generators.attention import Spans, draw_spans

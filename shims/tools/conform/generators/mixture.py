@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from numerics.dtypes import DType
-from numerics.formats import WeightFormat
-from numerics.tensor import Tensor
+from numerics import DType, Tensor, WeightFormat
 from registry import ops
-from registry.ir.node import Constant, Node
+from registry.ir import Constant, Node
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 
 EXPERTS = 5

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Literal, TypeAlias
 
-from numerics.dtypes import DType
-from numerics.formats import WeightFormat
+from numerics import DType, WeightFormat
 from registry import ops
-from registry.ir.node import Node, Value
+from registry.ir import Node, Value
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 
 Stray: TypeAlias = Literal["below", "above"]

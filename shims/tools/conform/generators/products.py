@@ -7,14 +7,9 @@ from typing import get_args
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
-from numerics.formats import WeightFormat
-from numerics.quant import QuantFormat
-from numerics.tensor import Tensor
+from numerics import Array, DType, QuantFormat, Tensor, WeightFormat
 from registry import ops
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Node, Value
-from registry.ir.types import TensorType
+from registry.ir import Constant, Node, TensorGraph, TensorType, Value
 from registry.ops.activations import Activation
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 from shims.tools.conform.generators.rows import block

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import ops
-from registry.ir.node import Node, Value
-from registry.ir.types import TensorType
+from registry.ir import Node, TensorType, Value
 from shims.tools.conform.draw import BRIEF, THOROUGH, CaseGenerator, Draw, cases
 from shims.tools.conform.generators.movement import STRAYS, Stray, row_indices
 

@@ -3,11 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
-from numerics.dtypes import DType
-from numerics.quant import QuantFormat
+from numerics import DType, QuantFormat
 from registry import ops
-from registry.ir.node import Node, Value
-from registry.ir.types import Dim
+from registry.ir import Dim, Node, Value
 from registry.ops.reductions import Reduction
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 

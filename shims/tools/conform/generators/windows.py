@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import get_args
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import ops
-from registry.ir.node import Node, Value
+from registry.ir import Node, Value
 from registry.ops import Window
 from registry.ops.windows import Pooling
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import idioms as ix
 from registry.ops import Activate, Exp, Softmax
 from shims import GraphBuilder, plan

@@ -1,8 +1,8 @@
 """Launches and scratch for attention."""
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import ops
-from registry.ir.site import Site
+from registry.ir import Site
 from registry.ops.attention import Attending
 from shims.chips.lane.cpu.kernels import decode, prefill, rounding
 from shims.chips.lane.cpu.lower.rows import put

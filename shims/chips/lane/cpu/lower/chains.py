@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, cast
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import ops
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Constant, Input, Node, Value, walk
-from registry.ir.types import TensorType
+from registry.ir import Constant, Input, Node, TensorGraph, TensorType, Value, walk
 from registry.ops.activations import Activation
 from shims import vector
 from shims.chips.lane.cpu.elementwise import expression

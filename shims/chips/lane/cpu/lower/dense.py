@@ -4,11 +4,9 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import assert_never
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import ops
-from registry.ir.node import Constant
-from registry.ir.site import Buffer, Packing, Placed, Site
-from registry.ir.types import Dim, TensorType, most
+from registry.ir import Buffer, Constant, Dim, Packing, Placed, Site, TensorType, most
 from shims.chips.lane.cpu.kernels import dense, microkernel
 from shims.chips.lane.cpu.layouts import Interleaved
 from shims.chips.lane.cpu.lower import windows

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, assert_never, cast
 
 from registry import ops
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Input, Value
-from registry.ir.site import Placed, Site
+from registry.ir import Input, Placed, Site, TensorGraph, Value
 from shims.chips.lane.cpu.lower.chains import finish_routine
 from shims.chips.lane.loops import as_matrix
 from shims.runtime.launches import Arguments, Pointer

@@ -5,12 +5,9 @@ from math import inf
 
 import numpy as np
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import ops
-from registry.ir.graph import TensorGraph
-from registry.ir.node import Input
-from registry.ir.site import Site
-from registry.ir.types import TensorType
+from registry.ir import Input, Site, TensorGraph, TensorType
 from shims import vector
 from shims.chips.lane.cpu.kernels import indexing, reductions, strided
 from shims.chips.lane.cpu.lower.chains import constant_routine, line_routine

@@ -2,7 +2,7 @@
 
 from registry import ops
 from registry.analysis.reference import values_of
-from registry.ir.site import Placed, Site
+from registry.ir import Placed, Site
 from registry.ops.elementwise import scalar
 from shims.chips.lane.cpu.kernels import masked
 from shims.chips.lane.cpu.lower.dense import tile_argument, tile_of

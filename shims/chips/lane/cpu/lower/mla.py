@@ -2,10 +2,9 @@
 
 from typing import cast
 
-from numerics.dtypes import DType
-from numerics.errors import ShimsError
+from numerics import DType, ShimsError
 from registry import ops
-from registry.ir.site import Placed, Site
+from registry.ir import Placed, Site
 from registry.ops.mla import LatentAttending
 from shims.chips.lane.attention import attention_kind
 from shims.chips.lane.backend import Lane

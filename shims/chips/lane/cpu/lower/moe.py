@@ -3,9 +3,9 @@
 from math import prod
 from typing import cast
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import ops
-from registry.ir.site import Site
+from registry.ir import Site
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cpu.kernels import moe
 from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words

@@ -4,7 +4,7 @@ from math import prod
 from typing import Literal, NamedTuple, cast
 
 from registry import ops
-from registry.ir.site import Placed, Site
+from registry.ir import Placed, Site
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cpu.kernels import dot_products, indexing, matmuls
 from shims.chips.lane.cpu.layouts import BLOCK, Interleaved, Words

@@ -1,7 +1,7 @@
 """Launches for the recurrent ops."""
 
 from registry import ops
-from registry.ir.site import Site
+from registry.ir import Site
 from shims.chips.lane.cpu.kernels import recurrent
 from shims.chips.lane.loops import chunks
 from shims.runtime.launches import Arguments, KernelLaunch

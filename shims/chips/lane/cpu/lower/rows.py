@@ -2,10 +2,9 @@
 
 from math import prod
 
-from numerics.quant import QuantFormat
+from numerics import QuantFormat
 from registry import ops
-from registry.ir.node import Value
-from registry.ir.site import Site
+from registry.ir import Site, Value
 from shims.chips.lane.cpu.kernels import indexing, rows, words
 from shims.chips.lane.cpu.layouts import BLOCK
 from shims.chips.lane.loops import chunks, count

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 from registry import ops
-from registry.ir.site import Buffer, Placed, Site
-from registry.ir.types import TensorType
+from registry.ir import Buffer, Placed, Site, TensorType
 from shims.chips.lane.cpu.kernels import windows
 from shims.chips.lane.cpu.lower.chains import constant_routine
 from shims.chips.lane.cpu.lower.epilogues import Epilogue

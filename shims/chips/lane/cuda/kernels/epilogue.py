@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from numerics.formats import WeightFormat
+from numerics import WeightFormat
 from registry.ops.activations import Activation
 from shims.chips.lane.cuda.kernels.formulas import activation
 from shims.chips.lane.cuda.kernels.words import put

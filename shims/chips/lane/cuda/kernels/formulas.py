@@ -7,11 +7,10 @@ from typing import assert_never, cast
 
 import numpy as np
 
-from numerics.contract import Approximation, Arithmetic, Function
-from numerics.dtypes import DType
+from numerics import Approximation, Arithmetic, DType
+from numerics.contract import Function
 from registry import ops
-from registry.ir.node import Constant, Input, Node, Value, walk
-from registry.ir.types import TensorType
+from registry.ir import Constant, Input, Node, TensorType, Value, walk
 from registry.ops.activations import Activation
 from shims.chips.lane.cuda.simt import (
     BOOL,

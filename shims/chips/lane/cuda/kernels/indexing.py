@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from numerics.formats import WeightFormat
+from numerics import WeightFormat
 from shims.chips.lane.cuda.kernels.reductions import SPARE, block_reduce, warp_reduce
 from shims.chips.lane.cuda.kernels.strided import elements, everyone, located
 from shims.chips.lane.cuda.kernels.weights import WeightRow

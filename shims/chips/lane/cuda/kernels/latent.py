@@ -1,6 +1,6 @@
 """The kernels that only latent attention (MLA) needs. Weights stay packed, and are multiplied in f32."""
 
-from numerics.formats import WeightFormat
+from numerics import WeightFormat
 from shims.chips.lane.cuda.kernels.decode import Spans
 from shims.chips.lane.cuda.kernels.rounding import Rounded, own_tile, write_keys, write_values
 from shims.chips.lane.cuda.kernels.tiles import FLOAT_STAGE, TILE, along, float_tile, own_line

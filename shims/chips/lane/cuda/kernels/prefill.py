@@ -14,7 +14,7 @@ from itertools import product
 from operator import add, or_
 from typing import NamedTuple, TypeAlias
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.chips.lane.attention import LOWEST
 from shims.chips.lane.cuda.kernels.decode import Spans, soft_capped
 from shims.chips.lane.cuda.kernels.fragments import Fragments, as_halves, as_words, fragments, multiply_fragments

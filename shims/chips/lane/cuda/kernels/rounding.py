@@ -10,7 +10,7 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple, TypeAlias
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.chips.lane.cuda.kernels.decode import Spans
 from shims.chips.lane.cuda.kernels.reductions import warp_reduce
 from shims.chips.lane.cuda.kernels.words import word_scale, words_of

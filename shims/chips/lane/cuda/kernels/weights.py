@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numerics.dtypes import DType
-from numerics.formats import WeightFormat
+from numerics import DType, WeightFormat
 from shims.chips.lane.block_formats import BLOCK_FORMATS, TABLES, Codes
 from shims.chips.lane.cuda.layouts import low_bits, weight_pitch
 from shims.chips.lane.cuda.simt import F32, I32, Ptr, Val, fma, from_bits, permute, where, widened

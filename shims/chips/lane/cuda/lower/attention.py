@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import ops
-from registry.ir.site import Site
-from registry.ir.types import Dim
+from registry.ir import Dim, Site
 from registry.ops.attention import Attending
 from registry.ops.mla import LatentAttending
 from shims.chips.lane.attention import attention_kind

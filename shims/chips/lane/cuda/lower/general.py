@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from numerics.dtypes import DType
+from numerics import DType
 from registry import ops
-from registry.ir.site import Placed, Site
-from registry.ir.types import Dim, Shape, most
+from registry.ir import Dim, Placed, Shape, Site, most
 from registry.ops.reductions import Reduction
 from shims.chips.lane.cuda.kernels import strided, tiles
 from shims.chips.lane.cuda.kernels.formulas import Formula

@@ -2,12 +2,9 @@
 
 from dataclasses import replace
 
-from numerics.dtypes import DType
-from numerics.errors import ShimsError
-from numerics.formats import WeightFormat
+from numerics import DType, ShimsError, WeightFormat
 from registry import ops
-from registry.ir.site import Site
-from registry.ir.types import Dim
+from registry.ir import Dim, Site
 from registry.ops.mla import LatentAttending
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cuda.kernels import latent

@@ -2,10 +2,9 @@
 
 from typing import cast
 
-from numerics.dtypes import DType
-from numerics.errors import ShimsError
+from numerics import DType, ShimsError
 from registry import ops
-from registry.ir.site import Site
+from registry.ir import Site
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cuda.kernels import gemv, tiles
 from shims.chips.lane.cuda.kernels.epilogue import Scheme

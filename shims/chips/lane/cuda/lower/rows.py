@@ -4,8 +4,7 @@ from collections.abc import Callable
 from math import prod
 
 from registry import ops
-from registry.ir.site import Site
-from registry.ir.types import TensorType
+from registry.ir import Site, TensorType
 from shims.chips.lane.cuda.kernels import indexing, rows
 from shims.chips.lane.cuda.kernels.reductions import SPARE
 from shims.chips.lane.cuda.launches import THREADS, Arguments, Blocks, CudaLaunch, Fixed

@@ -10,7 +10,7 @@ from numba import cuda
 from numba.cuda import types
 from numba.cuda.extending import intrinsic
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.chips.lane.cuda.simt.instructions import COMPARISONS, Instruction
 from shims.chips.lane.cuda.simt.memory import held_as
 from shims.chips.lane.cuda.simt.program import Access, Program, Step

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from numerics.dtypes import Array, DType
+from numerics import Array, DType
 
 WARP = 32
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from numerics import Array
 from numerics.contract import Function
-from numerics.dtypes import Array
 from shims.chips.lane.cuda.simt.instructions import Instruction
 from shims.chips.lane.cuda.simt.values import F32, Val, apply, value
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.chips.lane.cuda.simt import instructions
 from shims.chips.lane.cuda.simt.operations import bits, from_bits, maximum, pair
 from shims.chips.lane.cuda.simt.program import Access

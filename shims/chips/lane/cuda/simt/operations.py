@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.chips.lane.cuda.simt import instructions
 from shims.chips.lane.cuda.simt.values import BOOL, F32, I32, I64, Operand, Val, alike, apply, tracer, value, where
 

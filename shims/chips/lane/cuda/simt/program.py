@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.chips.lane.cuda.simt.instructions import Instruction
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from numerics.dtypes import Array
+from numerics import Array
 from shims.chips.lane.cuda.simt.instructions import INTEGER, WARP, Instruction
 from shims.chips.lane.cuda.simt.memory import held_as
 from shims.chips.lane.cuda.simt.program import Access, Program, Step

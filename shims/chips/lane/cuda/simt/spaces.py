@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from numerics.dtypes import Array, Bytes
+from numerics import Array, Bytes
 from shims.chips.lane.cuda.simt.program import Access
 
 Address = TypeVar("Address", int, Array)

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from operator import index
 from typing import Self, TypeAlias, cast
 
-from numerics.dtypes import DType
+from numerics import DType
 from shims.chips.lane.cuda.simt import instructions
 from shims.chips.lane.cuda.simt.instructions import Instruction
 from shims.chips.lane.cuda.simt.program import Access, Program, Step, Verb
