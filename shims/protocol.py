@@ -22,11 +22,13 @@ class Native:
 
 @dataclass(frozen=True)
 class Decompose:
-    """The chip runs their parts, and is asked about each."""
+    """The chip runs the decomposition of ops of this class, and is asked about each op in it."""
 
 
 @dataclass(frozen=True)
 class Refuse:
+    """The chip does not run this class, or this op. Reports repeat the reason, so name the limit."""
+
     why: str
 
     def __post_init__(self) -> None:
@@ -57,11 +59,15 @@ ANY_LAYOUT = "*"
 
 @dataclass(frozen=True)
 class Before:
+    """Just before another rule of the same stage, or the rule of that name."""
+
     rule: str | Rule
 
 
 @dataclass(frozen=True)
 class After:
+    """Just after another rule of the same stage, or the rule of that name."""
+
     rule: str | Rule
 
 
@@ -204,16 +210,19 @@ class Rates:
     """The most that a chip can do in a second; `None` where that is not known. A multiply-add is two operations."""
 
     memory_bytes: float | None = None
+    """Memory bandwidth, in bytes a second."""
     float_ops: float | None = None
+    """Peak FLOP/s."""
     int8_ops: float | None = None
+    """Peak operations a second in matmuls of integer codes."""
     engine_ops: Mapping[str, float] = field(default_factory=dict)
-    """The rate of an engine that is slower than those above."""
+    """Operations a second, by engine, for an engine that is slower than the two rates above."""
     transfer_bytes: float | None = None
-    """To and from the host."""
+    """Bandwidth to and from the host, in bytes a second."""
     launches: float | None = None
-    """Of launches that have nothing to do."""
+    """Empty launches a second: one over the launch overhead."""
     transfers: float | None = None
-    """Of transfers that have nothing to carry."""
+    """Empty transfers a second: one over the transfer latency."""
 
     def __post_init__(self) -> None:
         for name, rate in {**vars(self), **self.engine_ops}.items():
@@ -243,7 +252,7 @@ class Choosing(Protocol):
     def choices(self) -> Sequence[str]: ...
 
     def holding(self, choices: Sequence[str]) -> "Shim":
-        """The same chip, but that it does not make these."""
+        """The same chip, except that it does not make these choices."""
 
 
 def implements(thing: object, protocol: Callable[..., T]) -> TypeGuard[T]:

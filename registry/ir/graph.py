@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 class TensorGraph:
     """Named outputs, and the next value of each state, computed from named inputs.
 
-    `nodes` holds all that they read, operands first; `ops` is the part of it that a chip must run.
-    Those given as `order` come first, in that order.
+    `nodes` is a tuple of all that they read, operands first, and `position` gives a node's index in it. `ops` are the
+    nodes that a chip must run. Those given as `order` come first, in that order. A graph never changes.
     """
 
     def __init__(

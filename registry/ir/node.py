@@ -54,10 +54,10 @@ def current_name() -> str:
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 class Node:
-    """A subclass lists its operands and attributes as fields, and gives its result types in `infer`.
+    """A node of a graph: an input, a constant, a state or an op. Its fields are its operands and attributes.
 
-    Nodes are frozen and compare by identity. A node with one result stands for that result; the
-    results of a node with several are `node.results`.
+    Nodes are frozen and compare by identity. A node with one result stands for that result, has its `type`, and takes
+    `+ - * /`. One with several has `types`, and a value for each in `results`.
     """
 
     name: str
@@ -68,6 +68,7 @@ class Node:
     types: tuple[TensorType, ...]
 
     mnemonic: ClassVar[str]
+    """The name of its kind in plans and errors, such as `rms_norm`."""
     __match_args__: ClassVar[tuple[str, ...]]
     _operand_kinds: ClassVar[Mapping[str, tuple[type, ...]]]
     _readers: ClassVar[Mapping[str, tuple[Callable[[Any], object], str]]]
@@ -121,6 +122,7 @@ class Node:
             return tuple(Pick(self, index) for index in range(len(self.types)))
 
     def fields(self) -> Iterator[tuple[str, object]]:
+        """The name and the value of each, in order."""
         return ((name, getattr(self, name)) for name in self.__match_args__)
 
     def reading(self, operands: Iterable["Node"]) -> Self:
@@ -195,6 +197,8 @@ Value: TypeAlias = Node
 
 
 class Input(Node):
+    """What a run is given under the name `key`."""
+
     key: str
     declared: TensorType
 
@@ -205,7 +209,7 @@ class Input(Node):
 class State(Node):
     """A tensor that lasts from one run to the next, and starts as zeros.
 
-    The chip's contract says how a `cache` and a `recurrent` state are kept.
+    The chip's contract says how it is kept if its role is `cache`, for a KV cache, or `recurrent`.
     """
 
     key: str
@@ -217,6 +221,8 @@ class State(Node):
 
 
 class Constant(Node):
+    """A weight or another fixed tensor. With `quant`, it is stored in that quantization format."""
+
     tensor: Tensor
     quant: QuantFormat | None = None
 

@@ -62,6 +62,7 @@ class Custom(Computed):
 
     arguments: Arguments
     definition: ClassVar[Definition]
+    """For tools: what the planner knows of the op."""
 
     cls = ClassId.CUSTOM
 

@@ -15,7 +15,7 @@ ASSUMED = Rates(memory_bytes=2e10, float_ops=1e11, int8_ops=2e11, launches=1e6)
 
 @dataclass(frozen=True)
 class Estimate:
-    """Seconds for one run at the largest row count, with every cache full."""
+    """Seconds for one run at the largest row count, with every KV cache full."""
 
     chip: float
     fallback: float

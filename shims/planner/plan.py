@@ -29,6 +29,8 @@ from shims.protocol import Device, Shim
 
 @dataclass(frozen=True)
 class PlannedLaunch:
+    """A kernel call, an emulated op or a transfer, with the chip and the engine on which it runs."""
+
     name: str
     """The name of its step. An op with several launches gives them all its name."""
     cls: ClassId
@@ -56,7 +58,7 @@ def plan(
 ) -> "Plan":
     """Plan a graph for a chip. This compiles no kernel and reads no weight: the first run does.
 
-    What the chip can run neither whole nor in parts goes to `fallback`; `pin` places ops or classes by hand.
+    What the chip can run neither whole nor decomposed goes to `fallback`; `pin` places ops or classes by hand.
     `held` names rules that must not fire. With `share`, both plans use one copy of each weight, and
     states of the same name are one state. With `borrow`, inputs and outputs lie outside the arena, so that a chip
     in the host's memory can read the caller's arrays and write the results with no copy.
@@ -76,7 +78,11 @@ def plan(
 
 
 class Plan:
-    """A graph lowered for a chip. Any thread may run it; runs of plans that share memory take turns."""
+    """A graph lowered for a chip. Any thread may run it; runs of plans that share memory take turns.
+
+    `chip` and `fallback` are names. `decisions` is all that the planner decided, and `launches` all that runs, in
+    order. `stages` has what each stage left, from `prepare` to `execute`.
+    """
 
     def __init__(self, graph: TensorGraph, chip: Chip, contexts: Sequence[DeviceContext], borrow: bool = False) -> None:
         with contexts[0].lock:
@@ -166,7 +172,7 @@ class Plan:
             pass
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        """The outputs, in new arrays. Inputs are checked before any kernel runs."""
+        """The outputs by name, in new arrays. Inputs, by name too, are checked before any kernel runs."""
         feed = self._check(inputs)
         with self._contexts[0].lock:
             return self._load().run(feed)

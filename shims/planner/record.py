@@ -20,6 +20,8 @@ It is `unanswered` if the chip took it, but is too old to say in which formats i
 
 @dataclass(frozen=True)
 class Decision:
+    """One thing that a stage did or declined to do, to the op whose text is `op`."""
+
     stage: str
     outcome: Outcome
     subject: str

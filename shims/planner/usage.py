@@ -12,7 +12,7 @@ from shims.planner.passes.order import partitions
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes. Weights count as packed, or as stored where their op is emulated."""
+    """In bytes. The arena holds activations and scratch. Weights count as packed, or as stored if emulated."""
 
     weights: int
     state: int
@@ -50,7 +50,7 @@ class Partition:
     engine: str | None
     steps: tuple[str, ...]
     multiply_adds: int
-    """At the largest row count, with every cache full."""
+    """At the largest row count, with every KV cache full."""
 
 
 @dataclass(frozen=True)
