@@ -6,7 +6,7 @@ export MODEL PROMPT
 # The tests start many interpreters, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint bench plot gpu onnx-nodes torch-models clean
+.PHONY: run test lint api bench plot gpu onnx-nodes torch-models clean
 
 run: .venv/ready
 	@.venv/bin/shims run "$$MODEL" --weights q8_0 -p "$$PROMPT"
@@ -19,6 +19,10 @@ lint: .venv-test/ready
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
+
+# The API reference, from the docstrings. The tests fail while it is stale.
+api: .venv-test/ready
+	.venv-test/bin/python -m tests.docs.reference
 
 # The peer is built from source, for this CPU. That needs a C++ compiler and several minutes, once.
 bench: .venv-bench/ready
