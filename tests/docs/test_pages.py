@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 import shims
-from shims import Before, ClassId, HostLink, KernelLaunch, plan, vector
+from shims import ClassId, HostLink, KernelLaunch, plan, vector
 from tests.docs.pages import DOCS, blocks, edit, shell
+from tests.release.surface import OPTIONAL_PROTOCOLS
 from tests.support.checkpoints import save_llama
 from tests.support.graphs import Linked, graph_of, meant, mnemonics, normal
 
@@ -32,7 +33,7 @@ def test_the_tutorial(tmp_path):
     assert (folder / "my-chip" / "pyproject.toml").is_file()
 
 
-def test_the_rule_and_the_kernel_on_the_protocol_page():
+def test_the_kernel_on_the_protocol_page():
     page = {}
     for _, block in blocks("protocol.md"):
         exec(block, page)
@@ -44,17 +45,17 @@ def test_the_rule_and_the_kernel_on_the_protocol_page():
         def lower(self, op, at):
             return [KernelLaunch(page["silu"], {"size": op.type.size, "x": at[op.x], "out": at.results[0]})]
 
-    def function(b, x, y):
-        return b.activate(x + -y, "silu")
+    def function(b, x):
+        return b.activate(x, "silu")
 
-    arrays = {"x": normal(3, 7), "y": normal(7)}
-    chip = Linked(Silu(), rules=[(Before("last_row"), page["add_negative"])])
-    made = plan(graph_of(function, **arrays), chip, held="elementwise_chain")
-    assert mnemonics(made) == ["sub", "activate"] and made.launches[1].kernel == "silu"
+    arrays = {"x": normal(3, 7)}
+    made = plan(graph_of(function, **arrays), Linked(Silu()))
+    assert mnemonics(made) == ["activate"] and made.launches[0].kernel == "silu"
     np.testing.assert_allclose(made.run(arrays)["y"], meant(function, **arrays), 1e-6)
 
 
 def test_the_protocol_page_names_every_method_and_vector_function():
     named = set(re.findall(r"`(\w+)", (DOCS / "protocol.md").read_text("utf-8")))
-    methods = {name for each in (shims.Shim, shims.Link, shims.Device) for name in vars(each) if name[0] != "_"}
+    protocols = [shims.Shim, shims.Link, shims.Device, *(getattr(shims, name) for name in OPTIONAL_PROTOCOLS)]
+    methods = {name for each in protocols for name in vars(each) if name[0] != "_"}
     assert named >= methods | {name for name in vector.__all__ if name.islower()}
