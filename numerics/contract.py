@@ -12,7 +12,7 @@ from numerics.settings import Choice, Settings, choice
 
 Function: TypeAlias = Literal["exp", "log", "sqrt", "tanh", "sigmoid", "erf", "erfc", "sin", "cos"]
 PRESUMED: tuple[Function, ...] = ("exp", "log", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos")
-"""A chip with elementwise kernels is given any other function only if its contract names it, since it may be older."""
+"""A kernel, of one op or of a chain, is given any other function only if the contract names it: it may be older."""
 
 
 class Kept(StrEnum):

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from numerics import Contract, QuantFormat, ShimsError, unknown
 from numerics.contract import PRESUMED
 from registry.ir import ClassId, Decomposable, Launch, Node, Site, TensorGraph, call_text, walk
-from registry.ops import ChainedProduct, Custom, IntLinear, Op, Transfer, as_op
+from registry.ops import Chain, ChainedProduct, Custom, IntLinear, Op, Transfer, as_op
 from registry.ops.functions import Function
 from registry.rewrites.canonical import CANONICAL
 from registry.rewrites.fusion import FUSION
@@ -153,16 +153,14 @@ class Chip:
                 return Objection(why, final=True)
             case Decompose():
                 return Objection(f"the chip decomposes {op.cls.name}")
-            case Native() if overflow := self._overflow(op):
-                return Objection(overflow)
+            case Native() if beyond := self._overflow(op) or self._undeclared(op):
+                return Objection(beyond)
             case Native():
                 try:
                     fit = self._checked("fits", self._answer(op, self.shim.fits, op, g), Fits, Refuse, type(None))
                 except NoAnswer as silence:
                     return Objection(str(silence))
                 if isinstance(fit, Fits):
-                    if undeclared := self._undeclared(op):
-                        return Objection(undeclared)
                     self._fits[op] = fit
                     return None
                 if fit is not None:
@@ -194,11 +192,12 @@ class Chip:
         return f"a sum of {terms} products may overflow its contract's {bits} bits" if product.overflows(bits) else None
 
     def _undeclared(self, op: Op) -> str | None:
-        function = op.declared_as if isinstance(op, Function) else None
-        declared = self.contract.arithmetic(op.cls).functions if self.contract and function else {}
-        if function in (None, *PRESUMED, *declared) or not self.ask(self.link.lowers, op.cls):
-            return None
-        return f"its contract's functions do not name {function}, so its kernels may not know it"
+        for step in op.body.ops if isinstance(op, Chain | ChainedProduct) else [op]:
+            if isinstance(step, Function) and (name := step.declared_as) not in (None, *PRESUMED):
+                declared = self.contract and name in self.contract.arithmetic(op.cls).functions
+                if not declared and self.ask(self.link.lowers, op.cls):
+                    return f"its contract's functions do not name {name}, so its kernels may not know it"
+        return None
 
     def fit(self, op: Op, g: TensorGraph) -> Fits:
         """Its engine and layouts. An op that the chip will not run has neither."""

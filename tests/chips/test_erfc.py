@@ -55,12 +55,14 @@ def test_the_tail_keeps_its_digits(chip):
     assert check(graph_of(lambda b, x: ops.Erfc(x * 0.9) * 3, x=X), chip, inputs={"x": X}).ok
 
 
+def test_the_cube_refuses_it_in_fits():
+    assert "erfc" in CubeShim().fits(GRAPH.ops[0], GRAPH).why
+
+
 @pytest.mark.parametrize(
-    ("chip", "why"),
-    [(CubeShim(), "erfc"), (Linked(Elementwise(), contract=Contract(name="old")), "do not name erfc")],
-    ids=["in fits", "by its contract"],
+    "chip", [CubeShim(), Linked(Elementwise(), contract=Contract(name="old"))], ids=["cube", "old"]
 )
-def test_a_chip_without_the_kernel_refuses_it(chip, why):
-    with pytest.raises(PlanError, match=f"cannot run ELEMENTWISE: .*{why}"):
+def test_a_chip_without_the_kernel_is_not_given_it(chip):
+    with pytest.raises(PlanError, match=r"cannot run ELEMENTWISE: .*erfc"):
         plan(GRAPH, chip)
     assert [launch.fallback for launch in plan(GRAPH, chip, LaneShim()).launches] == [True]

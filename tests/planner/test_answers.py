@@ -17,6 +17,7 @@ from shims import (
     End,
     Fits,
     GraphBuilder,
+    HostLink,
     Native,
     PlanError,
     QuantFormat,
@@ -26,7 +27,7 @@ from shims import (
     plan,
     rule,
 )
-from tests.support.graphs import BASE, Scripted, decided, graph_of, mnemonics, normal, planned
+from tests.support.graphs import BASE, Linked, Scripted, decided, graph_of, mnemonics, normal, planned
 
 X = normal(2, 32)
 
@@ -223,3 +224,26 @@ MISTAKES = {
 def test_a_mistake_in_a_declaration_is_named(message):
     with pytest.raises(ShimsError, match=re.escape(message)):
         MISTAKES[message]()
+
+
+class Lowering(HostLink):
+    def __init__(self, *classes):
+        super().__init__()
+        self.classes = classes
+
+    def lowers(self, cls):
+        return cls in self.classes
+
+
+@pytest.mark.parametrize("cls", [ClassId.ELEMENTWISE_CHAIN, ClassId.PRODUCT_CHAIN])
+def test_a_function_newer_than_a_chip_is_kept_out_of_its_chains(cls):
+    chip = Linked(Lowering(cls), native=BASE | {cls})
+    made = plan(graph_of(lambda b, x: -ops.Erfc(b.linear(x, x)), x=X), chip)
+    assert mnemonics(made) == ["linear", "erfc", "neg"]
+    assert "do not name erfc" in decided(made, cls)[0][1]
+
+
+def test_a_chip_with_kernels_is_not_asked_about_a_function_newer_than_it():
+    chip = Linked(Lowering(ClassId.ELEMENTWISE), fits=lambda op: {ops.Erf: Fits()}[type(op)])
+    made = plan(graph_of(lambda b, x: ops.Erfc(x), x=X), chip, Scripted())
+    assert [launch.fallback for launch in made.launches] == [True]
