@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import UnionType
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from numerics import ShimsError, unknown
 from registry.ir import ClassId, Node, Value
@@ -29,7 +29,7 @@ class Rule:
 
     name: str
     builds: tuple[ClassId, ...]
-    propose: Propose
+    propose: Callable[[Op, Any], Rewrite]  # a `Propose`, which a rule written for a `TensorGraph` may call too
     stage: RuleStage
     on: type | UnionType
 

@@ -36,10 +36,23 @@ def test_the_chip_runs_a_model(folder):
     np.testing.assert_allclose(logits, expected, atol=1e-5)
 
 
+WRAPPED_RULE = """
+from shims import ChipRule, Op, Rewrite, TensorGraph
+
+def wrapped(inner: ChipRule) -> ChipRule:
+    def propose(op: Op, g: TensorGraph) -> Rewrite:
+        return inner.propose(op, g)
+
+    return ChipRule(inner.name, inner.builds, propose)
+"""
+
+
 def test_both_packages_pass_mypy(release, tmp_path):
     """A class that is newer than the release must fail the chip's `supports`. Nothing else may fail."""
     packages = release / "packages"
     files = [packages / name / part for name in ("released_chip", "released_ops") for part in (name, "tests")]
+    files.append(tmp_path / "wrapped.py")
+    files[-1].write_text(WRAPPED_RULE)
     settings = tmp_path / "mypy.ini"
     settings.write_text(
         "[mypy]\nstrict = True\nfollow_imports = silent\n"
