@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 
 from numerics import DType
 from registry.ir import Node, TensorGraph, Value
-from registry.ops import Div, Mul
+from registry.ops import Activate, Div, Elementwise, IntLinear, LayerNorm, Linear, Mul, RmsNorm
 from registry.rewrites.graph import RuleGraph
 
+ByElement = Elementwise | Activate
+ByRow = Linear | IntLinear | RmsNorm | LayerNorm
 LARGEST_TABLE = 1 << 22
 """A constant mask or table of angles is read at plan time only up to this many values."""
 

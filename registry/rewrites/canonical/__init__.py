@@ -4,32 +4,27 @@ Each is local: it replaces its own op alone, and asks of the graph only what is 
 one pass apply them all. Each builds base ops freely, and lists a class only if the chip must run that whole.
 """
 
-from registry.rewrites.canonical.attention import attend_by_group, fold_into_attention, spelled_attention
-from registry.rewrites.canonical.elementwise import drop_identity, spelled_gelu, spelled_relu, spelled_silu
-from registry.rewrites.canonical.moves import merge_moves, sink_reshape, sink_transpose
-from registry.rewrites.canonical.norms import fold_into_norm, spelled_layer_norm, spelled_rms_norm, spelled_softmax
-from registry.rewrites.canonical.products import fold_scale, fold_shift, linear_product, pointwise_conv
-from registry.rewrites.canonical.rotation import spelled_rotation
+from registry.rewrites.canonical import attention, elementwise, moves, norms, products, rotation
 from registry.rewrites.rule import Rule
 
 CANONICAL: tuple[Rule, ...] = (
-    drop_identity,
-    merge_moves,
-    sink_transpose,
-    spelled_relu,
-    spelled_silu,
-    spelled_gelu,
-    spelled_layer_norm,
-    spelled_rms_norm,
-    fold_into_norm,
-    spelled_softmax,
-    spelled_rotation,
-    spelled_attention,
-    fold_into_attention,
-    attend_by_group,
-    linear_product,
-    pointwise_conv,
-    fold_scale,
-    fold_shift,
-    sink_reshape,
+    elementwise.drop_identity,
+    moves.merge_moves,
+    moves.sink_transpose,
+    elementwise.spelled_relu,
+    elementwise.spelled_silu,
+    elementwise.spelled_gelu,
+    norms.spelled_layer_norm,
+    norms.spelled_rms_norm,
+    norms.fold_into_norm,
+    norms.spelled_softmax,
+    rotation.spelled_rotation,
+    attention.spelled_attention,
+    attention.fold_into_attention,
+    attention.attend_by_group,
+    products.linear_product,
+    products.pointwise_conv,
+    products.fold_scale,
+    products.fold_shift,
+    moves.sink_reshape,
 )

@@ -7,28 +7,11 @@ from math import prod
 
 from registry.idioms import broadcast_to, dims, rank_of, reshape, transpose
 from registry.ir import Value
-from registry.ops import (
-    Activate,
-    Broadcast,
-    Concat,
-    Conv,
-    Elementwise,
-    IntLinear,
-    LayerNorm,
-    Linear,
-    Op,
-    Reduce,
-    Reshape,
-    RmsNorm,
-    Slice,
-    Softmax,
-    Transpose,
-)
+from registry.ops import Broadcast, Concat, Conv, IntLinear, Linear, Op, Reduce, Reshape, Slice, Softmax, Transpose
 from registry.rewrites.graph import RuleGraph
+from registry.rewrites.matching import ByElement, ByRow
 from registry.rewrites.rule import Rewrite, rule
 
-Pointwise = Elementwise | Activate
-Rowwise = Linear | IntLinear | RmsNorm | LayerNorm
 LONGEST_EPILOGUE = 16
 
 
@@ -61,11 +44,11 @@ def merge_moves(op: Op, g: RuleGraph) -> Rewrite:
     return None
 
 
-@rule(stage="prepare", on=Pointwise | Rowwise | Reshape | Reduce | Slice | Concat | Softmax)
+@rule(stage="prepare", on=ByElement | ByRow | Reshape | Reduce | Slice | Concat | Softmax)
 def sink_transpose(op: Op, g: RuleGraph) -> Rewrite:
     """f(transpose(x)) = transpose(f(x))"""
     moved = [x for x in op.operands if isinstance(x, Transpose) and x not in g.constants]
-    if isinstance(op, Pointwise):
+    if isinstance(op, ByElement):
         moved = [x for x in moved if x.type.shape == op.type.shape]
     if not moved:
         return None
@@ -77,7 +60,7 @@ def sink_transpose(op: Op, g: RuleGraph) -> Rewrite:
             return None
         case Reduce() | Slice() | Softmax():
             return Transpose(replace(op, x=x, axis=order[op.axis]), order)
-        case Linear() | IntLinear() | RmsNorm() | LayerNorm():
+        case _ if isinstance(op, ByRow):
             by_rows = op.x is moved[0] and order[last] == last
             return Transpose(op.reading([x, *op.operands[1:]]), order) if by_rows else None
     operands = [found for operand in op.operands if (found := _untransposed(operand, order, g))]
@@ -117,7 +100,7 @@ def _reshaped_first(x: Value, order: Sequence[int], shape: Sequence[int]) -> Val
     return transpose(reshape(x, [shape[axis] for axis in before]), _inverse(before))
 
 
-@rule(stage="prepare", on=Pointwise)
+@rule(stage="prepare", on=ByElement)
 def sink_reshape(op: Op, g: RuleGraph) -> Rewrite:
     """f(reshape(product), y) = reshape(f(product, reshape(y)))"""
     for operand in op.operands:
@@ -136,7 +119,7 @@ def _ends_product(x: Value, g: RuleGraph) -> bool:
             continue
         if isinstance(node, Linear | IntLinear | Conv):
             return True
-        if isinstance(node, Pointwise):
+        if isinstance(node, ByElement):
             found += [operand for operand in node.operands if operand.type.shape == node.type.shape]
     return False
 

@@ -5,8 +5,7 @@ import numpy as np
 from numerics import DType, stored_as
 from registry.idioms import along, dims, rank_of, reshape
 from registry.ir import ClassId, Constant, Value, walk
-from registry.ops import Add, Broadcast, Conv, Div, Linear, MatMul, Mul, Op, Reshape, Sub, Transpose
-from registry.ops.windows import Window
+from registry.ops import Add, Broadcast, Conv, Div, Linear, MatMul, Mul, Op, Reshape, Sub, Transpose, Window
 from registry.rewrites.canonical.moves import transposed
 from registry.rewrites.graph import RuleGraph
 from registry.rewrites.rule import Rewrite, rule

@@ -1,4 +1,4 @@
-"""Rotary positions, as `rotate_half` spells them."""
+"""RoPE, as `rotate_half` spells them."""
 
 from math import prod
 
@@ -7,9 +7,8 @@ import numpy as np
 from registry.idioms import broadcast_to, dims, rank_of, reshape, sliced
 from registry.ir import ClassId, Constant, Value
 from registry.ops import Add, Broadcast, Concat, Gather, Mul, Neg, Op, Reshape, Rotate, Slice, Transpose
-from registry.rewrites.canonical.moves import Pointwise
 from registry.rewrites.graph import RuleGraph
-from registry.rewrites.matching import LARGEST_TABLE, either_way
+from registry.rewrites.matching import LARGEST_TABLE, ByElement, either_way
 from registry.rewrites.rule import Rewrite, rule
 
 DEEPEST = 12
@@ -72,4 +71,4 @@ def _repeats(x: Value, axis: int, g: RuleGraph, depth: int) -> bool:
             return _repeats(table, axis, g, depth - 1)
         case Slice(source, along) if along - rank_of(x) != axis:
             return _repeats(source, axis, g, depth - 1)
-    return isinstance(x, Pointwise | Broadcast) and all(_repeats(y, axis, g, depth - 1) for y in set(x.operands))
+    return isinstance(x, ByElement | Broadcast) and all(_repeats(y, axis, g, depth - 1) for y in set(x.operands))

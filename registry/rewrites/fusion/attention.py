@@ -1,4 +1,4 @@
-"""Rules around attention and its cache."""
+"""Rules around attention and its KV cache."""
 
 from registry.ir import ClassId
 from registry.ops import Attention, DecodeAttention, Op, PrefillAttention, Rotate, RotateWrite, Scatter

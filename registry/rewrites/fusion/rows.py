@@ -1,22 +1,9 @@
 """Rules for ops that work on each row or element alone."""
 
 from registry.ir import ClassId, Node, Pick, TensorGraph, Value
-from registry.ops import (
-    Activate,
-    Add,
-    AddNorm,
-    Chain,
-    Elementwise,
-    LastRow,
-    LayerNorm,
-    Linear,
-    NormQuant,
-    Op,
-    Quantize,
-    RmsNorm,
-)
+from registry.ops import Add, AddNorm, Chain, LastRow, LayerNorm, Linear, NormQuant, Op, Quantize, RmsNorm
 from registry.rewrites.graph import RuleGraph
-from registry.rewrites.matching import cone
+from registry.rewrites.matching import ByElement, cone
 from registry.rewrites.rule import Rewrite, rule
 
 LONGEST_CHAIN = 32
@@ -36,7 +23,7 @@ def last_row(op: Op, g: RuleGraph) -> Rewrite:
         match node:
             case Linear(x) | RmsNorm(x) | LayerNorm(x) if len(x.type.shape) > 1 and x not in node.operands[1:]:
                 return [x]
-            case _ if isinstance(node, Elementwise | Activate):
+            case _ if isinstance(node, ByElement):
                 rank = len(node.type.shape)
                 return [x for x in node.operands if len(x.type.shape) == rank and x.type.shape[:1] == (rows,)]
         return [op.x] if node is op else []
@@ -82,7 +69,7 @@ def chain_to(op: Op, g: RuleGraph) -> tuple[list[Node], tuple[Value, ...]]:
     """The elementwise ops of its shape that serve this one alone, itself among them, and the values that they read."""
 
     def admits(node: Node) -> bool:
-        return isinstance(node, Elementwise | Activate) and node.type.shape == op.type.shape
+        return isinstance(node, ByElement) and node.type.shape == op.type.shape
 
     members = cone(op, g, admits, LONGEST_CHAIN) if admits(op) else []
     return members, tuple(dict.fromkeys(x for member in members for x in member.operands if x not in members))
