@@ -1,4 +1,4 @@
-"""The forms in which a chip may read a tensor: a cast, or scaled integer codes."""
+"""The quantization formats in which a chip may read a tensor: a cast, or scaled integer codes."""
 
 from typing import Literal, Self
 

@@ -1,4 +1,4 @@
-"""The base of what users declare: knobs, contracts and quantized forms."""
+"""The base of what users declare: knobs, contracts and quantization formats."""
 
 from collections.abc import Mapping
 from enum import StrEnum

@@ -10,41 +10,20 @@ from shims import _shadow  # noqa: F401  # first, to explain a failure of the im
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from numerics import (
-    ONE_WORD,
-    TWO_WORDS,
-    Approximation,
-    Arithmetic,
-    Array,
-    AttentionNumerics,
-    Bytes,
-    Contract,
-    DType,
-    Kept,
-    QuantFormat,
-    ShimsError,
-    Tensor,
-    WeightFormat,
-)
+from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Contract, Kept
+from numerics.dtypes import Array, Bytes, DType
+from numerics.errors import ShimsError
+from numerics.formats import WeightFormat
+from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
+from numerics.tensor import Tensor
 from registry import ops
-from registry.ir import (
-    Buffer,
-    ClassId,
-    Dim,
-    GraphError,
-    Launch,
-    Layout,
-    Packing,
-    Placed,
-    Region,
-    Rows,
-    RunError,
-    Site,
-    TensorGraph,
-    TensorType,
-    Value,
-)
 from registry.ir.builder import GraphBuilder
+from registry.ir.classes import ClassId
+from registry.ir.errors import GraphError, RunError
+from registry.ir.graph import TensorGraph
+from registry.ir.node import Value
+from registry.ir.site import Buffer, Launch, Layout, Packing, Placed, Region, Site
+from registry.ir.types import Dim, Rows, TensorType
 from registry.ops import Op
 from registry.rewrites.graph import RuleGraph
 from registry.rewrites.rule import Rewrite, rule
@@ -107,31 +86,25 @@ else:
 
     def __getattr__(name):
         """The tools and the cube are imported when they are first asked for."""
-        if name in ("CubeKnobs", "CubeShim"):
-            return getattr(import_module("shims.chips.cube"), name)
-        if name not in _TOOLS:
-            raise AttributeError(f"module 'shims' has no attribute {name!r}")
-        return getattr(import_module(f"shims.tools.{_TOOLS[name]}"), name)
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(import_module(f"shims.{module}"), name)
+        raise AttributeError(f"module 'shims' has no attribute {name!r}")
 
 
-_TOOLS = {
-    "assume": "assume",
-    "CheckReport": "check",
-    "check": "check",
-    "chip_table": "chips",
-    "ConformReport": "conform",
-    "conform": "conform",
-    "write_html": "html",
-    "Scaffold": "new",
-    "new": "new",
-    "what_next": "next",
-    "ProfileReport": "profile",
-    "profile": "profile",
-    "TuneReport": "tune",
-    "tune": "tune",
-    "warm": "warm",
-    "WhyReport": "why",
-    "why": "why",
+_LAZY = {
+    "chips.cube": ["CubeKnobs", "CubeShim"],
+    "tools.assume": ["assume"],
+    "tools.check": ["CheckReport", "check"],
+    "tools.chips": ["chip_table"],
+    "tools.conform": ["ConformReport", "conform"],
+    "tools.html": ["write_html"],
+    "tools.new": ["Scaffold", "new"],
+    "tools.next": ["what_next"],
+    "tools.profile": ["ProfileReport", "profile"],
+    "tools.tune": ["TuneReport", "tune"],
+    "tools.warm": ["warm"],
+    "tools.why": ["WhyReport", "why"],
 }
 
 __all__ = [

@@ -82,11 +82,11 @@ class Node:
         cls.mnemonic = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
 
     def __post_init__(self) -> None:
-        for name, (read, form) in self._readers.items():
+        for name, (read, wanted) in self._readers.items():
             try:
                 vars(self)[name] = read(getattr(self, name))
             except (TypeError, ValueError, OverflowError):
-                raise GraphError(f"{self.mnemonic}: {name} must be {form}, not {getattr(self, name)!r:.60}") from None
+                raise GraphError(f"{self.mnemonic}: {name} must be {wanted}, not {getattr(self, name)!r:.60}") from None
         for name, allowed in self._operand_kinds.items():
             for item in items(getattr(self, name)):
                 if not isinstance(item, allowed):

@@ -21,6 +21,7 @@ from registry.ir.unit import Counts, Run, Unit, exact
 
 T = TypeVar("T")
 Results: TypeAlias = Array | tuple[Array, ...]
+EVERY_OPERAND: Container[int] = range(1 << 30)
 
 
 class Computed(Node):
@@ -31,6 +32,8 @@ class Computed(Node):
     """Whether it reads its operands as the contract's `attention` says."""
     reads_state: ClassVar[tuple[int, ...]] = ()
     """The operands that take a KV cache or a recurrent state in whatever float type the chip keeps it."""
+    bulky: ClassVar[Container[int]] = ()
+    """The operands that `reference` is given as they are stored, since float64 copies would cost too much."""
 
     @property
     def cls(self) -> ClassId:
@@ -49,18 +52,13 @@ class Computed(Node):
         """Its results by the reference semantics: floats in float64, integers exactly. `rows` is the row count."""
         for value, size in self.indices().items():
             check_indices(self.name or self.mnemonic, np.asarray(operands[self.operands.index(value)]), size)
-        bulky = self.bulky()
         given = [
-            np.asarray(array) if number in bulky else exact(array, x.type.dtype)
+            np.asarray(array) if number in self.bulky else exact(array, x.type.dtype)
             for number, (array, x) in enumerate(zip(operands, self.operands, strict=True))
         ]
         with np.errstate(all="ignore"):
             results = each(self.reference(given, rows))
             return tuple(exact(result, type.dtype) for result, type in zip(results, self.types, strict=True))
-
-    def bulky(self) -> Container[int]:
-        """The operands that `reference` is given as they are stored, since float64 copies would cost too much."""
-        return ()
 
     @abstractmethod
     def reference(self, operands: Sequence[Array], rows: int) -> Results:
@@ -120,8 +118,10 @@ class Decomposable(Computed):
 class Fusion(Decomposable):
     """An op that rules build. A chip may run each part as it would run it alone, from memory to memory."""
 
-    def bulky(self) -> Container[int]:
-        return range(len(self.operands))
+    bulky = EVERY_OPERAND
+
+    def infer(self) -> TensorType | tuple[TensorType, ...]:
+        return tuple(part.type for part in self.parts())
 
     def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
         known = dict(zip(self.operands, operands, strict=True))

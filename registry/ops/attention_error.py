@@ -79,7 +79,7 @@ class RowError:
         return np.where(peak <= to.dtype.largest, radius, np.inf)
 
     def _storing(self, weights: Array, one: Array, value_scales: Array, seen: slice) -> Array:
-        """The error in each weight from putting it in the form that the contract names."""
+        """The error in each weight from putting it in the format that the contract names."""
         if self.tiles is None:
             return np.zeros(())
         format, to, tile = self.tiles.weights, self.accumulator, self.tiles.key_tile

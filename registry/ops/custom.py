@@ -1,6 +1,6 @@
 """Ops that users define. They share one class, and a chip tells them apart by the kernels that each brings."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
@@ -9,7 +9,7 @@ import numpy as np
 from numerics import Array, DType, ShimsError
 from numerics.bounds import Ball, rounded, summed
 from registry.ir import ClassId, Computed, Constant, Decomposable, Launch, Node, Site, TensorType, Value
-from registry.ir.op import Results, constant_ball, interpret
+from registry.ir.op import EVERY_OPERAND, Results, constant_ball, interpret
 from registry.ir.unit import Unit, exact, widened
 from registry.ops.recurrent import Recurring
 
@@ -133,12 +133,11 @@ class Custom(Computed):
 class CustomParts(Decomposable, Custom):
     """A custom op that has a decomposition, which is also its reference semantics."""
 
+    bulky = EVERY_OPERAND
+
     def parts(self) -> tuple[Value, ...]:
         assert self.definition.parts is not None
         return self.definition.parts(self)
-
-    def bulky(self) -> Container[int]:
-        return range(len(self.operands))
 
     def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
         def step(part: Computed, given: Sequence[Ball]) -> tuple[Ball, ...]:

@@ -17,18 +17,13 @@ from registry.ops.rope import Rotate
 from registry.ops.windows import Conv, Window
 
 
-class _Fused(Fusion):
-    def infer(self) -> tuple[TensorType, ...]:
-        return tuple(part.type for part in self.parts())
-
-
 def _plus(x: Value, *terms: Value | None) -> Value:
     for term in terms:
         x = x if term is None else x + term
     return x
 
 
-class AddNorm(_Fused):
+class AddNorm(Fusion):
     """Two results: x + residual, and its RMS norm."""
 
     x: Value
@@ -44,7 +39,7 @@ class AddNorm(_Fused):
         return total, RmsNorm(total, self.gain, self.eps)
 
 
-class NormQuant(_Fused):
+class NormQuant(Fusion):
     """The quantized RMS norm of x. With a residual, two results: their sum and its quantized norm."""
 
     x: Value
@@ -62,7 +57,7 @@ class NormQuant(_Fused):
         return total, Quantize(norm, self.format)
 
 
-class LinearEpilogue(_Fused):
+class LinearEpilogue(Fusion):
     """linear(x, weight) + bias + residual"""
 
     x: Value
@@ -80,7 +75,7 @@ class LinearEpilogue(_Fused):
         return (_plus(product, self.bias, self.residual),)
 
 
-class MergedLinear(_Fused):
+class MergedLinear(Fusion):
     """A result for each weight: linear(x, weight) + bias, as in a fused QKV projection."""
 
     x: Value
@@ -95,7 +90,7 @@ class MergedLinear(_Fused):
         return tuple(LinearEpilogue(self.x, weight, bias, None).parts()[0] for weight, bias in pairs)
 
 
-class GatedLinear(_Fused):
+class GatedLinear(Fusion):
     """activation(linear(x, gate)) * linear(x, up), as in SwiGLU; quantized if there is a format."""
 
     x: Value
@@ -114,7 +109,7 @@ class GatedLinear(_Fused):
         return (gated if self.format is None else Quantize(gated, self.format),)
 
 
-class RotateWrite(_Fused):
+class RotateWrite(Fusion):
     """Three results: RoPE of the queries, and the KV cache with RoPE of the keys, and the values, at `slots`."""
 
     queries: Value
@@ -162,7 +157,7 @@ class PrefillAttention(_Scheduled):
     tiled = True
 
 
-class AttentionQuant(Attending, Fusion):
+class AttentionQuant(_Scheduled):
     """Decode attention, its heads side by side in one quantized row."""
 
     format: QuantFormat = ONE_WORD
@@ -173,12 +168,12 @@ class AttentionQuant(Attending, Fusion):
         return self.parts()[0].type
 
     def parts(self) -> tuple[Value, ...]:
-        heads = Attention(self.queries, self.keys, self.values, self.start, self.stop, self.scale, self.cap)
+        (heads,) = super().parts()
         _, count, width = heads.type.capacity
         return (Quantize(Reshape(heads, (heads.type.shape[0], count * width)), self.format),)
 
 
-class Chain(_Fused):
+class Chain(Fusion):
     """Elementwise ops in one pass. `body` has an input for each operand, and one output."""
 
     inputs: tuple[Value, ...]
@@ -190,7 +185,7 @@ class Chain(_Fused):
         return self.body.applied(self.inputs)
 
 
-class ChainedProduct(_Fused):
+class ChainedProduct(Fusion):
     """A matmul, or with a window a convolution, then elementwise ops. `body` takes its result, then the extras."""
 
     x: Value

@@ -1,7 +1,7 @@
 """Matrix products, of floats and of 8-bit integers."""
 
 from abc import abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -66,13 +66,12 @@ class Linear(_Product):
     x: Value
     weight: Value
 
+    bulky = (1,)
+
     def infer(self) -> TensorType:
         x, weight = self.x.type.shape, self.weight.type.shape
         self.require(len(weight) == 2 and x[-1:] == weight[1:], "needs x[..., k] and weight[n, k]")
         return self.giving((*x[:-1], weight[0]))
-
-    def bulky(self) -> Container[int]:
-        return (1,)
 
     def reference(self, operands: Sequence[Array], rows: int) -> Array:
         return linear(*operands)

@@ -1,6 +1,6 @@
 """A mixture of experts (MoE): choosing a few for each row, and multiplying by only those."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -93,6 +93,7 @@ class ExpertLinear(Decomposable):
     chosen: Value
 
     cls = ClassId.EXPERT_PRODUCT
+    bulky = (1,)
 
     def infer(self) -> TensorType:
         x, chosen = self.x.type.shape, self.chosen.type.shape
@@ -110,9 +111,6 @@ class ExpertLinear(Decomposable):
         vectors = self.x if len(self.x.type.shape) == 3 else as_row(self.x)
         matrices = Transpose(Gather(self.weights, self.chosen), (0, 1, 3, 2))
         return (Reshape(MatMul(as_row(vectors), matrices), self.type.shape),)
-
-    def bulky(self) -> Container[int]:
-        return (1,)
 
     def reference(self, operands: Sequence[Array], rows: int) -> Array:
         return _by_experts(linear, *operands)

@@ -1,6 +1,6 @@
 """Ops that move values and compute nothing: changes of shape and layout, gather and scatter."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from math import prod
@@ -39,7 +39,8 @@ class _Moving(Computed):
         return Ball(value, move(lambda x: x.radius), move(lambda x: x.overflows) != 0, held)
 
     def work(self, run: Run) -> Counts:
-        return Counts()
+        """It reads no more than it gives."""
+        return Counts(read={0: share(run.size(self), run.size(self.operands[0]))})
 
 
 class _Move(_Moving):
@@ -107,9 +108,6 @@ class Slice(_Move):
     def reference(self, operands: Sequence[Array], rows: int) -> Array:
         return np.asarray(operands[0].take(np.arange(self.start, self.stop, self.step), self.axis))
 
-    def work(self, run: Run) -> Counts:
-        return Counts(read={0: share(run.size(self), run.size(self.x))})
-
 
 class Concat(_Move):
     """The pieces, one after another along an axis."""
@@ -150,9 +148,6 @@ class LastRow(_Move):
     def reference(self, operands: Sequence[Array], rows: int) -> Array:
         return operands[0][-1:]
 
-    def work(self, run: Run) -> Counts:
-        return Counts(read={0: share(run.size(self), run.size(self.x))})
-
 
 class Copy(_Move):
     """The same values in memory of their own. The planner inserts it to save what an op would overwrite."""
@@ -187,6 +182,7 @@ class Gather(_Moving):
     index: Value
 
     cls = ClassId.GATHER
+    bulky = (0,)
 
     def infer(self) -> TensorType:
         fixed(self, self.table, 0)
@@ -196,18 +192,12 @@ class Gather(_Moving):
     def indices(self) -> Mapping[Value, int]:
         return {self.index: self.table.type.capacity[0]}
 
-    def bulky(self) -> Container[int]:
-        return (0,)
-
     def reference(self, operands: Sequence[Array], rows: int) -> Array:
         return np.asarray(operands[0][operands[1]])
 
     def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
         """Only the rows that are taken are read, since the table may be a whole embedding."""
         return (unit.bound_write(unit.bound_read(in_registers(self, unit, operands), self.table.type), self.type),)
-
-    def work(self, run: Run) -> Counts:
-        return Counts(read={0: share(run.size(self), run.size(self.table))})
 
 
 class Scatter(_Moving):

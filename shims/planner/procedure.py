@@ -26,11 +26,8 @@ class Procedure:
         finally:
             context.storage.states.clear()  # these states are the caller's, and no other plan's
         context.keep_for(self, schedule.regions())
-        self.ports: tuple[Value, ...] = (
-            *schedule.graph.inputs,
-            *schedule.graph.states,
-            *schedule.graph.outputs.values(),
-        )
+        graph = schedule.graph
+        self.ports: tuple[Value, ...] = (*graph.inputs, *graph.states, *graph.outputs.values())
         self.workspace = schedule.arenas[0].nbytes
         self._places = [schedule.places[port] for port in self.ports]
         movable = [*(placed.buffer.region for placed in self._places), schedule.arenas[0]]

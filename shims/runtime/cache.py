@@ -20,7 +20,7 @@ from shims.vector.frontend import Numba, Routine
 
 
 class Variant(NamedTuple):
-    """One compiled form of a kernel."""
+    """A kernel, specialized for the kinds of its arguments and for a target."""
 
     kernel: Routine
     kinds: tuple[Kind, ...]

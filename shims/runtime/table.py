@@ -44,7 +44,7 @@ class LaunchTable:
         blocks = [list(_slots(launch)) for launch in launches]
         walker = Variant(replay.replay, (DType.I64, int), host())
         variants = [variant(launch) if isinstance(launch, KernelLaunch) else None for launch in launches]
-        if missing := [form for form in (walker, *variants) if form and form not in entries]:
+        if missing := [each for each in (walker, *variants) if each and each not in entries]:
             entries.update(addresses(missing))
         self._walk = Entry(entries[walker])
 
@@ -58,8 +58,8 @@ class LaunchTable:
         self._words = self._arguments.data
         starts = accumulate((8 * len(block) for block in blocks[:-1]), initial=self._arguments.ctypes.data)
         rows = [
-            (entries[form] if form else _address(cast(CLaunch, launch)), start, launch.chunks)
-            for launch, form, start in zip(launches, variants, starts, strict=True)
+            (entries[kernel] if kernel else _address(cast(CLaunch, launch)), start, launch.chunks)
+            for launch, kernel, start in zip(launches, variants, starts, strict=True)
         ]
         self._table = np.array(rows, np.int64)
         self._only = partial(Entry(rows[0][0]), rows[0][1], 0) if [row[2] for row in rows] == [1] else None
@@ -100,10 +100,6 @@ class LaunchTable:
 
 def variant(launch: KernelLaunch) -> Variant:
     return Variant(launch.kernel, tuple(map(_kind, _ordered(launch))), launch.target or host())
-
-
-def argument_block(launch: NativeLaunch, view: View) -> list[int]:
-    return [_resolved(slot, view) for slot in _slots(launch)]
 
 
 def _resolved(slot: Slot, view: View) -> int:

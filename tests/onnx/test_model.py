@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import pytest
 
-from registry.analysis.reference import evaluate
 from shims import Knobs, LaneShim, ShimsError, plan
 from shims.onnx import OnnxError, importer, load
 from tests.onnx.models import normal, one_node, parsed
+from tests.support.graphs import evaluate
 
 WEIGHT = normal(16, 32)
 PRODUCT = "g (float[batch, 16] x) => (float[batch, 32] y) { y = MatMul(x, w) }"

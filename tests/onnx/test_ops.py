@@ -5,11 +5,11 @@ from unittest.mock import create_autospec
 import numpy as np
 import pytest
 
-from registry.analysis.reference import evaluate
 from registry.ir import Computed
 from shims import Knobs, LaneShim, plan
 from shims.onnx import Backend, load
 from tests.onnx.models import agree, normal, one_node, parsed, peer
+from tests.support.graphs import evaluate
 
 X, IMAGE, NOTHING = normal(2, 3, 4), normal(2, 4, 7, 6), np.zeros(0, np.float32)
 CODES = np.random.default_rng(0).integers(0, 256, (1, 4, 5, 5)).astype(np.uint8)

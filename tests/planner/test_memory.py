@@ -1,4 +1,4 @@
-"""State, aliasing and the arena, on random graphs against their meaning."""
+"""State, aliasing and the arena, on random graphs against their reference semantics."""
 
 from itertools import combinations
 

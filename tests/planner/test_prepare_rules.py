@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from registry import idioms as ix
-from registry.analysis.reference import evaluate
 from shims import (
     After,
     Before,
@@ -28,7 +27,7 @@ from shims import (
     why,
 )
 from tests.planner.test_scale import calls_to_plan, graph_of_size
-from tests.support.graphs import BASE, Scripted, assert_same, decided, graph_of, mnemonics, normal, planned
+from tests.support.graphs import BASE, Scripted, assert_same, decided, evaluate, graph_of, mnemonics, normal, planned
 
 X = normal(2, 4)
 CODES = np.random.default_rng(0).integers(-128, 128, (3, 16), dtype=np.int8)

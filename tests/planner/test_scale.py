@@ -7,9 +7,8 @@ import weakref
 import numpy as np
 import pytest
 
-from registry.analysis.reference import evaluate
 from shims import GraphBuilder, ops, plan
-from tests.support.graphs import BASE, Scripted
+from tests.support.graphs import BASE, Scripted, evaluate
 
 
 def negations(b, x, size):

@@ -3,10 +3,9 @@
 import numpy as np
 
 from registry import idioms as ix
-from registry.analysis.reference import evaluate
 from shims.planner.chip import Chip
 from shims.planner.prepare import prepare
-from tests.support.graphs import Scripted, graph_of, normal
+from tests.support.graphs import Scripted, evaluate, graph_of, normal
 
 
 def weight(*shape, seed=1):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from numerics import EXACT
-from registry.analysis.reference import evaluate
+from registry.analysis.reference import values_of
 from shims import ClassId, Decompose, Fits, GraphBuilder, Native, plan
 
 BASE = frozenset(map(ClassId, ["elementwise", "reduce", "product", "move", "gather", "scatter", "quantize"]))
@@ -53,6 +53,16 @@ def graph_of(function, **arrays):
     b = GraphBuilder()
     results = function(b, **{name: b.input(name, array.shape, array.dtype) for name, array in arrays.items()})
     return b.build(results if isinstance(results, dict) else {"y": results})
+
+
+def evaluate(graph, inputs):
+    """The graph's outputs, with no planning and every state at zero."""
+    known = {x: np.asarray(inputs[x.key], x.type.dtype.numpy) for x in graph.inputs}
+    sizes = (
+        size for x in graph.inputs for dim, size in zip(x.type.shape, known[x].shape, strict=True) if dim == graph.rows
+    )
+    known |= {state: np.zeros(state.type.capacity, state.type.dtype.numpy) for state in graph.states}
+    return dict(zip(graph.outputs, values_of(list(graph.outputs.values()), known, next(sizes, 1)), strict=True))
 
 
 def meant(function, **arrays):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from registry.analysis.reference import evaluate
 from shims import GraphBuilder
+from tests.support.graphs import evaluate
 
 
 def through(idiom, *args, **kwargs):

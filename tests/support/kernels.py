@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from shims import Buffer, DType, HostDevice, KernelLaunch, LaunchFailed, Pointer, Region
-from shims.runtime.table import argument_block, variant
+from shims.runtime.table import _resolved, _slots, variant
 from shims.target import ARM, EXTENSIONS, host, target
 from shims.vector.backend import object_code
 
@@ -70,7 +70,7 @@ class EmulatedArm(HostDevice):
                 self.objects[form] = symbol, object_code(*form, symbol)
             symbol, files[symbol] = self.objects[form]
             calls += CALL.format(block=BASE + len(image), rows=rows, symbol=symbol, chunks=launch.chunks)
-            image += np.array(argument_block(launch, view), np.int64).tobytes()
+            image += np.array([_resolved(slot, view) for slot in _slots(launch)], np.int64).tobytes()
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             for symbol, code in files.items():

@@ -67,17 +67,12 @@ class _Placer:
                 why += f"; nor can {fallback.name}: {other}"
         if isinstance(op, Decomposable) and not objection.final:
             self._note(op, "decomposed", objection.why)
-            return tuple(decomposed(op).values())
+            with named(f"{op.name}/{op.mnemonic}" if op.name else op.mnemonic, op.place):
+                return op.parts()
         return Refusal(op, chip.name, why + " (it is pinned there)" * op.place.pinned)
 
     def _note(self, op: Op, outcome: Outcome, reason: str) -> None:
         self.record.append(Decision.about(op, "partition", outcome, op.cls.name, reason))
-
-
-def decomposed(op: Decomposable) -> dict[Value, Value]:
-    """Each result with what replaces it. The parts' names say what they are parts of."""
-    with named(f"{op.name}/{op.mnemonic}" if op.name else op.mnemonic, op.place):
-        return dict(zip(op.results, op.parts(), strict=True))
 
 
 def _place_states(graph: TensorGraph, state_placement: Mapping[str, int]) -> TensorGraph:

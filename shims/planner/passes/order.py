@@ -17,14 +17,11 @@ Unit: TypeAlias = tuple[int, str | None]
 
 def with_engines(graph: TensorGraph, chip: Chip) -> TensorGraph:
     """A view runs on none."""
-
-    def engine(op: Op) -> str | None:
-        return None if is_view(op) else chip.of(op).fit(op, graph).engine
-
     new: dict[Node, Node] = {}
     for op in graph.ops:
-        if (name := engine(op)) != op.place.engine:
-            new.update(zip(op.results, op.placed(replace(op.place, engine=name)).results, strict=True))
+        engine = None if is_view(op) else chip.of(op).fit(op, graph).engine
+        if engine != op.place.engine:
+            new.update(zip(op.results, op.placed(replace(op.place, engine=engine)).results, strict=True))
     return graph.replaced(new) if new else graph
 
 

@@ -46,7 +46,8 @@ class Rewriter:
                 graph = self._swept(graph, owner, rule)
             if graph is before and (graph := then(graph)) is before:
                 return graph
-        fired = dict.fromkeys(each.subject for each in self._record[starts[-3:][0] :] if each.outcome == "fired")
+        lately = self._record[min(starts[-3:]) :]
+        fired = dict.fromkeys(each.subject for each in lately if each.outcome == "fired")
         names = ", ".join(fired) or "its answers to activation()"
         raise PlanError(
             f"{self._chip.name}: the rules never settle. Still rewriting: {names}. Mend or hold one of them."

@@ -29,8 +29,8 @@ class Borrower(Executor):
     def run(self, feed: Feed) -> dict[str, Array]:
         if self._replay is None:
             return super().run(feed)
-        graph, arrays = self.schedule.graph, {x.key: array for x, array in feed.arrays.items()}
-        inputs = [self._readable(x, arrays[x.key]) for x in graph.inputs]
+        graph = self.schedule.graph
+        inputs = [self._readable(x, feed.arrays[x.key]) for x in graph.inputs]
         outputs = [self._fresh(x) for x in graph.outputs.values()]
         try:
             self._replay([address for _, address in inputs + outputs])

@@ -42,9 +42,8 @@ class Executor:
 
     def begin(self, feed: Feed) -> None:
         """An input is in the graph once for each device that reads it."""
-        arrays = {x.key: array for x, array in feed.arrays.items()}
         for x in self.schedule.graph.inputs:
-            self.write(x, arrays[x.key])
+            self.write(x, feed.arrays[x.key])
 
     def perform_all(self, rows: int) -> None:
         for segment in self._segments:

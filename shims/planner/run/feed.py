@@ -16,7 +16,7 @@ from registry.ops import Reshape
 class Feed:
     """Inputs that have been checked."""
 
-    arrays: Mapping[Input, Array]
+    arrays: Mapping[str, Array]
     rows: int
 
 
@@ -42,7 +42,7 @@ class InputChecker:
         for name, x in self._inputs.items():
             if name not in inputs:
                 raise RunError(f"the input {name!r}, {x.type}, is missing")
-            array = arrays[x] = converted(f"input {name!r}", inputs[name], x.type.dtype)
+            array = arrays[name] = converted(f"input {name!r}", inputs[name], x.type.dtype)
             if array.shape != x.type.shape:
                 rows = _row_count(x, array.shape, rows)
             if x in self._limits:

@@ -51,8 +51,7 @@ class GraphTrial:
 
     def __init__(self, graph: TensorGraph, inputs: Mapping[str, ArrayLike]) -> None:
         feed = InputChecker(graph)(inputs)
-        self.graph, self.rows = graph, feed.rows
-        self.inputs = {x.key: array for x, array in feed.arrays.items()}
+        self.graph, self.rows, self.inputs = graph, feed.rows, feed.arrays
 
     @cached_property
     def outputs(self) -> Mapping[str, Array]:

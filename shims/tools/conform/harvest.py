@@ -27,7 +27,7 @@ def harvest(workload: Workload, chip: Chip, seed: int) -> Iterator[Case]:
             later = workload.context - len(inputs["tokens"])
             inputs |= {key: inputs[key] + later for key in ("positions", "slots")}
         feed = InputChecker(graph)(inputs)
-        known = dict[Node, Array](feed.arrays.items())
+        known: dict[Node, Array] = {x: feed.arrays[x.key] for x in graph.inputs}
         for state in graph.states:
             held = (
                 random.standard_normal(state.type.capacity, np.float32) if state.role else np.zeros(state.type.capacity)

@@ -1,8 +1,7 @@
 import numpy as np
 
-from registry.analysis.reference import evaluate
 from shims import plan
-from tests.support.graphs import graph_of, normal
+from tests.support.graphs import evaluate, graph_of, normal
 
 
 def test_rows_sorted_by_expert_come_back_in_order(lane):

@@ -1,13 +1,12 @@
-"""Each op's meaning, against torch and NumPy."""
+"""Each op's reference semantics, against torch and NumPy."""
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from registry.analysis.reference import evaluate
 from shims import GraphBuilder, Rows, RunError, ops
-from tests.support.graphs import meant, normal
+from tests.support.graphs import evaluate, meant, normal
 
 AWKWARD = np.float32([0, -0.0, 1, -1, 0.3, -7.5, 1e-30, 800, -800, np.inf, -np.inf, np.nan])
 TORCH = {

@@ -1,14 +1,13 @@
-"""Every composite op means what its parts mean. A fused op has no other meaning: see test_rules.py."""
+"""Every composite op agrees with its decomposition. A fused op is defined by its own: see test_fusion.py."""
 
 from typing import get_args
 
 import numpy as np
 import pytest
 
-from registry.analysis.reference import evaluate
 from registry.ops.activations import Activation
 from shims import ops, plan
-from tests.support.graphs import BASE, Scripted, graph_of, meant, normal
+from tests.support.graphs import BASE, Scripted, evaluate, graph_of, meant, normal
 
 
 def attend(b, **values):

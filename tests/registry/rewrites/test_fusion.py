@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from registry.analysis.reference import evaluate
 from registry.rewrites.fusion import FUSION
 from shims import ONE_WORD, ClassId, GraphBuilder, Knobs, LaneShim, ops, plan
-from tests.support.graphs import Scripted, assert_same, decided, mnemonics, normal
+from tests.support.graphs import Scripted, assert_same, decided, evaluate, mnemonics, normal
 
 INPUTS = {
     "x": normal(3, 32),
