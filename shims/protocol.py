@@ -216,7 +216,7 @@ class Rates:
     int8_ops: float | None = None
     """Peak operations a second in matmuls of integer codes."""
     engine_ops: Mapping[str, float] = field(default_factory=dict)
-    """Operations a second, by engine, for an engine that is slower than the two rates above."""
+    """Operations a second, by the engine's name in `Fits`. For that engine it replaces the two rates above."""
     transfer_bytes: float | None = None
     """Bandwidth to and from the host, in bytes a second."""
     launches: float | None = None
