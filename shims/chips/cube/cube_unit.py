@@ -74,26 +74,21 @@ class Gemm:
         return Fractal(TensorType((*leading, n, k), DType.F16), DType.F16)
 
 
-@dataclass(frozen=True)
-class Attention:
+def attention_scratch(op: ops.Attention | ops.PrefillAttention) -> int:
+    return prod(op.type.capacity[1:]) * SUM_BYTES
+
+
+def attend(op: ops.Attention | ops.PrefillAttention, at: Site) -> list[KernelLaunch]:
     """In f16 on the cube unit. What that unit refuses stays with the vector unit, which rounds no operand."""
-
-    op: ops.Attention | ops.PrefillAttention
-
-    @property
-    def scratch(self) -> int:
-        return prod(self.op.type.capacity[1:]) * SUM_BYTES
-
-    def launches(self, at: Site) -> list[KernelLaunch]:
-        op, on_cube = self.op, isinstance(self.op, ops.PrefillAttention)
-        _, heads, width = op.type.capacity
-        arguments: dict[str, Argument] = {
-            "rows": op.type.shape[0],
-            "sizes": (heads, *op.keys.type.capacity, width),
-            **dict(zip(("queries", "keys", "values", "start", "stop"), at.operands, strict=True)),
-            "scale": float(op.scale),
-            "rounded": instructions.cast_to(DType.F16) if on_cube else instructions.same,
-            "buffers": Pointer(at.scratch, DType.F32),
-            "out": at.results[0],
-        }
-        return [KernelLaunch(attention.attend, arguments, heads, label=f"attend[{'f16' if on_cube else 'f32'}]")]
+    on_cube = isinstance(op, ops.PrefillAttention)
+    _, heads, width = op.type.capacity
+    arguments: dict[str, Argument] = {
+        "rows": op.type.shape[0],
+        "sizes": (heads, *op.keys.type.capacity, width),
+        **dict(zip(("queries", "keys", "values", "start", "stop"), at.operands, strict=True)),
+        "scale": float(op.scale),
+        "rounded": instructions.cast_to(DType.F16) if on_cube else instructions.same,
+        "buffers": Pointer(at.scratch, DType.F32),
+        "out": at.results[0],
+    }
+    return [KernelLaunch(attention.attend, arguments, heads, label=f"attend[{'f16' if on_cube else 'f32'}]")]

@@ -5,7 +5,7 @@ from typing import assert_never
 
 from shims import ClassId, HostLink, Launch, Layout, Op, Packing, Site, TensorType, ops
 from shims.chips.cube import vector_unit
-from shims.chips.cube.cube_unit import Attention, Gemm
+from shims.chips.cube.cube_unit import Gemm, attend, attention_scratch
 from shims.chips.cube.knobs import CubeKnobs
 from shims.chips.cube.layouts import layout_of
 
@@ -29,7 +29,7 @@ class CubeLink(HostLink):
             case ops.Linear() | ops.MatMul():
                 return Gemm(op, self.knobs).scratch
             case ops.Attention() | ops.PrefillAttention():
-                return Attention(op).scratch
+                return attention_scratch(op)
         return 0
 
     def lower(self, op: Op, at: Site) -> Sequence[Launch]:
@@ -43,7 +43,7 @@ class CubeLink(HostLink):
             case ops.Linear() | ops.MatMul():
                 return Gemm(op, self.knobs).launches(at)
             case ops.Attention() | ops.PrefillAttention():
-                return Attention(op).launches(at)
+                return attend(op, at)
             case ops.RmsNorm() | ops.AddNorm() | ops.NormQuant():
                 return vector_unit.norm(op, at)
             case ops.Quantize():

@@ -1,10 +1,12 @@
-"""How tiled attention reads its operands, at each setting of the knob `activations`."""
+"""What attention has in common on both backends: how its tiles round, and the arguments of RoPE."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from numerics import AttentionNumerics, DType, QuantFormat, ShimsError
+from registry.ir import Dim, Placed, Site
+from registry.ops import Rotate, RotateWrite
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.knobs import LaneKnobs, Q8MatKind
 
@@ -29,3 +31,25 @@ def attention_kind(lane: Lane[LaneKnobs]) -> Q8MatKind:
         if numerics == answered:
             return kind
     raise ShimsError(f"no kernel reads attention's operands as {answered}")
+
+
+def rope_arguments(op: Rotate | RotateWrite, at: Site) -> dict[str, Placed | Dim]:
+    """For the kernel `rotate`, or for `rotate_write`, which also stores the keys and values in the KV cache."""
+    x = op.types[0]
+    both: dict[str, Placed | Dim] = {"cos": at[op.cos], "sin": at[op.sin], "half": x.capacity[2] // 2}
+    both |= {"heads": x.shape[1], "out": at.results[0]}
+    if isinstance(op, Rotate):
+        return {**both, "x": at[op.x]}
+    return {
+        **both,
+        "queries": at[op.queries],
+        "keys": at[op.keys],
+        "values": at[op.values],
+        "slots": at[op.slots],
+        "rows": x.shape[0],
+        "size": op.indices()[op.slots],
+        "groups": op.keys.type.shape[1],
+        "value_width": op.values.type.shape[2],
+        "key_cache": at.results[1],
+        "value_cache": at.results[2],
+    }

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import TypeAlias
 
 from numerics import WeightFormat
 from registry.ir import Constant, Value
@@ -11,6 +12,10 @@ from registry.ops.mla import LatentAttending
 GEMV_ROWS = 4
 """The most rows that are taken one at a time."""
 KEY_TILE = 64
+MLA_WEIGHTS = (2, 3)
+"""Which operands of MLA are its key weight and its value weight."""
+
+LinearOp: TypeAlias = Linear | LinearEpilogue | MergedLinear | GatedLinear
 
 
 @dataclass(frozen=True)

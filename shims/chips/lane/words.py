@@ -1,4 +1,4 @@
-"""Values as the codes and scales of one or two words, which each target then lays out in its own way."""
+"""Values as the codes and scales of one or two words, which each backend then lays out in its own way."""
 
 import numpy as np
 

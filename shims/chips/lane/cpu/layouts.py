@@ -19,6 +19,9 @@ from shims.target import compiled_in
 BLOCK = 32
 PAIRED = [0, 2, 1, 3]
 """Two-word codes are stored with these exchanged in each four: a lane's even bytes first, then its odd ones."""
+WORD = 4
+SMALL = 64
+"""Two bytes within this, each times any unsigned byte, add up to an i16."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ class Interleaved:
     format: WeightFormat
     lanes: int
     matrices: int = 1
-    """A stack of experts lies one padded matrix after another."""
+    """One for each expert, head or group of filters. They lie one after another, each padded."""
 
     def __str__(self) -> str:
         return f"{self.format} in groups of {self.lanes} rows"
@@ -138,8 +141,15 @@ class Interleaved:
         return self.matrices * aligned(self.n, BLOCK) * self.row_bytes
 
     def pieces(self, tensor: Tensor) -> Iterator[Bytes]:
+        """A row is all the terms of one output, so a convolution's taps lie side by side in it."""
+        taps = tensor.rows // max(1, self.matrices * self.n)
+
+        def read(start: int, stop: int) -> Bytes:
+            return tensor.read(start * taps, stop * taps).reshape(stop - start, self.format.nbytes(self.k))
+
+        stack = Tensor((self.matrices, self.n, self.k), self.format, read)
         for number in range(self.matrices):
-            yield from self._matrix(tensor.at(number))
+            yield from self._matrix(stack.at(number))
 
     def _matrix(self, tensor: Tensor) -> Iterator[Bytes]:
         for start, stop in tensor.pieces(BLOCK) if self.nbytes else ():
@@ -171,27 +181,41 @@ class Interleaved:
         return turned.reshape(*turned.shape[:2], prod(turned.shape[2:])).view(np.uint8)
 
 
-@dataclass(frozen=True)
-class ByHead:
-    """A matrix [heads * n, k], each head's rows `Interleaved` by themselves."""
+class ByHead(Interleaved):
+    """A matrix [heads * n, k], in which each head's rows are one of the `matrices`."""
 
-    heads: int
+    def __str__(self) -> str:
+        return f"{super().__str__()}, by head"
+
+
+@dataclass(frozen=True)
+class Quads:
+    """Bytes [n, k], four to a word and the last word padded with zeros, `Interleaved` as floats would be.
+
+    One more byte follows: whether, taken as signed, they all lie within `SMALL`.
+    """
+
     n: int
     k: int
-    format: WeightFormat
     lanes: int
 
     def __str__(self) -> str:
-        return f"{self.head}, by head"
+        return f"bytes in groups of {self.lanes} rows"
 
     @property
-    def head(self) -> Interleaved:
-        return Interleaved(self.n, self.k, self.format, self.lanes)
+    def matrices(self) -> Interleaved:
+        return Interleaved(self.n, -(-self.k // WORD), WeightFormat.F32, self.lanes)
 
     @property
     def nbytes(self) -> int:
-        return self.heads * self.head.nbytes
+        return self.matrices.nbytes + 1
 
     def pieces(self, tensor: Tensor) -> Iterator[Bytes]:
-        for head in range(self.heads):
-            yield from self.head.pieces(tensor.between(head * self.n, (head + 1) * self.n))
+        def read(start: int, stop: int) -> Bytes:
+            return np.pad(tensor.read(start, stop), ((0, 0), (0, -self.k % WORD)))
+
+        small = True
+        for piece in self.matrices.pieces(Tensor((self.n, self.matrices.k), WeightFormat.F32, read)):
+            small &= bool(piece.view(np.int8).min() >= -SMALL and piece.view(np.int8).max() <= SMALL)
+            yield piece
+        yield np.array([small], np.uint8)

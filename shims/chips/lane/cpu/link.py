@@ -17,7 +17,7 @@ from shims.chips.lane.cpu.layouts import Interleaved, Words
 from shims.chips.lane.cpu.limits import CUSTOM_KERNELS, in_registers
 from shims.chips.lane.cpu.lower import attention, dense, general, masked, mla, moe, packed, recurrent, rows, windows
 from shims.chips.lane.knobs import Knobs
-from shims.chips.lane.shapes import GemvForm, gemm_shape, stored_format, weights_of
+from shims.chips.lane.shapes import MLA_WEIGHTS, GemvForm, gemm_shape, stored_format, weights_of
 from shims.runtime.launches import KernelLaunch
 from shims.runtime.layouts import Plain
 from shims.runtime.link import HostLink
@@ -40,7 +40,7 @@ class CpuLink(HostLink):
 
     def packing(self, consumer: Op, operand: int) -> Packing:
         """A table is packed as a matmul would pack it, so that a tied embedding is held once."""
-        if isinstance(consumer, LatentAttending) and operand in mla.WEIGHTS:
+        if isinstance(consumer, LatentAttending) and operand in MLA_WEIGHTS:
             return mla.packing(consumer, operand)
         value = consumer.operands[operand]
         if isinstance(consumer, ops.ChainedProduct) and operand == 1:

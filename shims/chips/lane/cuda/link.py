@@ -19,7 +19,7 @@ from shims.chips.lane.cuda.lower import attention, general, mla, packed, rows
 from shims.chips.lane.cuda.profiles import Profile
 from shims.chips.lane.cuda.simulated import SimulatedDevice
 from shims.chips.lane.knobs import CudaKnobs
-from shims.chips.lane.shapes import gemm_shape, stored_format, weights_of
+from shims.chips.lane.shapes import MLA_WEIGHTS, gemm_shape, stored_format, weights_of
 from shims.protocol import Device
 from shims.runtime.layouts import Plain
 
@@ -45,7 +45,7 @@ class CudaLink:
     def packed_operands(op: Op) -> Sequence[int]:
         """A table is packed as a matmul would pack it, so that a tied embedding is held once."""
         if isinstance(op, LatentAttending):
-            return mla.WEIGHTS
+            return MLA_WEIGHTS
         if isinstance(op, ops.Gather):
             return [0] if stored_format(op.table) else []
         return range(1, 1 + len(weights_of(op))) if gemm_shape(op) else []

@@ -4,6 +4,7 @@ from numerics import DType
 from registry import ops
 from registry.ir import Site
 from registry.ops.attention import Attending
+from registry.ops.mla import LatentAttending
 from shims.chips.lane.cpu.kernels import decode, prefill, rounding
 from shims.chips.lane.cpu.lower.rows import put
 from shims.chips.lane.knobs import Q8MatKind
@@ -42,13 +43,10 @@ def scratch(op: Attending) -> int:
     return 4 * (sum(_rounded(op)) if isinstance(op, ops.PrefillAttention) else partials)
 
 
-def _spans(op: Attending, at: Site) -> Arguments:
-    return {
-        "rows": op.queries.type.shape[0],
-        "slots": op.keys.type.shape[0],
-        "start": at[op.start],
-        "stop": at[op.stop],
-    }
+def spans(op: Attending | LatentAttending, at: Site) -> Arguments:
+    """Which slots of the KV cache each row sees."""
+    rows, slots = op.queries.type.shape[0], op.operands[1].type.shape[0]
+    return {"rows": rows, "slots": slots, "start": at[op.start], "stop": at[op.stop]}
 
 
 def _kv_cache(op: Attending) -> Arguments:
@@ -63,7 +61,7 @@ def _scores(op: Attending, at: Site) -> Arguments:
 def by_row(op: Attending, at: Site) -> list[KernelLaunch]:
     rows, heads, _ = op.queries.type.capacity
     together, splits = heads_together(heads // op.keys.type.capacity[1]), _splits(op)
-    both: Arguments = {**_spans(op, at), "heads": heads, "partial": Pointer(at.scratch, DType.F32), "splits": splits}
+    both: Arguments = {**spans(op, at), "heads": heads, "partial": Pointer(at.scratch, DType.F32), "splits": splits}
     operands: Arguments = {**_scores(op, at), "keys": at[op.keys], "values": at[op.values]}
     attend: Arguments = {**both, **_kv_cache(op), **operands, "together": together}
     attend["value_pitch"] = op.values.type.shape[2]
@@ -89,7 +87,7 @@ def tiled(op: Attending, at: Site, kind: Q8MatKind) -> list[KernelLaunch]:
         "key_codes": Pointer(at.scratch, DType.F32),
         "value_codes": Pointer(at.scratch, DType.F32, _rounded(op)[0]),
     }
-    both: Arguments = {**_spans(op, at), **_kv_cache(op), **codes, "round_row": round_row}
+    both: Arguments = {**spans(op, at), **_kv_cache(op), **codes, "round_row": round_row}
     cache: Arguments = {**both, "chunks": parts, "keys": at[op.keys], "values": at[op.values]}
     attend: Arguments = {**both, **_scores(op, at), "bands": bands, "heads": heads}
     attend |= {"out": at.results[0], "round_weights": round_weights}

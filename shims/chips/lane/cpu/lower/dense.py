@@ -8,11 +8,10 @@ from numerics import DType
 from registry import ops
 from registry.ir import Buffer, Constant, Dim, Packing, Placed, Site, TensorType, most
 from shims.chips.lane.cpu.kernels import dense, microkernel
-from shims.chips.lane.cpu.layouts import Interleaved
+from shims.chips.lane.cpu.layouts import WORD, Interleaved, Quads
 from shims.chips.lane.cpu.lower import windows
 from shims.chips.lane.cpu.lower.epilogues import Dense, Epilogue, Gemm, gemms_of
 from shims.chips.lane.cpu.lower.windows import Padding
-from shims.chips.lane.cpu.panels import WORD, Filters, Quads
 from shims.chips.lane.loops import Loops, chunks, count, strides
 from shims.chips.lane.shapes import GEMV_ROWS, stored_format
 from shims.planner.compile.arena import aligned
@@ -58,7 +57,7 @@ def packing(op: ops.Conv | ops.IntLinear, target: Target) -> Packing:
     format = stored_format(op.weight, 1 + len(terms))
     if format is None or format.quantized or windows.is_depthwise(op):
         return Plain.of(op.weight.type)
-    return Filters(Interleaved(n // op.groups, prod(terms), format, lanes, op.groups))
+    return Interleaved(n // op.groups, prod(terms), format, lanes, op.groups)
 
 
 def _whole_words(type: TensorType) -> Padding:
@@ -82,7 +81,7 @@ class _Weights:
     @staticmethod
     def of(weight: Placed) -> "_Weights":
         """Whose rows are outputs."""
-        layout = weight.layout.matrices if isinstance(weight.layout, Filters | Quads) else weight.layout
+        layout = weight.layout.matrices if isinstance(weight.layout, Quads) else weight.layout
         if not isinstance(layout, Interleaved):
             return _Weights(Pointer.to(weight), prod(weight.type.capacity[1:]), microkernel.panel_of_rows)
         return _Weights(Pointer(weight.buffer, layout.dtype), layout.k, microkernel.packed_panel, layout.lanes)

@@ -10,22 +10,19 @@ from shims.chips.lane.attention import attention_kind
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cpu.kernels import decode, latent, prefill
 from shims.chips.lane.cpu.layouts import ByHead
-from shims.chips.lane.cpu.lower.attention import ROUNDINGS, SPARE_ROWS, heads_together
+from shims.chips.lane.cpu.lower.attention import ROUNDINGS, SPARE_ROWS, heads_together, spans
 from shims.chips.lane.cpu.lower.rows import put
 from shims.chips.lane.knobs import Knobs
 from shims.chips.lane.loops import chunks
-from shims.chips.lane.shapes import GEMV_ROWS, mla_shape
+from shims.chips.lane.shapes import GEMV_ROWS, MLA_WEIGHTS, mla_shape
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.vector import LANES
-
-WEIGHTS = (2, 3)
-"""Which operands they are."""
 
 
 def packing(op: LatentAttending, operand: int) -> ByHead:
     mla, (plain, _, rank, value) = mla_shape(op), op.widths
-    width, format = (plain, mla.key_format) if operand == WEIGHTS[0] else (value, mla.value_format)
-    return ByHead(mla.heads, width, rank, format, LANES)
+    width, format = (plain, mla.key_format) if operand == MLA_WEIGHTS[0] else (value, mla.value_format)
+    return ByHead(width, rank, format, LANES, mla.heads)
 
 
 def _splits(op: LatentAttending, batch: bool) -> int:
@@ -52,26 +49,19 @@ def _areas(op: LatentAttending, at: Site, batch: bool) -> list[Pointer]:
 
 
 def _weights(placed: Placed) -> Arguments:
-    head = cast(ByHead, placed.layout).head
+    head = cast(ByHead, placed.layout)
     unpack = latent.unpack_codes if head.format.quantized else latent.unpack_floats
     weights = Pointer(placed.buffer, head.dtype)
     return {"weights": latent.Heads(weights, head.n, head.k, head.pitch, head.packed_format, unpack)}
 
 
-def _rows(op: LatentAttending) -> Arguments:
-    return {"rows": op.type.shape[0], "heads": op.type.shape[1]}
-
-
-def _spans(op: LatentAttending, at: Site) -> Arguments:
-    return {**_rows(op), "slots": op.latents.type.shape[0], "start": at[op.start], "stop": at[op.stop]}
-
-
 def absorbed(op: ops.LatentAttention, at: Site, batch: bool) -> list[KernelLaunch]:
     (rows, heads, _), (_, rotated, rank, _) = op.type.capacity, op.widths
     queries, partial, mixed = _areas(op, at, batch)
-    key_weights, value_weights = (_rows(op) | _weights(at.operands[number]) for number in WEIGHTS)
+    sizes: Arguments = {"rows": op.type.shape[0], "heads": heads}
+    key_weights, value_weights = (sizes | _weights(at.operands[number]) for number in MLA_WEIGHTS)
     splits, together, parts = _splits(op, batch), heads_together(heads), chunks(rows * heads * rank)
-    both: Arguments = {**_spans(op, at), "partial": partial, "splits": splits}
+    both: Arguments = {**spans(op, at), "heads": heads, "partial": partial, "splits": splits}
     attend: Arguments = {**both, "queries": queries, "keys": at[op.latents], "values": at[op.latents], "groups": 1}
     attend |= {"key_width": rank + rotated, "value_width": rank, "value_pitch": rank + rotated}
     attend |= {"scale": float(op.scale), "cap": 0.0, "together": together}
@@ -92,9 +82,9 @@ def expanded(op: ops.ExpandedAttention, at: Site, lane: Lane[Knobs]) -> list[Ker
     _, round_row, round_weights = ROUNDINGS[attention_kind(lane)]
     key_codes, value_codes = _areas(op, at, batch=False)
     bands, parts = -(-rows // prefill.BAND), chunks(op.latents.type.size * heads)
-    both: Arguments = {**_spans(op, at), "round_row": round_row}
+    both: Arguments = {**spans(op, at), "heads": heads, "round_row": round_row}
     cache: Arguments = {**both, "chunks": parts, "latents": at[op.latents], "stride": rank + rotated}
-    keys, values = (cache | _weights(at.operands[number]) for number in WEIGHTS)
+    keys, values = (cache | _weights(at.operands[number]) for number in MLA_WEIGHTS)
     attend: Arguments = {**both, "queries": at[op.queries], "key_codes": key_codes, "value_codes": value_codes}
     attend |= {"bands": bands, "groups": heads, "key_width": plain + rotated, "value_width": value}
     attend |= {"scale": float(op.scale), "cap": 0.0, "out": at.results[0], "round_weights": round_weights}

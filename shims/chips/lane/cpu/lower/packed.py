@@ -12,7 +12,7 @@ from shims.chips.lane.cpu.lower.chains import activation_routine
 from shims.chips.lane.cpu.lower.rows import optional, put
 from shims.chips.lane.knobs import Knobs
 from shims.chips.lane.loops import Loops, chunks, count, strides
-from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, weights_of
+from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, LinearOp, weights_of
 from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.target import compiled_in, target
@@ -56,12 +56,7 @@ def problem_of(x: Placed, packing: Interleaved, schedule: Schedule) -> matmuls.P
     return matmuls.Problem(x, stride, packing.k, packing.pitch, dot, packing.packed_format, compiled_in(schedule.tile))
 
 
-def matmul(
-    op: ops.Linear | ops.LinearEpilogue | ops.MergedLinear | ops.GatedLinear,
-    at: Site,
-    gemm: GemvForm,
-    lane: Lane[Knobs],
-) -> list[KernelLaunch]:
+def matmul(op: LinearOp, at: Site, gemm: GemvForm, lane: Lane[Knobs]) -> list[KernelLaunch]:
     schedule = schedule_of(lane, gemm, quantized=bool(op.x.type.quant))
     x, weights = at.operands[0], at.operands[1 : 1 + len(weights_of(op))]
     packing = cast(Interleaved, weights[0].layout)

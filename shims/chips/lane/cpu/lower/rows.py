@@ -5,6 +5,7 @@ from math import prod
 from numerics import QuantFormat
 from registry import ops
 from registry.ir import Site, Value
+from shims.chips.lane.attention import rope_arguments
 from shims.chips.lane.cpu.kernels import indexing, rows, words
 from shims.chips.lane.cpu.layouts import BLOCK
 from shims.chips.lane.loops import chunks, count
@@ -70,29 +71,8 @@ def softmax(op: ops.Softmax, at: Site) -> list[KernelLaunch]:
 def rotate(op: ops.Rotate | ops.RotateWrite, at: Site) -> list[KernelLaunch]:
     x = op.types[0]
     parts = chunks(x.size, x.capacity[0])
-    arguments: Arguments = {
-        "chunks": parts,
-        "rows": x.shape[0],
-        "heads": x.shape[1],
-        "half": x.capacity[2] // 2,
-        "cos": at[op.cos],
-        "sin": at[op.sin],
-        "out": at.results[0],
-    }
-    if isinstance(op, ops.Rotate):
-        return [KernelLaunch(rows.rotate, {**arguments, "x": at[op.x]}, parts)]
-    caches: Arguments = {
-        "groups": op.keys.type.shape[1],
-        "value_width": op.values.type.shape[2],
-        "queries": at[op.queries],
-        "keys": at[op.keys],
-        "values": at[op.values],
-        "slots": at[op.slots],
-        "size": op.indices()[op.slots],
-        "key_cache": at.results[1],
-        "value_cache": at.results[2],
-    }
-    return [KernelLaunch(rows.rotate_write, {**arguments, **caches}, parts)]
+    kernel = rows.rotate if isinstance(op, ops.Rotate) else rows.rotate_write
+    return [KernelLaunch(kernel, {"chunks": parts, "rows": x.shape[0], **rope_arguments(op, at)}, parts)]
 
 
 def scatter(op: ops.Scatter, at: Site) -> list[KernelLaunch]:

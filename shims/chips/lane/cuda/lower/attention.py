@@ -99,11 +99,8 @@ def in_tiles(attend: Arguments, rows: Dim, heads: int, rounded: Rounded, label: 
 
 
 def attention(op: Attending, at: Site, lane: Lane[CudaKnobs]) -> list[CudaLaunch]:
-    rows, (_, heads, key_width), (slots, groups, width) = (
-        op.type.shape[0],
-        op.queries.type.capacity,
-        op.values.type.capacity,
-    )
+    rows, heads, key_width = op.type.shape[0], *op.queries.type.capacity[1:]
+    slots, groups, width = op.values.type.capacity
     sizes: Arguments = {"spans": spans_of(op, at), "groups": groups, "key_width": key_width, "value_width": width}
     cache: Arguments = {"keys": at[op.keys], "values": at[op.values]}
     scores: Arguments = {"queries": at[op.queries], "scale": float(op.scale), "cap": op.cap and float(op.cap)}

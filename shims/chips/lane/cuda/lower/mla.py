@@ -23,11 +23,8 @@ from shims.chips.lane.cuda.lower.attention import (
 )
 from shims.chips.lane.cuda.lower.packed import routed
 from shims.chips.lane.knobs import CudaKnobs
-from shims.chips.lane.shapes import KEY_TILE, GemvForm, Latent, mla_shape
+from shims.chips.lane.shapes import KEY_TILE, MLA_WEIGHTS, GemvForm, Latent, mla_shape
 from shims.planner.compile.arena import aligned
-
-WEIGHTS = (2, 3)
-"""Which operands they are."""
 
 
 def bundle_of(mla: Latent) -> Bundle:
@@ -50,7 +47,7 @@ def areas(op: LatentAttending, lane: Lane[CudaKnobs]) -> list[int]:
 
 
 def absorbed(op: ops.LatentAttention, at: Site, lane: Lane[CudaKnobs]) -> list[CudaLaunch]:
-    mla, rows, (key_weights, value_weights) = mla_shape(op), op.type.shape[0], (at.operands[n] for n in WEIGHTS)
+    mla, rows, (key_weights, value_weights) = mla_shape(op), op.type.shape[0], (at.operands[n] for n in MLA_WEIGHTS)
     queries, mixed, partial = carved(at, areas(op, lane), DType.F32)
     absorb: Arguments = {
         "queries": at[op.queries],
@@ -109,8 +106,8 @@ def expanded(op: ops.ExpandedAttention, at: Site, lane: Lane[CudaKnobs]) -> list
         raise ShimsError("latent_launches() answered None")
     keys, values = carved(at, areas(op, lane), DType.I32)
     buffers: list[Arguments] = [
-        {"latents": at[op.latents], "weights": at.operands[WEIGHTS[0]], "tiles": keys},
-        {"latents": at[op.latents], "weights": at.operands[WEIGHTS[1]], "tiles": values},
+        {"latents": at[op.latents], "weights": at.operands[MLA_WEIGHTS[0]], "tiles": keys},
+        {"latents": at[op.latents], "weights": at.operands[MLA_WEIGHTS[1]], "tiles": values},
         {
             "queries": at[op.queries],
             "key_tiles": keys,

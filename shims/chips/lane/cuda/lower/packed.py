@@ -12,7 +12,7 @@ from shims.chips.lane.cuda.launches import Arguments, Blocks, CudaLaunch, Fixed,
 from shims.chips.lane.cuda.lower.rows import words_in
 from shims.chips.lane.knobs import CudaKnobs
 from shims.chips.lane.loops import count
-from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, gemm_shape, weights_of
+from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, LinearOp, gemm_shape, weights_of
 from shims.runtime.launches import Pointer
 
 NULL = Pointer(None, DType.F32)
@@ -33,12 +33,7 @@ def _label(name: str, scheme: Scheme, per_warp: int = 1) -> str:
     return f"{'gated_' if scheme.gate else ''}{name}[{', '.join(words)}]"
 
 
-def matmul(
-    op: ops.Linear | ops.LinearEpilogue | ops.MergedLinear | ops.GatedLinear,
-    at: Site,
-    gemm: GemvForm,
-    lane: Lane[CudaKnobs],
-) -> list[CudaLaunch]:
+def matmul(op: LinearOp, at: Site, gemm: GemvForm, lane: Lane[CudaKnobs]) -> list[CudaLaunch]:
     x, *weights = at.operands[: 1 + len(weights_of(op))]
     gate = op.activation if isinstance(op, ops.GatedLinear) else None
     scheme, rows = Scheme(gemm.format, words_in(x.type), words_in(op.types[0]), gate), count(x.type.shape[:-1])

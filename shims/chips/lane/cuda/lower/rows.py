@@ -5,6 +5,7 @@ from math import prod
 
 from registry import ops
 from registry.ir import Site, TensorType
+from shims.chips.lane.attention import rope_arguments
 from shims.chips.lane.cuda.kernels import indexing, rows
 from shims.chips.lane.cuda.kernels.reductions import SPARE
 from shims.chips.lane.cuda.launches import THREADS, Arguments, Blocks, CudaLaunch, Fixed
@@ -56,24 +57,9 @@ def softmax(op: ops.Softmax, at: Site) -> list[CudaLaunch]:
 
 
 def rotate(op: ops.Rotate | ops.RotateWrite, at: Site) -> list[CudaLaunch]:
-    x = op.types[0]
-    angles: Arguments = {"cos": at[op.cos], "sin": at[op.sin], "half": x.capacity[2] // 2}
-    both: Arguments = {**angles, "heads": x.shape[1], "out": at.results[0]}
     if isinstance(op, ops.Rotate):
-        return [CudaLaunch(rows.rotate, {**both, "x": at[op.x]}, (Blocks(x.shape[:1]),))]
-    caches: Arguments = {
-        "queries": at[op.queries],
-        "keys": at[op.keys],
-        "values": at[op.values],
-        "slots": at[op.slots],
-        "rows": x.shape[0],
-        "size": op.indices()[op.slots],
-        "groups": op.keys.type.shape[1],
-        "value_width": op.values.type.shape[2],
-        "key_cache": at.results[1],
-        "value_cache": at.results[2],
-    }
-    return _by_row(rows.rotate_write, {**both, **caches}, x, axes=2)
+        return [CudaLaunch(rows.rotate, rope_arguments(op, at), (Blocks(op.type.shape[:1]),))]
+    return _by_row(rows.rotate_write, {**rope_arguments(op, at)}, op.types[0], axes=2)
 
 
 def scatter(op: ops.Scatter, at: Site) -> list[CudaLaunch]:
