@@ -65,17 +65,6 @@ def find(name: str) -> ChipKind:
         return ChipKind(name, cast(Callable[..., Shim], cls), OTHER_KNOBS.get(name) or _declared_knobs(cls))
 
 
-def survey() -> dict[str, ChipKind | ShimsError]:
-    """Every registered chip, or what is wrong with it."""
-    found: dict[str, ChipKind | ShimsError] = {}
-    for name in registered():
-        try:
-            found[name] = find(name)
-        except ShimsError as error:
-            found[name] = error
-    return found
-
-
 def _class(name: str) -> object:
     if name in SHIPPED:
         module, attribute = SHIPPED[name]

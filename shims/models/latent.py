@@ -69,12 +69,8 @@ def latent_attention(s: Scope, c: LatentConfig, chunk: Chunk, angles: Angles, x:
 
 def _halves(s: Scope, c: LatentConfig) -> tuple[Value, Value]:
     """The key weight and the value weight. Newer GGUF files have them apart; elsewhere they alternate, by head."""
-    heads, plain, rank, both = (
-        c.num_attention_heads,
-        c.qk_nope_head_dim,
-        c.kv_lora_rank,
-        c.qk_nope_head_dim + c.v_head_dim,
-    )
+    heads, plain, rank = c.num_attention_heads, c.qk_nope_head_dim, c.kv_lora_rank
+    both = plain + c.v_head_dim
     if "k_b_proj.weight" in s:
         return s.tensor("k_b_proj.weight", heads * plain, rank), s.tensor("v_b_proj.weight", heads * c.v_head_dim, rank)
     whole = s.weights.take(s.key("kv_b_proj.weight"), (heads * both, rank))

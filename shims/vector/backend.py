@@ -51,10 +51,6 @@ def object_code(kernel: Routine, kinds: tuple[Kind, ...], target: Target, symbol
     return bytes(machine(target).emit_object(optimized(kernel, kinds, target, symbol)))
 
 
-def assembly(kernel: Routine, kinds: tuple[Kind, ...], target: Target) -> str:
-    return str(machine(target).emit_assembly(optimized(kernel, kinds, target, "entry")))
-
-
 def optimized(kernel: Routine, kinds: tuple[Kind, ...], target: Target, symbol: str) -> Numba:
     with compiling_for(target) as context:
         try:

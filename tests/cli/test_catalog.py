@@ -43,13 +43,13 @@ def test_a_broken_plug_in_harms_only_itself(install, project):
     (project / "faulty.py").write_text("raise SystemExit('no driver')")
     install("one", "dialled = mine:Dialled", "faulty = faulty:Chip", "lane = faulty:Chip", "twin = mine:Dialled")
     install("two", "twin = mine:Unplugged")
-    found = catalog.survey()
-    assert found["lane"].cls is LaneShim
-    assert found["dialled"].build({"width": 16}).dials.width == 16
-    assert re.match(
-        r"the plug-in faulty = faulty:Chip is broken: SystemExit: no driver \(.*line 1", str(found["faulty"])
-    )
-    assert "mine:Dialled and mine:Unplugged are registered under the same name" in str(found["twin"])
+    assert catalog.find("lane").cls is LaneShim
+    assert catalog.find("dialled").build({"width": 16}).dials.width == 16
+    broken = r"^the plug-in faulty = faulty:Chip is broken: SystemExit: no driver \(.*line 1"
+    with pytest.raises(ShimsError, match=broken):
+        catalog.find("faulty")
+    with pytest.raises(ShimsError, match="mine:Dialled and mine:Unplugged are registered under the same name"):
+        catalog.find("twin")
     with pytest.raises(ShimsError, match=r"Valid: lane, reference, .*dialled"):
         catalog.find("other")
 

@@ -4,7 +4,7 @@ Operands, results and scratch lie in one region, with guards between them, and a
 asks. The op runs twice, under two poisons: what holds the poison both times was never written.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias, cast
@@ -50,9 +50,9 @@ def blaming(fault: Fault, doing: str) -> Iterator[None]:
 
 
 class Bench:
-    def __init__(self, chip: Chip, op: Op, operands: Mapping[Value, Array], rows: int, left: Left) -> None:
-        """`operands` holds the values of those that are not constants."""
-        self._op, self._operands, self._rows, self._left = op, operands, rows, left
+    def __init__(self, chip: Chip, op: Op, operands: Sequence[Array], rows: int, left: Left) -> None:
+        self._op, self._rows, self._left = op, rows, left
+        self._operands = dict(zip(op.operands, operands, strict=True))
         link = chip.link
         with blaming("build", "it was accepted, but cannot be lowered"):
             layouts: list[Layout | Packing] = [

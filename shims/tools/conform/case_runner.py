@@ -95,9 +95,7 @@ class CaseRunner:
         if not plain and not any(type.quant for type in op.types):  # only a rule that fuses a quantize skips this step
             return None
         graph = insert_quantizes(graph, chip, [])
-        if not plain and chip.objection(graph.ops[-1], graph):
-            return None
-        return graph
+        return graph if plain or chip.objection(graph.ops[-1], graph) is None else None
 
     def _in_each_layout(self, case: Case, graph: TensorGraph) -> Outcome:
         """As `fits` asks. An op that takes any layout then runs in each of the chip's own too."""
@@ -171,17 +169,14 @@ class CaseRunner:
         pairs = zip(results, op.types, strict=True)
         return [array if type.quant else array.astype(type.dtype.numpy) for array, type in pairs]
 
-    def _bench(self, op: Op, operands: Sequence[Array], rows: int, left: Left) -> Bench:
-        return Bench(self._chip, op, dict(zip(op.operands, operands, strict=True)), rows, left)
-
     def _must_fail(self, op: Op, operands: Sequence[Array], rows: int, stray: int) -> None:
-        if any(run.failure is None for run in self._bench(op, operands, rows, {}).run(self._device)):
+        if any(run.failure is None for run in Bench(self._chip, op, operands, rows, {}).run(self._device)):
             raise Broken("unchecked index", f"the index {stray} is out of range, but no launch failed")
 
     def _kernel(
         self, op: Op, operands: Sequence[Array], rows: int, values: Mapping[Node, Array], left: Left
     ) -> tuple[Sequence[Array], Verdict]:
-        contract, bench = self._chip.contract, self._bench(op, operands, rows, left)
+        contract, bench = self._chip.contract, Bench(self._chip, op, operands, rows, left)
         read = bench.as_read()
         for x, array in read.items():
             if isinstance(x, Quantize) and not (kept := judge(x, [values[x.x]], [array], rows, contract)).within:

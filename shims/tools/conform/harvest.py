@@ -57,15 +57,12 @@ def _ops(graph: TensorGraph, name: str, known: Mapping[Node, Array], rows: int) 
 
 
 def _rewrites(matches: Sequence[Match], name: str, known: Mapping[Node, Array], rows: int) -> Iterator[Case]:
-    first = {(match.rule, call_text(match.op)): match for match in sorted(matches, key=_depth, reverse=True)}
+    last_first = sorted(matches, key=lambda match: match.graph.position[match.op], reverse=True)
+    first = {(match.rule, call_text(match.op)): match for match in last_first}
     for match in first.values():
         boundary = [x for x in match.boundary() if x not in match.graph.constants]
         given = dict(zip(boundary, values_of(boundary, known, rows), strict=True))
         yield Case.cut("rules", _note(match.op, name), list(match.replacements), given, rows)
-
-
-def _depth(match: Match) -> int:
-    return match.graph.position[match.op]
 
 
 def _note(op: Op, graph: str) -> str:

@@ -39,7 +39,9 @@ def why(
     when every case passes the rung `require`: by default `kernel`, or `measurement` with `measure`. A model is
     tried in decode and prefill, also at the longest context: `context`, or else its maximum.
     """
-    required = _rung_named(require if require is not None else "measurement" if measure else "kernel")
+    required = require if require is not None else "measurement" if measure else "kernel"
+    if required not in RUNGS:
+        raise ShimsError(unknown("rung", required, RUNGS))
     require_single(shim, "why")
     chip = Chip(shim, held)
     runs = scenarios(subject, context)
@@ -92,13 +94,6 @@ def surveyed_plans(
             with suppress(ShimsError):
                 plans[scenario.name] = survey(scenario, shim, held).plan
     return plans
-
-
-def _rung_named(name: str) -> Rung:
-    for rung in RUNGS:
-        if rung == name:
-            return rung
-    raise ShimsError(unknown("rung", name, RUNGS))
 
 
 def _examine(found: Survey, measure: bool, cases: dict[str, Case]) -> None:

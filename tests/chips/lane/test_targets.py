@@ -6,7 +6,7 @@ import pytest
 from shims import Knobs, LaneShim, ReferenceShim, Rows, ShimsError, load, plan
 from shims.runtime.table import variant
 from shims.target import target
-from shims.vector.backend import assembly
+from shims.vector.backend import machine, optimized
 from tests.support.checkpoints import save_llama
 
 FOREIGN = "avx2" if target("neon").runs_here else "neon"
@@ -39,7 +39,7 @@ def test_the_instruction_set_that_this_machine_lacks_compiles(model, activations
     assert p.chip.startswith(f"cpu-lane:{FOREIGN}:")
     launches = {launch.name: launch for step in p.schedule.steps for launch in step.launches}
     for name, launch in launches.items():
-        code = assembly(*variant(launch))
+        code = machine(target(FOREIGN)).emit_assembly(optimized(*variant(launch), "entry"))
         assert (MULTIPLIES[FOREIGN][activations] in code) == ("q8_0" in name), name
     with pytest.raises(ShimsError, match=f"cannot run {FOREIGN} code"):
         p.load()

@@ -14,14 +14,11 @@ WIDEST_PART = 40
 
 
 def attentions(kind: type[LatentAttending]) -> Iterator[CaseGenerator]:
-    def build(d: Draw, spans: Spans, kept: DType, keys: WeightFormat | None, values: WeightFormat, heads: int) -> Node:
-        return latent_attention(d, kind, spans, kept, (keys, values), heads)
-
-    yield cases(THOROUGH, build, "causal", DType.F16, WeightFormat.Q8_0, WeightFormat.Q8_0, 4)
-    yield cases(THOROUGH, build, "ragged", DType.F16, WeightFormat.F32, WeightFormat.Q8_0, 3)
-    yield cases(BRIEF, build, "window", DType.F32, WeightFormat.F32, WeightFormat.F32, 4)
-    yield cases(BRIEF, build, "causal", DType.E4M3, WeightFormat.Q4_K, WeightFormat.Q4_K, 4)
-    yield cases(BRIEF, build, "causal", DType.F16, None, WeightFormat.F32, 4)
+    yield cases(THOROUGH, latent_attention, kind, "causal", DType.F16, (WeightFormat.Q8_0, WeightFormat.Q8_0), 4)
+    yield cases(THOROUGH, latent_attention, kind, "ragged", DType.F16, (WeightFormat.F32, WeightFormat.Q8_0), 3)
+    yield cases(BRIEF, latent_attention, kind, "window", DType.F32, (WeightFormat.F32, WeightFormat.F32), 4)
+    yield cases(BRIEF, latent_attention, kind, "causal", DType.E4M3, (WeightFormat.Q4_K, WeightFormat.Q4_K), 4)
+    yield cases(BRIEF, latent_attention, kind, "causal", DType.F16, (None, WeightFormat.F32), 4)
 
 
 def latent_attention(
