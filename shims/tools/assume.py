@@ -9,18 +9,7 @@ from registry.ir import ClassId, TensorGraph, walk
 from registry.ops import Fused, Op, as_op
 from shims.planner.chip import Chip, as_names
 from shims.planner.split import Split
-from shims.protocol import (
-    ChipRule,
-    Fits,
-    Link,
-    Native,
-    Position,
-    Rated,
-    Refuse,
-    Shim,
-    Support,
-    implements,
-)
+from shims.protocol import ChipRule, Fits, Link, Native, Position, Rated, Refuse, Shim, Support, implements
 
 
 def assume(shim: Shim, classes: Iterable[ClassId | str]) -> Shim:

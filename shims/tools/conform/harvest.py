@@ -29,9 +29,8 @@ def harvest(workload: Workload, chip: Chip, seed: int) -> Iterator[Case]:
         feed = InputChecker(graph)(inputs)
         known: dict[Node, Array] = {x: feed.arrays[x.key] for x in graph.inputs}
         for state in graph.states:
-            held = (
-                random.standard_normal(state.type.capacity, np.float32) if state.role else np.zeros(state.type.capacity)
-            )
+            shape = state.type.capacity
+            held = random.standard_normal(shape, np.float32) if state.role else np.zeros(shape)
             known[state] = held.astype(state.type.dtype.numpy)
         try:
             *_, graph = stages

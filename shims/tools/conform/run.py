@@ -168,9 +168,8 @@ def _find_dead_ends(chip: Chip, ledger: Ledger) -> None:
     for cls in (cls for cls in ClassId if cls.kind == "composite"):
         tally = ledger.classes.get(cls)
         if tally and tally.refused and not tally.accepted and chip.supports(cls) == Decompose():
-            reason = (
-                f"no op of this class ends in accepted parts: {max(tally.refusals, key=tally.refusals.__getitem__)}"
-            )
+            commonest = max(tally.refusals, key=tally.refusals.__getitem__)
+            reason = f"no op of this class ends in accepted parts: {commonest}"
             ledger.fail(Failure(part=cls, case="every case", fault="decomposition", reason=reason))
 
 

@@ -36,14 +36,12 @@ def _transposition(loops: Loops, x: Pointer, out: Pointer, parts: int) -> Kernel
     """The result runs straight along the last loop, and x along another."""
     (reads, writes), straight = loops.strides, loops.strides[0].index(1)
     others = [axis for axis in range(len(reads) - 1) if axis != straight]
-    outer = Loops(
-        tuple(loops.shape[n] for n in others), tuple(tuple(s[n] for n in others) for s in loops.strides)
-    ).padded()
+    shape = tuple(loops.shape[n] for n in others)
+    outer = Loops(shape, tuple(tuple(steps[n] for n in others) for steps in loops.strides)).padded()
     source = x, outer.strides[0], loops.shape[-1], reads[-1]
     target = out, outer.strides[1], loops.shape[straight], writes[straight]
-    return KernelLaunch(
-        strided.transpose, {"chunks": parts, "shape": outer.shape, "source": source, "target": target}, parts
-    )
+    arguments: Arguments = {"chunks": parts, "shape": outer.shape, "source": source, "target": target}
+    return KernelLaunch(strided.transpose, arguments, parts)
 
 
 def copy(type: TensorType, source: Strided, out: Strided) -> KernelLaunch:

@@ -80,11 +80,7 @@ def by_row(
 ) -> list[CudaLaunch]:
     """Attention over each split of the KV cache, and their merging into `out`."""
     attend = {**attend, "heads": heads, "value_width": width, "splits": splits, "bundle": Fixed(bundle)}
-    merge: Arguments = {
-        **{name: attend[name] for name in ("partial", "spans", "heads", "splits")},
-        "width": width,
-        **out,
-    }
+    merge = {name: attend[name] for name in ("partial", "spans", "heads", "splits")} | {"width": width} | out
     blocks = Blocks((rows, heads // bundle.heads, splits))
     return [
         CudaLaunch(decode.attend_split, attend, (blocks,), decode.SLOTS, 4 * sum(bundle.staged)),

@@ -80,11 +80,8 @@ def matmul(op: ops.Linear | ops.MatMul, at: Site) -> list[CudaLaunch]:
     pointers = [Pointer.to(each) for each in (a, b, out)]
     if min(most(m), most(n)) < NARROWEST_TILE:
         by_result = [*a_batch, a_line, 0], [*b_batch, 0, b_line], [*out_batch, pitch, 1]
-        return [
-            replace(
-                _reduction(shape, list(zip(pointers, by_result, strict=True)), k, (a_step, b_step), "sum"), label="dots"
-            )
-        ]
+        dots = _reduction(shape, list(zip(pointers, by_result, strict=True)), k, (a_step, b_step), "sum")
+        return [replace(dots, label="dots")]
     sizes, arguments = _over(tuple(batch), list(zip(pointers, (a_batch, b_batch, out_batch), strict=True)))
     arguments |= {"sizes": (m, n, k), "steps": ((a_line, a_step), (b_line, b_step)), "pitch": pitch}
     blocks = Blocks(sizes), Blocks((m,), tiles.TILE), Blocks((n,), tiles.TILE)

@@ -11,16 +11,7 @@ from shims.chips.lane.cuda.kernels import latent
 from shims.chips.lane.cuda.kernels.decode import Bundle
 from shims.chips.lane.cuda.kernels.rounding import Rounded
 from shims.chips.lane.cuda.launches import Arguments, Blocks, CudaLaunch, Fixed
-from shims.chips.lane.cuda.lower.attention import (
-    by_row,
-    carved,
-    in_tiles,
-    partial_bytes,
-    rounded_bytes,
-    spans_of,
-    splits_of,
-    tile_words,
-)
+from shims.chips.lane.cuda.lower import attention
 from shims.chips.lane.cuda.lower.packed import routed
 from shims.chips.lane.knobs import CudaKnobs
 from shims.chips.lane.shapes import KEY_TILE, MLA_WEIGHTS, GemvForm, Latent, mla_shape
@@ -41,14 +32,14 @@ def areas(op: LatentAttending, lane: Lane[CudaKnobs]) -> list[int]:
     """Bytes of scratch: the keys and the values; or the absorbed queries, the merged results and the partial ones."""
     mla = mla_shape(op)
     if isinstance(op, ops.ExpandedAttention):
-        return rounded_bytes(_rounded(mla, tile_words(lane)), mla.slots, mla.heads)
+        return attention.rounded_bytes(_rounded(mla, attention.tile_words(lane)), mla.slots, mla.heads)
     vectors = [aligned(4 * mla.rows * mla.heads * width, 16) for width in (mla.rank + mla.rotated, mla.rank)]
-    return [*vectors, partial_bytes(op, mla.rank, lane.batch)]
+    return [*vectors, attention.partial_bytes(op, mla.rank, lane.batch)]
 
 
 def absorbed(op: ops.LatentAttention, at: Site, lane: Lane[CudaKnobs]) -> list[CudaLaunch]:
     mla, rows, (key_weights, value_weights) = mla_shape(op), op.type.shape[0], (at.operands[n] for n in MLA_WEIGHTS)
-    queries, mixed, partial = carved(at, areas(op, lane), DType.F32)
+    queries, mixed, partial = attention.carved(at, areas(op, lane), DType.F32)
     absorb: Arguments = {
         "queries": at[op.queries],
         "weights": key_weights,
@@ -60,7 +51,7 @@ def absorbed(op: ops.LatentAttention, at: Site, lane: Lane[CudaKnobs]) -> list[C
         "queries": queries,
         "keys": at[op.latents],
         "values": at[op.latents],
-        "spans": spans_of(op, at),
+        "spans": attention.spans_of(op, at),
     }
     attend |= {"groups": 1, "key_width": mla.rank + mla.rotated, "value_pitch": mla.rank + mla.rotated}
     attend |= {"scale": float(op.scale), "cap": None, "partial": partial}
@@ -69,7 +60,9 @@ def absorbed(op: ops.LatentAttention, at: Site, lane: Lane[CudaKnobs]) -> list[C
     head = GemvForm(mla.rows, mla.value, mla.rank, mla.value_format)
     return [
         CudaLaunch(latent.absorb_keys, absorb, (Blocks((rows, mla.heads)),), block=128),
-        *by_row(attend, rows, mla.heads, mla.rank, splits_of(op, lane.batch), bundle_of(mla), merged),
+        *attention.by_row(
+            attend, rows, mla.heads, mla.rank, attention.splits_of(op, lane.batch), bundle_of(mla), merged
+        ),
         routed({**values, "out": at.results[0]}, (rows, mla.heads), head, reads=0, per_warp=1),
     ]
 
@@ -92,7 +85,7 @@ def _launches(mla: Latent, rows: Dim, rounded: Rounded) -> tuple[CudaLaunch, Cud
     return (
         expand("keys", mla.key_format, mla.plain, rounded.key_room),
         expand("values", mla.value_format, mla.value, rounded.value_room),
-        in_tiles(attend, rows, mla.heads, rounded, "attend_expanded"),
+        attention.in_tiles(attend, rows, mla.heads, rounded, "attend_expanded"),
     )
 
 
@@ -104,7 +97,7 @@ def outline(mla: Latent) -> tuple[CudaLaunch, CudaLaunch, CudaLaunch]:
 def expanded(op: ops.ExpandedAttention, at: Site, lane: Lane[CudaKnobs]) -> list[CudaLaunch]:
     if (named := lane.latent_launches(mla := mla_shape(op))) is None:
         raise ShimsError("latent_launches() answered None")
-    keys, values = carved(at, areas(op, lane), DType.I32)
+    keys, values = attention.carved(at, areas(op, lane), DType.I32)
     buffers: list[Arguments] = [
         {"latents": at[op.latents], "weights": at.operands[MLA_WEIGHTS[0]], "tiles": keys},
         {"latents": at[op.latents], "weights": at.operands[MLA_WEIGHTS[1]], "tiles": values},
@@ -116,12 +109,9 @@ def expanded(op: ops.ExpandedAttention, at: Site, lane: Lane[CudaKnobs]) -> list
             "out": at.results[0],
         },
     ]
-    launches = _launches(mla, op.type.shape[0], _rounded(mla, tile_words(lane)))
+    launches = _launches(mla, op.type.shape[0], _rounded(mla, attention.tile_words(lane)))
+    spans = attention.spans_of(op, at)
     return [
-        replace(
-            launch,
-            arguments={**launch.arguments, **own, "spans": spans_of(op, at)},
-            label=getattr(given, "label", given.name),
-        )
-        for launch, own, given in zip(launches, buffers, named, strict=True)
+        replace(launch, arguments={**launch.arguments, **own, "spans": spans}, label=getattr(its, "label", its.name))
+        for launch, own, its in zip(launches, buffers, named, strict=True)
     ]

@@ -25,12 +25,9 @@ def _per_warp(lane: Lane[CudaKnobs], gemm: GemvForm) -> int:
 
 
 def _label(name: str, scheme: Scheme, per_warp: int = 1) -> str:
-    words = [
-        scheme.format,
-        ("f32", "one word", "two words")[scheme.reads],
-        *[f"{per_warp} rows a warp"] * (per_warp > 1),
-    ]
-    return f"{'gated_' if scheme.gate else ''}{name}[{', '.join(words)}]"
+    reads = ("f32", "one word", "two words")[scheme.reads]
+    sharing = f", {per_warp} rows a warp" if per_warp > 1 else ""
+    return f"{'gated_' if scheme.gate else ''}{name}[{scheme.format}, {reads}{sharing}]"
 
 
 def matmul(op: LinearOp, at: Site, gemm: GemvForm, lane: Lane[CudaKnobs]) -> list[CudaLaunch]:
@@ -75,6 +72,5 @@ def experts(op: ops.ExpertLinear, at: Site, lane: Lane[CudaKnobs]) -> list[CudaL
     (x, stack, chosen), gemm = at.operands, cast(GemvForm, gemm_shape(op))
     sharing = chosen.type.shape[1] if len(x.type.shape) == 2 else 1
     operands: Arguments = {"x": x, "sharing": sharing, "stack": stack, "count": stack.type.shape[0], "chosen": chosen}
-    return [
-        routed({**operands, "out": at.results[0]}, chosen.type.shape, gemm, words_in(x.type), _per_warp(lane, gemm))
-    ]
+    operands["out"] = at.results[0]
+    return [routed(operands, chosen.type.shape, gemm, words_in(x.type), _per_warp(lane, gemm))]
