@@ -9,7 +9,7 @@ import numpy as np
 from numerics import Array, Bytes, Tensor
 
 _MASK = re.compile(r"h\.[0-9]+\.attn\.(masked_)?bias")
-_PRODUCT = re.compile(r"h\.[0-9]+\.\w+\.c_\w+\.weight")
+_MATMUL_WEIGHT = re.compile(r"h\.[0-9]+\.\w+\.c_\w+\.weight")
 
 
 def regular(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -18,7 +18,7 @@ def regular(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for theirs, tensor in stored.items():
         name = theirs if (short := theirs.removeprefix("transformer.")) in stored else short
         if not _MASK.fullmatch(name):
-            is_matrix = _PRODUCT.fullmatch(name) and len(tensor.shape) == 2 and tensor.nbytes
+            is_matrix = _MATMUL_WEIGHT.fullmatch(name) and len(tensor.shape) == 2 and tensor.nbytes
             tensors[name] = _transposed(tensor) if is_matrix else tensor
     return tensors
 

@@ -1,4 +1,4 @@
-"""`shims check`: each launch against the meaning and the contract, and the drift from end to end."""
+"""`shims check`: each launch against the reference semantics and the contract, and the drift from end to end."""
 
 import json
 from collections.abc import Callable

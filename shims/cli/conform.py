@@ -1,4 +1,4 @@
-"""`shims conform`: a chip's answers, kernels and rules against the meaning of each op and its own contract."""
+"""`shims conform`: a chip's answers, kernels and rules against each op's reference semantics and its contract."""
 
 from pathlib import Path
 from typing import Annotated

@@ -33,7 +33,7 @@ def on_the_lane(op: Custom) -> Runner:
     return lambda arguments: tuple(planned.run(dict(zip(keys, _arrays(arguments), strict=True))).values())
 
 
-def by_meaning(op: Custom) -> Runner:
+def by_reference(op: Custom) -> Runner:
     def run(arguments: Arguments) -> tuple[Array, ...]:
         results = zip(op.evaluate(_arrays(arguments)), op.types, strict=True)
         with np.errstate(over="ignore"):

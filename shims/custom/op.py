@@ -15,7 +15,7 @@ from registry.ir import GraphError, Input, Node, TensorType
 from registry.ir.unit import exact
 from registry.ops.custom import Arguments, Custom, Definition, Kernel
 from shims.custom import catalog
-from shims.custom.eager import Runner, allocating, by_meaning, on_the_lane
+from shims.custom.eager import Runner, allocating, by_reference, on_the_lane
 from shims.custom.functions import Function, Functions
 from shims.custom.kernels import ArrayKernel, Lowering
 from shims.custom.schema import Schema
@@ -151,7 +151,7 @@ class CustomOp:
             return allocating(kernel, self.types(described))
         keys = map(str, count())
         op = self.build(self.schema.with_tensors(described, lambda type: Input(next(keys), type)))
-        return by_meaning(op) if dtype is DType.F64 or op.refusal("lane") else on_the_lane(op)
+        return by_reference(op) if dtype is DType.F64 or op.refusal("lane") else on_the_lane(op)
 
     def _cpu_kernel(self, dtype: DType) -> ArrayKernel | None:
         return next((run for each, run in self._on_arrays.items() if each.chip == CPU and each.takes(dtype)), None)

@@ -1,4 +1,4 @@
-"""DeepSeek-V2: latent attention, a few dense layers, and then mixtures with shared experts."""
+"""DeepSeek-V2: MLA, a few dense layers, and then MoE layers with shared experts."""
 
 from typing import Annotated, Literal, Self
 
@@ -6,9 +6,9 @@ from pydantic import Field, model_validator
 
 from registry.ir import Value
 from shims.models.config import ACTIVATIONS, ActivationName, Epsilon, Positive, Size
-from shims.models.latent import LatentConfig, latent_attention
 from shims.models.layers import Angles, embedding, gated_mlp, head, rms_norm, rotary
-from shims.models.mixture import Routing, mixture
+from shims.models.mla import LatentConfig, latent_attention
+from shims.models.moe import Routing, moe
 from shims.models.scope import Chunk, Scope, scoped
 
 Count = Annotated[int, Field(ge=0, lt=1 << 31, strict=True)]
@@ -74,4 +74,4 @@ def layer(s: Scope, c: DeepseekV2Config, chunk: Chunk, angles: Angles, x: Value,
         return x + gated_mlp(s / "mlp", normed, c.intermediate_size, activation, c.mlp_bias)
     if shared := c.moe_intermediate_size * (c.n_shared_experts or 0):
         x = x + gated_mlp(s / "mlp" / "shared_experts", normed, shared, activation, c.mlp_bias)
-    return x + mixture(s / "mlp", normed, c.routing, c.moe_intermediate_size, activation)
+    return x + moe(s / "mlp", normed, c.routing, c.moe_intermediate_size, activation)

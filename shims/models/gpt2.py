@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, layer norms, and a bias on every product."""
+"""GPT-2: learned positions, layer norms, and a bias on every matmul."""
 
 from typing import Self
 

@@ -46,7 +46,7 @@ class LlamaConfig(Config):
 
     @property
     def output_bias(self) -> bool:
-        """Whether attention's last product has one."""
+        """Whether attention's last matmul has one."""
         return self.attention_bias
 
     def feed_forward(self, s: Scope, x: Value) -> Value:

@@ -3,7 +3,7 @@
 from registry.ir import Value
 from shims.models.config import Epsilon, Size
 from shims.models.mistral import MistralConfig
-from shims.models.mixture import Routed, Routing, mixture
+from shims.models.moe import Routed, Routing, moe
 from shims.models.rope import Theta
 from shims.models.scope import Scope
 
@@ -21,4 +21,4 @@ class MixtralConfig(Routed, MistralConfig):
 
     def feed_forward(self, s: Scope, x: Value) -> Value:
         module = "mlp" if "mlp.gate.weight" in s else "block_sparse_moe"
-        return mixture(s / module, x, self.routing, self.intermediate_size, self.activation)
+        return moe(s / module, x, self.routing, self.intermediate_size, self.activation)

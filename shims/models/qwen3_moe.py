@@ -5,7 +5,7 @@ from typing import Literal
 from registry.ir import Value
 from shims.models.config import Size
 from shims.models.mistral import MistralConfig
-from shims.models.mixture import Routed, Routing, mixture
+from shims.models.moe import Routed, Routing, moe
 from shims.models.scope import Scope
 
 
@@ -37,4 +37,4 @@ class Qwen3MoeConfig(Routed, MistralConfig):
     def feed_forward(self, s: Scope, x: Value) -> Value:
         if not self.is_sparse(int(s.path[-1])):
             return super().feed_forward(s, x)
-        return mixture(s / "mlp", x, self.routing, self.moe_intermediate_size, self.activation)
+        return moe(s / "mlp", x, self.routing, self.moe_intermediate_size, self.activation)

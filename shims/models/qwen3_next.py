@@ -1,4 +1,4 @@
-"""Qwen3-Next: the layers of Qwen3.5, with joined projections, and a mixture beside a gated shared expert."""
+"""Qwen3-Next: the layers of Qwen3.5, with joined projections, and MoE beside a gated shared expert."""
 
 from itertools import accumulate, pairwise
 
@@ -6,7 +6,7 @@ from registry.ir import Value, named
 from registry.ops import Sigmoid
 from shims.models.config import Size
 from shims.models.layers import gated_mlp, linear
-from shims.models.mixture import Routed, Routing, mixture
+from shims.models.moe import Routed, Routing, moe
 from shims.models.qwen3_5 import Qwen35Config
 from shims.models.scope import Scope
 
@@ -28,7 +28,7 @@ class Qwen3NextConfig(Routed, Qwen35Config):
         number, mlp = int(s.path[-1]), s / "mlp"
         if number in (self.mlp_only_layers or ()) or (number + 1) % self.decoder_sparse_step:
             return super().feed_forward(s, x)
-        routed = mixture(mlp, x, self.routing, self.moe_intermediate_size, self.activation)
+        routed = moe(mlp, x, self.routing, self.moe_intermediate_size, self.activation)
         shared = gated_mlp(mlp / "shared_expert", x, self.shared_expert_intermediate_size, self.activation)
         with named(mlp.name):
             gate = (mlp / "shared_expert_gate").tensor("weight", 1, self.hidden_size, reencode=False)
@@ -44,7 +44,7 @@ class Qwen3NextConfig(Routed, Qwen35Config):
         return self._unjoined(s / "in_proj_ba", x, *[self.linear_num_value_heads] * 2)
 
     def _unjoined(self, s: Scope, x: Value, *sizes: int) -> list[Value]:
-        """Products of these sizes, from a matrix that has each key head's share of all of them together."""
+        """Matmuls of these sizes, from a matrix that has each key head's share of all of them together."""
         rows, groups = x.type.shape[0], self.linear_num_key_heads
         joined = s.b.reshape(linear(s, x, sum(sizes)), (rows, groups, -1))
         edges = pairwise(accumulate((size // groups for size in sizes), initial=0))

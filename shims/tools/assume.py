@@ -59,8 +59,10 @@ class _Assuming:
             return self._chip.activation(consumer, operand, g)
         value = consumer.operands[operand]
         parts = filter(None, map(as_op, walk(consumer.parts(), consumer.operands)))
-        forms = {self._chip.activation(part, i, g) for part in parts for i, x in enumerate(part.operands) if x is value}
-        return forms.pop() if len(forms) == 1 else None
+        formats = {
+            self._chip.activation(part, i, g) for part in parts for i, x in enumerate(part.operands) if x is value
+        }
+        return formats.pop() if len(formats) == 1 else None
 
     def rules(self) -> Sequence[tuple[Position, ChipRule]]:
         return self._chip.shim.rules()

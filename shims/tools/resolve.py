@@ -99,7 +99,7 @@ def _built(reference: str) -> TensorGraph:
 
 
 def _with_weights(graph: TensorGraph, format: WeightFormat) -> TensorGraph:
-    """With the weights of its products stored in `format`. Other tables, such as rotary angles, are left alone."""
+    """With the weights of its matmuls stored in `format`. Other tables, such as rotary angles, are left alone."""
     graph = with_final_weights(graph)
     weights = (op.operands[1] for op in graph.ops if isinstance(op, Linear | ExpertLinear))
     matrices = {weight.tensor for weight in weights if isinstance(weight, Constant)}

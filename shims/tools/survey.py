@@ -19,7 +19,7 @@ from shims.planner.run.load import device_contexts
 from shims.protocol import Shim
 
 ROWS_AT_THE_END = 32
-"""Of the prompt's last chunk in the longest context. More would only make its float64 meaning slow."""
+"""Of the prompt's last chunk in the longest context. More would only make its float64 reference slow."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Products, norms and attention."""
+"""Matmuls, norms and attention."""
 
 from collections.abc import Mapping
 

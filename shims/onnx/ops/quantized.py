@@ -1,4 +1,4 @@
-"""Quantizing, and products of integers."""
+"""Quantizing, and matmuls of integers."""
 
 from collections.abc import Mapping
 from typing import Any

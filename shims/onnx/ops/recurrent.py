@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled. The inputs of all steps go through one product."""
+"""Recurrent layers, unrolled. The inputs of all steps go through one matmul."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Fourier transforms, as products by tables of sines and cosines. A complex number is a pair on the last axis."""
+"""Fourier transforms, as matmuls by tables of sines and cosines. A complex number is a pair on the last axis."""
 
 from collections.abc import Mapping
 

@@ -48,7 +48,7 @@ def _saved(case: Case, chip: Chip, folder: Path) -> Path:
 
 
 def _expected(case: Case, chip: Chip) -> dict[str, Array]:
-    """The meaning, on operands quantized as the chip asks. There is none if an index is out of range."""
+    """The reference result, on operands quantized as the chip asks. There is none if an index is out of range."""
     graph = case.graph
     with suppress(ShimsError):
         graph = graph if case.part == "rules" else insert_quantizes(graph, chip, [])

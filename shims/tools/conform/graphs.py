@@ -12,7 +12,7 @@ from registry.ir import Node, TensorType, Value
 from registry.ops.activations import Activation
 from registry.ops.elementwise import alike
 from shims.tools.conform.draw import BRIEF, FEW, CaseGenerator, Draw, Situation, cases
-from shims.tools.conform.generators.latent import latent_attention
+from shims.tools.conform.generators.mla import latent_attention
 
 HEADS, HEAD, SLOTS = 2, 32, 40
 WIDTH = HEADS * HEAD

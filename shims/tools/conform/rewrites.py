@@ -1,4 +1,4 @@
-"""A chip's own rules must keep the meaning, to within what its contract allows the ops that they replace."""
+"""A chip's own rules must keep the results, to within what its contract allows the ops that they replace."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -72,7 +72,7 @@ def check_rules(chip: Chip, graph: TensorGraph, case: Case, stage: RuleStage) ->
         try:
             operands = case.meaning(boundary)
             case.meaning(old)
-        except RunError:  # an index is out of range, so there is no meaning to keep
+        except RunError:  # an index is out of range, so there is no result to keep
             continue
         known = dict(zip(boundary, operands, strict=True))
         contract = chip.contract or PLAIN_F32

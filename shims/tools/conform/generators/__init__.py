@@ -14,10 +14,10 @@ from shims.tools.conform.generators import (
     attention,
     custom,
     elementwise,
-    latent,
-    mixture,
+    matmul,
+    mla,
+    moe,
     movement,
-    products,
     recurrent,
     rows,
     windows,
@@ -32,7 +32,7 @@ def generators_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) ->
         case ClassId.REDUCE:
             return rows.reductions()
         case ClassId.PRODUCT:
-            return products.plain()
+            return matmul.plain()
         case ClassId.MOVE:
             return movement.moves()
         case ClassId.GATHER:
@@ -54,9 +54,9 @@ def generators_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) ->
         case ClassId.ATTENTION | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION:
             return attention.attentions(cls)
         case ClassId.TOP_K:
-            return mixture.choices()
+            return moe.choices()
         case ClassId.EXPERT_PRODUCT:
-            return mixture.products()
+            return moe.matmuls()
         case ClassId.CAUSAL_CONV:
             return recurrent.convolutions()
         case ClassId.GATED_DELTA:
@@ -66,13 +66,13 @@ def generators_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) ->
         case ClassId.NORM_QUANT:
             return rows.quantized_norms(formats())
         case ClassId.PRODUCT_EPILOGUE:
-            return products.with_epilogue()
+            return matmul.with_epilogue()
         case ClassId.MERGED_PRODUCT:
-            return products.merged()
+            return matmul.merged()
         case ClassId.GATED_PRODUCT:
-            return products.gated()
+            return matmul.gated()
         case ClassId.GATED_QUANT:
-            return products.gated_and_quantized(formats())
+            return matmul.gated_and_quantized(formats())
         case ClassId.ROTATE_WRITE:
             return attention.cache_writes()
         case ClassId.ATTENTION_QUANT:
@@ -80,9 +80,9 @@ def generators_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) ->
         case ClassId.ELEMENTWISE_CHAIN:
             return elementwise.chains()
         case ClassId.LATENT_ATTENTION:
-            return latent.attentions(LatentAttention)
+            return mla.attentions(LatentAttention)
         case ClassId.EXPANDED_ATTENTION:
-            return latent.attentions(ExpandedAttention)
+            return mla.attentions(ExpandedAttention)
         case ClassId.CONVOLUTION:
             return windows.convolutions()
         case ClassId.POOLING:
@@ -90,9 +90,9 @@ def generators_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) ->
         case ClassId.MASKED_ATTENTION:
             return attention.masked_attentions()
         case ClassId.INTEGER_PRODUCT:
-            return products.of_integers()
+            return matmul.of_integers()
         case ClassId.PRODUCT_CHAIN:
-            return products.chained()
+            return matmul.chained()
         case ClassId.CUSTOM:
             return custom.customs([custom.PROBE])
         case _:

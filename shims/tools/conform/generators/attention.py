@@ -1,4 +1,4 @@
-"""Rotation, writes to the cache, and attention over it."""
+"""RoPE, writes to the KV cache, and attention over it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias, assert_never, get_args

@@ -14,15 +14,15 @@ WIDEST_HEAD = 131
 
 
 def convolutions() -> Iterator[CaseGenerator]:
-    yield from _forms(_convolution)
+    yield from _with_each_state(_convolution)
     yield cases(BRIEF, _convolution, DType.F32, 3, None, taps=1)
 
 
 def deltas() -> Iterator[CaseGenerator]:
-    return _forms(_delta)
+    return _with_each_state(_delta)
 
 
-def _forms(build: Callable[[Draw, DType, int, Stray | None], Node]) -> Iterator[CaseGenerator]:
+def _with_each_state(build: Callable[[Draw, DType, int, Stray | None], Node]) -> Iterator[CaseGenerator]:
     yield cases(THOROUGH, build, DType.F32, 3, None)
     yield from (cases(BRIEF, build, kept, count, None) for kept, count in ((DType.F32, 1), (DType.BF16, 3)))
     yield from (cases(BRIEF[:1], build, DType.F32, 3, stray) for stray in STRAYS)

@@ -8,7 +8,7 @@ from registry.ir import Placed, Site
 from registry.ops.mla import LatentAttending
 from shims.chips.lane.attention import attention_kind
 from shims.chips.lane.backend import Lane
-from shims.chips.lane.cpu.kernels import decode, latent, prefill
+from shims.chips.lane.cpu.kernels import decode, mla, prefill
 from shims.chips.lane.cpu.layouts import ByHead
 from shims.chips.lane.cpu.lower.attention import ROUNDINGS, SPARE_ROWS, heads_together, spans
 from shims.chips.lane.cpu.lower.rows import put
@@ -20,9 +20,9 @@ from shims.vector import LANES
 
 
 def packing(op: LatentAttending, operand: int) -> ByHead:
-    mla, (plain, _, rank, value) = mla_shape(op), op.widths
-    width, format = (plain, mla.key_format) if operand == MLA_WEIGHTS[0] else (value, mla.value_format)
-    return ByHead(width, rank, format, LANES, mla.heads)
+    shape, (plain, _, rank, value) = mla_shape(op), op.widths
+    width, format = (plain, shape.key_format) if operand == MLA_WEIGHTS[0] else (value, shape.value_format)
+    return ByHead(width, rank, format, LANES, shape.heads)
 
 
 def _splits(op: LatentAttending, batch: bool) -> int:
@@ -50,9 +50,9 @@ def _areas(op: LatentAttending, at: Site, batch: bool) -> list[Pointer]:
 
 def _weights(placed: Placed) -> Arguments:
     head = cast(ByHead, placed.layout)
-    unpack = latent.unpack_codes if head.format.quantized else latent.unpack_floats
+    unpack = mla.unpack_codes if head.format.quantized else mla.unpack_floats
     weights = Pointer(placed.buffer, head.dtype)
-    return {"weights": latent.Heads(weights, head.n, head.k, head.pitch, head.packed_format, unpack)}
+    return {"weights": mla.Heads(weights, head.n, head.k, head.pitch, head.packed_format, unpack)}
 
 
 def absorbed(op: ops.LatentAttention, at: Site, batch: bool) -> list[KernelLaunch]:
@@ -68,10 +68,10 @@ def absorbed(op: ops.LatentAttention, at: Site, batch: bool) -> list[KernelLaunc
     absorb: Arguments = {**key_weights, "rotated": rotated, "queries": at[op.queries], "out": queries}
     merge: Arguments = {**both, "chunks": parts, "width": rank, "out": mixed, "put": put(None)}
     return [
-        KernelLaunch(latent.absorb_keys, absorb, heads),
+        KernelLaunch(mla.absorb_keys, absorb, heads),
         KernelLaunch(decode.attend_split, attend, rows * heads // together.value * splits),
         KernelLaunch(decode.merge_splits, merge, parts),
-        KernelLaunch(latent.absorb_values, {**value_weights, "mixed": mixed, "out": at.results[0]}, heads),
+        KernelLaunch(mla.absorb_values, {**value_weights, "mixed": mixed, "out": at.results[0]}, heads),
     ]
 
 
@@ -90,7 +90,7 @@ def expanded(op: ops.ExpandedAttention, at: Site, lane: Lane[Knobs]) -> list[Ker
     attend |= {"scale": float(op.scale), "cap": 0.0, "out": at.results[0], "round_weights": round_weights}
     first, second, third = (launch.name for launch in launches)
     return [
-        KernelLaunch(latent.expand, {**keys, "appended": rotated, "codes": key_codes}, parts, label=first),
-        KernelLaunch(latent.expand, {**values, "appended": 0, "codes": value_codes}, parts, label=second),
+        KernelLaunch(mla.expand, {**keys, "appended": rotated, "codes": key_codes}, parts, label=first),
+        KernelLaunch(mla.expand, {**values, "appended": 0, "codes": value_codes}, parts, label=second),
         KernelLaunch(prefill.attend_tiles, attend, heads * bands, label=third),
     ]

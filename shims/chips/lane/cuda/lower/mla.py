@@ -7,8 +7,8 @@ from registry import ops
 from registry.ir import Dim, Site
 from registry.ops.mla import LatentAttending
 from shims.chips.lane.backend import Lane
-from shims.chips.lane.cuda.kernels import latent
 from shims.chips.lane.cuda.kernels.decode import Bundle
+from shims.chips.lane.cuda.kernels.mla import absorb_keys, expand, staged
 from shims.chips.lane.cuda.kernels.rounding import Rounded
 from shims.chips.lane.cuda.launches import Arguments, Blocks, CudaLaunch, Fixed
 from shims.chips.lane.cuda.lower import attention
@@ -57,12 +57,11 @@ def absorbed(op: ops.LatentAttention, at: Site, lane: Lane[CudaKnobs]) -> list[C
     attend |= {"scale": float(op.scale), "cap": None, "partial": partial}
     values: Arguments = {"x": mixed, "sharing": 1, "stack": value_weights, "count": mla.heads, "chosen": None}
     merged: Arguments = {"out": mixed, "words": Fixed(0)}
+    splits = attention.splits_of(op, lane.batch)
     head = GemvForm(mla.rows, mla.value, mla.rank, mla.value_format)
     return [
-        CudaLaunch(latent.absorb_keys, absorb, (Blocks((rows, mla.heads)),), block=128),
-        *attention.by_row(
-            attend, rows, mla.heads, mla.rank, attention.splits_of(op, lane.batch), bundle_of(mla), merged
-        ),
+        CudaLaunch(absorb_keys, absorb, (Blocks((rows, mla.heads)),), block=128),
+        *attention.by_row(attend, rows, mla.heads, mla.rank, splits, bundle_of(mla), merged),
         routed({**values, "out": at.results[0]}, (rows, mla.heads), head, reads=0, per_warp=1),
     ]
 
@@ -70,11 +69,11 @@ def absorbed(op: ops.LatentAttention, at: Site, lane: Lane[CudaKnobs]) -> list[C
 def _launches(mla: Latent, rows: Dim, rounded: Rounded) -> tuple[CudaLaunch, CudaLaunch, CudaLaunch]:
     """With every argument but the buffers and the scale."""
 
-    def expand(name: str, format: WeightFormat, width: int, room: int) -> CudaLaunch:
+    def expanding(name: str, format: WeightFormat, width: int, room: int) -> CudaLaunch:
         sizes: Arguments = {"rank": mla.rank, "rotated": mla.rotated, "width": width}
         fixed: Arguments = {"format": Fixed(format), "rounded": Fixed(rounded), "keys": Fixed(name == "keys")}
-        blocks, shared = (Blocks((mla.heads,)), Blocks((mla.slots,), KEY_TILE)), 4 * sum(latent.staged(room))
-        return CudaLaunch(latent.expand, {**sizes, **fixed}, blocks, shared=shared, label=f"expand_{name}[{format}]")
+        blocks, shared = (Blocks((mla.heads,)), Blocks((mla.slots,), KEY_TILE)), 4 * sum(staged(room))
+        return CudaLaunch(expand, {**sizes, **fixed}, blocks, shared=shared, label=f"expand_{name}[{format}]")
 
     attend: Arguments = {
         "groups": mla.heads,
@@ -83,8 +82,8 @@ def _launches(mla: Latent, rows: Dim, rounded: Rounded) -> tuple[CudaLaunch, Cud
         "cap": None,
     }
     return (
-        expand("keys", mla.key_format, mla.plain, rounded.key_room),
-        expand("values", mla.value_format, mla.value, rounded.value_room),
+        expanding("keys", mla.key_format, mla.plain, rounded.key_room),
+        expanding("values", mla.value_format, mla.value, rounded.value_room),
         attention.in_tiles(attend, rows, mla.heads, rounded, "attend_expanded"),
     )
 
@@ -112,6 +111,6 @@ def expanded(op: ops.ExpandedAttention, at: Site, lane: Lane[CudaKnobs]) -> list
     launches = _launches(mla, op.type.shape[0], _rounded(mla, attention.tile_words(lane)))
     spans = attention.spans_of(op, at)
     return [
-        replace(launch, arguments={**launch.arguments, **own, "spans": spans}, label=getattr(its, "label", its.name))
-        for launch, own, its in zip(launches, buffers, named, strict=True)
+        replace(ours, arguments={**ours.arguments, **own, "spans": spans}, label=getattr(given, "label", given.name))
+        for ours, own, given in zip(launches, buffers, named, strict=True)
     ]

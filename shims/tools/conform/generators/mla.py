@@ -1,4 +1,4 @@
-"""Attention over a cache of latent rows."""
+"""Multi-head latent attention (MLA)."""
 
 from collections.abc import Iterator
 

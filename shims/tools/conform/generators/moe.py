@@ -1,4 +1,4 @@
-"""Choosing experts, and products by them."""
+"""Mixture of experts (MoE): choosing experts, and matmuls by them."""
 
 from collections.abc import Iterator
 
@@ -15,12 +15,12 @@ def choices() -> Iterator[CaseGenerator]:
     yield cases(BRIEF, _top_k, DType.F32, before=(3,))
 
 
-def products() -> Iterator[CaseGenerator]:
+def matmuls() -> Iterator[CaseGenerator]:
     """A format of `None` makes the weights a run-time input."""
-    yield cases(THOROUGH, _product, WeightFormat.Q8_0)
-    yield from (cases(BRIEF, _product, format) for format in (WeightFormat.F32, WeightFormat.Q4_K, None))
-    yield cases(BRIEF, _product, WeightFormat.Q8_0, shared=False)
-    yield from (cases(BRIEF[:1], _product, WeightFormat.Q8_0, stray=stray) for stray in (-1, EXPERTS))
+    yield cases(THOROUGH, _matmul, WeightFormat.Q8_0)
+    yield from (cases(BRIEF, _matmul, format) for format in (WeightFormat.F32, WeightFormat.Q4_K, None))
+    yield cases(BRIEF, _matmul, WeightFormat.Q8_0, shared=False)
+    yield from (cases(BRIEF[:1], _matmul, WeightFormat.Q8_0, stray=stray) for stray in (-1, EXPERTS))
 
 
 def _top_k(d: Draw, dtype: DType, before: tuple[int, ...] = ()) -> Node:
@@ -28,7 +28,7 @@ def _top_k(d: Draw, dtype: DType, before: tuple[int, ...] = ()) -> Node:
     return ops.TopK(d.input((*before, d.rows, width), dtype), min(width, d.among((1, 2, 8))))
 
 
-def _product(d: Draw, format: WeightFormat | None, shared: bool = True, stray: int | None = None) -> Node:
+def _matmul(d: Draw, format: WeightFormat | None, shared: bool = True, stray: int | None = None) -> Node:
     """`shared` says that all of a row's choices read the same vector."""
     n, k, picks = min(d.width(), 131), d.terms(format.block if format else 1), d.among((1, 2, 3))
     x = d.input((d.rows, k) if shared else (d.rows, picks, k))

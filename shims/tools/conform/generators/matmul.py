@@ -1,4 +1,4 @@
-"""Products, plain and fused. A weight's format is `None` when it is a run-time input."""
+"""Matmuls, plain and fused. A weight's format is `None` when it is a run-time input."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

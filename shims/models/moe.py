@@ -58,7 +58,7 @@ class Routed(BaseModel):
 
 
 @scoped
-def mixture(s: Scope, x: Value, routing: Routing, width: int, activation: Activation) -> Value:
+def moe(s: Scope, x: Value, routing: Routing, width: int, activation: Activation) -> Value:
     """The routed experts, each `width` wide inside. Shared experts are a `gated_mlp`, which the caller adds."""
     chosen, weights = router(s / "gate", x, routing)
     results = experts(s / "experts", x, chosen, routing.experts, width, activation)

@@ -1,4 +1,4 @@
-"""DeepSeek's attention layer, which caches one latent row for each token in place of every head's key and value."""
+"""Multi-head latent attention (MLA): it caches a latent row for each token, in place of every head's key and value."""
 
 from dataclasses import replace
 from typing import Annotated
