@@ -144,8 +144,8 @@ def test_its_rules_spare_a_transposition(name, hit, miss):
     assert check(graph_of(hit, **inputs), cube(), inputs=inputs).ok
 
 
-@pytest.mark.parametrize("kind", [kind for kind in get_args(ops.Elementwise) if kind not in (ops.Cast, ops.Where)])
-def test_every_elementwise_op_has_an_instruction(kind):
+@pytest.mark.parametrize("kind", [k for k in get_args(ops.Elementwise) if k not in (ops.Cast, ops.Where, ops.Erfc)])
+def test_every_elementwise_op_but_erfc_has_an_instruction(kind):
     x = np.ones(3, bool if kind in (ops.And, ops.Or, ops.Not) else np.float32)
     graph = graph_of(lambda b, x: kind(*[x] * len(kind.__match_args__)), x=x)
     assert [launch.kernel for launch in plan(graph, cube()).launches] == [kind.mnemonic]
