@@ -45,7 +45,7 @@ def record(release):
     for name in "structured.yaml", "extremes.py":
         write(release / "ops" / name, (project.ROOT / "examples/custom_ops" / name).read_text("utf-8"))
     with tempfile.TemporaryDirectory() as folder, project.entered(Path(folder), release / "packages"):
-        for step in cache, reports, knobs, cases, wire:
+        for step in cache, reports, knobs, cases, case_names, wire:
             step(release)
 
 
@@ -100,6 +100,19 @@ def cases(release):
                 shims.plan(case.graph, import_module("released_chip").Chip())
                 planned.append(f"{path}\n")
     write(release / "cases-that-plan.txt", "".join(planned))
+
+
+def case_names(release):
+    write(release / "case-names.json", json.dumps(sampled_names(), indent=0) + "\n")
+
+
+def sampled_names():
+    """A baseline knows a generated case by its name."""
+    suite = Suite(Chip(shims.ReferenceShim()), 0, 8)
+    parts = "elementwise", "reduce", "product", "attention", "rms_norm", "convolution", "rules"
+    return {
+        part: [case.name for case in suite.cases(part if part == "rules" else shims.ClassId(part))] for part in parts
+    }
 
 
 def features(graph):

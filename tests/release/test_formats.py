@@ -176,3 +176,10 @@ def test_the_simulator_gives_the_same_bytes_for_the_same_requests(release):
 def test_the_next_release_can_be_recorded(tmp_path):
     record.wire(tmp_path)
     assert (tmp_path / "wire/replies.bin").stat().st_size > 1000
+
+
+def test_conformance_draws_the_cases_that_baselines_name(release):
+    """Newer cases take their share of a sample, and move none of the others."""
+    today = record.sampled_names()
+    for part, names in read(release / "case-names.json").items():
+        assert len(set(names) & set(today[part])) >= len(set(names)) // 2, part

@@ -1,7 +1,7 @@
 """Sizes and values for one op, drawn to suit a situation."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Concatenate, Literal, ParamSpec, TypeAlias, assert_never
 
@@ -32,6 +32,8 @@ class Situation:
     values: Values = "normal"
     varying: bool = False
     """The row count is a run-time value, below the capacity."""
+    edition: int = 1
+    """Cases that are added after a release take a new one, so that those which baselines name stay as they were."""
 
 
 def _on_both_sides(name: str, values: Values = "normal", terms: Sequence[int] = Situation.terms) -> list[Situation]:
@@ -190,3 +192,7 @@ def cases(
 def depth(usual: bool) -> Sequence[Situation]:
     """The dtypes and formats that models use meet every situation."""
     return THOROUGH if usual else BRIEF
+
+
+def since(edition: int, situations: Sequence[Situation]) -> list[Situation]:
+    return [replace(situation, edition=max(edition, situation.edition)) for situation in situations]

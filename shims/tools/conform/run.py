@@ -101,7 +101,9 @@ def conform(
                 _test(part, cases_of(part), worker, ledger, max_elements, require_kernels)
         if not saved and source is None and max_cases is None:
             _find_dead_ends(chip, ledger)
-        comparison = None if baseline is None else _compared(ledger, baseline, chosen, update_baseline, require_kernels)
+        # A sample may leave out some of the cases on file, and those have not gone.
+        redone = chosen if max_cases is None or update_baseline else ()
+        comparison = None if baseline is None else _compared(ledger, baseline, redone, update_baseline, require_kernels)
         failures = _explained(ledger, comparison, chip, None if saved else worker, None if save is None else Path(save))
     return ConformReport(
         chip=chip.name,

@@ -1,5 +1,6 @@
 """The generated cases of each part. They depend on the seed, and on the quantization formats that the chip asks for."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
@@ -48,11 +49,18 @@ class Suite:
 
 def _drawn(part: Part, generators: Iterable[CaseGenerator], seed: int, most: int | None = None) -> Iterator[Case]:
     pairs = [(generator.build, situation) for generator in generators for situation in generator.situations]
-    key = seed, crc32(part.encode())
-    for number in sorted(np.random.default_rng(key).permutation(len(pairs))[:most]):
-        build, situation = pairs[number]
-        draw = Draw(situation, np.random.default_rng((*key, number)))
-        yield Case.cut(part, situation.name, build(draw).results, draw.known, draw.count)
+    editions = sorted({situation.edition for _, situation in pairs})
+    shares = Counter(situation.edition for _, situation in pairs)
+    if most is not None and most < len(pairs):  # the first edition takes what the others' shares leave
+        shares = Counter({edition: most * shares[edition] // len(pairs) for edition in editions[1:]})
+        shares[editions[0]] = most - shares.total()
+    for edition in editions:
+        listed = [(build, situation) for build, situation in pairs if situation.edition == edition]
+        key = seed, crc32((part if edition == 1 else f"{part} {edition}").encode())
+        for number in sorted(np.random.default_rng(key).permutation(len(listed))[: shares[edition]]):
+            build, situation = listed[number]
+            draw = Draw(situation, np.random.default_rng((*key, number)))
+            yield Case.cut(part, situation.name, build(draw).results, draw.known, draw.count)
 
 
 def layouts_asked(chip: Chip) -> list[str]:

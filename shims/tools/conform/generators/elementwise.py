@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import get_args
 
 from numerics import DType
+from numerics.contract import PRESUMED
 from registry import ops
 from registry.ir import Dim, Node, TensorGraph, Value
 from registry.ops.activations import Activation
-from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth, since
 
 PATTERNS = (("rw", "w"), ("r1", "rw"), ("r1", "1w"), ("rw", ""), ("3rw", "r1"), ("2wr", "21r"), ("2r132", "21w12"))
 """Pairs of shapes that broadcast, a character an axis: the rows, a width, or that size."""
@@ -17,7 +18,10 @@ def singles() -> Iterator[CaseGenerator]:
     for kind in get_args(ops.Elementwise):
         if kind is not ops.Cast:
             dtypes = _dtypes(kind)
-            yield from (cases(depth(dtype is dtypes[0]), _single, kind, dtype) for dtype in dtypes)
+            newer = getattr(kind, "declared_as", None) not in (None, *PRESUMED)
+            for dtype in dtypes:
+                situations = depth(dtype is dtypes[0])
+                yield cases(since(2, situations) if newer else situations, _single, kind, dtype)
     pairs = [pair for dtype in DType for hub in (DType.F32, DType.I32) for pair in ((hub, dtype), (dtype, hub))]
     yield from (cases(BRIEF, _cast, source, to) for source, to in dict.fromkeys(pairs) if source is not to)
     yield from (cases(THOROUGH, _broadcast, ops.Sub, pattern) for pattern in PATTERNS)
