@@ -1,8 +1,10 @@
 """Rounding, division, powers and shifts."""
 
 import math
+from functools import reduce
 from itertools import product
 
+import ml_dtypes
 import numpy as np
 
 from numerics import DType
@@ -72,29 +74,43 @@ def trunc_divide(a: Operand, b: Operand) -> Value:
 
 
 def fmod(a: Operand, b: Operand) -> Value:
-    """The remainder with the sign of `a`. For floats it is exact, or else NaN: past a quotient of 2**44 in f32."""
+    """The remainder with the sign of `a`. For floats it is exact."""
     a, b = alike(a, b)
     if not a.type.dtype.is_float:
         return where(equal(b, 0), 0, a - a / b * b)
+    divisors = known(b)
+    least = np.abs(divisors[np.abs(divisors) > 0]).min(initial=1) if divisors is not None else None
+    least = least or float(ml_dtypes.finfo(a.type.dtype.numpy).smallest_subnormal)
+    return _remainder(a, b, math.log2(a.type.dtype.largest) - math.log2(least))
+
+
+def _remainder(a: Value, b: Value, quotient_bits: float) -> Value:
+    """By long division, as many bits at a time as a float holds. NaN if the quotient has more than so many."""
     top, bottom = Abs(widened(a)), Abs(widened(b))
-    stride = 2.0 ** (51 if top.type.dtype is DType.F64 else 22)
-    rest = where(less(top / bottom, stride * stride), _reduced(_reduced(top, bottom * stride), bottom), math.nan)
+    bits = 51 if top.type.dtype is DType.F64 else 22
+    multiples = [bottom]
+    for _ in range(int(quotient_bits // bits)):
+        multiples.append(multiples[-1] * 2.0**bits)
+    rest = reduce(_reduced, reversed(multiples), top)
+    rest = where(less(top, multiples[-1] * 2.0**bits), rest, math.nan)
     return where(less(top, bottom), a, cast(where(signbit(a), -rest, rest), a.type.dtype))
 
 
 def _reduced(top: Value, bottom: Value) -> Value:
     """The remainder of positive floats, exact if their type holds the whole quotient."""
-    rest = top
-    for times, piece in product(_halves(Floor(top / bottom)), _halves(bottom)):
+    dtype = top.type.dtype
+    unit = where(less(bottom, math.sqrt(dtype.largest)), full((), 1, dtype), 2.0**-32)  # so that nothing overflows
+    rest, divisor = top * unit, bottom * unit
+    for times, piece in product(_halves(Floor(rest / divisor)), _halves(divisor)):
         rest -= times * piece
-    rest = clamp(where(less(rest, 0), rest + bottom, rest), 0, bottom)  # the quotient may have been rounded up
-    return where(less(top, bottom), top, rest)
+    rest = clamp(where(less(rest, 0), rest + divisor, rest), 0, divisor)  # the quotient may have been rounded up
+    return where(less(top, bottom), top, rest / unit)
 
 
 def _halves(x: Value) -> tuple[Value, Value]:
     """Two that add up to it, with half its digits each, so that a product of two such is exact."""
-    factor = 2**27 + 1 if x.type.dtype is DType.F64 else 2**12 + 1
-    high = where(less(x, x.type.dtype.largest / factor / 2), x * factor - (x * factor - x), x)
+    spread = x * (2**27 + 1 if x.type.dtype is DType.F64 else 2**12 + 1)
+    high = spread - (spread - x)
     return high, x - high
 
 
@@ -111,7 +127,8 @@ def mod(a: Operand, b: Operand) -> Value:
 
 def floor_divide(a: Operand, b: Operand) -> Value:
     a, b = alike(a, b)
-    dtype, rest = a.type.dtype, fmod(a, b)
+    dtype = a.type.dtype
+    rest = _remainder(a, b, 64 if dtype is DType.F64 else 32) if dtype.is_float else fmod(a, b)  # the rest rounds away
     over = cast(_wrong_side(rest, b), dtype)
     if not dtype.is_float:
         return a / b - over
@@ -134,11 +151,12 @@ def power(x: Value, exponent: Operand) -> Value:
     real = cast(exponent, wide.type.dtype)
     if dtype.is_float:
         return cast(_float_power(wide, real), dtype)
-    inexact = cast(snapped(_float_power(wide, real), 32), dtype)  # so that 9 ** 0.5 is not cut down to 2
+    near = _snapped(_float_power(wide, real), 32)  # so that 16 ** 0.25 is not cut down to 1
+    inexact = cast(where(equal(real, 0.5), Sqrt(wide), near), dtype)
     return where(equal(Floor(real), real), _integer_power(x, cast(exponent, DType.I64)), inexact)
 
 
-def snapped(x: Value, roundings: int) -> Value:
+def _snapped(x: Value, roundings: int) -> Value:
     """The nearest whole number, where it is no more than so many roundings away."""
     return where(less(Abs(Round(x) - x), Abs(x) * (roundings * x.type.dtype.unit_roundoff)), Round(x), x)
 
@@ -164,11 +182,11 @@ def _constant_power(x: Value, exponent: float) -> Value | None:
 def _integer_power(x: Value, exponent: Value) -> Value:
     """Any result that fits its type has an exponent below 64, or a base of -1, 0 or 1, for which parity decides."""
     size = Abs(exponent)
-    result = _by_squaring(x, minimum(size, And(*alike(size, 1)) + 64), 7)
+    result = by_squaring(x, minimum(size, And(*alike(size, 1)) + 64), 7)
     return where(And(less(exponent, 0), not_equal(Abs(x), 1)), 0, result)
 
 
-def _by_squaring(x: Value, exponent: Value, bits: int) -> Value:
+def by_squaring(x: Value, exponent: Value, bits: int) -> Value:
     """For a whole exponent from 0 up to 2 ** bits."""
     squares = [x]
     while len(squares) < bits:
@@ -187,7 +205,7 @@ def _float_power(x: Value, exponent: Value) -> Value:
     odd = And(whole, not_equal(Floor(exponent * 0.5) * 2, exponent))
     undefined = And(And(less(x, 0), isfinite(x)), Not(whole))
     general = where(undefined, math.nan, where(And(signbit(x), odd), -size, size))
-    return where(And(whole, _within(exponent, 32)), _by_squaring(x, exponent, 5), general)
+    return where(And(whole, _within(exponent, 32)), by_squaring(x, exponent, 5), general)
 
 
 def shift_left(a: Operand, b: Operand) -> Value:

@@ -8,8 +8,8 @@ from typing import Concatenate, ParamSpec
 import numpy as np
 
 from numerics import DType
-from registry.idioms.arithmetic import snapped, widened
-from registry.idioms.constants import constant
+from registry.idioms.arithmetic import by_squaring, widened
+from registry.idioms.constants import constant, full
 from registry.idioms.logic import Operand, clamp, equal, greater, less, maximum, minimum, signbit, where
 from registry.idioms.shapes import axis_of
 from registry.ir import Value
@@ -111,13 +111,20 @@ def log1p(x: Value) -> Value:
 
 @rounded_once
 def log2(x: Value) -> Value:
-    """A power of two gives a whole number, as a power of ten does in `log10`."""
-    return snapped(Log(x) / math.log(2), 4)
+    return _logarithm(x, 2)
 
 
 @rounded_once
 def log10(x: Value) -> Value:
-    return snapped(Log(x) / math.log(10), 4)
+    return _logarithm(x, 10)
+
+
+def _logarithm(x: Value, base: int) -> Value:
+    """The nearest power of the base is divided out, so that it gives a whole number and its neighbours do not."""
+    most = int(math.log(x.type.dtype.largest / 4, base))
+    whole = clamp(Round(Log(x) / math.log(base)), -most, most)
+    power = by_squaring(full((), base, x.type.dtype), Abs(whole), most.bit_length())
+    return whole + Log(where(less(whole, 0), x * power, x / power)) / math.log(base)
 
 
 @rounded_once

@@ -103,9 +103,9 @@ def _along(x: Value, places: Value, axis: int) -> list[Value]:
     return [places if other == axis else iota(size, other, rank) for other, size in enumerate(dims(places))]
 
 
-def take_along_axis(x: Value, places: Value, axis: int) -> Value:
+def take_along_axis(x: Value, places: Value, axis: int, wrap: bool = True) -> Value:
     """The result has the shape of `places`, which may be smaller than `x` on the other axes."""
-    return index(x, _along(x, places, axis))
+    return index(x, _along(x, places, axis), wrap)
 
 
 def _coordinates(places: Value) -> list[Value]:
@@ -118,9 +118,11 @@ def gather_nd(x: Value, places: Value, batch_dims: int = 0) -> Value:
     return index(x, batch + _coordinates(places))
 
 
-def index_put(x: Value, indices: Sequence[Value | None], updates: Value, combine: Combine | None = None) -> Value:
+def index_put(
+    x: Value, indices: Sequence[Value | None], updates: Value, combine: Combine | None = None, wrap: bool = True
+) -> Value:
     """`x` with x[indices] = updates. Of several updates to one place the last wins, unless they `combine` with it."""
-    order, table, rows, picked = _addressed(x, indices)
+    order, table, rows, picked = _addressed(x, indices, wrap)
     shape = dims(rows) + dims(table)[1:]
     updates = transpose(broadcast_to(updates, [shape[axis] for axis in picked]), np.argsort(picked).tolist())
     rows, updates = reshape(rows, [rows.type.size]), reshape(updates, [rows.type.size, *dims(table)[1:]])
@@ -149,11 +151,13 @@ def scatter_nd(x: Value, places: Value, updates: Value, combine: Combine | None 
     return index_put(x, _coordinates(places), updates, combine)
 
 
-def scatter_along_axis(x: Value, places: Value, updates: Value, axis: int, combine: Combine | None = None) -> Value:
+def scatter_along_axis(
+    x: Value, places: Value, updates: Value, axis: int, combine: Combine | None = None, wrap: bool = True
+) -> Value:
     """Updates beyond the shape of `places` are left out."""
     for other, size in enumerate(dims(places)[: rank_of(updates)]):
         updates = sliced(updates, other, 0, size)
-    return index_put(x, _along(x, places, axis), updates, combine)
+    return index_put(x, _along(x, places, axis), updates, combine, wrap)
 
 
 def put_slice(x: Value, updates: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
@@ -173,16 +177,27 @@ def one_hot(index: Value, depth: int, axis: int = -1) -> Value:
 
 
 def top_k(x: Value, k: int, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
-    """The values and their indices, in order. Of equals the first comes first; NaN counts as +inf."""
+    """The values and their indices, in order. Of equals the first comes first; NaN is larger than +inf."""
     rows = moveaxis(x, axis, -1)
-    order = _ranked(_sort_keys(rows), k, largest) if k else broadcast_to(iota(0), (*dims(rows)[:-1], 0))
+    if not k:
+        order = broadcast_to(iota(0), (*dims(rows)[:-1], 0))
+    elif x.type.dtype.is_float:
+        order = _ranked_floats(widened(rows), k, largest)
+    else:
+        order = _ranked(_digits(rows), k, largest)
     return moveaxis(take_along_axis(rows, order, -1), -1, axis), moveaxis(order, -1, axis)
 
 
-def _sort_keys(x: Value) -> list[Value]:
-    """Floats that order it, the most significant first. A wide integer is split into digits that f32 holds."""
-    if x.type.dtype.is_float:
-        return [widened(x)]
+def _ranked_floats(x: Value, k: int, largest: bool) -> Value:
+    """`TopK` takes NaN for +inf. Those two fill the same places in a second order, which tells them apart."""
+    grade = where(isnan(x), 2, cast(equal(x, np.inf), DType.F32))
+    by_grade = _ranked([grade], k, largest)
+    by_value = _ranked([x if largest else where(isnan(x), np.inf, x)], k, largest)
+    return where(equal(take_along_axis(grade, by_grade, -1, wrap=False), 0), by_value, by_grade)
+
+
+def _digits(x: Value) -> list[Value]:
+    """An integer as digits that f32 holds, the most significant first."""
     digits: list[Value] = []
     for _ in range(8 * x.type.dtype.itemsize // DIGIT_BITS):
         high = x / (1 << DIGIT_BITS)
@@ -195,4 +210,4 @@ def _ranked(keys: Sequence[Value], k: int, largest: bool) -> Value:
     if rest:
         order = _ranked(rest, dims(first)[-1], largest)
         return take_along_axis(order, _ranked([take_along_axis(first, order, -1)], k, largest), -1)
-    return cast(TopK(first if largest else where(isnan(first), -np.inf, -first), k), DType.I64)
+    return cast(TopK(first if largest else -first, k), DType.I64)

@@ -9,7 +9,8 @@ from typing import TypeAlias
 import numpy as np
 
 from numerics import Array, DType
-from registry.idioms.constants import check_table, constant
+from registry.idioms.arithmetic import widened
+from registry.idioms.constants import check_table, constant, full
 from registry.idioms.indexing import take, take_along_axis
 from registry.idioms.logic import where
 from registry.idioms.reductions import argmax, reduce_mean, reduce_sum
@@ -19,16 +20,17 @@ from registry.idioms.shapes import (
     broadcast_to,
     dims,
     flatten,
-    flip,
     moveaxis,
     rank_of,
     reshape,
+    select,
     sliced,
+    stack,
     transpose,
-    unsqueeze,
 )
 from registry.ir import GraphError, Value
-from registry.ops import Conv, Pool
+from registry.ops import Add, Conv, Pool
+from registry.ops.elementwise import cast
 from registry.ops.windows import Pooling, Window
 
 Steps: TypeAlias = Sequence[int] | None
@@ -87,37 +89,36 @@ def conv_transpose(
 ) -> Value:
     """By weight[channels, out / groups, *size]. `pads` crop the result.
 
-    Along an axis whose stride divides the window, each phase of the stride is a channel of a plain convolution.
-    Along any other, zeros go between the inputs.
+    Each input meets each tap of the window, and the products are added up where they land. So no zero that is not in
+    `x` is multiplied, which would make NaN of an infinite weight.
     """
     window = window_on(x, dims(weight)[2:], strides, dilations, None)
     (n, channels, *_), (rows, out, *_), rank = dims(x), dims(weight), len(window.size)
     if channels != rows or groups < 1 or channels % groups:
         raise GraphError(f"cannot convolve {x.type} by the transpose of {weight.type} in {groups} groups")
-    axes = list(zip(window.size, window.strides, window.dilations, strict=True))
-    phases = [stride if size % stride == 0 and gap == 1 else 1 for size, stride, gap in axes]
-    taps = [size // phase for size, phase in zip(window.size, phases, strict=True)]
-    for axis, (stride, phase) in enumerate(zip(window.strides, phases, strict=True), 2):
-        x = _spread(x, axis, stride // phase)
-    split = reshape(weight, [groups, channels // groups, out, *np.transpose([taps, phases]).flat])
-    by_phase = transpose(split, [0, 2, *range(4, 2 * rank + 3, 2), 1, *range(3, 2 * rank + 3, 2)])
-    kernel = flip(reshape(by_phase, [groups * out * prod(phases), channels // groups, *taps]), range(2, rank + 2))
-    whole = [((count - 1) * gap,) * 2 for count, gap in zip(taps, window.dilations, strict=True)]
-    y = conv(x, kernel, dilations=dilations, pads=[(a, b) for a, b in whole], groups=groups)
-    places = dims(y)[2:]
-    woven = [0, 1, *(axis for at in range(2, rank + 2) for axis in (at + rank, at))]
-    y = transpose(reshape(y, [n, groups * out, *phases, *places]), woven)
-    y = reshape(y, [n, groups * out, *np.multiply(places, phases)])
+    by_tap = transpose(reshape(widened(weight), [groups, channels // groups, out, window.taps]), [0, 3, 2, 1])
+    kernel = reshape(by_tap, [groups * window.taps * out, channels // groups, *[1] * rank])
+    y = moveaxis(conv(widened(x), kernel, groups=groups), 1, -1)
+    y = reshape(y, [n, *dims(x)[2:], groups, *window.size, out])
+    for axis, (stride, gap) in enumerate(zip(window.strides, window.dilations, strict=True), 1):
+        y = _overlapped([select(y, rank + 2, tap) for tap in range(window.size[axis - 1])], axis, stride, gap)
+    y = moveaxis(cast(flatten(y, -2), x.type.dtype), -1, 1)
     ends = zip(pads or [(0, 0)] * rank, output_padding or [0] * rank, strict=True)
     y = pad(y, [(0, 0), (0, 0), *((-before, more - after) for (before, after), more in ends)])
     return y if bias is None else y + along(bias, 1, rank + 2)
 
 
-def _spread(x: Value, axis: int, stride: int) -> Value:
-    if stride == 1:
-        return x
-    spaced = pad(unsqueeze(x, axis + 1), [(0, (stride - 1) * (other == axis + 1)) for other in range(rank_of(x) + 1)])
-    return sliced(flatten(spaced, axis, axis + 1), axis, 0, 1 - stride)
+def _overlapped(taps: Sequence[Value], axis: int, stride: int, gap: int) -> Value:
+    """The sum in which place `i` of tap `t` lands at i * stride + t * gap. Each phase of the stride is added apart."""
+    reach, shape = (len(taps) - 1) * gap, dims(taps[0])
+    phases: list[list[Value]] = [[] for _ in range(stride)]
+    for number, tap in enumerate(taps):
+        delay, phase = divmod(number * gap, stride)
+        pads = [(delay, reach // stride - delay) if other == axis else (0, 0) for other in range(len(shape))]
+        phases[phase].append(pad(tap, pads))
+    zeros = full(dims(phases[0][0]), 0, taps[0].type.dtype)
+    woven = stack([reduce(Add, terms) if terms else zeros for terms in phases], axis + 1)
+    return sliced(flatten(woven, axis, axis + 1), axis, 0, (shape[axis] - 1) * stride + reach + 1)
 
 
 def _rounded(window: Window, x: Value, ceil_mode: bool) -> Window:

@@ -1,6 +1,6 @@
 """The `torch.compile` backend. Torch's AOT autograd takes care of aliases, in-place updates and gradients."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from numerics import ShimsError, unknown
 from shims.chips import catalog
 from shims.planner.split import with_fallback
 from shims.protocol import Shim, missing
+from shims.torch.aliasing import guarded
+from shims.torch.aten.corrected import corrected
 from shims.torch.program import Program, Target
 
 OPTIONS = ("chip", "knobs", "fallback", "weights")
@@ -43,13 +45,20 @@ def backend(
         raise ShimsError(unknown("weights", weights, WEIGHTS))
     target = _target(options.get("chip", "lane"), options.get("knobs"), options.get("fallback"))
 
+    written: set[int] = set()
+
     def forward(graph: fx.GraphModule, inputs: Sequence[object]) -> Program:
+        written.update(_written(len(example_inputs)))
         return Program(graph, _steady(inputs) if weights == "packed" else (), target, "the graph")
 
     def backward(graph: fx.GraphModule, inputs: Sequence[object]) -> Program:
         return Program(graph, (), target, "the backward pass")
 
-    return aot_autograd(fw_compiler=forward, bw_compiler=backward, partition_fn=_partition)(module, example_inputs)
+    with corrected():
+        run: Callable[..., Any] = aot_autograd(fw_compiler=forward, bw_compiler=backward, partition_fn=_partition)(
+            module, example_inputs
+        )
+    return guarded(run, example_inputs, written) if written else run
 
 
 def _target(chip: object, knobs: object, fallback: object) -> Target:
@@ -70,6 +79,13 @@ def _chip(chip: Any, knobs: object) -> Shim:
     if isinstance(shim, type) or missing(shim, Shim):
         raise ShimsError(f'{chip!r:.60} is not a chip: give a name such as "lane", or a shim such as LaneShim(Knobs())')
     return shim
+
+
+def _written(count: int) -> Collection[int]:
+    """The places among the caller's inputs that the graph may write to."""
+    traced: Any = TracingContext.get().fw_metadata
+    places = [place for place, each in enumerate(traced.input_info) if each.mutates_data]
+    return range(count) if places and len(traced.input_info) != count else places  # torch has merged some
 
 
 def _steady(inputs: Sequence[object]) -> list[int]:

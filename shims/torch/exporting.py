@@ -15,6 +15,7 @@ from registry import idioms as ix
 from registry.ir import Input, Node, State, TensorGraph, TensorType, Value
 from shims.importing import blamed
 from shims.torch.aten import TABLE
+from shims.torch.aten.corrected import corrected
 from shims.torch.tensors import Unsupported, constant_of, type_of
 from shims.torch.translation import ASSERTIONS, Known, lacking, listed, translate
 
@@ -30,7 +31,7 @@ def export(
     if not isinstance(module, torch.nn.Module):
         raise ShimsError(f"export() takes a torch.nn.Module, not a {type(module).__name__}")
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-    with blamed("torch.export cannot trace the module"), torch.no_grad():
+    with blamed("torch.export cannot trace the module"), torch.no_grad(), corrected():
         # Torch would take two inputs that have one tensor for their example to be one input.
         examples = pytree.tree_map_only(torch.Tensor, torch.clone, (args, dict(kwargs or {})))
         program = torch.export.export(module, *examples)

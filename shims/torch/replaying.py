@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import annotate, preserve_node_meta
 
 from numerics import ShimsError
+from shims.torch.aten.corrected import corrected
 from shims.torch.aten.table import aten
 from shims.torch.schema import DTYPES, MEMORY_FORMATS, Call, Graph, Union, case
 from shims.torch.tensors import Unsupported
@@ -55,7 +56,8 @@ def functional(run: Callable[..., object], tensors: Sequence[torch.Tensor]) -> f
 
     Composite ops come apart only after they are functionalized, so where their parts write, it takes a second pass.
     """
-    with preserve_node_meta(), torch.backends.mkldnn.flags(False, None, None, None):  # or an LSTM is one opaque kernel
+    without_mkldnn = torch.backends.mkldnn.flags(False, None, None, None)  # or an LSTM is one opaque kernel
+    with preserve_node_meta(), without_mkldnn, corrected():
         traced: fx.GraphModule = make_fx(torch.func.functionalize(run))(*tensors)
         if any(map(_writes_within, traced.graph.nodes)):
             traced = make_fx(torch.func.functionalize(fx.Interpreter(traced).run))(*tensors)

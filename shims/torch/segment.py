@@ -16,8 +16,8 @@ from registry.ir import Input, TensorGraph, Value
 from shims.planner.plan import Plan, plan
 from shims.protocol import Shim
 from shims.torch.mapped import adopt
-from shims.torch.tensors import as_array, as_tensor, constant_of, dtype_of, peek, type_of
-from shims.torch.translation import Known, inverse, memory_order, translate
+from shims.torch.tensors import Unsupported, as_array, as_tensor, constant_of, dtype_of, peek, type_of
+from shims.torch.translation import Known, inverse, memory_order, read_by_offset, translate
 from shims.torch.weights import Watch
 
 MOST_PLANS = 64
@@ -58,6 +58,7 @@ class Segment:
     ) -> None:
         self.nodes, self.inputs, self.outputs, self._shim = nodes, inputs, outputs, shim
         self._weights = [place for place, node in enumerate(inputs) if node in weights]
+        self._read_by_offset = list(map(inputs.index, read_by_offset(set(nodes))))
         self._parameters: Sequence[int] | None = None
         self._orders = [memory_order(node.meta["val"]) for node in outputs]
         self._back = [None if order == sorted(order) else inverse(order) for order in self._orders]
@@ -67,6 +68,12 @@ class Segment:
 
     def __call__(self, args: Sequence[Any]) -> list[torch.Tensor]:
         """The results have the strides that torch traced, since views of them were traced too."""
+        for place in self._read_by_offset:  # torch traces a graph again for other strides, but not for another offset
+            if offset := args[place].storage_offset():
+                raise Unsupported(
+                    f"as_strided names an offset in the storage of an input that begins at element {offset} of it, "
+                    "and a plan sees only the input's own elements: clone the input"
+                )
         with self._lock:
             instance = self._instance(args)
             key = tuple([_signature(args[place]) for place in instance.fed])

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -11,11 +11,11 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from numerics import DType, ShimsError
+from numerics import ShimsError
 from registry import idioms as ix
-from registry import ops
-from registry.ir import GraphError, Input, Node, TensorType, Value, current_name, named
+from registry.ir import GraphError, Input, Node, TensorType, Value, named
 from shims.torch.aten import lower
+from shims.torch.aten.checks import asserted
 from shims.torch.aten.table import aten
 from shims.torch.tensors import Unsupported, constant_of, dtype_of
 
@@ -74,6 +74,23 @@ def scope_of(node: fx.Node) -> str:
     return ".".join(words) or node.meta.get("custom", {}).get("scope") or node.name
 
 
+def read_by_offset(nodes: Collection[fx.Node]) -> set[fx.Node]:
+    """The values from outside these nodes whose storage they address from its beginning."""
+    found = set()
+    for node in nodes:
+        if node.target in _BY_STORAGE and _storage_offset(node) is not None:
+            source = node.all_input_nodes[0]
+            while source in nodes and (source.target is operator.getitem or getattr(source.target, "is_view", False)):
+                source = source.all_input_nodes[0]
+            found.add(source)
+    return found - set(nodes)
+
+
+def _storage_offset(node: fx.Node) -> object:
+    op: Any = node.target
+    return node.args[-1] if len(node.args) == len(op._schema.arguments) else node.kwargs.get("storage_offset")
+
+
 def is_arithmetic(node: fx.Node) -> bool:
     """Whether it computes with sizes alone, and touches no tensor."""
     numbers = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
@@ -120,9 +137,7 @@ def _translated(node: fx.Node, known: Known) -> Any:
 
 
 def _asserted(condition: Value, message: str = "a condition") -> Value:
-    """An index that is out of range unless the condition holds, which every chip checks."""
-    with named(f"{current_name()} asserts {message!r}"):
-        return ops.Gather(ix.constant([0], DType.I32), ix.cast(ix.equal(ix.reshape(condition, (1,)), 0), DType.I32))
+    return asserted(ix.not_equal(ix.reshape(condition, (1,)), 0), message)
 
 
 def _by_storage(node: fx.Node, op: OpOverload, args: Any, kwargs: Any) -> Any:

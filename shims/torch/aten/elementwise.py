@@ -7,6 +7,7 @@ from numerics import DType
 from registry import idioms as ix
 from registry import ops
 from registry.ir import Node, Value
+from shims.torch.aten.checks import checked
 from shims.torch.aten.promotion import Operand, as_float, computed_in, converted, promoted, result_dtype
 from shims.torch.aten.table import aten, in_f32, lowers, prims
 
@@ -19,6 +20,20 @@ def arithmetic(function: Function, floats: bool = False) -> Function:
     def entry(*operands: Operand, **keywords: Any) -> Value:
         dtype = as_float(result_dtype(*operands)) if floats else result_dtype(*operands)
         return ix.cast(function(*(converted(x, computed_in(dtype)) for x in operands), **keywords), dtype)
+
+    return entry
+
+
+def on_rounded(function: Function) -> Function:
+    """As `arithmetic`, for the ops in which torch first rounds a number to the type of the halves that it meets."""
+    return lambda *operands, **keywords: arithmetic(function)(*promoted(*operands), **keywords)
+
+
+def dividing(function: Function) -> Function:
+    """Integers raise when divided by zero."""
+
+    def entry(a: Value, b: Value) -> Value:
+        return function(a, checked(b, ix.not_equal(b, 0), "ZeroDivisionError") if b.type.dtype.is_integer else b)
 
     return entry
 
@@ -45,12 +60,12 @@ def _add(a: Value, b: Value, alpha: float) -> Value:
 
 @lowers(aten.add, prims.add)
 def add(a: Operand, b: Operand, alpha: float = 1) -> Value:
-    return arithmetic(_add)(a, b, alpha=alpha)
+    return on_rounded(_add)(a, b, alpha=alpha)
 
 
 @lowers(aten.sub, prims.sub)
 def sub(a: Operand, b: Operand, alpha: float = 1) -> Value:
-    return arithmetic(lambda a, b: a - scaled(b, alpha))(a, b)
+    return on_rounded(lambda a, b: a - scaled(b, alpha))(a, b)
 
 
 @lowers(aten.rsub)
@@ -62,7 +77,7 @@ def rsub(a: Operand, b: Operand, alpha: float = 1) -> Value:
 def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return arithmetic(ops.Div, floats=True)(a, b)
-    return arithmetic(ix.floor_divide if rounding_mode == "floor" else ix.trunc_divide)(a, b)
+    return arithmetic(dividing(ix.floor_divide if rounding_mode == "floor" else ix.trunc_divide))(a, b)
 
 
 @lowers(aten.pow)
@@ -162,9 +177,7 @@ _OF_NUMBERS: dict[str, Function] = {
     "fmin": lambda a, b: ix.where(ops.Or(ix.isnan(b), ix.less(a, b)), a, b),
     "clamp_min": ix.maximum,
     "clamp_max": ix.minimum,
-    "floor_divide": ix.floor_divide,
-    "remainder": ix.mod,
-    "fmod": ix.fmod,
+    "floor_divide": dividing(ix.floor_divide),
     "bitwise_and": ops.And,
     "bitwise_or": ops.Or,
     "bitwise_not": ops.Not,
@@ -193,6 +206,8 @@ _LOGIC: dict[str, Function] = {
     "logical_xor": ix.xor,
 }
 _ENTRIES = {
+    "remainder": on_rounded(dividing(ix.mod)),
+    "fmod": on_rounded(dividing(ix.fmod)),
     **{name: arithmetic(function, floats=True) for name, function in _OF_FLOATS.items()},
     **{name: arithmetic(function) for name, function in _OF_NUMBERS.items()},
     **{name: comparison(function) for name, function in _COMPARISONS.items()},
@@ -200,4 +215,4 @@ _ENTRIES = {
 }
 for _name, _entry in _ENTRIES.items():
     lowers(*(getattr(space, _name) for space in (aten, prims) if hasattr(space, _name)))(_entry)
-lowers(prims.div)(arithmetic(ops.Div))
+lowers(prims.div)(arithmetic(dividing(ops.Div)))

@@ -2,9 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from numerics import Array, DType
 from registry import idioms as ix
 from registry import ops
+from registry.analysis.reference import values_of
 from registry.ir import Value
+from shims.torch.aten.corrected import unless_whole
 from shims.torch.aten.layers import scores
 from shims.torch.aten.table import aten, in_f32, lowers
 from shims.torch.aten.windows import avg_pool, convolution, nearest, smooth, spread, window
@@ -62,12 +67,20 @@ def max_pool_backward(gradient: Value, x: Value, *rest: Value) -> Value:
 
 def _spread_back(gradient: Value, sizes: Sequence[int], forward: Callable[[int, Value], Value]) -> Value:
     """For an op that is linear along each of the last two axes: its matrices, which it makes of unit vectors."""
-    dtype, wide = gradient.type.dtype, widened(gradient)
-    down, across = (
-        ix.squeeze(forward(axis, ix.unsqueeze(ix.eye(size, size, 0, wide.type.dtype), 0)), 0)
-        for axis, size in enumerate(sizes[-2:])
-    )
-    return ix.cast(ix.matmul(down, ix.linear(wide, across)), dtype)
+    wide = widened(gradient)
+    for axis, size in enumerate(sizes[-2:]):
+        (matrix,) = values_of([forward(axis, ix.unsqueeze(ix.eye(size, size, 0, wide.type.dtype), 0))], {})
+        wide = _sparse_product(matrix[0], wide, ix.axis_of(wide, axis - 2))
+    return ix.cast(wide, gradient.type.dtype)
+
+
+def _sparse_product(matrix: Array, x: Value, axis: int) -> Value:
+    """matrix @ x along an axis. Its zeros are left out, since they would spread an infinity as NaN."""
+    most = np.count_nonzero(matrix, 1).max(initial=0)
+    columns = np.argsort(matrix == 0, 1, kind="stable")[:, :most]
+    factors = np.take_along_axis(matrix, columns, 1).reshape(columns.shape + (1,) * (ix.rank_of(x) - axis - 1))
+    terms = ix.take(x, ix.constant(columns, DType.I64), axis, wrap=False) * ix.constant(factors, x.type.dtype)
+    return ix.reduce_sum(ix.where(ix.constant(factors != 0), terms, 0), axis + 1)
 
 
 @lowers(aten.avg_pool2d_backward)
@@ -96,7 +109,8 @@ def adaptive_avg_pool_backward(gradient: Value, x: Value) -> Value:
 
 @lowers(aten.upsample_nearest2d_backward)
 def nearest_backward(gradient: Value, size: Sequence[int], had: Sequence[int], *scales: float | None) -> Value:
-    return _spread_back(gradient, had, lambda axis, line: nearest(0.0, line, [size[axis]], scales[axis]))
+    kept = unless_whole(had[2:], size, scales)
+    return _spread_back(gradient, had, lambda axis, line: nearest(0.0, line, [size[axis]], kept[axis]))
 
 
 @lowers(aten.upsample_bilinear2d_backward)

@@ -7,9 +7,9 @@ from registry import idioms as ix
 from registry import ops
 from registry.idioms.indexing import Combine
 from registry.ir import Constant, Node, Value
-from shims.torch.aten.elementwise import add
+from shims.torch.aten.elementwise import add, scaled
 from shims.torch.aten.promotion import Operand, converted, promoted
-from shims.torch.aten.table import along_an_axis, aten, lowers
+from shims.torch.aten.table import along_an_axis, aten, in_f32, lowers
 from shims.torch.tensors import Unsupported, widened
 
 _COMBINED: dict[str, Combine] = {
@@ -49,7 +49,7 @@ def bucketize(x: Value, edges: Value, *, out_int32: bool, right: bool) -> Value:
 def gather(x: Value, axis: int, index: Value, *, sparse_grad: bool) -> Value:
     if not index.type.size:
         return ix.full(ix.dims(index), 0, x.type.dtype)
-    return ix.reshape(ix.take_along_axis(_with_an_axis(x), _with_an_axis(index), axis), ix.dims(index))
+    return ix.reshape(ix.take_along_axis(_with_an_axis(x), _with_an_axis(index), axis, wrap=False), ix.dims(index))
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
@@ -82,7 +82,8 @@ def scatter(x: Value, axis: int, index: Value, source: Operand, *, reduce: str |
         for each, length in enumerate(ix.dims(index)):
             updates = ix.sliced(updates, each, 0, length)
     updates = ix.broadcast_to(updates, ix.dims(index))
-    return ix.reshape(ix.scatter_along_axis(_with_an_axis(x), index, updates, axis, _combine(x, reduce)), ix.dims(x))
+    written = ix.scatter_along_axis(_with_an_axis(x), index, updates, axis, _combine(x, reduce), wrap=False)
+    return ix.reshape(written, ix.dims(x))
 
 
 @lowers(aten.scatter_add.default)
@@ -99,6 +100,27 @@ def scatter_reduce(x: Value, axis: int, index: Value, source: Value, reduce: str
     if not include_self:  # start from what changes nothing: for an extreme, that is any of the values
         x = scatter(x, axis, index, {"sum": 0, "prod": 1}.get(reduce, source))
     return scatter(x, axis, index, source, reduce=reduce)
+
+
+@lowers(aten.index_copy.default)
+def index_copy(x: Value, axis: int, index: Value, source: Value, combine: Combine | None = None) -> Value:
+    """Torch's decompositions of this and the next two would count a negative index from the end."""
+    target = _with_an_axis(x)
+    indices = [*[None] * ix.axis_of(target, axis), ix.reshape(index, (index.type.size,))]
+    return ix.reshape(ix.index_put(target, indices, _with_an_axis(source), combine, wrap=False), ix.dims(x))
+
+
+@lowers(aten.index_add.default)
+@in_f32
+def index_add(x: Value, axis: int, index: Value, source: Value, *, alpha: float) -> Value:
+    return index_copy(x, axis, index, scaled(source, alpha), _combine(x, "sum"))
+
+
+@lowers(aten.index_reduce.default)
+def index_reduce(x: Value, axis: int, index: Value, source: Value, reduce: str, *, include_self: bool) -> Value:
+    source = _with_an_axis(source)
+    places = ix.along(index, ix.axis_of(source, axis), ix.rank_of(source))
+    return scatter_reduce(x, axis, ix.broadcast_to(places, ix.dims(source)), source, reduce, include_self=include_self)
 
 
 def _combine(x: Value, reduce: str | None) -> Combine | None:

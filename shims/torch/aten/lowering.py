@@ -15,6 +15,7 @@ from numerics import ShimsError
 from registry import idioms as ix
 from registry.ir import Node, Value
 from shims.torch import custom
+from shims.torch.aten.corrected import CORRECTED
 from shims.torch.aten.table import TABLE, Lowered, aten
 from shims.torch.tensors import Unsupported, constant_of, torch_dtype
 
@@ -55,7 +56,7 @@ def _expanded(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         raise Unsupported("it writes to its arguments")
     if torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
         raise Unsupported("the shape of its result, or what happens next, depends on computed data")
-    decomposition: Callable[..., Any] | None = decomposition_table.get(op)
+    decomposition: Callable[..., Any] | None = CORRECTED.get(op) or decomposition_table.get(op)
     if decomposition is None and op._can_decompose():
         decomposition = op.decompose
     if decomposition is None or op in _expanding.get():

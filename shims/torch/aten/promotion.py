@@ -34,7 +34,9 @@ def as_float(dtype: DType) -> DType:
 
 
 def converted(x: Operand, dtype: DType) -> Value:
-    """A number that an integer type cannot hold wraps around."""
+    """A number that an integer type cannot hold wraps around, and E4M3 saturates."""
+    if dtype is DType.E4M3 and not (isinstance(x, Node) and x.type.dtype is dtype):
+        return ix.cast(ix.clamp(converted(x, DType.F32), -dtype.largest, dtype.largest), dtype)
     if isinstance(x, Node):
         return ix.cast(widened(x) if dtype is DType.F32 else x, dtype)
     _claim(x)

@@ -8,6 +8,7 @@ import torch
 
 from numerics import DType
 from registry import idioms as ix
+from registry import ops
 from registry.ir import Value
 from shims.torch.aten.creation import chosen
 from shims.torch.aten.table import along_an_axis, aten, in_f32, lowers, prims
@@ -85,6 +86,22 @@ def smallest(x: Value, axis: int, keep: bool) -> tuple[Value, Value]:
 @in_f32
 def variance(x: Value, axes: Axes, *, correction: float | None, keepdim: bool) -> Value:
     return ix.variance(x, _axes(x, axes), keepdim, 1 if correction is None else correction)
+
+
+@lowers(aten.std.correction)
+@in_f32
+def deviation(x: Value, axes: Axes, *, correction: float | None, keepdim: bool) -> Value:
+    """Torch squares f32 in f64. Here a power of two brings the values to where their squares fit."""
+    top = ix.reduce_max(ops.Abs(x), _axes(x, axes), True)
+    unit = ix.where(ix.less(top, 2.0**-30), 2.0**-76, ix.full((), 1, x.type.dtype))
+    unit = ix.where(ix.greater(top, 2.0**50), 2.0**76, unit)
+    scaled = ops.Sqrt(variance(x / unit, axes, correction=correction, keepdim=keepdim))
+    return scaled * ix.reshape(unit, ix.dims(scaled))
+
+
+@lowers(aten.std_mean.correction)
+def deviation_and_mean(x: Value, axes: Axes, *, correction: float | None, keepdim: bool) -> tuple[Value, Value]:
+    return deviation(x, axes, correction=correction, keepdim=keepdim), _total(ix.reduce_mean, x, axes, keepdim)
 
 
 @lowers(aten.var_mean.correction)

@@ -8,6 +8,7 @@ import numpy as np
 
 from registry import idioms as ix
 from registry.ir import Value
+from shims.torch.aten.corrected import nearest_scales
 from shims.torch.aten.table import Entry, Lowered, aten, each, in_f32, lowers
 from shims.torch.tensors import Unsupported
 
@@ -102,6 +103,7 @@ for _rank in 2, 3:
 
 def nearest(shift: float, x: Value, size: Sequence[int], *scales: float | None) -> Value:
     """Torch finds the source in f32, and that decides where it lies on an edge."""
+    scales = scales if shift else nearest_scales(ix.dims(x)[2:], size, scales)
     for axis, (length, scale) in enumerate(zip(size, scales, strict=True), 2):
         have = ix.dims(x)[axis]
         step = np.float32(1 / scale if scale else have / length)

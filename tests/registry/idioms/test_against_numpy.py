@@ -116,7 +116,9 @@ def test_f32_stays_f32_and_whole_results_whole():
     a, b = (np.exp(doubles(2000, seed=n) * 2).astype(np.float32) for n in (0, 1))
     np.testing.assert_array_equal(in_f32(ix.fmod, a, b), np.fmod(a, b))
     far = np.ldexp(a, 30)
-    np.testing.assert_array_equal(in_f32(ix.fmod, far, b), np.where(far / b < 2.0**44, np.fmod(far, b), np.nan))
+    np.testing.assert_array_equal(in_f32(ix.fmod, far, b), np.fmod(far, b))
+    wide, narrow = np.random.default_rng(0).integers(1, 0x7F800000, (2, 20000), np.int32).view(np.float32)  # any float
+    np.testing.assert_array_equal(in_f32(ix.fmod, wide, narrow), np.fmod(wide, narrow))
     np.testing.assert_allclose(in_f32(ix.floor_divide, far, b), far // b, 2.0**-22)
     np.testing.assert_array_equal(
         in_f32(ix.mod, [1, -1, 6e6], [0.1, 0.1, 7]), np.float32([1, -1, 6e6]) % np.float32([0.1, 0.1, 7])

@@ -9,7 +9,8 @@ from torch import nn
 from shims import ReferenceShim
 from shims.torch import register_device
 from shims.torch.device.executable import Recent
-from tests.torch.device.inside import normal, same
+from tests.torch.device.inside import moved, normal, same
+from tests.torch.edges import RAISING
 
 paper = register_device(ReferenceShim(), "paper")
 TOKENS = torch.tensor([[1, 2, 2, 7]])
@@ -61,6 +62,13 @@ OPS = {
 @pytest.mark.parametrize("function", OPS.values(), ids=OPS)
 def test_an_op(function):
     same(function, normal(4, 6, 5), device="paper")
+
+
+@pytest.mark.parametrize("name", RAISING)
+def test_it_raises_where_the_cpu_does(name):
+    function, *args = RAISING[name]
+    with pytest.raises(RuntimeError, match=r"out of range|outside"):
+        function(*moved(args, "paper"))
 
 
 def test_the_cache_keeps_what_is_used_and_stays_bounded():

@@ -1,0 +1,74 @@
+"""Our decompositions of the ops for which torch's own differ from eager mode."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeAlias
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+
+from shims.torch.aten.table import aten
+
+Scales: TypeAlias = Sequence[float | None]
+MEAN, SUM = 1, 2
+"""Torch's codes for the reductions of a loss."""
+
+
+def unless_whole(had: Sequence[int], size: Sequence[int], scales: Scales) -> tuple[float | None, ...]:
+    """No scale for an axis whose length stays or doubles."""
+    axes = zip(had, size, scales, strict=True)
+    return tuple(None if scale is None or new in (old, 2 * old) else scale for old, new, scale in axes)
+
+
+def nearest_scales(had: Sequence[int], size: Sequence[int], scales: Scales) -> tuple[float | None, ...]:
+    """The scales that nearest upsampling heeds. The CPU has a kernel of its own for small images."""
+    fractional = any(scale and scale % 1 for scale in scales)
+    return unless_whole(had, size, scales) if fractional and len(size) == 2 and sum(size) <= 128 else tuple(scales)
+
+
+def _nearest(x: Tensor, size: Sequence[int], scales_h: float | None = None, scales_w: float | None = None) -> Any:
+    scales = nearest_scales(x.shape[2:], size, (scales_h, scales_w))
+    return decomposition_table[aten.upsample_nearest2d.default](x, size, *scales)
+
+
+def _nearest_by_either(x: Tensor, size: Sequence[int] | None, scales: Sequence[float] | None) -> Any:
+    if size is None and scales is not None:
+        size = [torch.sym_int(length * scale) for length, scale in zip(x.shape[2:], scales, strict=True)]
+    return _nearest(x, size or (), *scales or ())
+
+
+def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """A row's labels end at its first negative one."""
+    if x.dim() > 2 or x.shape != target.shape or x.shape[-1:] == (0,):
+        raise ValueError(f"scores {list(x.shape)} and labels {list(target.shape)} must be the same rows of classes")
+    scores, labels = (each.reshape(each.shape or (1,)) for each in (x, target))
+    classes = scores.shape[-1]
+    counted = (labels < 0).cumsum(-1) == 0
+    is_label = ((labels[..., None] == torch.arange(classes, device=x.device)) & counted[..., None]).any(-2)
+    margins = 1 - scores.gather(-1, torch.where(counted, labels, 0))[..., None] + scores[..., None, :]
+    violated = counted[..., None] & ~is_label[..., None, :] & (margins > 0)
+    losses = torch.where(violated, margins, 0).sum((-2, -1)) / classes
+    loss = losses.mean() if reduction == MEAN else losses.sum() if reduction == SUM else losses
+    return loss, is_label.to(x.dtype).reshape(target.shape)
+
+
+CORRECTED: dict[OpOverload, Callable[..., Any]] = {
+    aten.upsample_nearest2d.default: _nearest,
+    aten.upsample_nearest2d.vec: _nearest_by_either,
+    aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
+}
+
+
+@contextmanager
+def corrected() -> Iterator[None]:
+    """While it traces, torch takes these ops apart before a backend sees them. Within this, it does so our way."""
+    with ExitStack() as stack:
+        for op, ours in CORRECTED.items():
+            keys = op.py_kernels.keys() - {torch._C.DispatchKey.Meta}
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(patch.dict(op.py_kernels, dict.fromkeys(keys, ours)))
+            op._dispatch_cache.clear()
+        yield
