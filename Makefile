@@ -6,7 +6,7 @@ export MODEL PROMPT
 # The tests start many interpreters, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint api bench plot gpu onnx-nodes torch-models clean
+.PHONY: run test lint api bench plot gpu onnx-nodes opinfo torch-models clean
 
 run: .venv/ready
 	@.venv/bin/shims run "$$MODEL" --weights q8_0 -p "$$PROMPT"
@@ -38,6 +38,10 @@ gpu: .venv-test/ready
 # All of ONNX's node cases on the lane. The tests run a sample of them.
 onnx-nodes: .venv-test/ready
 	.venv-test/bin/python -m benchmarks.onnx_nodes
+
+# All of torch's OpInfo database, which takes hours, and goes on where it was stopped. The tests run a sample of it.
+opinfo: .venv-test/ready
+	.venv-test/bin/python -m benchmarks.opinfo --log build/opinfo $(OPTIONS)
 
 # Six real models through torch.compile, against eager mode. The tests use tiny random ones.
 torch-models: .venv-test/ready

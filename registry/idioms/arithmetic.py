@@ -180,9 +180,9 @@ def _constant_power(x: Value, exponent: float) -> Value | None:
 
 
 def _integer_power(x: Value, exponent: Value) -> Value:
-    """Any result that fits its type has an exponent below 64, or a base of -1, 0 or 1, for which parity decides."""
+    """Any result that fits its type has an exponent below 64, or a base of -1, 0 or 1. Bytes repeat after 64."""
     size = Abs(exponent)
-    result = by_squaring(x, minimum(size, And(*alike(size, 1)) + 64), 7)
+    result = by_squaring(x, minimum(size, And(*alike(size, 63)) + 64), 7)
     return where(And(less(exponent, 0), not_equal(Abs(x), 1)), 0, result)
 
 
@@ -199,13 +199,16 @@ def by_squaring(x: Value, exponent: Value, bits: int) -> Value:
 
 
 def _float_power(x: Value, exponent: Value) -> Value:
-    """Small whole exponents multiply, so that 2 ** 3 is just 8."""
-    size = Exp(where(Or(equal(x, 1), And(equal(x, -1), isinf(exponent))), 0, exponent * Log(Abs(x))))
+    """The whole part of a small exponent multiplies, so that 2 ** 3 is just 8, and the logarithm's error stays small."""
+    times = where(less(Abs(exponent), 32), trunc(exponent), 0)
+    rest, multiplied = exponent - times, by_squaring(Abs(x), Abs(times), 5)
+    is_one = Or(Or(equal(rest, 0), equal(x, 1)), And(equal(x, -1), isinf(exponent)))
+    size = Exp(where(is_one, 0, rest * Log(Abs(x))))
+    size = where(less(times, 0), size / multiplied, size * multiplied)
     whole = equal(Floor(exponent), exponent)
     odd = And(whole, not_equal(Floor(exponent * 0.5) * 2, exponent))
     undefined = And(And(less(x, 0), isfinite(x)), Not(whole))
-    general = where(undefined, math.nan, where(And(signbit(x), odd), -size, size))
-    return where(And(whole, _within(exponent, 32)), by_squaring(x, exponent, 5), general)
+    return where(undefined, math.nan, where(And(signbit(x), odd), -size, size))
 
 
 def shift_left(a: Operand, b: Operand) -> Value:

@@ -186,8 +186,11 @@ def avg_pool(
         ((at >= -before * count_include_pad) & (at < length + after * count_include_pad)).sum(1)
         for at, length, (before, after) in zip(_under(window, x), dims(x)[2:], given.pads, strict=True)
     ]
+    count = reduce(np.multiply.outer, counts)
+    if not x.type.dtype.is_float:
+        return total / constant(count, x.type.dtype)
     with np.errstate(divide="ignore"):
-        shares = 1 / reduce(np.multiply.outer, counts)
+        shares = 1 / count
     return total * constant(shares if np.ptp(shares) else shares.flat[0], x.type.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Torch traces a graph's writes to its inputs for the way that they overlap at the first call, and never looks again."""
+"""Torch traces a graph's writes to its inputs for how they overlap at the first call, and never looks again."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import compute_overlapping_tensors
 
-from shims.torch.tensors import Unsupported
-
-_storage_of: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+from shims.torch.tensors import Unsupported, storage_of
 
 
 def guarded(run: Callable[..., Any], examples: Sequence[Any], written: Collection[int]) -> Callable[..., Any]:
@@ -17,7 +15,7 @@ def guarded(run: Callable[..., Any], examples: Sequence[Any], written: Collectio
     tensors = [place for place, x in enumerate(examples) if type(x) in (Tensor, torch.nn.Parameter)]
 
     def overlaps(args: Sequence[Any]) -> set[tuple[int, ...]]:
-        storages = list(map(_storage_of, map(args.__getitem__, tensors)))
+        storages = list(map(storage_of, map(args.__getitem__, tensors)))
         if len(set(storages)) == len(storages):
             return set()
         sharing: dict[int, list[int]] = {}

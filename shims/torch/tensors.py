@@ -39,6 +39,7 @@ HALVES = (DType.F16, DType.BF16)
 
 
 address_of: Callable[[torch.Tensor], int] = torch.Tensor.const_data_ptr  # type: ignore[attr-defined]
+storage_of: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 def dtype_of(dtype: torch.dtype) -> DType:

@@ -46,6 +46,13 @@ SAME = {
         lambda *images: [F.interpolate(x, scale_factor=scale) for x in images for scale in (1.009, 1.05, 2.05)],
         *(counting(1, 1, 16, 16), counting(1, 1, 100, 40), counting(1, 1, 16)),
     ),
+    "integer pool": (lambda x: F.avg_pool2d(x, 2), counting(1, 4, 4).long() - 9),
+    "narrow casts": (lambda x: (x.byte(), x.char(), x.short()), tensor([-1.5, 300, 70000])),
+    "powers": (
+        lambda x, n: (x**n, 2**n, torch.ldexp(x, n.int() * 4)),
+        tensor([9.7, 0.3, -2]),
+        tensor([9.4, -30.5, -3]),
+    ),
     "padded labels": (
         lambda x, labels: [F.multilabel_margin_loss(x, labels, reduction=how) for how in ("none", "mean", "sum")],
         *(counting(2, 4).sin(), tensor([[3, 0, -1, 1], [1, -1, -1, -1]])),

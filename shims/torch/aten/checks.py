@@ -1,9 +1,19 @@
-"""Errors that torch raises for the values in a tensor. A graph can fail only by an index, which every chip checks."""
+"""The errors that eager mode raises: for arguments, at once; for values, by an index, which every chip checks."""
 
 from numerics import DType
 from registry import idioms as ix
 from registry import ops
-from registry.ir import Value, current_name, named
+from registry.ir import GraphError, Value, current_name, named
+
+
+def require(holds: object, why: str) -> None:
+    if not holds:
+        raise GraphError(why)
+
+
+def require_alike(*operands: Value | None) -> None:
+    dtypes = dict.fromkeys(str(x.type.dtype) for x in operands if x is not None)
+    require(len(dtypes) == 1, f"its operands must have one dtype, not {' and '.join(dtypes)}")
 
 
 def asserted(condition: Value, message: str) -> Value:

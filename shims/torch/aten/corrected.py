@@ -41,12 +41,12 @@ def _nearest_by_either(x: Tensor, size: Sequence[int] | None, scales: Sequence[f
 
 
 def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
-    """A row's labels end at its first negative one."""
+    """A row's labels end at its first -1."""
     if x.dim() > 2 or x.shape != target.shape or x.shape[-1:] == (0,):
         raise ValueError(f"scores {list(x.shape)} and labels {list(target.shape)} must be the same rows of classes")
     scores, labels = (each.reshape(each.shape or (1,)) for each in (x, target))
     classes = scores.shape[-1]
-    counted = (labels < 0).cumsum(-1) == 0
+    counted = (labels == -1).cumsum(-1) == 0
     is_label = ((labels[..., None] == torch.arange(classes, device=x.device)) & counted[..., None]).any(-2)
     margins = 1 - scores.gather(-1, torch.where(counted, labels, 0))[..., None] + scores[..., None, :]
     violated = counted[..., None] & ~is_label[..., None, :] & (margins > 0)

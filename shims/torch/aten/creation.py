@@ -10,7 +10,7 @@ import torch
 from numerics import DType
 from registry import idioms as ix
 from registry.ir import Value
-from shims.torch.aten.promotion import Operand, converted, default_float, result_dtype
+from shims.torch.aten.promotion import Operand, converted, default_float, fitted, result_dtype
 from shims.torch.aten.table import aten, lowers, prims
 from shims.torch.tensors import dtype_of
 
@@ -21,12 +21,12 @@ def chosen(dtype: torch.dtype | None, default: DType) -> DType:
 
 @lowers(aten.full.default)
 def full(size: Sequence[int], value: Operand, *, dtype: torch.dtype | None) -> Value:
-    return ix.broadcast_to(converted(value, chosen(dtype, result_dtype(value))), size)
+    return ix.broadcast_to(fitted(value, chosen(dtype, result_dtype(value))), size)
 
 
 @lowers(aten.new_full)
 def new_full(x: Value, size: Sequence[int], value: Operand, *, dtype: torch.dtype | None = None) -> Value:
-    return ix.broadcast_to(converted(value, chosen(dtype, x.type.dtype)), size)
+    return ix.broadcast_to(fitted(value, chosen(dtype, x.type.dtype)), size)
 
 
 @lowers(aten.full_like, aten.fill, aten.copy)

@@ -7,8 +7,8 @@ from numerics import DType
 from registry import idioms as ix
 from registry import ops
 from registry.ir import Node, Value
-from shims.torch.aten.checks import checked
-from shims.torch.aten.promotion import Operand, as_float, computed_in, converted, promoted, result_dtype
+from shims.torch.aten.checks import checked, require
+from shims.torch.aten.promotion import Operand, as_float, computed_in, converted, fitted, promoted, result_dtype
 from shims.torch.aten.table import aten, in_f32, lowers, prims
 
 Function = Callable[..., Value]
@@ -82,16 +82,30 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
 
 @lowers(aten.pow)
 def power(x: Operand, exponent: Operand) -> Value:
+    if isinstance(exponent, Node) and x == 2 and (dtype := result_dtype(x, exponent)).is_float:
+        return arithmetic(ix.exp2)(ix.cast(exponent, dtype))
     if isinstance(exponent, Node):
         return arithmetic(ix.power)(x, exponent)
     dtype = result_dtype(x, exponent)
+    require(dtype.is_float or exponent >= 0, "integers have no negative powers")
     return ix.cast(ix.power(converted(x, computed_in(dtype)), exponent), dtype)
+
+
+@lowers(aten.ldexp.Tensor)
+def ldexp(x: Value, exponent: Value) -> Value:
+    """In two halves, since the power alone may overflow where the product does not."""
+
+    def shifted(x: Value, exponent: Value) -> Value:
+        half = ix.where(ix.isfinite(exponent), ix.trunc(exponent * 0.5), 0)
+        return x * ix.exp2(half) * ix.exp2(exponent - half)
+
+    return arithmetic(shifted, floats=True)(x, exponent)
 
 
 @lowers(aten.clamp)
 def clamp(x: Value, low: Operand | None, high: Operand | None) -> Value:
     dtype = result_dtype(x, *(bound for bound in (low, high) if bound is not None))
-    return ix.clamp(ix.cast(x, dtype), *(None if bound is None else converted(bound, dtype) for bound in (low, high)))
+    return ix.clamp(ix.cast(x, dtype), *(None if bound is None else fitted(bound, dtype) for bound in (low, high)))
 
 
 @lowers(aten.hardtanh)
@@ -106,7 +120,8 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
 
 @lowers(aten.masked_fill)
 def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
-    return ix.where(mask, converted(value, x.type.dtype), x)
+    require(not (isinstance(value, Node) and ix.dims(value)), "the value must be a number, or a tensor without axes")
+    return ix.where(mask, fitted(value, x.type.dtype), x)
 
 
 @lowers(aten.round)
@@ -120,6 +135,7 @@ def rounded(x: Value, *, decimals: int = 0) -> Value:
 
 @lowers(aten.gelu)
 def gelu(x: Value, *, approximate: str) -> Value:
+    require(approximate in ("none", "tanh"), f'approximate is "none" or "tanh", not {approximate!r}')
     return ops.Activate(x, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 

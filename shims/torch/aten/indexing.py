@@ -7,8 +7,9 @@ from registry import idioms as ix
 from registry import ops
 from registry.idioms.indexing import Combine
 from registry.ir import Constant, Node, Value
+from shims.torch.aten.checks import require, require_alike
 from shims.torch.aten.elementwise import add, scaled
-from shims.torch.aten.promotion import Operand, converted, promoted
+from shims.torch.aten.promotion import Operand, fitted, promoted
 from shims.torch.aten.table import along_an_axis, aten, in_f32, lowers
 from shims.torch.tensors import Unsupported, widened
 
@@ -24,6 +25,7 @@ _COMBINED: dict[str, Combine] = {
 
 @lowers(aten.embedding)
 def embedding(table: Value, index: Value, *for_gradients: object) -> Value:
+    require(ix.rank_of(table) == 2, f"the weight must be a matrix, not {table.type}")
     rows = widened(table) if isinstance(widened(table), Constant) else table
     return ix.cast(ix.take(rows, index, wrap=False), table.type.dtype)
 
@@ -36,11 +38,13 @@ def index_select(x: Value, axis: int, index: Value) -> Value:
 
 @lowers(aten.take)
 def take(x: Value, index: Value) -> Value:
+    require(index.type.dtype is DType.I64, f"the index must be i64, not {index.type}")
     return ix.take(ix.flatten(x), index)
 
 
 @lowers(aten.bucketize.Tensor)
 def bucketize(x: Value, edges: Value, *, out_int32: bool, right: bool) -> Value:
+    require(ix.rank_of(edges) == 1, f"the boundaries must be a vector, not {edges.type}")
     passed = ops.Not((ix.less if right else ix.less_equal)(*promoted(ix.unsqueeze(x, -1), edges)))
     return ix.reduce_sum(ix.cast(passed, DType.I32 if out_int32 else DType.I64), -1)
 
@@ -49,6 +53,7 @@ def bucketize(x: Value, edges: Value, *, out_int32: bool, right: bool) -> Value:
 def gather(x: Value, axis: int, index: Value, *, sparse_grad: bool) -> Value:
     if not index.type.size:
         return ix.full(ix.dims(index), 0, x.type.dtype)
+    _check_index(index)
     return ix.reshape(ix.take_along_axis(_with_an_axis(x), _with_an_axis(index), axis, wrap=False), ix.dims(index))
 
 
@@ -77,7 +82,9 @@ def index_put(x: Value, indices: Sequence[Value | None], values: Value, accumula
 def scatter(x: Value, axis: int, index: Value, source: Operand, *, reduce: str | None = None) -> Value:
     if not index.type.size:
         return x
-    index, updates = _with_an_axis(index), converted(source, x.type.dtype)
+    _check_index(index)
+    require_alike(x, source if isinstance(source, Node) else None)
+    index, updates = _with_an_axis(index), fitted(source, x.type.dtype)
     if isinstance(source, Node) and ix.dims(source):
         for each, length in enumerate(ix.dims(index)):
             updates = ix.sliced(updates, each, 0, length)
@@ -107,6 +114,9 @@ def index_copy(x: Value, axis: int, index: Value, source: Value, combine: Combin
     """Torch's decompositions of this and the next two would count a negative index from the end."""
     target = _with_an_axis(x)
     indices = [*[None] * ix.axis_of(target, axis), ix.reshape(index, (index.type.size,))]
+    shape = list(ix.dims(target))
+    shape[axis] = index.type.size
+    require(list(ix.dims(source) or (1,)) == shape, f"the source must have the shape {shape}, unlike {source.type}")
     return ix.reshape(ix.index_put(target, indices, _with_an_axis(source), combine, wrap=False), ix.dims(x))
 
 
@@ -124,10 +134,15 @@ def index_reduce(x: Value, axis: int, index: Value, source: Value, reduce: str, 
 
 
 def _combine(x: Value, reduce: str | None) -> Combine | None:
+    require(reduce in (None, *_COMBINED), f"it cannot reduce by {reduce!r}")
     kind = _COMBINED[reduce] if reduce else None
     if x.type.dtype is DType.BOOL and kind in ("sum", "prod"):
         return "max" if kind == "sum" else "min"
     return kind
+
+
+def _check_index(index: Value) -> None:
+    require(index.type.dtype in (DType.I32, DType.I64), f"the index must be i32 or i64, not {index.type}")
 
 
 def _with_an_axis(x: Value) -> Value:

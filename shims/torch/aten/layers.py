@@ -8,6 +8,7 @@ from numerics import DType
 from registry import idioms as ix
 from registry import ops
 from registry.ir import Value
+from shims.torch.aten.checks import require, require_alike
 from shims.torch.aten.elementwise import scaled
 from shims.torch.aten.table import along_an_axis, aten, in_f32, lowers
 from shims.torch.tensors import Unsupported, widened
@@ -31,6 +32,7 @@ def mm(a: Value, b: Value) -> Value:
 @lowers(aten.addmm.default)
 def addmm(bias: Value | None, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
     """Torch spells a linear layer as a product of its flattened rows by the transposed weight. This undoes both."""
+    require_alike(a, b)
     shape = ix.dims(a)[0], ix.dims(b)[1]
     flattened = isinstance(a, ops.Reshape) and ix.dims(a.x)[-1:] == ix.dims(a)[1:]
     rows = widened(a.operands[0] if flattened and (bias is None or len(ix.dims(bias)) < 2) else a)
@@ -56,9 +58,15 @@ def log_softmax(x: Value, axis: int, half_to_float: bool) -> Value:
     return ix.log_softmax(x, axis)
 
 
+def _check_norm(x: Value, shape: Sequence[int], *factors: Value | None) -> None:
+    shapes = {ix.dims(x)[-len(shape) :], *(ix.dims(factor) for factor in factors if factor)}
+    require(shape and shapes == {tuple(shape)}, f"the last axes of {x.type}, any weight and any bias must be {shape}")
+
+
 @lowers(aten.layer_norm)
 @in_f32
 def layer_norm(x: Value, shape: Sequence[int], gain: Value | None, bias: Value | None, eps: float, *_: bool) -> Value:
+    _check_norm(x, shape, gain, bias)
     return ix.layer_norm(x, -len(shape), gain, bias, eps)
 
 
@@ -73,6 +81,7 @@ def native_layer_norm(
 @lowers(aten.rms_norm)
 @in_f32
 def rms_norm(x: Value, shape: Sequence[int], gain: Value | None, eps: float | None) -> Value:
+    _check_norm(x, shape, gain)
     return ix.rms_norm(x, -len(shape), gain, 2 * x.type.dtype.unit_roundoff if eps is None else eps)
 
 

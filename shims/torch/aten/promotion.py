@@ -10,6 +10,7 @@ from numerics import DType
 from registry import idioms as ix
 from registry.ir import Node, Value
 from registry.ops.elementwise import scalar
+from shims.torch.aten.checks import require
 from shims.torch.tensors import HALVES, Unsupported, dtype_of, torch_dtype, widened
 
 Operand: TypeAlias = Value | float
@@ -37,10 +38,20 @@ def converted(x: Operand, dtype: DType) -> Value:
     """A number that an integer type cannot hold wraps around, and E4M3 saturates."""
     if dtype is DType.E4M3 and not (isinstance(x, Node) and x.type.dtype is dtype):
         return ix.cast(ix.clamp(converted(x, DType.F32), -dtype.largest, dtype.largest), dtype)
+    if isinstance(x, Node) and x.type.dtype.is_float and dtype.is_integer and dtype.itemsize < 4:
+        return ix.cast(ix.cast(x, DType.I32), dtype)
     if isinstance(x, Node):
         return ix.cast(widened(x) if dtype is DType.F32 else x, dtype)
     _claim(x)
     return scalar(x if dtype.is_float else np.array(x).astype(dtype.numpy).item(), dtype)
+
+
+def fitted(x: Operand, dtype: DType) -> Value:
+    """As `converted`, for the ops that raise for a number beyond an integer type. A negative byte still wraps."""
+    if dtype.is_integer and isinstance(x, int | float):
+        limits = np.iinfo(dtype.numpy)
+        require((limits.min or -limits.max) <= x <= limits.max, f"{x} cannot be converted to {dtype} without overflow")
+    return converted(x, dtype)
 
 
 def computed_in(dtype: DType) -> DType:

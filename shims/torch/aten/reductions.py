@@ -9,7 +9,9 @@ import torch
 from numerics import DType
 from registry import idioms as ix
 from registry import ops
+from registry.idioms.shapes import axes_among
 from registry.ir import Value
+from shims.torch.aten.checks import require
 from shims.torch.aten.creation import chosen
 from shims.torch.aten.table import along_an_axis, aten, in_f32, lowers, prims
 from shims.torch.tensors import widened
@@ -19,7 +21,9 @@ Reduction: TypeAlias = Callable[[Value, Axes, bool], Value]
 
 
 def _axes(x: Value, axes: Axes) -> Axes:
-    """To torch, an empty list means all axes."""
+    """To torch, an empty list means all axes, and a tensor without axes has the axis 0."""
+    if not ix.dims(x):
+        axes_among(1, axes)
     return axes if ix.dims(x) and (isinstance(axes, int) or axes) else None
 
 
@@ -37,7 +41,10 @@ def _total(
 
 
 def _extreme(reduce: Reduction, x: Value, axes: Axes = None, keep: bool = False) -> Value:
-    return reduce(x, _axes(x, axes), keep)
+    result = reduce(x, _axes(x, axes), keep)
+    reduced = [ix.dims(x)[axis] for axis in axes_among(ix.rank_of(x), _axes(x, axes))]
+    require(all(reduced), f"an empty axis of {x.type} has no largest or smallest value")
+    return result
 
 
 def _truth(reduce: Reduction, x: Value, axes: Axes = None, keep: bool = False) -> Value:
@@ -47,12 +54,17 @@ def _truth(reduce: Reduction, x: Value, axes: Axes = None, keep: bool = False) -
 
 
 lowers(aten.sum.default, aten.sum.dim_IntList)(partial(_total, ix.reduce_sum))
-lowers(aten.mean.default, aten.mean.dim)(partial(_total, ix.reduce_mean))
 lowers(aten.prod.default, aten.prod.dim_int)(partial(_total, ix.reduce_prod))
 lowers(aten.amax, aten.max.default)(partial(_extreme, ix.reduce_max))
 lowers(aten.amin, aten.min.default)(partial(_extreme, ix.reduce_min))
 lowers(aten.any.default, aten.any.dim, aten.any.dims)(partial(_truth, ix.reduce_any))
 lowers(aten.all.default, aten.all.dim, aten.all.dims)(partial(_truth, ix.reduce_all))
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def mean(x: Value, axes: Axes = None, keep: bool = False, *, dtype: torch.dtype | None = None) -> Value:
+    require(chosen(dtype, x.type.dtype).is_float, "it needs floats, or a float dtype")
+    return _total(ix.reduce_mean, x, axes, keep, dtype=dtype)
 
 
 @lowers(prims.sum)
@@ -101,12 +113,12 @@ def deviation(x: Value, axes: Axes, *, correction: float | None, keepdim: bool) 
 
 @lowers(aten.std_mean.correction)
 def deviation_and_mean(x: Value, axes: Axes, *, correction: float | None, keepdim: bool) -> tuple[Value, Value]:
-    return deviation(x, axes, correction=correction, keepdim=keepdim), _total(ix.reduce_mean, x, axes, keepdim)
+    return deviation(x, axes, correction=correction, keepdim=keepdim), mean(x, axes, keepdim)
 
 
 @lowers(aten.var_mean.correction)
 def variance_and_mean(x: Value, axes: Axes, *, correction: float | None, keepdim: bool) -> tuple[Value, Value]:
-    return variance(x, axes, correction=correction, keepdim=keepdim), _total(ix.reduce_mean, x, axes, keepdim)
+    return variance(x, axes, correction=correction, keepdim=keepdim), mean(x, axes, keepdim)
 
 
 @lowers(aten.linalg_vector_norm)

@@ -11,7 +11,8 @@ from registry import idioms as ix
 from registry import ops
 from registry.idioms.resampling import PadMode
 from registry.ir import Value
-from shims.torch.aten.promotion import converted, promoted
+from shims.torch.aten.checks import require
+from shims.torch.aten.promotion import fitted, promoted
 from shims.torch.aten.table import along_an_axis, aten, lowers, prims
 from shims.torch.tensors import Unsupported
 
@@ -57,7 +58,8 @@ def repeat(x: Value, repeats: Sequence[int]) -> Value:
 
 @lowers(aten.roll)
 def roll(x: Value, shifts: Sequence[int], axes: Sequence[int]) -> Value:
-    if not (axes and ix.dims(x)):
+    if not axes:
+        require(len(shifts) == 1, f"with no axes it takes one shift, not {shifts}")
         return ix.reshape(ix.roll(ix.flatten(x), shifts[0], 0), ix.dims(x))
     for shift, axis in zip(shifts, axes, strict=True):
         x = ix.roll(x, shift, axis)
@@ -135,7 +137,7 @@ def as_strided_scatter(
 def _pad(mode: PadMode, x: Value, sizes: Sequence[int], value: float = 0) -> Value:
     """`sizes` begins with the last axis."""
     pads = list(zip(sizes[::2], sizes[1::2], strict=True))
-    return ix.pad(x, [(0, 0)] * (len(ix.dims(x)) - len(pads)) + pads[::-1], mode, converted(value, x.type.dtype))
+    return ix.pad(x, [(0, 0)] * (len(ix.dims(x)) - len(pads)) + pads[::-1], mode, fitted(value, x.type.dtype))
 
 
 lowers(aten.constant_pad_nd)(partial(_pad, "constant"))

@@ -8,6 +8,7 @@ import numpy as np
 
 from registry import idioms as ix
 from registry.ir import Value
+from shims.torch.aten.checks import require
 from shims.torch.aten.corrected import nearest_scales
 from shims.torch.aten.table import Entry, Lowered, aten, each, in_f32, lowers
 from shims.torch.tensors import Unsupported
@@ -60,6 +61,14 @@ def _conv(rank: int, x: Value, weight: Value, bias: Value | None, *rest: Any) ->
     return ix.conv(x, weight, bias, groups=groups, **window(rank, strides, padding, dilations))
 
 
+def _pooling(
+    rank: int, size: Sequence[int], strides: Sequence[int], padding: Sequence[int], dilations: Sequence[int], ceil: bool
+) -> dict[str, Any]:
+    pairs = zip(spread(padding, rank), spread(size, rank), strict=False)
+    require(all(pad <= taps // 2 for pad, taps in pairs), f"the padding {padding} is over half of the window {size}")
+    return window(rank, strides or size, padding, dilations) | {"ceil_mode": ceil}
+
+
 def _max_pool(
     rank: int,
     x: Value,
@@ -69,7 +78,7 @@ def _max_pool(
     dilations: Sequence[int],
     ceil_mode: bool,
 ) -> tuple[Value, Value]:
-    walk: Any = window(rank, strides or size, padding, dilations) | {"ceil_mode": ceil_mode}
+    walk = _pooling(rank, size, strides, padding, dilations, ceil_mode)
     return ix.max_pool(x, spread(size, rank), **walk), ix.max_pool_indices(x, spread(size, rank), **walk)
 
 
@@ -83,7 +92,8 @@ def avg_pool(
     count_include_pad: bool,
     divisor: int | None,
 ) -> Value:
-    walk: Any = window(rank, strides or size, padding, [1]) | {"ceil_mode": ceil_mode}
+    walk = _pooling(rank, size, strides, padding, [1], ceil_mode)
+    require(divisor != 0, "the divisor cannot be 0")
     if divisor is not None:
         return ix.sum_pool(x, spread(size, rank), **walk) / divisor
     return ix.avg_pool(x, spread(size, rank), count_include_pad=count_include_pad, **walk)

@@ -18,12 +18,16 @@ from shims.torch.device.executable import CachedExecutable
 from shims.torch.device.private import tensor_over
 from shims.torch.device.session import Session
 from shims.torch.device.traced import Resize, TracedGraph, is_operand, tensors_in
-from shims.torch.tensors import Unsupported
+from shims.torch.tensors import Unsupported, storage_of
 
 BY_VALUE = "its numbers are part of its plan"
 PACKED = {float: Struct("f").pack, int: Struct("q").pack}
 WIDE = torch.float32, torch.int64, torch.bool
 """The types that a number cannot outrank by standing in a tensor without axes."""
+NARROW = torch.uint8, torch.int8, torch.int16, torch.int32
+FITTING = frozenset({"clamp", "fill", "masked_fill"})
+"""Ops that raise for a number beyond the range of a narrow integer, and so must see it."""
+MOVING = frozenset({"cat", "gather", "index_select", "take"})
 
 
 class Operator:
@@ -34,6 +38,7 @@ class Operator:
         self._lifts = schemas.numbers_are_operands(schemas.functional(op))
         self._written = schemas.written(op)
         self._moves_in_place = self._written == [(0, "self")] and torch.Tag.pointwise not in op.tags
+        self._moves = op._opname in MOVING
         returns = op._schema.returns
         self._single = len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
 
@@ -42,7 +47,19 @@ class Operator:
             guard.raise_caught()
         if self._moves_in_place and isinstance(args[0], Tensor):
             args = args[0], *_apart_from(args[0].untyped_storage(), args[1:])
+        elif self._written:
+            self._check_overlap(args, kwargs)
         return self._call(args, kwargs, self._lifts)
+
+    def _check_overlap(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """As on the CPU, an op cannot write over a part of an operand; and one that moves elements, over any."""
+        operands = args[0] if args and type(args[0]) is list else args
+        for at, name in self._written:
+            if isinstance(target := args[at] if at < len(args) else kwargs.get(name), Tensor):
+                storage = storage_of(target)
+                for x in operands:
+                    if isinstance(x, Tensor) and storage_of(x) == storage and _overlap(x, target, self._moves):
+                        raise DeviceError(f"{self._op}: {name} overlaps an operand in memory. Clone that first.")
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], lift: bool) -> Any:
         session = self._session
@@ -100,7 +117,7 @@ class Operator:
     def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_numbers: bool) -> CachedExecutable | str:
         session = self._session
         try:
-            if has_numbers and not _can_lift(args, kwargs):
+            if has_numbers and not _can_lift(self._op, args, kwargs):
                 return BY_VALUE
             traced = TracedGraph(self._op, args, kwargs, session.memory.alignment, has_numbers)
             executable = CachedExecutable(traced, session.context, session.memory)
@@ -145,6 +162,14 @@ def _apart_from(target: UntypedStorage, x: Any) -> Any:
     return x.clone() if isinstance(x, Tensor) and x.untyped_storage() is target else x
 
 
+def _overlap(a: Tensor, b: Tensor, even_wholly: bool) -> bool:
+    """For two views of one storage. Like torch, it judges only those without gaps."""
+    if (a is b and not even_wholly) or not (a.is_contiguous() and b.is_contiguous()):
+        return False
+    first, second = ((x.data_ptr(), x.data_ptr() + x.nbytes) for x in (a, b))
+    return max(first[0], second[0]) < min(first[1], second[1]) and (even_wholly or first != second)
+
+
 def _describe(
     items: Iterable[Any], key: list[object], addresses: list[int], numbers: list[bytes] | None, alignment: int
 ) -> None:
@@ -165,10 +190,12 @@ def _describe(
             key += type(x), x.hex() if isinstance(x, float) else x
 
 
-def _can_lift(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _can_lift(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether its numbers, as f32 and i64 tensors without axes, give the same types and values."""
     tensors = tensors_in((args, kwargs))
     if get_default_dtype() is not torch.float32 or any(x.dtype is torch.float64 for x in tensors):
+        return False
+    if op._opname.removesuffix("_") in FITTING and any(x.dtype in NARROW for x in tensors):
         return False
     has_floats = any(isinstance(x, float) for x in (*args, *kwargs.values()))
     if has_floats and not any(x.is_floating_point() for x in tensors):

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 
 from shims.torch.device import host, private
 from shims.torch.device.eager import Operator
+from shims.torch.device.errors import DeviceError
 from shims.torch.device.schemas import aten
 from shims.torch.device.session import Session
 from shims.torch.device.storage import Storages, is_flagged
@@ -103,6 +104,10 @@ def _masks(session: Session) -> Kernels:
         return x[mask]
 
     def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+        if mask.dtype is not torch.bool or source.dtype is not x.dtype:
+            raise DeviceError(
+                f"masked_scatter takes a bool mask and a {x.dtype} source, not {mask.dtype} and {source.dtype}"
+            )
         target = x if x.dim() else x[None]
         places = unmasked(target, [mask.expand_as(target)])
         put(target, places, source.reshape(-1)[: len(cast(Tensor, places[0]))], False)

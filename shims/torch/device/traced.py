@@ -20,6 +20,8 @@ from shims.torch.tensors import torch_dtype
 
 OVERWRITING = frozenset({"copy_", "fill_", "zero_"})
 """In-place ops that read nothing of their target, convert freely, and so can write straight into it."""
+UNCONVERTED = frozenset({"amax", "amin", "aminmax", "bmm", "gather", "index_select", "mm", "take"})
+"""Ops whose `out=` must have the dtype of their result."""
 
 
 class Result(NamedTuple):
@@ -120,7 +122,7 @@ class TracedGraph:
         found = {name: value for name, value in zip(names, values, strict=False) if value is not None}
         for name, value in found.items():
             have, want = torch_dtype(value.type.dtype), torch_dtype(self._targets[name][1].type.dtype)
-            if not torch.can_cast(have, want):
+            if not torch.can_cast(have, want) or (have is not want and self._op._opname in UNCONVERTED):
                 raise DeviceError(f"{self._op}: the result type {have} can't be cast to the output type {want}")
         if wrong := {name: ix.dims(x) for name, x in found.items() if ix.dims(x) != self._targets[name][0].shape}:
             raise Resize(wrong)

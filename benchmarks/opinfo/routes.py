@@ -1,0 +1,121 @@
+"""The ways to make a case's call: in eager mode, through `torch.compile`, and on the torch device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from benchmarks.opinfo.cases import Case
+from registry.ops import Op
+from shims import ClassId, Contract, DType, Fits, ReferenceShim, Refuse, TensorGraph
+from shims.chips import catalog
+from shims.protocol import Shim
+from shims.torch import backend, register_device
+
+Route = Callable[[Case], Any]
+ROUTES = "device", "compile"
+DEVICE = "chip"
+
+
+class Paper(ReferenceShim):
+    """Rounds every op to f32, and has no kernels to compile."""
+
+    def name(self) -> str:
+        return "paper"
+
+    def fits(self, op: Op, g: TensorGraph) -> Fits | Refuse:
+        wide = any(x.type.dtype is DType.F64 for x in op.operands) and op.cls is not ClassId.MOVE
+        return Refuse("it has no f64 arithmetic") if wide else super().fits(op, g)
+
+    def numerics(self) -> Contract:
+        return Contract(name="Paper")
+
+
+def open_route(name: str, chip: str) -> Route:
+    """A process has room for one device."""
+    shim = Paper() if chip == "paper" else catalog.find(chip).build(None)
+    if name == "compile":
+        return partial(_compiled, shim)
+    register_device(shim, DEVICE)
+    return _on_the_device
+
+
+def _on_the_device(case: Case) -> Any:
+    args, kwargs = _copied(case.arguments, DEVICE)
+    if case.op.name == "tensor_split":  # as with a GPU, torch wants the places on the CPU
+        args = args[0], *case.sample.args
+    return _called(case, case.op, (args, kwargs))
+
+
+def eager(case: Case) -> Any:
+    return _called(case, case.op, _copied(case.arguments, "cpu"))
+
+
+def exact(case: Case) -> Any:
+    """Eager mode on the same numbers, in f64."""
+
+    def wide(x: Any) -> Any:
+        if isinstance(x, Tensor) and x.is_floating_point():
+            return x.detach().double().requires_grad_(x.requires_grad)
+        return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
+
+    return _called(case, case.op, tree_map(wide, _copied(case.arguments, "cpu")))
+
+
+def _compiled(shim: Shim, case: Case) -> Any:
+    function = case.op.op
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda *args, **kwargs: function(*args, **kwargs),
+        backend=backend,
+        options={"chip": shim},
+        fullgraph=True,
+        dynamic=False,
+    )
+    return _called(case, compiled, _copied(case.arguments, "cpu"))
+
+
+def _called(case: Case, function: Callable[..., Any], arguments: Any) -> Any:
+    """The results, or else their gradients, on the CPU."""
+    args, kwargs = arguments
+    results = function(*args, **kwargs)
+    if case.group.kind == "gradient":
+        outputs = _differentiable(case.sample.output_process_fn_grad(results))
+        seeds = [_seed(output) for output in outputs]
+        results = outputs and torch.autograd.grad(outputs, _differentiable(arguments), seeds, materialize_grads=True)
+    return tree_map_only(Tensor, lambda x: x.detach().cpu(), tree_leaves(results))
+
+
+def _differentiable(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.requires_grad]
+
+
+def _seed(output: Tensor) -> Tensor:
+    """Eighths, which every float type holds."""
+    eighths = torch.randint(-16, 17, output.shape, generator=torch.Generator().manual_seed(0))
+    return (eighths / 8).to(output.dtype).to(output.device)
+
+
+def _copied(arguments: Any, device: str) -> Any:
+    """With the same strides and offsets, and sharing memory where they did."""
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def copied(x: Any) -> Any:
+        if isinstance(x, str | torch.device) and str(x) == "cpu":
+            return device
+        if not isinstance(x, Tensor) or not x.is_cpu:
+            return x
+        if x.layout is not torch.strided or x.is_conj() or x.is_neg():
+            return x.detach().to(device, copy=True).requires_grad_(x.requires_grad)
+        storage = x.untyped_storage()
+        if storage._cdata not in storages:
+            whole = torch.empty(0, dtype=torch.uint8).set_(storage)
+            storages[storage._cdata] = whole.to(device, copy=True).untyped_storage()
+        copy = torch.empty(0, dtype=x.dtype, device=device)
+        copy.set_(storages[storage._cdata], x.storage_offset(), x.shape, x.stride())
+        return copy.requires_grad_(x.requires_grad)
+
+    return tree_map(copied, arguments, is_leaf=lambda x: isinstance(x, torch.Size))
