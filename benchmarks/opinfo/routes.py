@@ -4,9 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
 
 from benchmarks.opinfo.cases import Case
 from registry.ops import Op
@@ -14,9 +18,13 @@ from shims import ClassId, Contract, DType, Fits, ReferenceShim, Refuse, TensorG
 from shims.chips import catalog
 from shims.protocol import Shim
 from shims.torch import backend, register_device
+from shims.torch.aten.corrected import corrected
+from shims.torch.program import Program, Target
+from shims.torch.replaying import functional
 
 Route = Callable[[Case], Any]
-ROUTES = "device", "compile"
+ROUTES = "device", "fx", "compile"
+"""`fx` hands the backend's own `Program` a traced graph. Without Dynamo and AOT autograd, it is much quicker."""
 DEVICE = "chip"
 
 
@@ -37,8 +45,8 @@ class Paper(ReferenceShim):
 def open_route(name: str, chip: str) -> Route:
     """A process has room for one device."""
     shim = Paper() if chip == "paper" else catalog.find(chip).build(None)
-    if name == "compile":
-        return partial(_compiled, shim)
+    if name != "device":
+        return partial(_compiled if name == "compile" else _traced, shim)
     register_device(shim, DEVICE)
     return _on_the_device
 
@@ -78,15 +86,45 @@ def _compiled(shim: Shim, case: Case) -> Any:
     return _called(case, compiled, _copied(case.arguments, "cpu"))
 
 
+class Untraced(Exception):
+    """Torch could not make a graph of the call."""
+
+
+def _traced(shim: Shim, case: Case) -> Any:
+    leaves, structure = tree_flatten(_copied(case.arguments, "cpu"), is_leaf=_is_size)
+    tensors = [x for x in leaves if isinstance(x, Tensor)]
+
+    def call(*given: Tensor) -> list[Any]:
+        rest = iter(given)
+        return _results(
+            case, case.op.op, structure.unflatten([next(rest) if isinstance(x, Tensor) else x for x in leaves])
+        )
+
+    try:
+        with enable_python_dispatcher(), corrected():
+            module = make_fx(call)(*tensors)
+        tensors = [x.detach() for x in tensors]
+        if any(isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in module.graph.nodes):
+            module = functional(fx.Interpreter(module).run, tensors).owning_module
+    except Exception as error:
+        raise Untraced(str(error)) from None
+    module.graph.eliminate_dead_code()
+    return list(Program(module, (), Target(shim, False), "the graph")(tensors))
+
+
 def _called(case: Case, function: Callable[..., Any], arguments: Any) -> Any:
-    """The results, or else their gradients, on the CPU."""
+    return tree_map_only(Tensor, lambda x: x.detach().cpu(), _results(case, function, arguments))
+
+
+def _results(case: Case, function: Callable[..., Any], arguments: Any) -> list[Any]:
+    """Or else their gradients."""
     args, kwargs = arguments
     results = function(*args, **kwargs)
     if case.group.kind == "gradient":
         outputs = _differentiable(case.sample.output_process_fn_grad(results))
         seeds = [_seed(output) for output in outputs]
         results = outputs and torch.autograd.grad(outputs, _differentiable(arguments), seeds, materialize_grads=True)
-    return tree_map_only(Tensor, lambda x: x.detach().cpu(), tree_leaves(results))
+    return tree_leaves(results)
 
 
 def _differentiable(tree: Any) -> list[Tensor]:
@@ -95,8 +133,8 @@ def _differentiable(tree: Any) -> list[Tensor]:
 
 def _seed(output: Tensor) -> Tensor:
     """Eighths, which every float type holds."""
-    eighths = torch.randint(-16, 17, output.shape, generator=torch.Generator().manual_seed(0))
-    return (eighths / 8).to(output.dtype).to(output.device)
+    eighths = np.random.default_rng(0).integers(-16, 17, output.shape)
+    return torch.tensor(eighths / 8, dtype=output.dtype).to(output.device)
 
 
 def _copied(arguments: Any, device: str) -> Any:
@@ -118,4 +156,8 @@ def _copied(arguments: Any, device: str) -> Any:
         copy.set_(storages[storage._cdata], x.storage_offset(), x.shape, x.stride())
         return copy.requires_grad_(x.requires_grad)
 
-    return tree_map(copied, arguments, is_leaf=lambda x: isinstance(x, torch.Size))
+    return tree_map(copied, arguments, is_leaf=_is_size)
+
+
+def _is_size(x: object) -> bool:
+    return isinstance(x, torch.Size)

@@ -17,7 +17,7 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
 from benchmarks.opinfo.cases import Case
 from benchmarks.opinfo.exclusions import excluded, unspecified
-from benchmarks.opinfo.routes import Route, eager, exact
+from benchmarks.opinfo.routes import Route, Untraced, eager, exact
 from shims import ShimsError
 from shims.torch.tensors import Unsupported
 
@@ -69,7 +69,7 @@ def _blame(error: BaseException) -> Outcome:
         return "refused"
     frames = [frame for each in chain for frame, _ in traceback.walk_tb(each.__traceback__)]
     ours = any(frame.f_globals.get("__name__", "").startswith("shims.") for frame in frames)
-    return "untraced" if isinstance(error, TorchDynamoException) and not ours else "crashed"
+    return "untraced" if isinstance(error, TorchDynamoException | Untraced) and not ours else "crashed"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

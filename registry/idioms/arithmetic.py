@@ -1,10 +1,8 @@
 """Rounding, division, powers and shifts."""
 
 import math
-from functools import reduce
 from itertools import product
 
-import ml_dtypes
 import numpy as np
 
 from numerics import DType
@@ -78,20 +76,22 @@ def fmod(a: Operand, b: Operand) -> Value:
     a, b = alike(a, b)
     if not a.type.dtype.is_float:
         return where(equal(b, 0), 0, a - a / b * b)
-    divisors = known(b)
-    least = np.abs(divisors[np.abs(divisors) > 0]).min(initial=1) if divisors is not None else None
-    least = least or float(ml_dtypes.finfo(a.type.dtype.numpy).smallest_subnormal)
-    return _remainder(a, b, math.log2(a.type.dtype.largest) - math.log2(least))
+    dtype, least = a.type.dtype, a.type.dtype.smallest_normal * a.type.dtype.unit_roundoff * 2
+    if (divisors := known(b)) is not None:
+        least = max(least, np.abs(divisors).min(initial=1, where=~np.isnan(divisors)))
+    return _remainder(a, b, math.log2(dtype.largest) - math.log2(least))
 
 
 def _remainder(a: Value, b: Value, quotient_bits: float) -> Value:
     """By long division, as many bits at a time as a float holds. NaN if the quotient has more than so many."""
     top, bottom = Abs(widened(a)), Abs(widened(b))
     bits = 51 if top.type.dtype is DType.F64 else 22
-    multiples = [bottom]
+    multiples: list[Value] = [bottom]
     for _ in range(int(quotient_bits // bits)):
         multiples.append(multiples[-1] * 2.0**bits)
-    rest = reduce(_reduced, reversed(multiples), top)
+    rest: Value = top
+    for multiple in reversed(multiples):
+        rest = _reduced(rest, multiple)
     rest = where(less(top, multiples[-1] * 2.0**bits), rest, math.nan)
     return where(less(top, bottom), a, cast(where(signbit(a), -rest, rest), a.type.dtype))
 
@@ -199,12 +199,12 @@ def by_squaring(x: Value, exponent: Value, bits: int) -> Value:
 
 
 def _float_power(x: Value, exponent: Value) -> Value:
-    """The whole part of a small exponent multiplies, so that 2 ** 3 is just 8, and the logarithm's error stays small."""
+    """The whole part of a small exponent multiplies, so that 2 ** 3 is just 8, and the logarithm errs less."""
     times = where(less(Abs(exponent), 32), trunc(exponent), 0)
     rest, multiplied = exponent - times, by_squaring(Abs(x), Abs(times), 5)
     is_one = Or(Or(equal(rest, 0), equal(x, 1)), And(equal(x, -1), isinf(exponent)))
-    size = Exp(where(is_one, 0, rest * Log(Abs(x))))
-    size = where(less(times, 0), size / multiplied, size * multiplied)
+    grown = Exp(where(is_one, 0, rest * Log(Abs(x))))
+    size = where(less(times, 0), grown / multiplied, grown * multiplied)
     whole = equal(Floor(exponent), exponent)
     odd = And(whole, not_equal(Floor(exponent * 0.5) * 2, exponent))
     undefined = And(And(less(x, 0), isfinite(x)), Not(whole))

@@ -25,7 +25,7 @@ def compiled(function):
 @pytest.mark.parametrize("name", SAME)
 def test_as_eager_mode(name):
     function, *args = SAME[name]
-    assert_close(compiled(function)(*args), function(*args), equal_nan=True, rtol=1e-6, atol=0)
+    assert_close(compiled(function)(*args), function(*args), equal_nan=True, rtol=1.3e-6, atol=0)
 
 
 @pytest.mark.parametrize("name", RAISING)

@@ -36,7 +36,8 @@ def _nearest(x: Tensor, size: Sequence[int], scales_h: float | None = None, scal
 
 def _nearest_by_either(x: Tensor, size: Sequence[int] | None, scales: Sequence[float] | None) -> Any:
     if size is None and scales is not None:
-        size = [torch.sym_int(length * scale) for length, scale in zip(x.shape[2:], scales, strict=True)]
+        whole: Callable[[float], int] = torch.sym_int
+        size = [whole(length * scale) for length, scale in zip(x.shape[2:], scales, strict=True)]
     return _nearest(x, size or (), *scales or ())
 
 

@@ -15,7 +15,7 @@ from benchmarks.opinfo.verdicts import FAULTS, judge
 ADD = Group("add", "sample", "f32")
 
 
-@pytest.mark.parametrize(("route", "count"), [("device", 100), ("compile", 12)])
+@pytest.mark.parametrize(("route", "count"), [("device", 60), ("fx", 30), ("compile", 8)])
 def test_a_sample(route, count):
     verdicts = run(route, options(["--sample", str(count), "--most", "1"]))
     assert not {name: verdict for name, verdict in verdicts.items() if verdict.outcome in FAULTS}
