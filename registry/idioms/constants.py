@@ -1,6 +1,6 @@
-"""Making constants, and reading the small ones."""
+"""Making constants, and working out what follows from them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from numerics import Array, DType, Tensor, stored_as
 from registry.analysis.reference import values_of
 from registry.ir import Constant, GraphError, Node, Rows, Value, as_shape
-from registry.ops import Broadcast
+from registry.ops import Broadcast, Op
 from registry.ops.elementwise import scalar
 
 FEW = 4096
@@ -45,7 +45,20 @@ def known(x: Value, most: int = FEW) -> Array | None:
         fresh = [operand for operand in dict.fromkeys(node.operands) if operand not in seen]
         seen.update(fresh)
         pending += fresh
-    return values_of([x], {})[0]
+    return evaluated([x], {})[0]
+
+
+def evaluated(values: Sequence[Value], given: Mapping[Node, Array]) -> tuple[Array, ...]:
+    """Values that follow from constants and from those `given`, with floats as float64. All folding goes through here.
+
+    Each op's result is rounded to its type, as it would be in a run: floor(10 * 0.7f) is 7, though 0.7f < 0.7.
+    """
+
+    def rounded(op: Op, operands: Sequence[Array], rows: int) -> list[Array]:
+        return [np.asarray(y, type.dtype.numpy) for y, type in zip(op.evaluate(operands, rows), op.types, strict=True)]
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        return values_of(values, given, compute=rounded)
 
 
 def full(shape: Sequence[int], value: float, dtype: DType) -> Value:

@@ -7,10 +7,9 @@ import numpy as np
 from numerics import Array
 from registry import idioms as ix
 from registry import ops
-from registry.analysis.reference import values_of
+from registry.idioms.constants import evaluated
 from registry.ir import Input, Node, Value, walk
 from shims.onnx.errors import OnnxError
-from shims.planner.passes.folding import stepwise
 
 MOST_CARRIED = 64
 """An input with more values than this is data, and never a shape."""
@@ -44,7 +43,7 @@ class Folder:
                 raise OnnxError(f"its {what} takes {size:,} values to work out, over the limit of {MOST_FOLDED:,}")
             # Short ones on the way are kept too, or a loop's counter would be counted up again at each step.
             kept = [x for x in order if x is value or (len(x.types) == 1 and x.type.size <= MOST_CARRIED)]
-            self._known.update(zip(kept, values_of(kept, start, compute=stepwise), strict=True))
+            self._known.update(zip(kept, evaluated(kept, start), strict=True))
         return self._known[value]
 
     def settled(self, value: Value) -> Value:

@@ -8,7 +8,7 @@ import pytest
 
 from registry import idioms as ix
 from registry.rewrites.canonical import CANONICAL
-from shims import ClassId, Refuse, Tensor, WeightFormat, ops, plan
+from shims import ClassId, DType, Refuse, Tensor, WeightFormat, ops, plan
 from shims.planner.passes.folding import fold_constants
 from shims.planner.prepare import with_final_weights
 from tests.docs.pages import DOCS, blocks
@@ -102,6 +102,30 @@ def test_a_folded_weight_is_not_kept_once_it_is_read(change):
     finally:
         tracemalloc.stop()
     np.testing.assert_array_equal(tensor.values(), change(values))
+
+
+FOLDED = {
+    "a sum that loses a term": lambda c, lib: (c + 1e8) - 1e8,
+    "a product that overflows": lambda c, lib: c * 3e38 * 10 / 3e38,
+    "a quotient": lambda c, lib: lib.floor_divide(c, c * 0 + 0.1),
+}
+
+
+@pytest.mark.parametrize("expression", FOLDED.values(), ids=FOLDED)
+def test_constants_fold_as_their_type_computes(expression):
+    values = np.array([1, 0.5, 2], np.float32)
+    with np.errstate(over="ignore"):
+        wanted = expression(values, np)
+    graph = graph_of(lambda b: expression(ix.constant(values), ix))
+    np.testing.assert_array_equal(fold_constants(graph).outputs["y"].tensor.values(), wanted)
+
+
+def test_an_index_that_follows_from_constants_is_rounded_as_in_a_run():
+    def seventh(b, x):
+        return ix.take(x, ix.cast(ix.constant(np.float32(0.7)) * 10, DType.I64))
+
+    x = np.arange(9, dtype=np.float32)
+    assert plan(graph_of(seventh, x=x), Scripted()).run({"x": x})["y"] == int(np.float32(0.7) * 10) == 7
 
 
 def test_rewriting_is_linear():

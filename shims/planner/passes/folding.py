@@ -6,10 +6,9 @@ from functools import cache, partial
 import numpy as np
 
 from numerics import Array, Bytes, Tensor, stored_as
-from registry.analysis.reference import values_of
-from registry.idioms.constants import FEW
+from registry.idioms.constants import FEW, evaluated
 from registry.ir import Constant, Node, TensorGraph, named, walk
-from registry.ops import Floor, Op, Reshape, Round, Transpose, as_op
+from registry.ops import Op, Reshape, Transpose, as_op
 from registry.rewrites.graph import is_constant
 from shims.planner.passes.components import components
 
@@ -64,37 +63,19 @@ def _together(values: Sequence[Node]) -> Callable[[Node], Array]:
     @cache
     def unclaimed() -> dict[Node, Array]:
         computed = [value for value in values if _rearranged(value) is None]
-        return dict(zip(computed, _evaluated(computed), strict=True))
+        return dict(zip(computed, _stored(computed), strict=True))
 
     def compute(value: Node) -> Array:
         if view := _rearranged(value):
             return view()
         found = unclaimed().pop(value, None)
-        return _evaluated([value])[0] if found is None else found
+        return _stored([value])[0] if found is None else found
 
     return compute
 
 
-def _evaluated(values: Sequence[Node]) -> list[Array]:
-    """Where a last bit could decide an index or a mask, each step is rounded, as it would be in a run."""
-    deciding = set(walk([x for node in walk(values) if _jumps(node) for x in node.operands]))
-    arrays = values_of(
-        values, {}, compute=lambda op, *rest: stepwise(op, *rest) if op in deciding else op.evaluate(*rest)
-    )
-    with np.errstate(over="ignore"):
-        return [np.asarray(array, x.type.dtype.numpy) for x, array in zip(values, arrays, strict=True)]
-
-
-def _jumps(node: Node) -> bool:
-    if not any(x.type.dtype.is_float for x in node.operands if len(x.types) == 1):
-        return False
-    return isinstance(node, Floor | Round) or not all(type.dtype.is_float for type in node.types)
-
-
-def stepwise(op: Op, operands: Sequence[Array], rows: int) -> list[Array]:
-    """Its reference results, with floats rounded to their type: floor(10 * 0.7f) is 7, though 0.7f < 0.7."""
-    results = zip(op.evaluate(operands, rows), op.types, strict=True)
-    return [type.dtype.round(array) if type.dtype.is_float else array for array, type in results]
+def _stored(values: Sequence[Node]) -> list[Array]:
+    return [np.asarray(array, x.type.dtype.numpy) for x, array in zip(values, evaluated(values, {}), strict=True)]
 
 
 def _rearranged(value: Node) -> Callable[[], Array] | None:
