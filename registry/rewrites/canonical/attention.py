@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from numerics import DType
 from registry import idioms
 from registry.idioms import broadcast_to, dims, isnan, rank_of, reduce_sum, reshape, swapaxes, transpose, where
 from registry.ir import ClassId, Value
@@ -14,6 +15,8 @@ from registry.rewrites.matching import LARGEST_TABLE, as_scaled, either_way
 from registry.rewrites.rule import Rewrite, rule
 
 DEEPEST = 8
+WIDEST_SCALE = 2.0**14
+"""Scales are gathered into one only while it lies within this factor of 1, where even f16 holds it in full."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,9 @@ def _scores(x: Value, g: RuleGraph, depth: int) -> _Scores | None:
         return _Scores(x, unmerged if math.prod(unmerged) == x.type.size else dims(x))
     if scaled := as_scaled(x, g):
         inner = _scores(scaled[0], g, depth - 1)
-        return inner and replace(inner, scale=inner.scale * scaled[1], mask=inner.mask and inner.mask * scaled[1])
+        if inner is None or not _is_moderate(inner.scale * scaled[1]):
+            return None
+        return replace(inner, scale=inner.scale * scaled[1], mask=inner.mask and inner.mask * scaled[1])
     for term, mask in either_way(x, Add):
         inner = _scores(term, g, depth - 1) if term.type == x.type else None
         if inner and not inner.causal and (inner.mask is None or inner.shape == dims(x)):
@@ -89,6 +94,10 @@ def _scores(x: Value, g: RuleGraph, depth: int) -> _Scores | None:
     if isinstance(x, Where) and (seen := _causally(x, g)) and (inner := _scores(seen, g, depth - 1)):
         return replace(inner, causal=True)
     return None
+
+
+def _is_moderate(scale: float) -> bool:
+    return 1 / WIDEST_SCALE <= abs(scale) <= WIDEST_SCALE
 
 
 def _causally(x: Where, g: RuleGraph) -> Value | None:
@@ -106,10 +115,10 @@ def fold_into_attention(op: Op, g: RuleGraph) -> Rewrite:
     """attention takes in a scale on its queries or keys, repeated key heads, and a mask of zeros"""
     if not isinstance(op, MaskedAttention):
         return None
-    if found := _unscaled(op.queries, g):
-        return replace(op, queries=found[0], scale=op.scale * found[1])
-    if found := _unscaled(op.keys, g):
-        return replace(op, keys=found[0], scale=op.scale * found[1])
+    if found := _scale_taken(op, op.queries, g):
+        return replace(op, queries=found[0], scale=found[1])
+    if found := _scale_taken(op, op.keys, g):
+        return replace(op, keys=found[0], scale=found[1])
     keys, values = _unrepeated(op.keys, 2), _unrepeated(op.values, 2)
     if keys and values and dims(keys)[2] == dims(values)[2]:
         return replace(op, keys=keys, values=values)
@@ -138,6 +147,14 @@ def attend_by_group(op: Op, g: RuleGraph) -> Rewrite:
                 mask = reshape(spread, [count, -1, *dims(mask)[2:]])
             mixed = replace(op, queries=queries, keys=keys, values=values, mask=mask)
             return reshape(swapaxes(reshape(mixed, [batch, groups, rows, -1]), 1, 2), dims(op))
+    return None
+
+
+def _scale_taken(op: MaskedAttention, x: Value, g: RuleGraph) -> tuple[Value, float] | None:
+    """Its queries or keys without their scale, and its own scale with it. In f16 the bare scores could overflow."""
+    found = _unscaled(x, g) if x.type.dtype.largest > DType.F16.largest else None
+    if found and _is_moderate(found[1]) and _is_moderate(scale := op.scale * found[1]):
+        return found[0], scale
     return None
 
 

@@ -4,14 +4,15 @@ import numpy as np
 
 from numerics import DType, stored_as
 from registry.idioms import along, dims, rank_of, reshape
+from registry.idioms.constants import known
 from registry.ir import ClassId, Constant, Value, walk
 from registry.ops import Add, Broadcast, Conv, Div, Linear, MatMul, Mul, Op, Reshape, Sub, Transpose, Window
 from registry.rewrites.canonical.moves import transposed
 from registry.rewrites.graph import RuleGraph
 from registry.rewrites.rule import Rewrite, rule
 
-LARGEST_SCALE = 2.0**32
-"""A larger scale, or one that is not finite, could overflow in the weights where it did not in the result."""
+LEAST_SCALE, LARGEST_SCALE = 2.0**-40, 2.0**20
+"""Large weights cannot be read here. Scaled within these limits, any from 1e-25 to 1e32 stays a normal f32."""
 
 
 @rule(stage="prepare", on=MatMul)
@@ -57,7 +58,10 @@ def fold_shift(op: Op, g: RuleGraph) -> Rewrite:
     if bias is None and isinstance(op, Add) and shift is given:
         return None
     shift = -shift if isinstance(op, Sub) else shift
-    return product + (shift if bias is None else bias + shift)
+    if bias is None:
+        return product + shift
+    total = bias + shift
+    return product + total if (values := known(total)) is None or np.isfinite(values).all() else None
 
 
 @rule(stage="prepare", on=Mul | Div)
@@ -67,13 +71,26 @@ def fold_scale(op: Op, g: RuleGraph) -> Rewrite:
     if given not in g.constants or not (found := _biased(x, g)) or not (scale := _by_channel(given, x)):
         return None
     product, bias = found
-    if not _is_plain(product.weight, g) or (values := g.values(given)) is None:
-        return None
-    if not (np.abs(values) < LARGEST_SCALE if isinstance(op, Mul) else np.abs(values) > 1 / LARGEST_SCALE).all():
-        return None
     scale = scale if isinstance(op, Mul) else 1 / scale
-    scaled = product.reading([product.x, product.weight * along(scale, 0, rank_of(product.weight))])
+    if not _is_plain(product.weight, g) or (values := known(scale)) is None:
+        return None
+    if not ((values == 0) | ((np.abs(values) >= LEAST_SCALE) & (np.abs(values) <= LARGEST_SCALE))).all():
+        return None
+    weight = Mul(product.weight, along(scale, 0, rank_of(product.weight)))
+    if _leaves_range(weight) or (bias is not None and _leaves_range(Mul(bias, scale))):
+        return None
+    scaled = product.reading([product.x, weight])
     return scaled if bias is None else scaled + bias * scale
+
+
+def _leaves_range(scaled: Mul) -> bool:
+    """Whether a product of constants overflows or underflows, if they are small enough to be read."""
+    a, b, dtype = known(scaled.a), known(scaled.b), scaled.type.dtype
+    if a is None or b is None:
+        return False
+    with np.errstate(all="ignore"):
+        size = np.abs(a * b)
+    return bool(((a != 0) & (b != 0) & ((size < dtype.smallest_normal) | (size > dtype.largest))).any())
 
 
 def _is_plain(weight: Value, g: RuleGraph) -> bool:
