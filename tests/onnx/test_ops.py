@@ -196,3 +196,25 @@ def test_a_scan_takes_its_axes_and_directions():
             body = b (float[2] s, float[2] v) => (float[2] t, float[2] u) { t = Add(s, v)  u = Identity(t) }>
     }""")
     agree(model, {"start": normal(2), "x": normal(2, 3)})
+
+
+@pytest.mark.parametrize(("trips", "going"), [(0, True), (3, False)])
+def test_a_loop_of_no_steps_gathers_nothing(trips, going):
+    text = """g (float[2, 3] x) => (y, seen) {
+        y, seen = Loop(trips, going, x) <body = b (int64 i, bool go, float[2, 3] v)
+            => (bool more, float[2, 3] w, float[3, 2] turned) {
+                more = Identity(go)  w = Neg(v)  turned = Transpose(v)
+            }>
+    }"""
+    agree(parsed(text, trips=np.array(trips), going=np.array(going)), {"x": normal(2, 3)})
+
+
+def test_a_scan_of_no_steps_gathers_nothing():
+    model = parsed("""g (float[2] start, float[2, 0] x) => (total, sums) {
+        total, sums = Scan(start, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [1],
+            body = b (float[2] old, float[2] next) => (float[2] new, float[2] seen) {
+                new = Add(old, next)  seen = Identity(new)
+            }>
+    }""")
+    total, sums = Backend.run_model(model, [floats(1, 2), normal(2, 0)], chip="reference")
+    assert (total.tolist(), sums.shape, sums.dtype) == ([1, 2], (2, 0), np.float32)

@@ -25,14 +25,19 @@ def loop(node: Call, trips: Value | None, condition: Value | None, *carried: Val
     if condition is None:
         require_steps(MOST_STEPS + 1 if most is None else most)
     state, steps = list(carried), []
+
+    def take(step: int) -> Sequence[Value]:
+        return body([ix.full((), step, DType.I64), ix.full((), True, DType.BOOL), *state])
+
     for step in count() if most is None else range(most):
         if condition is not None and not node.integer(condition, "condition"):
             break
         require_steps(step + 1)
-        going, *results = body([ix.full((), step, DType.I64), ix.full((), True, DType.BOOL), *state])
+        going, *results = take(step)
         condition, state = None if condition is None else going, results[: len(state)]
         steps.append(results[len(state) :])
-    require(steps or len(node.outputs) <= len(state), "it takes no step, so what it gathers has no shape")
+    if not steps and len(node.outputs) > len(state):
+        return [*state, *(_none_of(piece, 0) for piece in take(0)[1 + len(state) :])]
     return [*state, *(ix.stack(pieces, 0) for pieces in zip(*steps, strict=True))]
 
 
@@ -46,15 +51,18 @@ def scan(
     scan_output_directions: Sequence[int] = (),
 ) -> Sequence[Value]:
     require(1 <= num_scan_inputs <= len(inputs), f"it cannot scan {num_scan_inputs} of {len(inputs)} inputs")
-    state, columns = list(inputs[:-num_scan_inputs]), []
+    state, columns, blanks = list(inputs[:-num_scan_inputs]), [], []
     for number, x in enumerate(inputs[-num_scan_inputs:]):
         axis = ix.axis_of(x, _nth(scan_input_axes, number))
         require_steps(length := ix.dims(x)[axis])
+        blanks.append(ix.full(ix.dims(x)[:axis] + ix.dims(x)[axis + 1 :], 0, x.type.dtype))
         columns.append(
             [ix.select(x, axis, at) for at in range(length)][:: -1 if _nth(scan_input_directions, number) else 1]
         )
     require(len(set(map(len, columns))) == 1, "the inputs that it scans differ in length")
-    require(columns[0], "it takes no step, so what it gathers has no shape")
+    if not columns[0]:
+        samples = body([*state, *blanks])[len(state) :]
+        return [*state, *(_none_of(piece, _nth(scan_output_axes, number)) for number, piece in enumerate(samples))]
     steps = []
     for row in zip(*columns, strict=True):
         results = list(body([*state, *row]))
@@ -65,6 +73,12 @@ def scan(
         for number, pieces in enumerate(zip(*steps, strict=True))
     )
     return [*state, *gathered]
+
+
+def _none_of(piece: Value, axis: int) -> Value:
+    """What no steps gather. `piece` is from a step that is built for its type alone, and never runs."""
+    one = ix.unsqueeze(piece, axis)
+    return ix.full(ix.dims(ix.sliced(one, axis, 0, 0)), 0, piece.type.dtype)
 
 
 def _nth(listed: Sequence[int], number: int) -> int:
