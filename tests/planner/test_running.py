@@ -38,6 +38,7 @@ def store(rows=4, weight=None, slots=6):
         (GOOD | {"slot": [0, 0.5]}, "holds 0.5, which is not a value of i32"),
         (GOOD | {"x": [[1], [2, 3]]}, "input 'x' is not an array"),
         (GOOD | {"x": GOOD["x"] * 1j}, "holds complex64, not f32"),
+        (GOOD | {"x": [[np.inf, np.nan, -1e39]] * 2}, "input 'x' holds -1e+39, which is beyond f32"),
         (GOOD | {"x": "text"}, "not f32"),
     ],
 )

@@ -64,7 +64,7 @@ def _row_count(x: Input, shape: tuple[int, ...], rows: int | None) -> int | None
 
 
 def converted(what: str, given: ArrayLike, dtype: DType) -> Array:
-    """Any real numbers may become floats. Integers and bools must keep their values."""
+    """Real numbers may be rounded to floats, but may not overflow. Integers and bools must keep their values."""
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -77,4 +77,6 @@ def converted(what: str, given: ArrayLike, dtype: DType) -> Array:
         result = array.astype(dtype.numpy)
     if not dtype.is_float and (changed := array[result != array]).size:
         raise RunError(f"{what} holds {changed[0]}, which is not a value of {dtype}")
+    if not np.isfinite(result).all() and (beyond := array[np.isfinite(array) & ~np.isfinite(result)]).size:
+        raise RunError(f"{what} holds {beyond[0]}, which is beyond {dtype}, whose largest is {dtype.largest:.6g}")
     return result
