@@ -8,7 +8,6 @@ import re
 
 import ml_dtypes
 import numpy as np
-import pytest
 
 from tests.chips.lane.cuda.manual import SHAPES
 
@@ -191,4 +190,4 @@ class _Threads:
             case "shfl", "sync", "bfly":
                 assert (xs[2] == 31).all() and (xs[3] == 0xFFFFFFFF).all()
                 return xs[0][np.arange(len(self.on)) ^ xs[1]]
-        return pytest.skip(f"this compiler gives {'.'.join([name, *words])}, which the interpreter lacks")
+        raise NotImplementedError(f"this compiler gives {'.'.join([name, *words])}, which the interpreter lacks")
