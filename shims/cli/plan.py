@@ -10,6 +10,7 @@ from shims.cli import options
 from shims.planner.explain import size
 from shims.planner.pipeline import STAGES
 from shims.planner.plan import Plan
+from shims.planner.usage import needed_bytes
 from shims.protocol import Bounded, implements
 from shims.tools.assume import assume
 from shims.tools.html import write_html
@@ -58,7 +59,7 @@ def plan(
 def _require_room(plans: Sequence[Plan]) -> None:
     """For all of them at once. They share their weights and state, but not their arenas."""
     for chip in plans[0].schedule.chip.devices:
-        needed = sum(region.nbytes for region in {r for each in plans for r in each.schedule.regions(chip.index)})
+        needed = needed_bytes((each.schedule for each in plans), chip.index)
         if implements(chip.link, Bounded) and needed > (capacity := chip.ask(chip.link.capacity)):
             raise ShimsError(
                 f"it needs {needed:,} bytes of memory ({size(needed)}), but {chip.name} has {capacity:,}"

@@ -13,7 +13,7 @@ from shims.planner.compile import Schedule, Step
 from shims.planner.cost import duration, estimate
 from shims.planner.pipeline import STAGES, Compiled
 from shims.planner.record import Decision, Outcome
-from shims.planner.usage import memory, partitions_of, traffic
+from shims.planner.usage import arena_bytes, memory, partitions_of, state_bytes, traffic
 
 
 @dataclass(frozen=True)
@@ -141,12 +141,12 @@ def _lowered(schedule: Schedule) -> Iterator[tuple[str, str]]:
 
 
 def _resident(schedule: Schedule) -> Iterator[tuple[str, str]]:
-    for device, arena in enumerate(schedule.arenas):
+    for device in range(len(schedule.arenas)):
         name = "the fallback's arena" if device else "arena"
-        yield "", f"{name}, {size(arena.nbytes)}"
+        yield "", f"{name}, {size(arena_bytes(schedule, device))}"
     yield "", "state"
     for state in schedule.graph.states:
-        yield state.key, f"  {printable(state.key)} : {state.type}, {size(schedule.places[state].buffer.nbytes)}"
+        yield state.key, f"  {printable(state.key)} : {state.type}, {size(state_bytes(schedule, state))}"
     yield "", "weights"
     names = labels(schedule.graph)
     copies = {

@@ -1,18 +1,24 @@
 """Counts of a schedule: the bytes that it holds, reads and moves, and the work on each engine."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from math import ceil
 
 from registry.analysis.work import Meter
-from registry.ir import Constant
+from registry.ir import Constant, State
 from registry.ops import Relayout, Transfer
 from shims.planner.compile import Schedule, Step
+from shims.planner.compile.arena import lay_out
 from shims.planner.passes.order import partitions
+from shims.runtime.link import PaperLink
 
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes. The arena holds activations and scratch. Weights count as packed, or as stored if emulated."""
+    """In bytes, as the chip holds them, whatever emulation takes on the host. The arena holds activations and scratch.
+
+    Weights count as the link packs them, or for an emulated op in the format in which the chip reads them.
+    """
 
     weights: int
     state: int
@@ -26,10 +32,37 @@ def memory(schedule: Schedule) -> Memory:
     weights = [weight for step in schedule.steps for weight in _weights_of(step, meter)]
     return Memory(
         weights=sum({copy: nbytes for copy, nbytes, _ in weights}.values()),
-        state=sum(schedule.places[state].buffer.nbytes for state in schedule.graph.states),
-        arena=sum(arena.nbytes for arena in schedule.arenas),
+        state=sum(state_bytes(schedule, state) for state in schedule.graph.states),
+        arena=sum(arena_bytes(schedule, chip.index) for chip in schedule.chip.devices),
         weights_read=sum(read for _, _, read in weights),
     )
+
+
+def state_bytes(schedule: Schedule, state: State) -> int:
+    """A chip with no link has no layouts, so there a value counts by its type."""
+    if isinstance(schedule.chip.of(state).link, PaperLink):
+        return state.type.size * state.type.dtype.itemsize
+    return schedule.places[state].buffer.nbytes
+
+
+def arena_bytes(schedule: Schedule, device: int) -> int:
+    link, meter = schedule.chip.devices[device].link, Meter.at_most(schedule.graph)
+    if not isinstance(link, PaperLink):
+        return schedule.arenas[device].nbytes
+    lives = {x: life for x, life in schedule.lifetimes.items() if x.place.device == device}
+    return lay_out([replace(life, nbytes=ceil(meter.nbytes(x))) for x, life in lives.items()], link.alignment())[1]
+
+
+def needed_bytes(schedules: Iterable[Schedule], device: int) -> int:
+    """On one device, for plans that share their weights and state. The weights of emulated ops would lie there too."""
+    blocks: dict[Hashable, int] = {}
+    for schedule in schedules:
+        blocks.update((region, region.nbytes) for region in schedule.regions(device))
+        if not isinstance(schedule.chip.devices[device].link, PaperLink):  # whose device only stands in for one
+            meter = Meter.at_most(schedule.graph)
+            emulated = (step for step in schedule.steps if step.emulated and step.op.place.device == device)
+            blocks.update((copy, nbytes) for step in emulated for copy, nbytes, _ in _weights_of(step, meter))
+    return sum(blocks.values())
 
 
 def _weights_of(step: Step, meter: Meter) -> Iterator[tuple[Hashable, int, int]]:
@@ -37,8 +70,9 @@ def _weights_of(step: Step, meter: Meter) -> Iterator[tuple[Hashable, int, int]]
     read = step.op.work(meter).read
     for number, x in enumerate(step.op.operands):
         if isinstance(x, Constant):
-            copy = step.site.operands[number].buffer if step.site else x.tensor
-            yield copy, copy.nbytes, round(copy.nbytes * read.get(number, 1))
+            packed = step.site.operands[number].buffer if step.site else None
+            nbytes = packed.nbytes if packed else ceil(meter.nbytes(x))
+            yield packed or (x.tensor, x.quant, step.op.place.device), nbytes, round(nbytes * read.get(number, 1))
 
 
 @dataclass(frozen=True)

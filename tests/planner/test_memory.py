@@ -93,7 +93,7 @@ def test_a_chain_takes_the_room_of_two_values():
     x = b.input("x", (Rows(1, 8), 16))
     for _ in range(20):
         x = b.softmax(x)
-    assert plan(b.build({"y": x}), Scripted()).memory.arena == 2 * 8 * 16 * 8
+    assert plan(b.build({"y": x}), Scripted()).memory.arena == 2 * 8 * 16 * 4
 
 
 def cache(output):

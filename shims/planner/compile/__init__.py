@@ -56,6 +56,8 @@ class Schedule:
     """Every value but the constants, which have a place for each way in which they are packed."""
     arenas: tuple[Region, ...]
     """One for each device."""
+    lifetimes: Mapping[Value, Lifetime]
+    """Of the values that have a block of an arena to themselves."""
 
     def own_regions(self, device: int = 0) -> list[Region]:
         """The memory on a device that no other plan shares: the arena, and any inputs and outputs that lie apart."""
@@ -91,7 +93,8 @@ def compile_graph(
     steps = tuple(shares[op.place.device].step(name, op, record) for op, name in zip(order, _names(order), strict=True))
     chip.reject([refusal for op in graph.ops if (refusal := shares[op.place.device].refused.get(op))])
     places = {value: placed for share in shares for value, placed in share.places.items()}
-    return Schedule(chip, graph, steps, places, tuple(share.arena for share in shares))
+    lifetimes = {value: life for share in shares for value, life in share.lifetimes.items()}
+    return Schedule(chip, graph, steps, places, tuple(share.arena for share in shares), lifetimes)
 
 
 class _Lowering:
@@ -118,6 +121,7 @@ class _Lowering:
                 weights = ((i, x) for i, x in enumerate(op.operands) if isinstance(x, Constant))
                 wanted |= {(op, i): (x, chip.ask(link.packing, op, i)) for i, x in weights}
                 scratch[op] = whole("scratch()", chip.ask(link.scratch, op), least=0)
+        self.lifetimes: dict[Value, Lifetime] = {}
         self.places, self._scratch, self.arena = self._place(graph, order, commits, scratch)
         self._constants = dict(zip(wanted, storage.place_constants(list(wanted.values())), strict=True))
 
@@ -154,7 +158,7 @@ class _Lowering:
         }
         ends = (*graph.inputs, *graph.outputs.values()) if self._apart else ()
         apart = {owner.get(x, x): layouts[x.type].nbytes for x in ends if x in values}
-        lives: dict[Value, Lifetime] = {}
+        lives = self.lifetimes
 
         def touch(touched: Sequence[Value], time: int) -> None:
             for value in (owner.get(value, value) for value in touched if value in values):

@@ -10,6 +10,7 @@ from registry.ir import Region, call_text, without_layer
 from registry.ops import Op
 from shims.importing import blamed
 from shims.planner.compile import Step
+from shims.planner.usage import needed_bytes
 from shims.protocol import Native, NoDevice
 from shims.tools.survey import Survey
 from shims.tools.why.report import Case, Measurement, Outcome, Rung
@@ -91,7 +92,7 @@ def climb(alike: Alike, found: Survey) -> Stop:
 
 
 def require_room(found: Survey) -> None:
-    needed = sum(region.nbytes for region in set(found.plan.schedule.regions()))
+    needed = needed_bytes([found.plan.schedule], 0)
     capacity = found.chip.ask(found.plan.device.capacity)
     if capacity is not None and needed > capacity:
         raise ShimsError(f"it needs {needed:,} bytes of memory, but the device has {capacity:,}")
