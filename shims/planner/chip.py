@@ -253,7 +253,10 @@ class Chip:
         tables = {stage: list(shared) for stage, shared in SHARED_RULES.items()}
         last_after: dict[tuple[RuleStage, str], str] = {}
         for position, own in self.ask(rules):
-            table = tables[self._checked("rules", own, Rule).stage]
+            if not isinstance(own, Rule):
+                name = getattr(own, "__name__", f"{own!r:.60}")
+                raise PlanError(f"{self.name}: rules() gave {name}, which is no rule: make one with @rule(...)")
+            table = tables[own.stage]
             names = [rule.name for rule in table]
             if own.name in names:
                 raise PlanError(f"{self.name}: there is already a rule named {own.name!r}")

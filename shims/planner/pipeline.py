@@ -13,7 +13,8 @@ from shims.planner.compile.storage import Storage
 from shims.planner.optimize import optimize
 from shims.planner.partition import partition
 from shims.planner.prepare import prepare
-from shims.planner.record import Decision
+from shims.planner.prepare.missed import with_missed_rules
+from shims.planner.record import Decision, PlanError
 
 STAGES = ("prepare", "partition", "optimize", "compile", "load", "execute")
 
@@ -30,9 +31,15 @@ def graph_stages(
     graph: TensorGraph, chip: Chip, record: list[Decision], state_placement: Mapping[str, int]
 ) -> Iterator[TensorGraph]:
     """Runs the stages that rewrite the graph, one at a time, and yields what each leaves."""
-    yield (graph := prepare(graph, chip, record, state_placement))
-    yield (graph := partition(graph, chip, record, state_placement))
-    yield optimize(graph, chip, record)
+    yield (prepared := prepare(graph, chip, record, state_placement))
+    try:
+        partitioned = partition(prepared, chip, record, state_placement)
+    except PlanError as error:
+        if error.refusals:
+            raise with_missed_rules(error, graph, chip) from None
+        raise
+    yield partitioned
+    yield optimize(partitioned, chip, record)
 
 
 def run_pipeline(graph: TensorGraph, chip: Chip, storages: Sequence[Storage], apart: bool = False) -> Compiled:

@@ -20,6 +20,7 @@ from shims import (
     Rows,
     RuleGraph,
     ShimsError,
+    TensorGraph,
     conform,
     ops,
     plan,
@@ -93,6 +94,27 @@ def test_it_can_be_held():
     made = plan(quantized_layer(), integer_chip(), Scripted(), held="integer_linear")
     assert decided(made, "integer_linear") == [("held", "")]
     assert "int_linear" not in mnemonics(made)
+
+
+@pytest.mark.parametrize(
+    ("script", "held", "line"),
+    [
+        ({}, ["integer_linear"], "held integer_linear at layer"),
+        ({"answers": {ClassId.INTEGER_PRODUCT: Refuse("no array")}}, [], "refused integer_linear at layer: no array"),
+    ],
+)
+def test_the_error_for_ops_that_it_would_have_replaced_names_it(script, held, line):
+    with pytest.raises(PlanError, match="it has no floats") as error:
+        plan(quantized_layer(), integer_chip(**script), held=held)
+    assert str(error.value).endswith(f"did not fire: {line}") and error.value.refusals
+
+
+def test_the_error_for_other_ops_does_not():
+    graph = quantized_layer()
+    graph = TensorGraph(graph.inputs, {"y": ops.Abs(graph.outputs["y"])})
+    chip = Scripted(fits=lambda op: isinstance(op, ops.Abs) and Refuse("no abs"), rules=[(End, integer_linear)])
+    with pytest.raises(PlanError, match=r"no abs$"):
+        plan(graph, chip, held="integer_linear")
 
 
 def test_the_chip_is_asked_about_what_it_builds():

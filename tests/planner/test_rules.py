@@ -53,7 +53,7 @@ def test_the_earlier_rule_wins(place, result):
         ([(After("add_nrom"), add_negative)], [], "cannot place 'add_negative': unknown rule 'add_nrom'. Did you mean"),
         ([(End(), named_rule("add_norm"))], [], "there is already a rule named 'add_norm'"),
         ([(After, add_negative)], [], "rules() answered <class"),
-        ([(End(), add_negative.propose)], [], "rules() answered <function"),
+        ([(End(), add_negative.propose)], [], "rules() gave add_negative, which is no rule: make one with @rule"),
         ([add_negative], [], "each rule with its place"),
         ([(End(), add_negative)], "nothing", "gated_quant, add_negative, drop_identity"),
     ],

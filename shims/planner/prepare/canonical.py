@@ -22,7 +22,7 @@ DEEPEST = 24
 
 def canonicalize(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
     """The table is let in a part at a time, so that a chip's rule does all it can before a later one first fires."""
-    own, rewriter = sorted(_own_rules(chip), key=lambda entry: entry[0]), Rewriter(chip, record)
+    own, rewriter = sorted(own_rules(chip), key=lambda entry: entry[0]), Rewriter(chip, record)
     for count in sorted({*(position for position, _, _ in own), len(CANONICAL)}):
         passes = Passes(chip, record, count)
         rules = [(owner, rule) for position, owner, rule in own if position <= count]
@@ -31,7 +31,7 @@ def canonicalize(graph: TensorGraph, chip: Chip, record: list[Decision]) -> Tens
     return graph
 
 
-def _own_rules(chip: Chip) -> Iterator[tuple[int, Chip, Rule]]:
+def own_rules(chip: Chip) -> Iterator[tuple[int, Chip, Rule]]:
     """Each with the number of canonical rules before it, and its chip."""
     shared = {rule.name for rule in CANONICAL}
     for owner in chip.devices:

@@ -1,0 +1,33 @@
+"""Points from ops that cannot run to the chips' own prepare rules that would have replaced them."""
+
+from registry.ir import Node, TensorGraph, call_text
+from registry.rewrites.graph import RuleGraph
+from shims.planner.chip import Chip
+from shims.planner.passes.rules import Sweep
+from shims.planner.prepare.canonical import canonicalize, own_rules
+from shims.planner.record import Decision, PlanError
+
+
+def with_missed_rules(error: PlanError, graph: TensorGraph, chip: Chip) -> PlanError:
+    """The error, with a line for each rule that matched at one of its ops, and each reason why that did not fire."""
+    if not (rules := list(own_rules(chip))):
+        return error
+    unfolded = RuleGraph(canonicalize(graph, chip, []))  # as the rules last saw it
+    refused = {_source(refusal.op) for refusal in error.refusals}
+    missed: dict[tuple[str, str], Decision] = {}
+    for _, owner, rule in rules:
+        for decision, nodes in Sweep(rule, unfolded, owner, chip).declined:
+            if any(_covers(node, source) for node in nodes for source in refused):
+                missed[rule.name, decision.reason] = decision
+    lines = [f"  A rule of the chip's own matches there, but did not fire: {decision}" for decision in missed.values()]
+    return PlanError("\n".join([str(error), *lines]), error.refusals)
+
+
+def _source(op: Node) -> str:
+    return op.name or call_text(op)
+
+
+def _covers(node: Node, source: str) -> bool:
+    """Whether the op of this source is the node, or a part of its decomposition."""
+    whole = f"{node.name}/{node.mnemonic}" if node.name else node.mnemonic
+    return source == _source(node) or f"{source}/".startswith(f"{whole}/")
