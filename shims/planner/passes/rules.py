@@ -88,8 +88,8 @@ class Sweep:
         self.rule, self.graph, self.chip, self._target = rule, graph, owner, target
         self.replacements: dict[Value, Value] = {}
         self.decisions: list[Decision] = []
-        self.declined: list[tuple[Decision, list[Node]]] = []
-        """The matches that were held or refused, each with the nodes that would have gone."""
+        self.declined: list[tuple[Decision, list[Op]]] = []
+        """The matches that were held or refused, each with the ops that would have gone."""
         self._taken: set[Node] = set()
         self._moved: dict[Node, float] = {}
         self._placed = rule.stage == "optimize"
@@ -103,7 +103,7 @@ class Sweep:
                 if decision.outcome == "fired":
                     self._accept(op, proposal)
                 else:
-                    self.declined.append((decision, proposal.absorbed))
+                    self.declined.append((decision, list(filter(None, map(as_op, proposal.absorbed)))))
                 if decision.outcome != "refused":
                     self._taken.update(proposal.absorbed)
         self.decisions.reverse()

@@ -1,6 +1,7 @@
 """Points from ops that cannot run to the chips' own prepare rules that would have replaced them."""
 
-from registry.ir import Node, TensorGraph, call_text
+from registry.ir import TensorGraph, call_text
+from registry.ops import Op
 from registry.rewrites.graph import RuleGraph
 from shims.planner.chip import Chip
 from shims.planner.passes.rules import Sweep
@@ -16,18 +17,18 @@ def with_missed_rules(error: PlanError, graph: TensorGraph, chip: Chip) -> PlanE
     refused = {_source(refusal.op) for refusal in error.refusals}
     missed: dict[tuple[str, str], Decision] = {}
     for _, owner, rule in rules:
-        for decision, nodes in Sweep(rule, unfolded, owner, chip).declined:
-            if any(_covers(node, source) for node in nodes for source in refused):
+        for decision, ops in Sweep(rule, unfolded, owner, chip).declined:
+            if any(_covers(op, source) for op in ops for source in refused):
                 missed[rule.name, decision.reason] = decision
     lines = [f"  A rule of the chip's own matches there, but did not fire: {decision}" for decision in missed.values()]
     return PlanError("\n".join([str(error), *lines]), error.refusals)
 
 
-def _source(op: Node) -> str:
+def _source(op: Op) -> str:
     return op.name or call_text(op)
 
 
-def _covers(node: Node, source: str) -> bool:
-    """Whether the op of this source is the node, or a part of its decomposition."""
-    whole = f"{node.name}/{node.mnemonic}" if node.name else node.mnemonic
-    return source == _source(node) or f"{source}/".startswith(f"{whole}/")
+def _covers(op: Op, source: str) -> bool:
+    """Whether what has this source is the op, or a part of its decomposition."""
+    whole = f"{op.name}/{op.mnemonic}" if op.name else op.mnemonic
+    return source == _source(op) or f"{source}/".startswith(f"{whole}/")
