@@ -1,17 +1,16 @@
 """Reading and writing at indices. A negative index counts from the end; one outside the axis fails the run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from math import prod
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from numerics import DType, unknown
+from numerics import DType
 from registry.idioms.arithmetic import widened
-from registry.idioms.constants import constant, extreme, iota, known
-from registry.idioms.logic import equal, greater_equal, isnan, less, maximum, minimum, where
-from registry.idioms.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum
+from registry.idioms.constants import constant, iota, known
+from registry.idioms.logic import equal, greater_equal, isnan, less, where
 from registry.idioms.shapes import (
     axis_of,
     broadcast_to,
@@ -26,20 +25,11 @@ from registry.idioms.shapes import (
     unsqueeze,
 )
 from registry.ir import Constant, GraphError, Value
-from registry.ops import Add, And, Gather, Mul, Scatter, TopK
+from registry.ops import Add, And, Gather, Scatter, ScatterReduce, TopK
 from registry.ops.elementwise import cast
+from registry.ops.scatter_reduce import Combine as Combine
 
-Combine: TypeAlias = Literal["sum", "prod", "max", "min"]
 DIGIT_BITS = 22
-MOST_COMBINED = 1 << 27
-"""A scatter that combines compares each update with each place that may be written, up to this many times."""
-
-_COMBINE: Mapping[str, tuple[Callable[[Value, Value], Value], Callable[[Value, int], Value]]] = {
-    "sum": (Add, reduce_sum),
-    "prod": (Mul, reduce_prod),
-    "max": (maximum, reduce_max),
-    "min": (minimum, reduce_min),
-}
 
 
 def _wrapped(index: Value, size: int) -> Value:
@@ -126,25 +116,8 @@ def index_put(
     shape = dims(rows) + dims(table)[1:]
     updates = transpose(broadcast_to(updates, [shape[axis] for axis in picked]), np.argsort(picked).tolist())
     rows, updates = reshape(rows, [rows.type.size]), reshape(updates, [rows.type.size, *dims(table)[1:]])
-    written = Scatter(table, rows, updates if combine is None else _combined(table, rows, updates, combine))
+    written = Scatter(table, rows, updates) if combine is None else ScatterReduce(table, rows, updates, combine)
     return transpose(reshape(written, [dims(x)[axis] for axis in order]), np.argsort(order).tolist())
-
-
-def _combined(table: Value, rows: Value, updates: Value, combine: Combine) -> Value:
-    """For each update, what its place holds in the end."""
-    if combine not in _COMBINE:
-        raise GraphError(unknown("way to combine", combine, _COMBINE))
-    places, count, dtype = dims(table)[0], dims(rows)[0], table.type.dtype
-    if min(places, count) * updates.type.size > MOST_COMBINED:
-        raise GraphError(
-            f"combining {updates.type} into {table.type} takes over {MOST_COMBINED} comparisons: split the updates"
-        )
-    pair, total = _COMBINE[combine]
-    neutral = {"sum": 0, "prod": 1, "max": extreme(dtype, -1), "min": extreme(dtype, 1)}[combine]
-    targets = iota(places) if places < count else rows
-    same = equal(unsqueeze(cast(targets, DType.I64), 1), cast(rows, DType.I64))
-    totals = total(where(reshape(same, dims(same) + (1,) * (rank_of(table) - 1)), updates, neutral), 1)
-    return pair(Gather(table, rows), Gather(totals, rows) if places < count else totals)
 
 
 def scatter_nd(x: Value, places: Value, updates: Value, combine: Combine | None = None) -> Value:

@@ -41,6 +41,7 @@ class ClassId(StrEnum):
     POOLING = "pooling", "composite"
     MASKED_ATTENTION = "masked_attention", "composite"
     INTEGER_PRODUCT = "integer_product", "composite"
+    SCATTER_REDUCE = "scatter_reduce", "composite"
 
     # Fused classes are built by rules, and have the reference semantics of their decomposition.
     ADD_NORM = "add_norm", "fused"

@@ -62,6 +62,7 @@ from registry.ops.norms import LayerNorm, RmsNorm
 from registry.ops.recurrent import CausalConv
 from registry.ops.reductions import Reduce
 from registry.ops.rope import Rotate
+from registry.ops.scatter_reduce import ScatterReduce
 from registry.ops.sdpa import MaskedAttention
 from registry.ops.windows import Conv, Pool, Window
 
@@ -133,6 +134,7 @@ __all__ = [
     "RotateWrite",
     "Round",
     "Scatter",
+    "ScatterReduce",
     "Sigmoid",
     "Sin",
     "Slice",
@@ -155,7 +157,7 @@ Recurrent: TypeAlias = CausalConv | GatedDelta
 Base: TypeAlias = Elementwise | Reduce | Linear | MatMul | Move | Gather | Scatter | Quantize
 Composite: TypeAlias = (
     Activate | Softmax | RmsNorm | LayerNorm | Rotate | Attention | LatentAttention | TopK | ExpertLinear
-    | Conv | Pool | MaskedAttention | IntLinear
+    | Conv | Pool | MaskedAttention | IntLinear | ScatterReduce
 )  # fmt: skip
 Op: TypeAlias = Base | Composite | Recurrent | Fused | Custom
 

@@ -42,6 +42,9 @@ from shims.runtime.link import PaperLink
 P = ParamSpec("P")
 T = TypeVar("T")
 SHARED_RULES: Mapping[RuleStage, tuple[Rule, ...]] = {"optimize": FUSION, "prepare": CANONICAL}
+ONCE_SPELLED_OUT = frozenset({ClassId.SCATTER_REDUCE})
+"""A release's importers spelled these classes in base ops. A chip of that time must still get those, even if it meets
+an unknown class with a refusal or an exception."""
 
 
 class NoAnswer(PlanError):
@@ -141,7 +144,9 @@ class Chip:
         if cls not in self._support:
             try:
                 answer = self._answer(cls, self.shim.supports, cls)
-            except NoAnswer:
+            except PlanError as error:
+                if not isinstance(error, NoAnswer) and cls not in ONCE_SPELLED_OUT:
+                    raise
                 answer = None
             self._support[cls] = self._checked("supports", answer, Native, Decompose, Refuse, type(None))
         return self._support[cls]
@@ -150,7 +155,7 @@ class Chip:
         """`None` when the class is native and the op fits."""
         match self.supports(op.cls):
             case Refuse(why):
-                return Objection(why, final=True)
+                return Objection(why, final=op.cls not in ONCE_SPELLED_OUT)
             case Decompose():
                 return Objection(f"the chip decomposes {op.cls.name}")
             case Native() if beyond := self._overflow(op) or self._undeclared(op):

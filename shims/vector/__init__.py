@@ -33,6 +33,7 @@ from shims.vector.dots import (
 from shims.vector.exact import cos, floor, quotient, rint, sin
 from shims.vector.frontend import Routine, routine
 from shims.vector.functions import (
+    add_compensated,
     clamp,
     erf,
     erfc,
@@ -85,6 +86,7 @@ __all__ = [
     "Routine",
     "Vec",
     "absolute",
+    "add_compensated",
     "clamp",
     "convert",
     "cos",

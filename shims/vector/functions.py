@@ -34,6 +34,15 @@ def total(x: Vec) -> Number:
 
 
 @routine
+def add_compensated(sums: Vec, lost: Vec, terms: Vec) -> tuple[Vec, Vec]:
+    """A step of Kahan's summation: the new sums, and what their rounding lost, to go in with the next terms."""
+    terms += lost
+    new = sums + terms
+    lost = terms - (new - sums)
+    return new, where(lost - lost == 0, lost, 0)  # an infinite sum has lost nothing
+
+
+@routine
 def filled(number: float) -> Vec:
     """One row of f32."""
     return number - zeros(F32)

@@ -172,6 +172,9 @@ CASES = {
     ops.Broadcast: lambda d: ops.Broadcast(d(3, 1), (2, 3, 4)),
     ops.Gather: lambda d: ops.Gather(d(6, 4), d.given([5, 0, 5], "i32")),
     ops.Scatter: lambda d: ops.Scatter(d(6, 4, dtype="f16"), d.given([5, 0, 5], "i32"), d(3, 4)),
+    ops.ScatterReduce: lambda d: ops.ScatterReduce(
+        d(6, 4), d.given([5, 0, 5, 5, 2], "i32"), d(5, 4), ("sum", "prod", "max", "min")[d.rng.integers(4)]
+    ),
     ops.Activate: lambda d: ops.Activate(d(3, 9), d.activation()),
     ops.Softmax: lambda d: ops.Softmax(d(3, 9), 1),
     ops.RmsNorm: lambda d: ops.RmsNorm(d(3, 32), d(32), 1e-5),

@@ -52,7 +52,7 @@ class SimulatorShim:
                 return Refuse("the simulator has no quantized forms")
             case ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.RMS_NORM | ClassId.LAYER_NORM:
                 return Decompose()
-            case ClassId.TOP_K | ClassId.EXPERT_PRODUCT:
+            case ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.SCATTER_REDUCE:
                 return Decompose()
             case (
                 ClassId.ROTATION

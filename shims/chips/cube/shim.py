@@ -65,7 +65,7 @@ class CubeShim:
             case (
                 ClassId.ACTIVATION | ClassId.SOFTMAX | ClassId.LAYER_NORM | ClassId.ROTATION
                 | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
-                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT
+                | ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.SCATTER_REDUCE
                 | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT | ClassId.ELEMENTWISE_CHAIN
                 | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT

@@ -38,7 +38,8 @@ def quantize(op: ops.Quantize, at: Site) -> list[KernelLaunch]:
 
 
 def norm(op: ops.RmsNorm | ops.AddNorm | ops.NormQuant, at: Site) -> list[KernelLaunch]:
-    x, gain, out, eps = View.of(at[op.x]), View.of(at[op.gain]), View.of(at.results[-1]), float(op.eps)
+    x, out, eps = View.of(at[op.x]), View.of(at.results[-1]), float(op.eps)
+    gain = View.of(at[op.gain]).broadcast([axis.size for axis in out.axes])
     if isinstance(op, ops.RmsNorm) or op.residual is None:
         return [by_lines(rows.rms_norm, out, out=out, x=x, gain=gain, eps=eps)]
     sums, residual = View.of(at.results[0]), View.of(at[op.residual])
@@ -56,7 +57,8 @@ def reduce(op: ops.Reduce, at: Site) -> list[KernelLaunch]:
         "max": (rows.first_element, vector.maximum, rows.as_it_is),
         "min": (rows.first_element, vector.minimum, rows.as_it_is),
     }[op.kind]
-    return [by_lines(rows.reduce, x, op.kind, out=out, x=x, begin=begin, combine=combine, end=end)]
+    take = rows.add_run if combine is instructions.add and op.type.dtype.is_float else rows.combine_run
+    return [by_lines(rows.reduce, x, op.kind, out=out, x=x, begin=begin, combine=combine, take=take, end=end)]
 
 
 def move(op: ops.Move, at: Site) -> list[KernelLaunch]:

@@ -159,6 +159,17 @@ def test_a_norm_squares_in_f32():
     np.testing.assert_allclose(plan(graph_of(norm, x=x), cube()).run({"x": x})["y"], meant(norm, x=x), rtol=1e-6)
 
 
+def test_a_norm_takes_any_rank():
+    def norms(b, x):
+        gain = b.constant(normal(40))
+        return b.rms_norm(b.rms_norm(x, gain, 1e-5) + x, gain, 1e-5)
+
+    x = normal(2, 3, 1, 2, 3, 40)
+    made = plan(graph_of(norms, x=x), cube())
+    assert mnemonics(made) == ["rms_norm", "add_norm"]
+    np.testing.assert_allclose(made.run({"x": x})["y"], meant(norms, x=x), atol=1e-5)
+
+
 def test_knobs_of_another_chip_are_refused():
     with pytest.raises(ShimsError, match=r"takes CubeKnobs\(...\), not Knobs"):
         CubeShim(shims.Knobs())

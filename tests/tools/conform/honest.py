@@ -66,7 +66,7 @@ class Honest(HostLink):
                 return Native()
             case ClassId.ACTIVATION | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ADD_NORM | ClassId.NORM_QUANT:
                 return Decompose()
-            case ClassId.CAUSAL_CONV | ClassId.GATED_DELTA:
+            case ClassId.CAUSAL_CONV | ClassId.GATED_DELTA | ClassId.SCATTER_REDUCE:
                 return Decompose()
             case ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return Decompose()

@@ -9,6 +9,7 @@ from shims.vector import (
     Routine,
     Vec,
     absolute,
+    add_compensated,
     clamp,
     convert,
     filled,
@@ -29,9 +30,13 @@ from shims.vector import (
 
 NEXT_LANE = Known((*range(1, LANES), 0))
 TOP_CODE = 127
+RUN = 256 * LANES
+"""Elements that one accumulator takes in a row. The totals of such runs are added with compensation."""
 
 nothing = routine(lambda start: load_some(start, 0))
 first_element = routine(lambda start: spread(start))
+add_run = routine(lambda result, lost, run, combine: add_compensated(result, lost, run))
+combine_run = routine(lambda result, lost, run, combine: (combine(result, run), lost))
 as_it_is = routine(lambda result, width: result)
 averaged = routine(lambda result, width: result / width)
 
@@ -48,23 +53,37 @@ def across_lanes(x: Vec, combine: Routine) -> Vec:
 
 @routine
 def reduce(
-    chunk: int, chunks: int, shape: Shape, out: Matrices, x: Matrices, begin: Routine, combine: Routine, end: Routine
+    chunk: int,
+    chunks: int,
+    shape: Shape,
+    out: Matrices,
+    x: Matrices,
+    begin: Routine,
+    combine: Routine,
+    take: Routine,
+    end: Routine,
 ) -> None:
     width = shape[2]
     for number in share(chunk, chunks, count_lines(shape)):
         line = line_of(x, shape, number)
-        result = begin(line[0])
-        for at in range(0, width, LANES):
-            result = where(lane_numbers() < min(width - at, LANES), combine(result, fetch(line, at, width)), result)
+        result = lost = begin(line[0])
+        for start in range(0, width, RUN):
+            run = begin(line[0])
+            for at in range(start, min(start + RUN, width), LANES):
+                run = where(lane_numbers() < min(width - at, LANES), combine(run, fetch(line, at, width)), run)
+            result, lost = take(result, lost, run, combine)
         store_some(line_of(out, shape, number)[0], end(across_lanes(result, combine), width), 1)
 
 
 @routine
 def normalize(x: Line, gain: Line, eps: float, width: int, out: Line) -> None:
-    squares = zeros(F32)
-    for at in range(0, width, LANES):
-        some = fetch(x, at, width)
-        squares = fma(some, some, squares)
+    squares = lost = zeros(F32)
+    for start in range(0, width, RUN):
+        run = zeros(F32)
+        for at in range(start, min(start + RUN, width), LANES):
+            some = fetch(x, at, width)
+            run = fma(some, some, run)
+        squares, lost = add_compensated(squares, lost, run)
     root = sqrt(filled(total(squares)) / width + eps)
     for at in range(0, width, LANES):
         put(out, at, width, fetch(x, at, width) / root * fetch(gain, at, width))

@@ -67,6 +67,8 @@ class CpuLink(HostLink):
             return dense.scratch(op)
         if isinstance(op, LatentAttending):
             return mla.scratch(op, self.lane.batch)
+        if isinstance(op, ops.ScatterReduce):
+            return general.scatter_reduce_scratch(op)
         if isinstance(op, ops.ExpertLinear):
             return moe.scratch(op)
         return attention.scratch(op) if isinstance(op, Attending) else 0
@@ -104,6 +106,8 @@ class CpuLink(HostLink):
                 return packed.gather(op, at)
             case ops.Scatter():
                 return rows.scatter(op, at)
+            case ops.ScatterReduce():
+                return general.scatter_reduce(op, at)
             case ops.Quantize():
                 return rows.quantize(op, at)
             case ops.Softmax():

@@ -27,7 +27,7 @@ ALIGNMENT = 256
 CUSTOM_KERNELS = ("cuda",)
 NO_KERNELS = frozenset({
     ClassId.CAUSAL_CONV, ClassId.GATED_DELTA, ClassId.CONVOLUTION, ClassId.POOLING, ClassId.MASKED_ATTENTION,
-    ClassId.INTEGER_PRODUCT, ClassId.PRODUCT_CHAIN,
+    ClassId.INTEGER_PRODUCT, ClassId.SCATTER_REDUCE, ClassId.PRODUCT_CHAIN,
 })  # fmt: skip
 
 
@@ -120,7 +120,7 @@ class CudaLink:
                 return mla.expanded(op, at, self.lane)
             case (
                 ops.CausalConv() | ops.GatedDelta() | ops.Conv() | ops.Pool() | ops.MaskedAttention()
-                | ops.IntLinear() | ops.ChainedProduct() | ops.Custom()
+                | ops.IntLinear() | ops.ScatterReduce() | ops.ChainedProduct() | ops.Custom()
             ):  # fmt: skip
                 raise ShimsError(f"{op.mnemonic} has no CUDA kernel")
             case _:

@@ -39,6 +39,8 @@ def generators_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) ->
             return movement.gathers()
         case ClassId.SCATTER:
             return movement.scatters()
+        case ClassId.SCATTER_REDUCE:
+            return movement.combining_scatters()
         case ClassId.QUANTIZE:
             return rows.quantizes(formats())
         case ClassId.ACTIVATION:

@@ -1,11 +1,12 @@
 """Moves, gathers and scatters."""
 
 from collections.abc import Callable, Iterator
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from numerics import DType, WeightFormat
 from registry import ops
 from registry.ir import Node, Value
+from registry.ops.scatter_reduce import Combine
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
 
 Stray: TypeAlias = Literal["below", "above"]
@@ -49,6 +50,15 @@ def scatters() -> Iterator[CaseGenerator]:
     yield from (cases(BRIEF, _scatter, DType.F32, DType.F32, stray=stray) for stray in STRAYS)
 
 
+def combining_scatters() -> Iterator[CaseGenerator]:
+    for kind in get_args(Combine):
+        yield cases(depth(kind == "sum"), _combining, kind, DType.F32)
+        yield cases(BRIEF, _combining, kind, DType.I64, DType.I64)
+    yield from (cases(BRIEF, _combining, "sum", dtype) for dtype in (DType.F16, DType.BF16, DType.I8))
+    yield cases(BRIEF, _combining, "max", DType.BOOL)
+    yield from (cases(BRIEF, _combining, "sum", DType.F32, stray=stray) for stray in STRAYS)
+
+
 def row_indices(d: Draw, size: int, dtype: DType = DType.I32, stray: Stray | None = None) -> Value:
     """An index for each row, as a graph might compute it: one may lie just outside the table."""
     return d.indices((d.rows,), size, dtype, {None: None, "below": -1, "above": size}[stray])
@@ -85,3 +95,11 @@ def _scatter(d: Draw, kept: DType, dtype: DType, index: DType = DType.I32, stray
     size, width = d.terms() or 1, d.width()
     target = d.input((size, 2, width), kept)
     return ops.Scatter(target, row_indices(d, size, index, stray), d.input((d.rows, 2, width), dtype))
+
+
+def _combining(d: Draw, kind: Combine, dtype: DType, index: DType = DType.I32, stray: Stray | None = None) -> Node:
+    """A product's updates are few to a place, so that it stays in range. A sum's are many."""
+    count, width = d.terms(), d.width()
+    size = max(1, count // 2 if kind == "prod" else d.count)
+    places = d.indices((count,), size, index, {None: None, "below": -1, "above": size}[stray])
+    return ops.ScatterReduce(d.input((size, width), dtype), places, d.input((count, width), dtype), kind)

@@ -1,10 +1,25 @@
 """Gather and scatter. Every index is checked before it is used."""
 
 from shims.chips.lane.cpu.kernels.dot_products import WIDEST_BLOCK
+from shims.chips.lane.cpu.kernels.reductions import RUN
 from shims.chips.lane.cpu.kernels.strided import Sizes, elements, offset, share
 from shims.chips.lane.cpu.kernels.weights import decode_block
 from shims.chips.lane.cpu.layouts import BLOCK, PackedFormat
-from shims.vector import F32, LANES, OUT_OF_RANGE, Ptr, Routine, gather, load_some, routine, stack, store_some
+from shims.vector import (
+    F32,
+    LANES,
+    ONE,
+    OUT_OF_RANGE,
+    Ptr,
+    Routine,
+    Vec,
+    add_compensated,
+    gather,
+    load_some,
+    routine,
+    stack,
+    store_some,
+)
 
 
 @routine
@@ -75,6 +90,61 @@ def scatter_rows(chunk: int, index: Ptr, count: int, rows: Ptr, target: Ptr, siz
     for row in range(count):
         copy(rows + row * width, target + index[row] * width, width)
     return 0
+
+
+@routine
+def list_updates(chunk: int, index: Ptr, count: int, size: int, first: Ptr, after: Ptr) -> int:
+    """Links the updates of each place, in order: `first` is by place and `after` by update, and -1 ends a list."""
+    if not all_below(index, count, size):
+        return OUT_OF_RANGE
+    for place in range(size):
+        first[place] = -1
+    for update in range(count - 1, -1, -1):
+        after[update] = first[index[update]]
+        first[index[update]] = update
+    return 0
+
+
+@routine
+def add_run(result: Vec, lost: Vec, run: Vec, combine: Routine) -> tuple[Vec, Vec]:
+    """One of two ways to take a run of updates into the result: for a sum of floats."""
+    added: tuple[Vec, Vec] = add_compensated(result, lost, run)
+    return added
+
+
+@routine
+def combine_run(result: Vec, lost: Vec, run: Vec, combine: Routine) -> tuple[Vec, Vec]:
+    return combine(result, run), lost
+
+
+@routine
+def combine_updates(
+    chunk: int,
+    chunks: int,
+    size: int,
+    first: Ptr,
+    after: Ptr,
+    target: Ptr,
+    rows: Ptr,
+    out: Ptr,
+    width: int,
+    combine: Routine,
+    take: Routine,
+    nothing: Routine,
+) -> None:
+    """Chunks share the places, and each place follows its own list, so the threads make no difference to a result."""
+    top, bottom = share(chunk, chunks, size)
+    for place in range(top, bottom):
+        for at in range(0, width, LANES):
+            result, lost = load_some(target + place * width + at, width - at), nothing(ONE)
+            update = first[place]
+            while update >= 0:
+                run, taken = nothing(ONE), 0
+                while update >= 0 and taken < RUN:
+                    run = combine(run, load_some(rows + update * width + at, width - at))
+                    update, taken = after[update], taken + 1
+                result, lost = take(result, lost, run, combine)
+            store_some(out + place * width + at, result, width - at)
 
 
 @routine

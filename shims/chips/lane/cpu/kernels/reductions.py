@@ -8,6 +8,7 @@ from shims.vector import (
     Ptr,
     Routine,
     Vec,
+    add_compensated,
     lane_numbers,
     load,
     load_some,
@@ -17,10 +18,20 @@ from shims.vector import (
     where,
 )
 
+RUN = 256
+"""Terms that one accumulator takes in a row. A longer sum is made of runs, whose totals are added with compensation."""
+RUN_ALONG = RUN * LANES
+"""Elements of a run that lie side by side."""
+
 
 @routine
 def plus(x: Vec, y: Vec) -> Vec:
     return x + y
+
+
+@routine
+def times(x: Vec, y: Vec) -> Vec:
+    return x * y
 
 
 @routine
@@ -62,6 +73,22 @@ def across(x: Ptr, count: int, stride: int, lanes: int, combine: Routine, nothin
 
 
 @routine
+def at_once(way: Routine, x: Ptr, count: int, stride: int, lanes: int, combine: Routine, nothing: Vec) -> Vec:
+    return way(x, count, stride, lanes, combine, nothing)
+
+
+@routine
+def in_runs(way: Routine, x: Ptr, count: int, stride: int, lanes: int, combine: Routine, nothing: Vec) -> Vec:
+    """For a long sum of floats."""
+    sums = lost = nothing
+    run = RUN_ALONG if stride == 1 else RUN
+    for start in range(0, count, run):
+        terms = way(x + start * stride, min(run, count - start), stride, lanes, combine, nothing)
+        sums, lost = add_compensated(sums, lost, terms)
+    return sums
+
+
+@routine
 def reduce(
     chunk: int,
     chunks: int,
@@ -74,6 +101,7 @@ def reduce(
     out: Ptr,
     out_strides: Sizes,
     way: Routine,
+    cut: Routine,
     combine: Routine,
     nothing: Routine,
     conclude: Routine,
@@ -83,5 +111,5 @@ def reduce(
     first, stop = share(chunk, chunks, elements(shape) * vectors)
     for unit in range(first, stop):
         line, at = (unit, 0) if vectors == 1 else (unit // vectors, unit % vectors * LANES)
-        result = way(x + offset(line, shape, x_strides) + at, count, stride, width - at, combine, nothing(ONE))
+        result = cut(way, x + offset(line, shape, x_strides) + at, count, stride, width - at, combine, nothing(ONE))
         store_some(out + offset(line, shape, out_strides) + at, conclude(result, count), width - at)

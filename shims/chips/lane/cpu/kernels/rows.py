@@ -3,15 +3,18 @@
 import math
 
 from shims.chips.lane.cpu.kernels.indexing import all_below, copy
+from shims.chips.lane.cpu.kernels.reductions import RUN_ALONG
 from shims.chips.lane.cpu.kernels.strided import share
 from shims.chips.lane.cpu.layouts import BLOCK
 from shims.vector import (
     F32,
     LANES,
     OUT_OF_RANGE,
+    Number,
     Ptr,
     Routine,
     Vec,
+    add_compensated,
     exp,
     filled,
     fma,
@@ -44,6 +47,46 @@ def summed(x: Ptr, residual: Ptr, at: int, count: int) -> Vec:
 
 
 @routine
+def short_sum(add: Routine, row: tuple[object, ...], start: int, width: int) -> Number:
+    """The sum of a term for each element of a row. `add` adds a vector of them, given `row`, a place and a count."""
+    sums = zeros(F32)
+    for at in range(0, width, LANES):
+        sums = add(sums, row, start + at, width - at)
+    return total(sums)
+
+
+@routine
+def long_sum(add: Routine, row: tuple[object, ...], start: int, width: int) -> Number:
+    sums = lost = zeros(F32)
+    for at in range(0, width, RUN_ALONG):
+        run = short_sum(add, row, start + at, min(RUN_ALONG, width - at))
+        sums, lost = add_compensated(sums, lost, filled(run))
+    return sums[0]
+
+
+@routine
+def add_squares(sums: Vec, row: tuple[Ptr, Ptr, Ptr], at: int, count: int) -> Vec:
+    """Given a residual, it also stores what it squares."""
+    x, residual, both = row
+    values = summed(x, residual, at, count)
+    if not is_null(residual):
+        store_some(both + at, values, count)
+    return fma(values, values, sums)
+
+
+@routine
+def add_values(sums: Vec, row: tuple[Ptr], at: int, count: int) -> Vec:
+    return sums + load_some(row[0] + at, count)
+
+
+@routine
+def add_centred_squares(sums: Vec, row: tuple[Ptr, Vec], at: int, count: int) -> Vec:
+    x, mean = row
+    centred = where(lane_numbers() < min(count, LANES), load_some(x + at, count) - mean, 0)
+    return fma(centred, centred, sums)
+
+
+@routine
 def rms_norm(
     chunk: int,
     chunks: int,
@@ -56,17 +99,13 @@ def rms_norm(
     both: Ptr,
     out: Ptr,
     put: Routine,
+    row_sum: Routine,
 ) -> None:
     """The norm of x or, given a residual, of both = x + residual."""
     first, stop = share(chunk, chunks, rows)
     for row in range(first, stop):
-        start, squares = row * width, zeros(F32)
-        for at in range(0, width, LANES):
-            values = summed(x, residual, start + at, width - at)
-            squares = fma(values, values, squares)
-            if not is_null(residual):
-                store_some(both + start + at, values, width - at)
-        inverse = 1 / sqrt(filled(total(squares)) / width + eps)
+        start = row * width
+        inverse = 1 / sqrt(filled(row_sum(add_squares, (x, residual, both), start, width)) / width + eps)
         for at in range(0, width, BLOCK):
             left, more = width - at, at + LANES
             a = summed(x, residual, start + at, left) * inverse * load_some(gain + at, left)
@@ -76,19 +115,14 @@ def rms_norm(
 
 @routine
 def layer_norm(
-    chunk: int, chunks: int, rows: int, width: int, x: Ptr, gain: Ptr, bias: Ptr, eps: float, out: Ptr
+    chunk: int, chunks: int, rows: int, width: int, x: Ptr, gain: Ptr, bias: Ptr, eps: float, out: Ptr, row_sum: Routine
 ) -> None:
     """The mean is taken out before squaring, so a large one costs the variance no digits."""
     first, stop = share(chunk, chunks, rows)
     for row in range(first, stop):
-        start, sums, squares = row * width, zeros(F32), zeros(F32)
-        for at in range(0, width, LANES):
-            sums += load_some(x + start + at, width - at)
-        mean = filled(total(sums)) / width
-        for at in range(0, width, LANES):
-            centred = where(lane_numbers() < min(width - at, LANES), load_some(x + start + at, width - at) - mean, 0)
-            squares = fma(centred, centred, squares)
-        inverse = 1 / sqrt(filled(total(squares)) / width + eps)
+        start = row * width
+        mean = filled(row_sum(add_values, (x,), start, width)) / width
+        inverse = 1 / sqrt(filled(row_sum(add_centred_squares, (x, mean), start, width)) / width + eps)
         for at in range(0, width, LANES):
             left = width - at
             unit = (load_some(x + start + at, left) - mean) * inverse
@@ -102,16 +136,20 @@ def scores_at(p: Ptr, count: int) -> Vec:
 
 
 @routine
-def softmax(chunk: int, chunks: int, rows: int, width: int, pitch: int, x: Ptr, out: Ptr) -> None:
+def add_weights(sums: Vec, row: tuple[Ptr, Number], at: int, count: int) -> Vec:
+    x, top = row
+    return sums + exp(scores_at(x + at, count) - top)
+
+
+@routine
+def softmax(chunk: int, chunks: int, rows: int, width: int, pitch: int, x: Ptr, out: Ptr, row_sum: Routine) -> None:
     first, stop = share(chunk, chunks, rows)
     for start in range(first * pitch, stop * pitch, max(pitch, 1)):
-        most, weight = filled(-math.inf), zeros(F32)
+        most = filled(-math.inf)
         for at in range(0, width, LANES):
             most = maximum(most, scores_at(x + start + at, width - at))
         top = largest(most)
-        for at in range(0, width, LANES):
-            weight += exp(scores_at(x + start + at, width - at) - top)
-        whole = total(weight)
+        whole = row_sum(add_weights, (x, top), start, width)
         for at in range(0, width, LANES):
             store_some(out + start + at, exp(load_some(x + start + at, width - at) - top) / whole, width - at)
 

@@ -3,6 +3,7 @@
 from shims.chips.lane.cpu.kernels.dense import Arrays
 from shims.chips.lane.cpu.kernels.indexing import copy
 from shims.chips.lane.cpu.kernels.microkernel import list_rows
+from shims.chips.lane.cpu.kernels.reductions import RUN
 from shims.chips.lane.cpu.kernels.strided import Sizes, elements, offset, share
 from shims.target import Static
 from shims.vector import (
@@ -14,6 +15,7 @@ from shims.vector import (
     Ptr,
     Routine,
     Vec,
+    add_compensated,
     fma,
     load_at,
     load_some,
@@ -102,6 +104,7 @@ def slide(
     weights: Ptr,
     take: Routine,
     nothing: Routine,
+    long_sum: int,
     arrays: Arrays,
     finish: Routine,
 ) -> None:
@@ -114,10 +117,16 @@ def slide(
         for row in range(0, height, PLACES):
             for channel in range(0, channels, LANES):
                 count, block = min(LANES, channels - channel), nothing(TOGETHER)
+                earlier = lost = block
                 for line in range(elements(lines)):
                     source = x + offset(line, lines, line_strides) + channel
                     for tap in range(taps):
                         values = load_at(source + tap * gap, offsets + row, count, TOGETHER)
                         block = take(block, values, weights + (line * taps + tap) * channels + channel, count)
+                        if long_sum and (line * taps + tap) % RUN == RUN - 1:
+                            earlier, lost = add_compensated(earlier, lost, block)
+                            block = nothing(TOGETHER)
+                if long_sum:
+                    block += earlier
                 store_rows(view(sums, U8), 4 * WORDS, reinterpret(block, U8), 4 * WORDS)
                 finish(sums, WORDS, arrays, top + row, min(PLACES, height - row), channel, count)

@@ -1,7 +1,7 @@
 """Launches for the ops that work on tensors of any rank."""
 
 from collections.abc import Sequence
-from math import inf
+from math import inf, prod
 
 import numpy as np
 
@@ -70,11 +70,11 @@ def move(op: ops.Move, at: Site) -> list[KernelLaunch]:
     return [copy(TensorType(shape, op.type.dtype), source, out) for shape, source, out in copies(op, at, Pointer.to)]
 
 
-def _nothing(op: ops.Reduce) -> float:
+def _nothing(op: ops.Reduce | ops.ScatterReduce) -> float:
     """What changes no result when it is combined with it."""
     dtype = op.type.dtype
-    if op.kind in ("sum", "mean"):
-        return 0
+    if op.kind in ("sum", "mean", "prod"):
+        return int(op.kind == "prod")
     if dtype.is_float:
         return -inf if op.kind == "max" else inf
     if dtype is DType.BOOL:
@@ -82,10 +82,20 @@ def _nothing(op: ops.Reduce) -> float:
     return int(np.iinfo(dtype.numpy).min if op.kind == "max" else np.iinfo(dtype.numpy).max)
 
 
+def _combining(op: ops.Reduce | ops.ScatterReduce) -> Arguments:
+    combine = {"max": vector.maximum, "min": vector.minimum, "prod": reductions.times}.get(op.kind, reductions.plus)
+    return {"combine": combine, "nothing": constant_routine(_nothing(op), op.type.dtype)}
+
+
+def _adds_floats(op: ops.Reduce | ops.ScatterReduce) -> bool:
+    return op.kind in ("sum", "mean") and op.type.dtype.is_float
+
+
 def reduce(op: ops.Reduce, at: Site) -> list[KernelLaunch]:
     x, loops = op.x.type, Loops.over(op.type.shape, strides(op.x.type), strides(op.type))
     stride = Plain.of(x).strides[op.axis]
     outer, width = (loops.padded(), Count(1)) if stride == 1 else loops.lines()[:2]
+    long_sum = _adds_floats(op) and x.capacity[op.axis] > (reductions.RUN_ALONG if stride == 1 else reductions.RUN)
     parts = chunks(x.size, -(-op.type.size // (1 if stride == 1 else vector.LANES)))
     arguments: Arguments = {
         "chunks": parts,
@@ -98,8 +108,28 @@ def reduce(op: ops.Reduce, at: Site) -> list[KernelLaunch]:
         "out": at.results[0],
         "out_strides": outer.strides[1],
         "way": reductions.along if stride == 1 else reductions.across,
-        "combine": {"max": vector.maximum, "min": vector.minimum}.get(op.kind, reductions.plus),
-        "nothing": constant_routine(_nothing(op), x.dtype),
+        "cut": reductions.in_runs if long_sum else reductions.at_once,
+        **_combining(op),
         "conclude": reductions.divided if op.kind == "mean" else reductions.as_is,
     }
     return [KernelLaunch(reductions.reduce, arguments, parts)]
+
+
+def scatter_reduce_scratch(op: ops.ScatterReduce) -> int:
+    return (op.type.capacity[0] + op.index.type.size) * DType.I64.itemsize
+
+
+def scatter_reduce(op: ops.ScatterReduce, at: Site) -> list[KernelLaunch]:
+    size, *row = op.type.capacity
+    parts = chunks(op.type.size + op.rows.type.size, size)
+    lists: Arguments = {
+        "size": size,
+        "first": Pointer(at.scratch, DType.I64),
+        "after": Pointer(at.scratch, DType.I64, size),
+    }
+    arrays: Arguments = {"target": at[op.target], "rows": at[op.rows], "out": at.results[0], "width": prod(row)}
+    steps: Arguments = {**_combining(op), "take": indexing.add_run if _adds_floats(op) else indexing.combine_run}
+    return [
+        KernelLaunch(indexing.list_updates, {**lists, "index": at[op.index], "count": op.index.type.size}),
+        KernelLaunch(indexing.combine_updates, {"chunks": parts, **lists, **arrays, **steps}, parts),
+    ]

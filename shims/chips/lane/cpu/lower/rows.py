@@ -7,6 +7,7 @@ from registry import ops
 from registry.ir import Site, Value
 from shims.chips.lane.attention import rope_arguments
 from shims.chips.lane.cpu.kernels import indexing, rows, words
+from shims.chips.lane.cpu.kernels.reductions import RUN_ALONG
 from shims.chips.lane.cpu.layouts import BLOCK
 from shims.chips.lane.loops import chunks, count
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
@@ -16,6 +17,10 @@ from shims.vector import Routine
 def put(format: QuantFormat | None) -> Routine:
     """The routine that writes results in this quantization format."""
     return words.put_floats if format is None else (words.put_one_word, words.put_two_words)[format.words - 1]
+
+
+def _row_sum(x: Value) -> Routine:
+    return rows.long_sum if x.type.capacity[-1] > RUN_ALONG else rows.short_sum
 
 
 def optional(at: Site, operand: Value | None, like: Value) -> Pointer:
@@ -49,6 +54,7 @@ def norm(op: ops.RmsNorm | ops.AddNorm | ops.NormQuant, at: Site) -> list[Kernel
         "both": Pointer(None, x.dtype) if residual is None else at.results[0],
         "out": out,
         "put": put(out.type.quant),
+        "row_sum": _row_sum(op.x),
     }
     return [KernelLaunch(rows.rms_norm, arguments, parts)]
 
@@ -58,14 +64,16 @@ def layer_norm(op: ops.LayerNorm, at: Site) -> list[KernelLaunch]:
     parts = chunks(x.size, prod(x.capacity[:-1]))
     sizes: Arguments = {"chunks": parts, "rows": count(x.shape[:-1]), "width": x.shape[-1]}
     operands: Arguments = {"x": at[op.x], "gain": at[op.gain], "bias": at[op.bias], "eps": float(op.eps)}
-    return [KernelLaunch(rows.layer_norm, {**sizes, **operands, "out": at.results[0]}, parts)]
+    arguments: Arguments = {**sizes, **operands, "out": at.results[0], "row_sum": _row_sum(op.x)}
+    return [KernelLaunch(rows.layer_norm, arguments, parts)]
 
 
 def softmax(op: ops.Softmax, at: Site) -> list[KernelLaunch]:
     x = op.type
     parts = chunks(4 * x.size, prod(x.capacity[:-1]))
     sizes: Arguments = {"chunks": parts, "rows": count(x.shape[:-1]), "width": x.shape[-1], "pitch": x.capacity[-1]}
-    return [KernelLaunch(rows.softmax, {**sizes, "x": at[op.x], "out": at.results[0]}, parts)]
+    arguments: Arguments = {**sizes, "x": at[op.x], "out": at.results[0], "row_sum": _row_sum(op.x)}
+    return [KernelLaunch(rows.softmax, arguments, parts)]
 
 
 def rotate(op: ops.Rotate | ops.RotateWrite, at: Site) -> list[KernelLaunch]:

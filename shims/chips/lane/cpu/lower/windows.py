@@ -7,6 +7,7 @@ from math import prod
 from registry import ops
 from registry.ir import Buffer, Placed, Site, TensorType
 from shims.chips.lane.cpu.kernels import windows
+from shims.chips.lane.cpu.kernels.reductions import RUN
 from shims.chips.lane.cpu.lower.chains import constant_routine
 from shims.chips.lane.cpu.lower.epilogues import Epilogue
 from shims.chips.lane.cpu.lower.general import copy
@@ -15,6 +16,7 @@ from shims.planner.compile.arena import aligned
 from shims.runtime.host import ALIGNMENT
 from shims.runtime.launches import Arguments, Count, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain
+from shims.target import Static
 from shims.vector import Routine
 
 Pads = Sequence[tuple[int, int]]
@@ -105,6 +107,7 @@ def _slide(
     rows, (*between, gap) = places(op, x.type), gaps(op, x.type)
     lines = Loops.over(op.window.size[:-1], between).padded()
     parts = chunks(op.type.size * op.window.taps, prod(op.type.capacity[:-1]))
+    long_sum = take is not windows.larger_tap and x.type.dtype.is_float and op.window.taps > RUN
     arguments: Arguments = {
         "chunks": parts,
         "x": x,
@@ -118,5 +121,6 @@ def _slide(
         "weights": weights,
         "take": take,
         "nothing": constant_routine(nothing, x.type.dtype),
+        "long_sum": Static(int(long_sum)),
     }
     return KernelLaunch(windows.slide, arguments | epilogue.arguments(), parts, label=label)

@@ -2,9 +2,25 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
+from operator import add
 from typing import TypeAlias, TypeVar
 
-from shims.chips.lane.cuda.simt import WARP, Ptr, Val, barrier, butterfly, lane, threads, warp, when
+from shims.chips.lane.cuda.simt import (
+    F32,
+    WARP,
+    Ptr,
+    Val,
+    Var,
+    barrier,
+    butterfly,
+    lane,
+    loop,
+    minimum,
+    threads,
+    warp,
+    when,
+    where,
+)
 
 Combine: TypeAlias = Callable[[Val, Val], Val]
 
@@ -13,6 +29,8 @@ Sum = TypeVar("Sum")
 
 SPARE = 32
 """Words of shared memory that `block_reduce` takes."""
+RUN = 256
+"""Terms that one accumulator takes in a row. A longer sum is made of runs, whose totals are added with compensation."""
 
 
 def chained(multiply_add: Callable[[Term, Term, Sum], Sum], xs: Iterable[Term], ys: Iterable[Term], total: Sum) -> Sum:
@@ -20,6 +38,25 @@ def chained(multiply_add: Callable[[Term, Term, Sum], Sum], xs: Iterable[Term], 
     for x, y in zip(xs, ys, strict=True):
         total = multiply_add(x, y, total)
     return total
+
+
+def thread_reduce(term: Callable[[Val], Val], first: Val, stop: Val, step: int, combine: Combine, initial: Val) -> Val:
+    """Combines a term for each of `range(first, stop, step)`, within one thread."""
+    result = Var(initial)
+    if combine is not add or initial.dtype is not F32:
+        for at in loop(first, stop, step):
+            result.set(combine(result, term(at)))
+        return result
+    lost = Var(0.0)
+    for start in loop(first, stop, RUN * step):
+        run = Var(lost)
+        for at in loop(start, start + minimum(stop - start, RUN * step), step):
+            run += term(at)
+        new = result + run
+        rest = run - (new - result)
+        lost.set(where((rest - rest).equals(0.0), rest, 0.0))  # an infinite sum has lost nothing
+        result.set(new)
+    return result
 
 
 def warp_reduce(x: Val, combine: Combine, lanes: int = WARP) -> Val:

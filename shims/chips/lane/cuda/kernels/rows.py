@@ -5,14 +5,13 @@ from collections.abc import Callable
 from operator import add
 
 from shims.chips.lane.cuda.kernels.indexing import last_writer
-from shims.chips.lane.cuda.kernels.reductions import SPARE, Combine, block_reduce
+from shims.chips.lane.cuda.kernels.reductions import SPARE, Combine, block_reduce, thread_reduce
 from shims.chips.lane.cuda.kernels.strided import everyone
 from shims.chips.lane.cuda.kernels.words import put
 from shims.chips.lane.cuda.simt import (
     F32,
     Ptr,
     Val,
-    Var,
     block,
     exp,
     fma,
@@ -22,14 +21,14 @@ from shims.chips.lane.cuda.simt import (
     sqrt,
     thread,
     threads,
+    value,
     when,
 )
 
 
 def _along(width: Val, term: Callable[[Val], Val], combine: Combine = add, initial: float = 0.0) -> Val:
-    (spare,), result = shared([SPARE]), Var(initial)
-    for at in loop(thread(), width, threads()):
-        result.set(combine(result, term(at)))
+    (spare,) = shared([SPARE])
+    result = thread_reduce(term, thread(), width, threads(), combine, value(initial))
     return block_reduce([result], combine, spare)[0]
 
 

@@ -7,15 +7,13 @@ from typing import TypeAlias
 
 from registry.ops.reductions import Reduction
 from shims.chips.lane.cuda.kernels.formulas import Formula
-from shims.chips.lane.cuda.kernels.reductions import Combine, warp_reduce
+from shims.chips.lane.cuda.kernels.reductions import Combine, thread_reduce, warp_reduce
 from shims.chips.lane.cuda.simt import (
     F32,
     Ptr,
     Val,
-    Var,
     block,
     held_as,
-    loop,
     maximum,
     minimum,
     thread,
@@ -67,9 +65,11 @@ def reduction(
     combine, first = COMBINE[kind], thread() % lanes
     with when(everyone(lanes) < elements(shape)):
         *operands, out = located(everyone(lanes), shape, arrays)
-        result = Var(value(0, held_as(out.dtype)) if combine is add else operands[0][0])
-        for at in loop(first, count, lanes):
-            result.set(combine(result, reduce(mul, (x[at * step] for x, step in zip(operands, steps, strict=True)))))
-        total = warp_reduce(result, combine, lanes)
+
+        def term(at: Val) -> Val:
+            return reduce(mul, (x[at * step] for x, step in zip(operands, steps, strict=True)))
+
+        initial = value(0, held_as(out.dtype)) if combine is add else operands[0][0]
+        total = warp_reduce(thread_reduce(term, first, count, lanes, combine, initial), combine, lanes)
         with when(first.equals(0)):
             out[0] = total / count.to(F32) if kind == "mean" else total
