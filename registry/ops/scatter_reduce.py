@@ -41,9 +41,9 @@ class ScatterReduce(Decomposable):
         target, index, rows = self.target.type, self.index.type, self.rows.type
         self.require(self.kind in get_args(Combine), f"the kinds are {', '.join(get_args(Combine))}")
         self.require(index.dtype.is_integer and len(index.shape) == 1, "the index must be a vector of integers")
+        fixed(self, self.target, 0)
         count = fixed(self, self.index, 0)
-        _, *row = (fixed(self, self.target, axis) for axis in range(len(target.shape) or 1))
-        self.require(rows.shape == (count, *row), "needs one row of the target for each index")
+        self.require(rows.shape == (count, *target.shape[1:]), "needs one row of the target for each index")
         self.require(rows.dtype is target.dtype, "the dtypes differ: cast one")
         self.require(target.dtype is not DType.BOOL or self.kind in ("max", "min"), "needs numbers")
         return TensorType(target.shape, target.dtype)
@@ -64,9 +64,10 @@ class ScatterReduce(Decomposable):
 
     def _totals(self, index: Value, rows: Value) -> Value:
         """For each update, all those to its place, combined."""
-        (places, *row), count, dtype = self.type.capacity, index.type.size, self.type.dtype
-        targets = cast(numbers(places) if places < count else index, DType.I64)
-        same = Equal(Reshape(targets, (targets.type.size, 1)), cast(index, DType.I64))
+        places, row, count, dtype = self.type.capacity[0], self.type.shape[1:], index.type.size, self.type.dtype
+        wide = DType.I64 if index.type.dtype is DType.I64 else DType.I32
+        targets = cast(numbers(places) if places < count else index, wide)
+        same = Equal(Reshape(targets, (targets.type.size, 1)), cast(index, wide))
         terms: Value = Where(Reshape(same, (*same.type.shape, *(1 for _ in row))), *alike(rows, self._neutral))
         if self.kind in ("sum", "prod") and dtype.is_float and dtype.itemsize < DType.F32.itemsize:
             terms = cast(terms, DType.F32)

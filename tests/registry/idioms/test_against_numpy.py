@@ -249,7 +249,7 @@ def test_constants_keep_their_dtype():
         (ix.einsum, ("ij", X), "does not fit"),
         (ix.take, (X, X), "integers"),
         (ix.pad, (X, ((0, 0),) * 3, "mirror"), "unknown padding mode"),
-        (ix.scatter_nd, (np.zeros(20000), np.zeros((20000, 1), int), np.zeros(20000), "sum"), "split the updates"),
+        (ix.scatter_nd, (np.zeros(2), np.zeros((2, 1), int), np.zeros(2), "mean"), "the kinds are sum, prod"),
     ],
 )
 def test_bad_arguments_are_named(idiom, args, message):

@@ -53,6 +53,10 @@ CASES = {
     "rotation": (lambda b, x, c, s: b.rotate(x, c, s), {"x": normal(3, 2, 4), "c": normal(3, 2), "s": -normal(3, 2)}),
     "latent": (lambda b, **given: b.latent_attention(*given.values(), scale=0.5), latent()),
     "top k": (lambda b, x: b.top_k(x, 5), {"x": EXTREMES}),
+    "combining scatter": (
+        lambda b, x, index, rows: ops.ScatterReduce(x, index, rows, "prod"),
+        {"x": normal(3, 2), "index": np.int32([2, 0, 2, 2, 0]), "rows": normal(5, 2)},
+    ),
     "experts": (
         lambda b, x, w, chosen: b.expert_linear(x, w, chosen),
         {"x": normal(2, 5), "w": normal(3, 4, 5), "chosen": np.int32([[2, 0], [1, 2]])},

@@ -1,6 +1,7 @@
 """Moves, gathers and scatters."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Literal, TypeAlias, get_args
 
 from numerics import DType, WeightFormat
@@ -51,12 +52,13 @@ def scatters() -> Iterator[CaseGenerator]:
 
 
 def combining_scatters() -> Iterator[CaseGenerator]:
+    brief, thorough = ([replace(situation, edition=2) for situation in each] for each in (BRIEF, THOROUGH))
     for kind in get_args(Combine):
-        yield cases(depth(kind == "sum"), _combining, kind, DType.F32)
-        yield cases(BRIEF, _combining, kind, DType.I64, DType.I64)
-    yield from (cases(BRIEF, _combining, "sum", dtype) for dtype in (DType.F16, DType.BF16, DType.I8))
-    yield cases(BRIEF, _combining, "max", DType.BOOL)
-    yield from (cases(BRIEF, _combining, "sum", DType.F32, stray=stray) for stray in STRAYS)
+        yield cases(thorough if kind == "sum" else brief, _combining, kind, DType.F32)
+        yield cases(brief, _combining, kind, DType.I64, DType.I64)
+    yield from (cases(brief, _combining, "sum", dtype) for dtype in (DType.F16, DType.BF16, DType.I8))
+    yield cases(brief, _combining, "max", DType.BOOL)
+    yield from (cases(brief, _combining, "sum", DType.F32, stray=stray) for stray in STRAYS)
 
 
 def row_indices(d: Draw, size: int, dtype: DType = DType.I32, stray: Stray | None = None) -> Value:
@@ -99,7 +101,8 @@ def _scatter(d: Draw, kept: DType, dtype: DType, index: DType = DType.I32, stray
 
 def _combining(d: Draw, kind: Combine, dtype: DType, index: DType = DType.I32, stray: Stray | None = None) -> Node:
     """A product's updates are few to a place, so that it stays in range. A sum's are many."""
-    count, width = d.terms(), d.width()
+    count = d.terms()
+    row = (d.rows, 3) if d.situation.varying else (d.width(),)
     size = max(1, count // 2 if kind == "prod" else d.count)
     places = d.indices((count,), size, index, {None: None, "below": -1, "above": size}[stray])
-    return ops.ScatterReduce(d.input((size, width), dtype), places, d.input((count, width), dtype), kind)
+    return ops.ScatterReduce(d.input((size, *row), dtype), places, d.input((count, *row), dtype), kind)

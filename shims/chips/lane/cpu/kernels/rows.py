@@ -61,7 +61,7 @@ def long_sum(add: Routine, row: tuple[object, ...], start: int, width: int) -> N
     for at in range(0, width, RUN_ALONG):
         run = short_sum(add, row, start + at, min(RUN_ALONG, width - at))
         sums, lost = add_compensated(sums, lost, filled(run))
-    return sums[0]
+    return largest(sums)  # every lane has it
 
 
 @routine
