@@ -6,7 +6,7 @@ export MODEL PROMPT
 # The tests start many interpreters, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint api bench plot gpu onnx-nodes opinfo torch-models clean
+.PHONY: run test lint api bench plot gpu onnx-nodes opinfo random-graphs torch-models clean
 
 run: .venv/ready
 	@.venv/bin/shims run "$$MODEL" --weights q8_0 -p "$$PROMPT"
@@ -42,6 +42,13 @@ onnx-nodes: .venv-test/ready
 # All of torch's OpInfo database, which takes hours, and goes on where it was stopped. The tests run a sample of it.
 opinfo: .venv-test/ready
 	.venv-test/bin/python -m benchmarks.opinfo --log build/opinfo $(OPTIONS)
+
+# Seeded graphs, with hits and near misses of every shared rule, against onnxruntime and eager mode. The tests run a few.
+random-graphs: .venv-test/ready
+	.venv-test/bin/python -m tests.random_graphs.sweep onnx 0 2000
+	.venv-test/bin/python -m tests.random_graphs.sweep torch 0 300
+	.venv-test/bin/python -m tests.random_graphs.sweep builder 0 300
+	.venv-test/bin/python -m tests.random_graphs.sweep onnx 2000 2040 --lane
 
 # Six real models through torch.compile, against eager mode. The tests use tiny random ones.
 torch-models: .venv-test/ready

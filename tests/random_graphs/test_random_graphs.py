@@ -1,0 +1,46 @@
+"""A sample of the random graphs, and that they cover every shared rule. `make random-graphs` runs many more."""
+
+import pytest
+
+import shims.onnx
+from registry.rewrites.canonical import CANONICAL
+from registry.rewrites.fusion import FUSION
+from shims import plan
+from tests.random_graphs import decoding
+from tests.random_graphs.patterns import PATTERNS, Draw
+from tests.random_graphs.trials import CHIPS, ON_PAPER, ROUTES, recorded
+
+SHAPE = (2, 5, 8)
+SAMPLE = {"onnx": 40, "torch": 6, "builder": 8}
+
+
+def fires(name, graph):
+    decisions = plan(graph, CHIPS["quantizing"]()).decisions
+    return any(each.subject == name and each.outcome == "fired" for each in decisions)
+
+
+def spelled(name, side):
+    """A graph for each of a rule's hits, or each of its near misses."""
+    if name in decoding.MISSES:
+        changes = decoding.MISSES[name] if side == "misses" else [decoding.HITS.get(name)]
+        return [decoding.step(Draw(0), [change])[0] for change in changes]
+
+    def graph(number):
+        d = Draw(number)
+        program, _ = recorded(d, lambda x: getattr(PATTERNS[name](d, x), side)[number](), SHAPE)
+        return shims.onnx.load(program.as_onnx(SHAPE))
+
+    d = Draw(0)
+    return [graph(number) for number in range(len(getattr(PATTERNS[name](d, d.weight(*SHAPE)), side)))]
+
+
+@pytest.mark.parametrize("name", [rule.name for rule in (*CANONICAL, *FUSION)])
+def test_each_shared_rule_has_hits_and_near_misses(name):
+    assert name in PATTERNS or name in decoding.MISSES, "give the rule a pattern in patterns.py"
+    hits, misses = ([fires(name, graph) for graph in spelled(name, side)] for side in ("hits", "misses"))
+    assert set(hits) == {True} and set(misses) == {False}, (hits, misses)
+
+
+@pytest.mark.parametrize(("route", "seed"), [(route, seed) for route, count in SAMPLE.items() for seed in range(count)])
+def test_a_random_graph_agrees_with_its_oracle(route, seed):
+    ROUTES[route](seed, ON_PAPER)
