@@ -99,8 +99,10 @@ def _convolution(node, x, weight, stride=1, padding=0, groups=1):
 
 
 IN_ONNX = {
-    **{name: _plain(name.title()) for name in "add sub mul div neg abs exp erf tanh sigmoid sqrt cos sin pow".split()},
-    **{name: _plain(name.title()) for name in ("relu", "where", "reshape", "expand")},
+    **{name: _plain(name.title()) for name in ("add", "sub", "mul", "div", "pow", "neg", "abs", "where", "relu")},
+    **{name: _plain(name.title()) for name in ("exp", "erf", "tanh", "sigmoid", "sqrt", "cos", "sin")},
+    "reshape": _plain("Reshape"),
+    "expand": _plain("Expand"),
     "maximum": _plain("Max"),
     "gt": _plain("Greater"),
     "isnan": _plain("IsNaN"),
