@@ -52,8 +52,8 @@ EXPERT_MATRICES = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down", "w
 def make_gguf(source: str | Path, format: Literal["q8_0", "q4_0"], path: Path) -> Path:
     """Matrices take `format`, except that the output head stays Q8_0. Vectors, routers and positions stay F32."""
     folder = Path(source)
-    if isinstance(source, str) and not folder.exists() and hub.is_id(source):
-        folder = hub.fetch(source)
+    if isinstance(source, str) and not folder.exists() and (id := hub.HubId.of(source)):
+        folder = hub.fetch(id)
     tied = read_json(folder / "config.json").get("tie_word_embeddings", True)
     head = ("embed_tokens.weight", "wte.weight") if tied else ("lm_head.weight",)
 

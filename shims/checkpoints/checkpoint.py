@@ -17,6 +17,8 @@ class Checkpoint:
     tensors: Mapping[str, Tensor] = field(repr=False)
     load_tokenizer: Callable[[], Tokenizer | None] = field(default=lambda: None, repr=False)
     load_end_ids: Callable[[], frozenset[int]] = field(default=frozenset, repr=False)
+    load_suppressed_ids: Callable[[], frozenset[int]] = field(default=frozenset, repr=False)
+    """Gives the tokens that the checkpoint says must never be generated."""
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

@@ -12,6 +12,17 @@ class CheckpointError(ShimsError):
     """A checkpoint is missing, damaged, or uses something we don't support."""
 
 
+class UnknownFile(CheckpointError):
+    """A file that is no checkpoint at all. Whoever takes other kinds of file as well can name them instead."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.cause} Give a GGUF file or a safetensors folder."
+
+
 @contextmanager
 def reading(source: object) -> Iterator[None]:
     """Blame `source` for a failed system call or for contents that don't fit their schema."""

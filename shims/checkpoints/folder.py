@@ -1,6 +1,6 @@
 """A Hugging Face model folder: config.json, safetensors weights, and perhaps a tokenizer."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeAlias
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
+ADAPTER = "adapter_config.json"
 OPTIONAL = (
     "generation_config.json",
     "tokenizer.json",
@@ -43,22 +44,23 @@ class _TokenizerConfig(BaseModel):
     eos_token: _Token = None
     unk_token: _Token = None
     pad_token: _Token = None
-    add_bos_token: bool | None = None
     chat_template: str | list[_NamedTemplate] | None = None
 
 
-class _Ends(BaseModel):
+class _Generation(BaseModel):
     eos_token_id: int | list[int] | None = None
+    suppress_tokens: list[int] | None = None
 
 
 def open_folder(name: str, path: Path) -> Checkpoint:
     """`path` is the folder, or a safetensors file in it."""
     folder, chosen = (path, None) if path.is_dir() else (path.parent, path.name)
+    refuse_adapter(folder, _names(folder))
     tensors = _tensors(folder, chosen)
-    if not (folder / CONFIG).exists():
+    if not _config_in(folder).exists():
         raise CheckpointError(f"{folder}: no {CONFIG} beside the weights")
     tokenizer = cache(lambda: _tokenizer(folder))
-    config = read_config(folder / CONFIG)
+    config = read_config(_config_in(folder))
     if config.get("model_type") == "gpt2":
         tensors = gpt2.regular(tensors)
     if config.get("model_type") in ("qwen3_next", "qwen3_5_text"):
@@ -68,15 +70,17 @@ def open_folder(name: str, path: Path) -> Checkpoint:
     if config.get("model_type") == "deepseek_v3" and config.get("num_nextn_predict_layers"):
         draft = f"model.layers.{config.get('num_hidden_layers')}."  # it only guesses ahead, for speculative decoding
         tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(draft)}
-    return Checkpoint(name, config, tensors, tokenizer, lambda: _end_ids(folder, tokenizer()))
+    return Checkpoint(
+        name, config, tensors, tokenizer, lambda: _end_ids(folder, tokenizer()), lambda: _suppressed_ids(folder)
+    )
 
 
 def lone_config(path: Path) -> Path | None:
     """The JSON file that `path` is, or the config.json of a folder that has no weights."""
     if not path.is_dir():
-        return path if path.suffix == ".json" and path.exists() else None
-    has_weights = any(file.suffix in (".safetensors", ".gguf") for file in path.iterdir())
-    return path / CONFIG if (path / CONFIG).exists() and not has_weights else None
+        return path if path.suffix.lower() == ".json" and path.exists() else None
+    has_weights = any(file.suffix.lower() in (".safetensors", ".gguf") for file in path.iterdir())
+    return config if (config := _config_in(path)).exists() and not has_weights else None
 
 
 def read_config(path: Path) -> dict[str, object]:
@@ -88,6 +92,21 @@ def read_config(path: Path) -> dict[str, object]:
     return _with_plain_rope(config)
 
 
+def refuse_adapter(source: object, files: Collection[str]) -> None:
+    others = [name for name in files if name.endswith(".safetensors") and not name.startswith("adapter_")]
+    if ADAPTER in files and not others:
+        raise CheckpointError(
+            f"{source}: this is a PEFT adapter, not a whole model. Merge it into the base model that {ADAPTER} names, "
+            "with PEFT's merge_and_unload(), and give the folder that is saved."
+        )
+
+
+def shard_index(folder: Path, files: Collection[str]) -> dict[str, str]:
+    """Each tensor's shard; nothing if there is no index, or if it was left over when the model was saved whole."""
+    shard_of = read_index(folder / INDEX) if INDEX in files else {}
+    return {} if WEIGHTS in files and WEIGHTS not in shard_of.values() else shard_of
+
+
 def unindexed_weights(source: object, files: Collection[str]) -> list[str]:
     """The files that hold the weights, where no index says."""
     found = sorted(name for name in files if name.endswith(".safetensors") and "/" not in name)
@@ -97,18 +116,28 @@ def unindexed_weights(source: object, files: Collection[str]) -> list[str]:
         ggufs = sorted(name for name in files if name.endswith(".gguf"))
         hint = f" Name one of its GGUF files: {', '.join(ggufs)}." if ggufs else ""
         raise CheckpointError(f"{source}: no safetensors weights.{hint}")
+    found = [name for name in found if not name.startswith("consolidated")] or found  # Mistral's own layout
     shards = parts(found[0])
     if not set(found) <= set(shards):
         raise CheckpointError(f"{source}: no {INDEX} says which of these hold the model: {', '.join(found)}")
     return shards
 
 
+def _names(folder: Path) -> list[str]:
+    return sorted(file.name for file in folder.iterdir())
+
+
+def _config_in(folder: Path) -> Path:
+    """In any letter case, as on the file systems that a folder may be copied from."""
+    return folder / max((name for name in _names(folder) if name.lower() == CONFIG), default=CONFIG)
+
+
 def _tensors(folder: Path, chosen: str | None) -> dict[str, Tensor]:
-    shard_of = read_index(folder / INDEX) if (folder / INDEX).exists() else {}
+    shard_of = shard_index(folder, files := _names(folder))
     if chosen is not None and chosen not in shard_of.values():
         shard_of, shards = {}, parts(chosen)
     else:
-        shards = sorted(set(shard_of.values())) or unindexed_weights(folder, [file.name for file in folder.iterdir()])
+        shards = sorted(set(shard_of.values())) or unindexed_weights(folder, files)
     if missing := [shard for shard in shards if not (folder / shard).exists()]:
         raise CheckpointError(f"{folder}: missing {len(missing)} of {len(shards)} shards: {', '.join(missing[:8])}")
 
@@ -140,13 +169,22 @@ def _optional_json(path: Path) -> dict[str, object]:
     return read_json(path) if path.exists() else {}
 
 
+def _generation(folder: Path) -> Iterator[_Generation]:
+    for path in _config_in(folder), folder / "generation_config.json":
+        with reading(path):
+            stated = _Generation.model_validate(read_config(path) if path.exists() else {})
+        yield stated
+
+
 def _end_ids(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
     ends = {tokenizer.eos_id if tokenizer else None}
-    for path in folder / CONFIG, folder / "generation_config.json":
-        with reading(path):
-            stated = _Ends.model_validate(read_config(path) if path.exists() else {}).eos_token_id
+    for stated in (each.eos_token_id for each in _generation(folder)):
         ends.update(stated if isinstance(stated, list) else [stated])
     return frozenset(end for end in ends if end is not None)
+
+
+def _suppressed_ids(folder: Path) -> frozenset[int]:
+    return frozenset(token for each in _generation(folder) for token in each.suppress_tokens or ())
 
 
 def _tokenizer(folder: Path) -> Tokenizer | None:
@@ -163,14 +201,11 @@ def _tokenizer(folder: Path) -> Tokenizer | None:
         backend.no_truncation()
         backend.no_padding()
         eos_id = backend.token_to_id(config.eos_token) if config.eos_token else None
-        return Tokenizer(str(path), backend, _opening(backend, config), eos_id, _template(folder, config))
+        return Tokenizer(str(path), backend, _opening(backend), eos_id, _template(folder, config))
 
 
-def _opening(backend: "tokenizers.Tokenizer", config: _TokenizerConfig) -> list[int]:
-    """The ids that go before a text: as `add_bos_token` says, or else as the tokenizer's post-processor does."""
-    if config.add_bos_token is not None:
-        bos = backend.token_to_id(config.bos_token) if config.add_bos_token and config.bos_token else None
-        return [] if bos is None else [bos]
+def _opening(backend: "tokenizers.Tokenizer") -> list[int]:
+    """The ids that the post-processor puts before a text. As in transformers, `add_bos_token` has no say."""
     probe = backend.encode("a")
     return list(probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else probe.ids)
 
@@ -181,5 +216,5 @@ def _template(folder: Path, config: _TokenizerConfig) -> ChatTemplate | None:
         path, text = separate, read_text(separate)
     if isinstance(text, list):
         text = {named.name: named.template for named in text}.get("default")
-    tokens = config.model_dump(exclude={"add_bos_token", "chat_template"}, exclude_none=True)
+    tokens = config.model_dump(exclude={"chat_template"}, exclude_none=True)
     return ChatTemplate(str(path), text, tokens) if text else None

@@ -2,10 +2,11 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from numerics import ShimsError
+from registry.ir import RunError
 from shims.checkpoints.chat import ChatTemplate, Messages
 from shims.checkpoints.errors import CheckpointError, library_call
 
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+_FIRST_LOOK = 1 << 16
+"""The characters of a long text that are tokenized first, to see whether it can fit."""
+_CUT_TOKENS = 4096
+"""Far more tokens than a cut can add to the start of a text."""
 
 # A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as U+0100 onward.
 _INVISIBLE = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
@@ -30,12 +35,15 @@ class Tokenizer:
         opening: Sequence[int],
         eos_id: int | None,
         template: ChatTemplate | None,
+        twins: Mapping[int, str] | None = None,
     ) -> None:
         self.eos_id = eos_id
         self._source = source
         self._backend = backend
         self._opening = opening
         self._template = template
+        self._twins = twins or {}
+        """The tokens that are spelled as another is. The backend knows only that other."""
         self._added = backend.get_added_tokens_decoder()
         decoder = backend.decoder
         self._byte_level = decoder is not None and decoder.decode(["aĠb"]) == "a b"
@@ -45,17 +53,20 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._template is not None
 
-    def encode(self, text: str) -> list[int]:
-        """A text to be continued, after the begin-of-text token if the checkpoint asks for one."""
-        return [*self._opening, *self._ids(text)]
+    def encode(self, text: str, *, context: int | None = None) -> list[int]:
+        """A text to be continued, after the begin-of-text token if the checkpoint asks for one.
 
-    def chat(self, messages: Messages) -> list[int]:
+        A text that is far too long for `context` tokens is refused before all of it is tokenized.
+        """
+        return [*self._opening, *self._ids(text, context)]
+
+    def chat(self, messages: Messages, *, context: int | None = None) -> list[int]:
         """A conversation of `{"role": ..., "content": ...}` messages, ready for the assistant's reply."""
         if self._template is None:
             raise CheckpointError(f"{self._source}: no chat template, so the model takes only plain text")
         if not messages:
             raise ShimsError("a conversation needs at least one message")
-        return self._ids(self._template.render(messages))
+        return self._ids(self._template.render(messages), context)
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(self.stream(ids))
@@ -76,7 +87,7 @@ class Tokenizer:
         if unfinished := utf8.decode(b"", final=True):
             yield unfinished
 
-    def _ids(self, text: str) -> list[int]:
+    def _ids(self, text: str, context: int | None) -> list[int]:
         if not isinstance(text, str):
             raise ShimsError(f"expected text, got {type(text).__name__}")
         if lone := _SURROGATE.search(text):
@@ -84,6 +95,14 @@ class Tokenizer:
                 f"the text is not valid Unicode: it has the lone surrogate U+{ord(lone[0]):04X} at index "
                 f"{lone.start()}. Was it read in the wrong encoding?"
             )
+        length = _FIRST_LOOK
+        while context is not None and length < len(text):
+            if (count := len(self._ids(text[:length], None))) > context + _CUT_TOKENS:
+                raise RunError(
+                    f"the context is full: the first {length:,} of the prompt's {len(text):,} characters "
+                    f"make {count:,} tokens, which do not fit in {context}."
+                )
+            length *= 2
         with library_call(f"{self._source}: the tokenizer failed"):
             return list(self._backend.encode(text, add_special_tokens=False).ids)
 
@@ -93,17 +112,22 @@ class Tokenizer:
             if not 0 <= token < 1 << 32:
                 raise ShimsError(f"{token} is not a token id")
             control = token in self._added and self._added[token].special
-            if not control and self._backend.id_to_token(token) is not None:
+            if not control and self._piece(token):
                 yield token
+
+    def _piece(self, token: int) -> str:
+        return self._twins.get(token) or self._backend.id_to_token(token) or ""
 
     def _bytes(self, previous: list[int], token: int) -> bytes:
         """What a token adds to the UTF-8 of the text. Whether its leading space counts depends on the one before."""
-        piece: str = self._backend.id_to_token(token) or ""
+        piece = self._piece(token)
         if self._byte_level:
             literal = token in self._added or not all(letter in _BYTE_OF for letter in piece)
             return piece.encode() if literal else bytes(_BYTE_OF[letter] for letter in piece)
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         with library_call(f"{self._source}: the tokenizer failed"):
-            text: str = self._backend.decode([*previous, token])
-            return text[len(self._backend.decode(previous)) :].encode()
+            before = list(map(self._piece, previous))
+            join = self._backend.decoder.decode if self._backend.decoder else " ".join
+            text: str = join([*before, piece])
+            return text[len(join(before)) :].encode()

@@ -1,8 +1,7 @@
 """A model on one chip: feed it tokens, or let it generate."""
 
-import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import count
 from time import perf_counter
 from types import MappingProxyType
@@ -11,7 +10,8 @@ from typing import TYPE_CHECKING, TypeVar, Unpack, cast, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numerics import Array, ShimsError, whole
+from numerics import Array, ShimsError, unknown, whole
+from numerics.locks import fork_safe_lock
 from registry.ir import Dim, Rows, RunError, most
 from shims.models.arguments import token_array, token_lists
 from shims.models.generation import WIDEST_BATCH, Continuation, Generation
@@ -49,7 +49,8 @@ class Decoder:
             {name: self._narrow if rows == 1 else self._sharing(rows) for name, rows in self._chunks.items()}
         )
         """`narrow` and `wide`. A context of 1 needs no wide plan."""
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
+        self._later: dict[str, Plan] = {}
         self._loaded = False
         self._position = 0
         self._writer: Generation | None = None
@@ -138,7 +139,10 @@ class Decoder:
             raise ShimsError(f"{self.model.name} has no tokenizer, so it takes only token ids: see generate_ids()")
         prompts = prompt if is_batch(prompt) else [cast(Prompt, prompt)]
         chats = [is_chat(tokenizer, each, chat, system) for each in prompts]
-        ids = [prompt_ids(tokenizer, each, as_chat, system) for each, as_chat in zip(prompts, chats, strict=True)]
+        ids = [
+            prompt_ids(tokenizer, each, as_chat, system, self.context)
+            for each, as_chat in zip(prompts, chats, strict=True)
+        ]
         answers = [
             tokenizer.stream(answer, after=() if as_chat else asked)
             for answer, as_chat, asked in zip(self._answers(ids, max_tokens, None, sampling), chats, ids, strict=True)
@@ -183,7 +187,9 @@ class Decoder:
         self._require_room(0, max(map(len, tokens)))
         limit = None if max_tokens is None else whole("max_tokens", max_tokens, least=0)
         ends = self.model.end_ids if end_ids is None else end_ids
-        sampler = partial(Sampler, **sampling)
+        if strange := sampling.keys() - Sampling.__optional_keys__:
+            raise ShimsError(unknown("sampling option", min(strange), Sampling.__annotations__))
+        sampler = partial(Sampler, **sampling, suppressed=self.model.suppressed_ids)
         generation = Generation(tokens, limit, sampler, ends, self.context, self.slots, bool(self._recurrent))
         return [self._answer(generation, sequence) for sequence in generation.sequences]
 
@@ -253,13 +259,20 @@ class Decoder:
             more = f" The model allows a context of up to {maximum}." if maximum > self.context else ""
             raise RunError(f"the context is full: {used} + {added} tokens do not fit in {self.context}.{more}")
 
-    @cached_property
+    @property
     def _every_row(self) -> Plan:
-        return self._sharing(self._chunks["wide"], all_logits=True)
+        return self._with_all_logits("every row", self._chunks["wide"])
 
-    @cached_property
+    @property
     def _batch(self) -> Plan:
-        return self._sharing(Rows(2, min(WIDEST_BATCH, self.slots)), all_logits=True)
+        return self._with_all_logits("batch", Rows(2, min(WIDEST_BATCH, self.slots)))
+
+    def _with_all_logits(self, name: str, rows: Dim) -> Plan:
+        """Made once. Before Python 3.12 a `cached_property` would hold a lock meanwhile, which a fork leaves held."""
+        with self._lock:
+            if name not in self._later:
+                self._later[name] = self._sharing(rows, all_logits=True)
+            return self._later[name]
 
     def _sharing(self, rows: Dim, all_logits: bool = False) -> Plan:
         graph = self.model.graph(rows, self.context, all_logits, slots=self.slots)

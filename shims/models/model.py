@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 from numerics import ShimsError, WeightFormat, whole
 from registry.ir import Dim, Rows, TensorGraph, most
 from registry.ir.builder import GraphBuilder
-from shims.checkpoints import Checkpoint, Tokenizer, open_checkpoint, open_config
+from shims.checkpoints import Checkpoint, Tokenizer, open_config, open_vetted
 from shims.models.architectures import network_of
 from shims.models.config import Config
 from shims.models.decoder import Decoder
@@ -35,7 +36,7 @@ def load(source: str | os.PathLike[str], weights: str | None = None) -> "Model":
         return Model(config, AssumedWeights(config, format))
     if format:
         format.check_encodable(format.block)
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_vetted(source, network_of)
     return Model(checkpoint, Weights(checkpoint, format))
 
 
@@ -62,6 +63,11 @@ class Model:
     def end_ids(self) -> frozenset[int]:
         """Every token that ends a text."""
         return self._checkpoint.end_ids
+
+    @cached_property
+    def suppressed_ids(self) -> frozenset[int]:
+        """The tokens that the checkpoint says must never be generated."""
+        return frozenset(id for id in self._checkpoint.load_suppressed_ids() if 0 <= id < self.config.vocab_size)
 
     def context(self, wanted: int | None = None) -> int:
         """The context to plan for: as wanted, if the model allows it; by default 2048, or its maximum if less."""

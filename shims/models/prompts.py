@@ -21,18 +21,19 @@ def is_chat(tokenizer: Tokenizer, prompt: Prompt, chat: bool | None, system: str
     return tokenizer.has_chat_template or system is not None or not isinstance(prompt, str)
 
 
-def prompt_ids(tokenizer: Tokenizer, prompt: Prompt, chat: bool, system: str | None) -> list[int]:
+def prompt_ids(tokenizer: Tokenizer, prompt: Prompt, chat: bool, system: str | None, context: int) -> list[int]:
     """With `chat`, a text is the user's turn in a conversation. Without, it is the start of a text to go on with."""
     if not chat:
         if system is not None or not isinstance(prompt, str):
             raise ShimsError("a raw prompt is plain text: it takes no system message and no list of messages")
-        if ids := tokenizer.encode(prompt):
+        if ids := tokenizer.encode(prompt, context=context):
             return ids
         raise ShimsError("the prompt is empty")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(messages, Sequence) or not all(map(_is_message, messages)):
         raise ShimsError('a prompt is text or a list of {"role": ..., "content": ...}; generate_ids() takes ids')
-    return tokenizer.chat(messages if system is None else [{"role": "system", "content": system}, *messages])
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return tokenizer.chat([*opening, *messages], context=context)
 
 
 def _is_message(message: object) -> bool:

@@ -70,6 +70,10 @@ class Yarn(Unscaled):
     beta_fast: Positive = 32
     beta_slow: Positive = 1
     attention_factor: Positive | None = None
+    """The amplitude, in place of the one that follows from `factor`."""
+    attn_factor: Positive = 1
+    """Multiplies the amplitude. transformers ignores it."""
+    extrapolation_factor: Annotated[float, Field(ge=1, le=1)] = 1
     mscale: Epsilon | None = None
     mscale_all_dim: Epsilon | None = None
     truncate: bool = True
@@ -88,9 +92,10 @@ class Yarn(Unscaled):
 
     @property
     def amplitude(self) -> float:
+        usual = self.growth(1)
         if self.mscale and self.mscale_all_dim:
-            return self.attention_factor or self.growth(self.mscale) / self.growth(self.mscale_all_dim)
-        return self.attention_factor or self.growth(1)
+            usual = self.growth(self.mscale) / self.growth(self.mscale_all_dim)
+        return (self.attention_factor or usual) * self.attn_factor
 
     def growth(self, rate: float) -> float:
         return 1 + rate * math.log(self.factor) / 10

@@ -1,6 +1,7 @@
 """From logits to the next token."""
 
 import math
+from collections.abc import Collection
 from typing import TypedDict
 
 import numpy as np
@@ -24,12 +25,20 @@ class Sampling(TypedDict, total=False):
 class Sampler:
     """Greedy at temperature 0. Otherwise: the `top_k` likeliest tokens, then the fewest of them that hold `top_p`.
 
-    A `top_k` of `None` or 0 keeps every token. Of tokens that tie at a cut, the lower ids stay.
+    A `top_k` of `None` or 0 keeps every token. Of tokens that tie at a cut, the lower ids stay. A `suppressed` token
+    is never drawn.
     """
 
     def __init__(
-        self, temperature: float = 0, top_k: int | None = None, top_p: float = 1, seed: int | None = None
+        self,
+        temperature: float = 0,
+        top_k: int | None = None,
+        top_p: float = 1,
+        seed: int | None = None,
+        *,
+        suppressed: Collection[int] = (),
     ) -> None:
+        self._suppressed = np.fromiter(suppressed, np.intp)
         if real("temperature", temperature) < 0:
             raise ShimsError(f"temperature must be at least 0, not {temperature!r}")
         if not 0 < real("top_p", top_p) <= 1:
@@ -40,6 +49,9 @@ class Sampler:
         self._random = np.random.default_rng(None if seed is None else whole("seed", seed, least=0))
 
     def __call__(self, logits: Array) -> int:
+        if self._suppressed.size:
+            logits = logits.copy()
+            logits[self._suppressed] = -np.inf
         best = int(logits.argmax())  # a NaN, if there is one
         if not math.isfinite(logits[best]):
             raise RunError(f"the logit of token {best} is {logits[best]}: a weight is damaged, or a value overflowed")

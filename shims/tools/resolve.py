@@ -9,6 +9,7 @@ from numerics import Array, DType, ShimsError, WeightFormat, whole
 from registry.ir import Constant, Node, TensorGraph, named
 from registry.ops import ExpertLinear, Linear
 from shims.arrays import read_arrays
+from shims.checkpoints.errors import CheckpointError, UnknownFile
 from shims.graphs import load_graph
 from shims.importing import blamed, imported, is_reference
 from shims.models.model import load
@@ -16,6 +17,10 @@ from shims.models.weights import encodable, reencoded
 from shims.models.workload import GraphWorkload, ModelWorkload, Workload
 from shims.planner.prepare import with_final_weights
 
+_KINDS = (
+    "MODEL is a hub id, a safetensors folder, a config.json, a GGUF file, a file whose name ends in .onnx, .pt2 "
+    "or .graph, or module:function."
+)
 _BINDING = re.compile(r"(?P<name>.+?)\s*=\s*\[?(?P<sizes>[0-9]{1,18}(\s*[xX,]\s*[0-9]{1,18})*)\]?")
 
 
@@ -36,7 +41,10 @@ def resolve(
     if suffix not in (*_IMPORTERS, _SAVED) and (os.path.lexists(source) or not is_reference(source)):
         if inputs is not None:
             raise ShimsError(f"{source} is a language model, so it has no use for --inputs")
-        model = load(source, weights)
+        try:
+            model = load(source, weights)
+        except UnknownFile as error:
+            raise CheckpointError(f"{error.cause} {_KINDS}") from None
         return ModelWorkload(source, rows, model, model.context(context))
     if context is not None:
         raise ShimsError(f"{source} is a graph, whose context cannot be set")

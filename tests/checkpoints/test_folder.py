@@ -7,7 +7,7 @@ import safetensors.numpy
 import torch
 
 from numerics import DType
-from shims.checkpoints import CheckpointError, open_checkpoint
+from shims.checkpoints import CheckpointError, open_checkpoint, open_config
 from shims.checkpoints.safetensors import read_tensors
 from tests.support.checkpoints import save_llama
 
@@ -155,3 +155,33 @@ def test_a_folder_saved_on_windows(tmp_path, encoding):
     for path in [*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"]:
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     assert seen() == clean
+
+
+@pytest.mark.parametrize("shards_remain", [False, True])
+def test_a_whole_file_wins_over_a_stale_index(tmp_path, shards_remain):
+    save_llama(tmp_path / "old", max_shard_size="300KB", seed=1)
+    model = save_llama(tmp_path)
+    for file in (tmp_path / "old").glob("model*" if shards_remain else INDEX):
+        file.rename(tmp_path / file.name)
+    assert_holds(open_checkpoint(tmp_path), model)
+
+
+def test_a_copy_in_mistrals_layout_is_passed_over(tmp_path):
+    model = save_llama(tmp_path, max_shard_size="300KB")
+    (tmp_path / INDEX).rename(tmp_path / "consolidated.safetensors")
+    assert_holds(open_checkpoint(tmp_path), model)
+
+
+def test_names_in_capitals(tmp_path):
+    model = save_llama(tmp_path)
+    config = (tmp_path / "config.json").rename(tmp_path / "CONFIG.JSON")
+    assert open_config(config).config["model_type"] == "llama"
+    assert_holds(open_checkpoint(tmp_path), model)
+    assert_holds(open_checkpoint((tmp_path / "model.safetensors").rename(tmp_path / "MODEL.SAFETENSORS")), model)
+
+
+def test_a_peft_adapter_is_named_for_what_it_is(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    safetensors.numpy.save_file({"lora_A.weight": np.ones(2, np.float32)}, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(CheckpointError, match=r"a PEFT adapter, not a whole model\. Merge it"):
+        open_checkpoint(tmp_path)

@@ -1,11 +1,17 @@
+import itertools
 import re
 
+import gguf
 import numpy as np
 import pytest
+import torch
 
 from numerics import WeightFormat
+from shims import ReferenceShim, load
 from shims.checkpoints import CheckpointError, open_checkpoint
 from tests.checkpoints.raw_gguf import LLAMA, f32, gguf_bytes
+from tests.models.oracle import relative_error
+from tests.support.architectures import ARCHITECTURES
 from tests.support.checkpoints import save_llama, write_gguf
 
 
@@ -103,6 +109,7 @@ def test_an_unknown_architecture_comes_through_untranslated(open_gguf):
         ({"expert_count": 0, "attention.causal": True}, {"num_local_experts": None}),
         ({"rope.scale_linear": 2.0}, {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
         ({"rope.scaling.type": "none", "rope.scaling.factor": 2.0}, {"rope_scaling": None}),
+        ({"block_count": 3, "nextn_predict_layers": 1}, {"num_hidden_layers": 2}),
         ({"vocab_size": None}, {"vocab_size": 5}),
     ],
     ids=str,
@@ -129,12 +136,97 @@ def test_settings_are_translated(open_gguf, keys, expected):
         ("attention.layer_norm_rms_epsilon", None),
         ("block_count", None),
         ("block_count", -1),
+        ("nextn_predict_layers", 1),
+        ("rope.scaling.yarn_ext_factor", 0.5),
         ("embedding_length", "8"),
     ],
 )
 def test_a_setting_we_cannot_honour_is_refused_by_name(open_gguf, key, value):
     with pytest.raises(CheckpointError, match=rf"model\.gguf: .*{re.escape(key)}"):
         open_gguf(LLAMA | {f"llama.{key}": value})
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"prism.hadamard.version": 1}, r"prism\.hadamard\.version = 1 may change the result"),
+        ({"novel.names": ["a"]}, r"novel\.names = \['a'\] may change the result"),
+        ({"general.type": "adapter", "adapter.lora.alpha": 16.0}, "a LoRA adapter"),
+    ],
+)
+def test_so_is_one_outside_the_architectures_own(open_gguf, keys, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        open_gguf(LLAMA | keys)
+
+
+def test_notes_are_not_settings(open_gguf):
+    notes = {"publisher.quantized_on": "a laptop", "quantize.imatrix.chunks_count": 9, "general.sampling.top_k": 20}
+    assert open_gguf(LLAMA | notes).config == open_gguf(LLAMA).config
+
+
+@pytest.mark.parametrize(
+    ("keys", "fields"),
+    [
+        ({"yarn_truncate": False}, {"truncate": False}),
+        ({"yarn_attn_factor": 1.5, "yarn_ext_factor": 1.0}, {"attention_factor": 1.5}),
+        ({"yarn_attn_factor": 0.875}, {"attn_factor": 0.875}),
+        ({"yarn_attn_factor": 1.0}, {}),
+    ],
+    ids=str,
+)
+def test_yarns_keys(open_gguf, keys, fields):
+    keys = {f"llama.rope.scaling.{key}": value for key, value in (keys | {"type": "yarn", "factor": 4.0}).items()}
+    plain = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    assert open_gguf(LLAMA | keys).config["rope_scaling"] == plain | fields
+
+
+FUSIONS = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
+
+
+@pytest.mark.parametrize(
+    ("fields", "fused"),
+    [
+        ({"attention_bias": True, "head_dim": 16}, ["attn_qkv"]),
+        ({"model_type": "qwen3_5_text", **ARCHITECTURES["qwen3_5_text"]}, FUSIONS),
+        ({"model_type": "qwen3_next", **ARCHITECTURES["qwen3_next"]}, ["attn_qkv"]),
+    ],
+    ids=["llama", "qwen35", "qwen3next"],
+)
+def test_fused_matrices_draft_blocks_and_listed_recurrent_layers(tmp_path, open_gguf, fields, fused):
+    """`make llama-cpp-files` does the same with the converter that writes these."""
+    save_llama(tmp_path, **fields)
+    path, model = write_gguf(tmp_path, tmp_path / "plain.gguf", "q8_0")
+    reader = gguf.GGUFReader(path)
+    keys = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    prefix = keys["general.architecture"]
+    keys |= {f"{prefix}.block_count": 3, f"{prefix}.nextn_predict_layers": 1}
+    if "layer_types" in fields:
+        keys |= {f"{prefix}.attention.recurrent_layers": [True, False, False], f"{prefix}.full_attention_interval": 4}
+
+    stored = {t.name: ([*t.shape[::-1]], t.tensor_type, t.data.tobytes()) for t in reader.tensors}
+    for whole, layer, kind in itertools.product(fused, range(2), ["weight", "bias"]):
+        names = [f"blk.{layer}.{part}.{kind}" for part in FUSIONS[whole]]
+        if stored.keys() >= {*names}:
+            shapes, types, data = zip(*map(stored.pop, names), strict=True)
+            shape = [sum(each[0] for each in shapes), *shapes[0][1:]]
+            stored[f"blk.{layer}.{whole}.{kind}"] = shape, types[0], b"".join(data)
+    assert {*fused} <= {name.split(".")[-2] for name in stored}
+    drafts = [f32(f"blk.2.{name}.weight", [1]) for name in ("attn_qkv", "attn_output", "nextn.enorm")]
+    checkpoint = open_gguf(keys, [*((name, *rest) for name, rest in stored.items()), *drafts])
+
+    ids = list(range(10, 20))
+    logits = load(checkpoint.name).decoder(ReferenceShim(), context=16).feed(ids, all_logits=True)
+    assert relative_error(logits, model(torch.tensor([ids])).logits[0].detach().numpy()) < 2e-5
+    assert checkpoint.tensors["model.layers.1.self_attn.v_proj.weight"].format == "q8_0"
+
+
+def test_a_fused_matrix_that_is_too_small_is_refused(open_gguf):
+    with pytest.raises(CheckpointError, match=r"attn_qkv\.weight' of shape \(16, 8\) cannot hold attn_q, attn_k"):
+        open_gguf(LLAMA, [f32(f"blk.0.{name}.weight", np.ones((16, 8))) for name in ("attn_qkv", "attn_output")])
 
 
 def test_queries_that_are_not_whole_heads_are_refused(open_gguf):

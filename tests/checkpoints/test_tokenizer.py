@@ -3,10 +3,12 @@ import json
 
 import numpy as np
 import pytest
+import tokenizers
 import transformers
+from tokenizers import normalizers, pre_tokenizers, processors
 
 from numerics import ShimsError
-from shims.checkpoints import CheckpointError, open_checkpoint
+from shims.checkpoints import CheckpointError, open_checkpoint, sandbox
 from tests.checkpoints.raw_gguf import LLAMA, gguf_bytes
 from tests.checkpoints.vocabularies import SMOLLM, TEXTS, copy_tokenizer, sentencepiece
 from tests.support.checkpoints import CORPUS, save_llama, save_tokenizer, write_gguf
@@ -84,6 +86,7 @@ def test_sentencepiece_grows_a_run_of_equal_scores_from_the_left(open_gguf):
         ("qwen2", "aaa", ["a", "a", "a"]),
         ("qwen35", ".a'S 11", [".a", "'S", "Ġ", "1", "1"]),
         ("tekken", "aaaS 11", ["aaa", "S", "Ġ", "1", "1"]),
+        ("pixtral", "aaaS 11", ["aaa", "S", "Ġ", "1", "1"]),
         ("deepseek-llm", ".a'S.\n", [".", "a", "'", "S", ".", "Ċ"]),
         ("deepseek-v3", ".a 11111.\n", [".a", "Ġ", "111", "11", ".Ċ"]),
     ],
@@ -102,6 +105,10 @@ def test_each_family_cuts_words_in_its_own_way(open_gguf, pre, text, words):
         ({"model": "bert"}, "unknown tokenizer.ggml.model 'bert'.*Valid: gpt2, llama"),
         ({"merges": ["a b"]}, "joins 'a' and 'b'"),
         ({"merges": None}, "merges is missing"),
+        ({"normalizer.novel": True}, "normalizer.novel = True may change the result"),
+        ({"remove_extra_whitespaces": True}, "remove_extra_whitespaces = True may change the result"),
+        ({"metaspace.prepend_scheme": "first"}, "prepend_scheme = 'first' may change the result"),
+        ({"model": "llama", "metaspace.prepend_scheme": "last", "tokens": [*"abc"]}, "unknown .*prepend_scheme 'last'"),
         ({"token_type": [1]}, "1 entries for 2 tokens"),
         ({"bos_token_id": 2}, "bos_token_id is 2, which is outside"),
     ],
@@ -119,6 +126,60 @@ def test_every_end_of_text_id_counts(open_gguf):
 
 def test_gemmas_end_of_turn_counts_unlisted(open_gguf):
     assert open_gguf(vocabulary("gpt2", ["a", "<eos>", "<end_of_turn>"], eos_token_id=1)).end_ids == {1, 2}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "kinds", "ends"),
+    [
+        (["<|endoftext|>", "<|im_start|>", "<|im_end|>"], [3, 3, 3], {0, 2}),
+        (["<eos>", "</s>", "<|eot_id|>"], [3, 4, 1], {0, 2}),
+        (["<|return|>", "<|end|>", "<|call|>"], [3, 3, 3], {0, 2}),
+    ],
+)
+def test_ends_are_known_by_their_text(open_gguf, tokens, kinds, ends):
+    assert open_gguf(vocabulary("gpt2", tokens, token_type=kinds, eos_token_id=0)).end_ids == ends
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama"])
+def test_two_ids_that_are_spelled_alike_both_decode(open_gguf, model):
+    tokens, kinds = ["<unk>", "<s>", "</s>", "a", "b", "a", "<c>", "<c>"], [2, 3, 3, 1, 1, 1, 3, 1]
+    ours = open_gguf(vocabulary(model, tokens, merges=[], token_type=kinds, add_bos_token=False)).tokenizer
+    assert ours.decode([3, 4, 5, 3, 6, 7]) == "abaa<c>"
+    assert ours.encode("<c>") == [6]
+
+
+@pytest.mark.parametrize(
+    ("key", "steps"),
+    [
+        ("nfc", [normalizers.NFC()]),
+        ("lowercase", [normalizers.Lowercase()]),
+        ("strip_accents", [normalizers.NFD(), normalizers.StripAccents()]),
+    ],
+)
+def test_a_stated_normalizer_is_applied(open_gguf, key, steps):
+    original, keys = sentencepiece()
+    text = "The De\u0301jà Vu"
+    plain = original.encode(text).ids
+    original.normalizer = normalizers.Sequence([*steps, original.normalizer])
+    ours = open_gguf(keys | {f"tokenizer.ggml.normalizer.{key}": True}).tokenizer
+    assert ours.encode(text) == original.encode(text).ids != plain
+
+
+@pytest.mark.parametrize("scheme", ["always", "first", "never"])
+def test_a_stated_prepend_scheme_is_applied(open_gguf, scheme):
+    original, keys = sentencepiece()
+    original.normalizer = normalizers.Sequence([])
+    original.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    ours = open_gguf(keys | {"tokenizer.ggml.metaspace.prepend_scheme": scheme}).tokenizer
+    for text in [*TEXTS[:20], "a</s>b <s> c", "<s>the"]:
+        assert ours.encode(text) == original.encode(text).ids
+
+
+def test_a_long_text_is_refused_by_its_start_only_if_it_cannot_fit(tokenizer):
+    ids = tokenizer.encode(text := CORPUS * 300)
+    assert tokenizer.encode(text, context=len(ids)) == ids
+    with pytest.raises(ShimsError, match=r"the first 65,536 of the prompt's 10,000,000 characters .* in 256"):
+        tokenizer.encode("the sky a " * 1_000_000, context=256)
 
 
 def test_markers_are_whole_tokens_and_only_control_tokens_are_hidden(open_gguf):
@@ -160,9 +221,26 @@ def test_a_lone_surrogate_is_refused(tokenizer):
         tokenizer.encode("caf\udce9")
 
 
+def open_with_bos(folder):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.post_processor = processors.TemplateProcessing("<|im_start|> $A", special_tokens=[("<|im_start|>", 1)])
+    backend.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize("add_bos_token", [False, True])
+def test_where_add_bos_token_and_tokenizer_json_disagree(tmp_path, add_bos_token):
+    save_llama(tmp_path)
+    save_tokenizer(tmp_path, add_bos_token=add_bos_token)
+    if not add_bos_token:
+        open_with_bos(tmp_path)
+    expected = transformers.TokenizersBackend.from_pretrained(tmp_path).encode("sky")
+    assert open_checkpoint(tmp_path).tokenizer.encode("sky") == expected
+
+
 def test_the_begin_token_comes_once(tmp_path):
     save_llama(tmp_path)
-    save_tokenizer(tmp_path, add_bos_token=True, chat_template="{{ bos_token }}{{ messages[0].content }}")
+    save_tokenizer(tmp_path, chat_template="{{ bos_token }}{{ messages[0].content }}")
+    open_with_bos(tmp_path)
     for ours in both_sources(tmp_path):
         ids = ours.encode("sky")
         assert (ids[0], ids.count(1)) == (1, 1)
@@ -214,9 +292,18 @@ def test_templates_render_as_in_transformers(tmp_path, kept):
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.clear() }}", "unsafe"),
         ("{{ 1 / 0 }}", "division by zero"),
+        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "limit of 0.2 seconds"),
+        ("{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}", "0.2 seconds"),
+        ("{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "longer than"),
+        ("{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}", "longer than"),
+        ("{% for _ in range(99999) %}{{ 'a' * 999 }}{% endfor %}", "longer than the limit of 10,000"),
+        ("{{ 'a' * 10 ** 12 }}", "longer than the limit"),
+        ("{{ 9 ** (9 ** 9) }}", "an integer over the limit"),
     ],
 )
-def test_template_failures_are_our_errors(tmp_path, template, cause):
+def test_template_failures_are_our_errors(tmp_path, monkeypatch, template, cause):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(sandbox, "MAX_LENGTH", 10_000)
     save_llama(tmp_path)
     save_tokenizer(tmp_path, chat_template=template)
     with pytest.raises(CheckpointError, match=rf"\.json: .*{cause}"):

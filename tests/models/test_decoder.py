@@ -1,13 +1,17 @@
 import json
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from threading import Event
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from shims import LaneShim, Plan, ReferenceShim, ShimsError, load
 from shims.progress import listening
+from tests.support.checkpoints import tiny_llama, write_gguf
 
 
 @pytest.fixture
@@ -180,6 +184,9 @@ def test_the_chat_template_is_the_default(decoder, runs):
         (None, {}, "a prompt is text"),
         ("a", {"max_tokens": -1}, "max_tokens"),
         ("a", {"temperature": -1}, "temperature"),
+        ("a", {"stop": ["b"]}, "unknown sampling option 'stop'.*Valid: temperature, top_k, top_p, seed"),
+        pytest.param("a b " * 2_500_000, {}, "the first 65,536 of the prompt's", id="10 MB"),
+        pytest.param("a b " * 2_500_000, {"chat": False}, "the first 65,536 of the prompt's", id="10 MB, raw"),
     ],
 )
 def test_a_bad_request_fails_at_the_call(decoder, prompt, options, message):
@@ -204,3 +211,49 @@ def test_a_nan_weight_is_an_error_and_not_a_token(edited, shim):
     save_file(tensors, file)
     with pytest.raises(ShimsError, match="is nan"):
         next(load(file.parent, weights="q8_0").decoder(shim()).generate_ids([3, 4]))
+
+
+@pytest.mark.parametrize("source", ["folder", "gguf"])
+def test_suppressed_tokens_are_never_generated(tiny, decoder, edited, source):
+    banned = list(decoder.generate_ids([5, 6], 4))
+    path = edited()
+    (path / "generation_config.json").write_text(json.dumps({"suppress_tokens": banned}))
+    if source == "gguf":
+        path, _ = write_gguf(path, path / "model.gguf", metadata={"tokenizer.ggml.suppress_tokens": [*banned, 999]})
+    expected = tiny[1].generate(torch.tensor([[5, 6]]), max_new_tokens=4, suppress_tokens=banned)[0, 2:].tolist()
+    assert list(load(path).decoder(ReferenceShim(), context=64).generate_ids([5, 6], 4)) == expected != banned
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_while_another_thread_feeds(decoder, monkeypatch):
+    expected = list(decoder.generate_ids([5, 6], 3))
+    inside, forked, run = Event(), Event(), Plan.run
+
+    def held_up(plan, inputs):
+        if not inside.is_set():
+            inside.set()
+            forked.wait()
+        return run(plan, inputs)
+
+    def child():
+        assert list(decoder.generate_ids([5, 6], 3)) == expected
+
+    monkeypatch.setattr(Plan, "run", held_up)
+    process = multiprocessing.get_context("fork").Process(target=child)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(decoder.feed, [7, 8])
+        inside.wait()
+        process.start()
+        forked.set()
+    process.join(30)
+    process.kill()
+    assert process.exitcode == 0
+
+
+def test_yarns_attn_factor_multiplies_the_amplitude(tiny, edited):
+    """transformers ignores it, so it is given the product."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 10000.0}
+    ours = load(edited(rope_parameters=yarn | {"attn_factor": 0.5})).decoder(ReferenceShim(), context=64)
+    theirs = tiny_llama(rope_parameters=yarn | {"attention_factor": 0.5 * (1 + np.log(4).item() / 10)})
+    expected = theirs(torch.arange(10, 30)[None]).logits[0].detach().numpy()
+    np.testing.assert_allclose(ours.feed(range(10, 30), all_logits=True), expected, atol=1e-4)

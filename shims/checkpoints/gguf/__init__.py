@@ -6,7 +6,7 @@ from numerics import Tensor
 from shims.checkpoints.checkpoint import Checkpoint
 from shims.checkpoints.errors import CheckpointError
 from shims.checkpoints.files import parts
-from shims.checkpoints.gguf import vocabulary
+from shims.checkpoints.gguf import special, vocabulary
 from shims.checkpoints.gguf.architectures import translate
 from shims.checkpoints.gguf.metadata import Metadata
 from shims.checkpoints.gguf.reader import read_file
@@ -15,7 +15,14 @@ from shims.checkpoints.gguf.reader import read_file
 def open_gguf(name: str, path: Path) -> Checkpoint:
     metadata, stored = read_whole(path)
     config, tensors = translate(metadata, stored)
-    return Checkpoint(name, config, tensors, lambda: vocabulary.build(metadata), lambda: vocabulary.end_ids(metadata))
+    return Checkpoint(
+        name,
+        config,
+        tensors,
+        lambda: vocabulary.build(metadata),
+        lambda: special.end_ids(metadata),
+        lambda: special.suppressed_ids(metadata),
+    )
 
 
 def read_whole(path: Path) -> tuple[Metadata, dict[str, Tensor]]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from numerics import Array, Bytes, DType, Tensor, WeightFormat
 from shims.checkpoints.gguf import config, deepseek, delta
-from shims.checkpoints.gguf.config import Fields, Settings, attention_shape
+from shims.checkpoints.gguf.config import Fields, Settings, attention_shape, layer_count
+from shims.checkpoints.gguf.fused import unfused
 from shims.checkpoints.gguf.metadata import Metadata
 
 _LLAMA = {
@@ -60,6 +61,8 @@ class Architecture:
     """Query and key rows are reordered so that the two of each rotated pair are neighbours."""
     whole_gains: bool = False
     """A norm's weight is stored with the one that the model adds to it."""
+    fused: bool = False
+    """The model itself has one matrix for queries, keys and values."""
     regular: Callable[[str, Tensor], tuple[str, Tensor]] = lambda name, tensor: (name, tensor)
     """Whatever else must be undone, once a tensor has been renamed."""
 
@@ -74,10 +77,11 @@ ARCHITECTURES = {
     "gemma2": Architecture(config.gemma2, _GEMMA, whole_gains=True),
     "gemma3": Architecture(config.gemma3, _GEMMA, whole_gains=True),
     "deepseek2": Architecture(deepseek.config, _LLAMA | deepseek.MODULES, regular=deepseek.regular),
-    "gpt2": Architecture(config.gpt2, _GPT2),
+    "gpt2": Architecture(config.gpt2, _GPT2, fused=True),
 }
 
 _NAME = re.compile(r"(blk\.(?P<layer>[0-9]+)\.)?(?P<module>\w+)\.(?P<kind>weight|bias)")
+_BLOCK = re.compile(r"blk\.([0-9]{1,18})\.")
 _ROTATED = re.compile(r"blk\.[0-9]+\.attn_(?P<which>[qk])\.(weight|bias)")
 
 
@@ -86,10 +90,14 @@ def translate(metadata: Metadata, stored: Mapping[str, Tensor]) -> tuple[Fields,
     name = metadata.need("general.architecture", str)
     if (architecture := ARCHITECTURES.get(name)) is None:
         return {"model_type": name}, dict(stored)
+    if metadata.get("general.type", str) == "adapter":
+        raise metadata.error("this is a LoRA adapter, not a whole model. Merge it into its base model first.")
     settings = Settings(metadata, name)
+    drafts = range(layer_count(settings), settings.size("block_count"))
+    stored = {key: each for key, each in stored.items() if not ((at := _BLOCK.match(key)) and int(at[1]) in drafts)}
 
     tensors: dict[str, Tensor] = {}
-    for theirs, tensor in stored.items():
+    for theirs, tensor in stored.items() if architecture.fused else unfused(settings, stored):
         if architecture.pairs_adjacent and (match := _ROTATED.fullmatch(theirs)):
             heads, key_heads, width, rotated = attention_shape(settings)
             count = heads if match["which"] == "q" else key_heads

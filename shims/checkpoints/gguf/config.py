@@ -1,7 +1,6 @@
 """An architecture's GGUF keys, as the fields of a config.json."""
 
 import math
-import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeAlias
@@ -22,10 +21,16 @@ _HARMLESS: dict[str, tuple[Value, ...]] = {
     "pooling_type": (0,),
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.finetuned": (False, True),
+    "rope.scaling.yarn_attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (1,),
     "tensor_data_layout": ("reference", "Meta AI original pth"),
     "use_parallel_residual": (False,),
 }
 """Keys that we don't translate, and the values at which they change nothing."""
+
+_NO_SETTINGS = "general.", "split.", "quantize.", "imatrix.", "training.", "tokenizer."
+"""These describe the file and how it was made, but for the tokenizer's, which are checked when it is built."""
+_MOST_LAYERS = 1 << 16
 
 
 class Settings:
@@ -37,6 +42,10 @@ class Settings:
         self._metadata = replace(metadata, values=ours)
         self._unread = dict(ours)
         self.error = metadata.error
+        for key, value in metadata.values.items():
+            # Publishers leave notes under names of their own. Those are text, and a setting is a number or a list.
+            if key not in ours and not key.startswith(_NO_SETTINGS) and not isinstance(value, str):
+                raise metadata.unsupported(key)
 
     def get(self, key: str, kind: type[T]) -> T | None:
         self._unread.pop(self._prefix + key, None)
@@ -58,13 +67,29 @@ class Settings:
             single = np.float32(value)
         return float(str(single)) if float(single) == value else value
 
+    def flags(self, key: str, count: int) -> list[bool] | None:
+        """One for each of the first `count` layers."""
+        if not isinstance(self._metadata.values.get(self._prefix + key), list):
+            shared = self.get(key, bool)
+            return None if shared is None else [shared] * min(count, _MOST_LAYERS)
+        self.ignore(key)
+        return (self._metadata.array(self._prefix + key, bool) or [])[:count]
+
     def ignore(self, key: str) -> None:
         self._unread.pop(self._prefix + key, None)
 
     def refuse_unread(self) -> None:
         for key, value in self._unread.items():
             if value not in _HARMLESS.get(key.removeprefix(self._prefix), ()):
-                raise self.error(f"{key} = {reprlib.repr(value)} may change the result, and is not supported")
+                raise self._metadata.unsupported(key)
+
+
+def layer_count(s: Settings) -> int:
+    """Without the last blocks, which only guess ahead, for speculative decoding."""
+    blocks, drafts = s.size("block_count"), s.get("nextn_predict_layers", int) or 0
+    if drafts >= blocks:
+        raise s.error(f"nextn_predict_layers is {drafts}, which leaves none of the {blocks} blocks for the model")
+    return blocks - drafts
 
 
 def attention_shape(s: Settings) -> tuple[int, int, int, int]:
@@ -125,7 +150,7 @@ def gpt2(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
         "vocab_size": s.size("vocab_size", embedding.rows if embedding else 0),
         "n_embd": s.size("embedding_length"),
         "n_inner": s.size("feed_forward_length"),
-        "n_layer": s.size("block_count"),
+        "n_layer": layer_count(s),
         "n_positions": s.size("context_length"),
         "n_head": s.size("attention.head_count"),
         "layer_norm_epsilon": _epsilon(s, "attention.layer_norm_epsilon"),
@@ -147,7 +172,7 @@ def decoder_frame(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
         "vocab_size": s.size("vocab_size", embedding.rows if embedding else 0),
         "hidden_size": s.size("embedding_length"),
         "intermediate_size": s.size("feed_forward_length"),
-        "num_hidden_layers": s.size("block_count"),
+        "num_hidden_layers": layer_count(s),
         "max_position_embeddings": s.size("context_length"),
         "num_attention_heads": s.size("attention.head_count"),
         "hidden_act": "silu",
@@ -186,12 +211,24 @@ def _rope_scaling(s: Settings) -> Fields | None:
     betas = {beta: s.real(f"rope.scaling.yarn_{beta}") for beta in ("beta_fast", "beta_slow")}
     if scheme not in (schemes := ("none", "linear", "yarn")):
         raise s.error(unknown("rope.scaling.type", scheme, schemes))
-    if scheme == "none" or factor == 1:
+    if scheme != "yarn":
+        return None if scheme == "none" or factor == 1 else {"rope_type": scheme, "factor": factor}
+    stated: Fields = {name: beta for name, beta in betas.items() if beta}
+    if (truncate := s.get("rope.scaling.yarn_truncate", bool)) is not None:
+        stated["truncate"] = truncate
+    if not (amplitude := _yarn_amplitude(s)) and factor == 1:
         return None
-    if scheme == "linear":
-        return {"rope_type": scheme, "factor": factor}
-    stated = {name: beta for name, beta in betas.items() if beta}
-    return {"rope_type": scheme, "factor": factor, "original_max_position_embeddings": trained, **stated}
+    return {"rope_type": scheme, "factor": factor, "original_max_position_embeddings": trained, **stated, **amplitude}
+
+
+def _yarn_amplitude(s: Settings) -> Fields:
+    """The converter writes either of a config's two factors as `yarn_attn_factor`, so its size must tell which.
+
+    YaRN's amplitude is above 1. A value above 1 is taken for the amplitude, and any other for a multiplier of it.
+    """
+    either, multiplier = s.real("rope.scaling.yarn_attn_factor") or 1, s.real("rope.scaling.attn_factor") or 1
+    fields = {"attention_factor": max(either, 1), "attn_factor": min(either, 1) * multiplier}
+    return {name: value for name, value in fields.items() if value != 1}
 
 
 def _shared(value: Value) -> Value:

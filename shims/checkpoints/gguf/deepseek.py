@@ -34,6 +34,8 @@ def config(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
     s.get("attention.head_count_kv", int)
     mscale = (s.real("rope.scaling.yarn_log_multiplier") or 0) * 10
     if isinstance(scaling := fields["rope_scaling"], dict) and scaling["rope_type"] == "yarn":
+        if scaling.keys() & {"attention_factor", "attn_factor"}:
+            raise s.error("a YaRN attn_factor is not supported for DeepSeek, where it may scale the scores as well")
         fields["rope_scaling"] = scaling | {"mscale": mscale, "mscale_all_dim": mscale}
     if (gating := s.size("expert_gating_func", SOFTMAX)) not in (SOFTMAX, SIGMOID):
         raise s.error(f"expert_gating_func = {gating} is not supported")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from numerics import Array, DType, Tensor, WeightFormat
-from shims.checkpoints.gguf.config import Fields, Settings, attention_shape, qwen, qwen3_moe
+from shims.checkpoints.gguf.config import Fields, Settings, attention_shape, layer_count, qwen, qwen3_moe
 
 MODULES = {
     "blk.{}.post_attention_norm": "model.layers.{}.post_attention_layernorm",
@@ -40,8 +40,10 @@ def qwen3_next(s: Settings, tensors: Mapping[str, Tensor]) -> Fields:
 
 def _layers(s: Settings) -> Fields:
     heads, (_, _, width, rotated) = s.size("ssm.time_step_rank"), attention_shape(s)
+    recurrent = s.flags("attention.recurrent_layers", layer_count(s))
     return {
         "partial_rotary_factor": rotated / width,
+        "layer_types": recurrent and ["linear_attention" if each else "full_attention" for each in recurrent],
         "full_attention_interval": s.size("full_attention_interval", 4),
         "linear_conv_kernel_dim": s.size("ssm.conv_kernel"),
         "linear_num_key_heads": s.size("ssm.group_count"),

@@ -20,6 +20,9 @@ class Metadata:
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.path}: {cause}")
 
+    def unsupported(self, key: str) -> CheckpointError:
+        return self.error(f"{key} = {reprlib.repr(self.values[key])} may change the result, and is not supported")
+
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self.values.get(key)
         if value is None or type(value) is kind:

@@ -4,6 +4,7 @@ import struct
 from pathlib import Path
 
 from numerics import DType, Tensor, WeightFormat
+from shims.checkpoints.errors import UnknownFile
 from shims.checkpoints.files import Source
 from shims.checkpoints.gguf.metadata import Metadata, Value
 
@@ -66,11 +67,12 @@ def read_file(path: Path) -> tuple[Metadata, dict[str, Tensor]]:
 
 def _check_signature(cursor: "_Cursor") -> None:
     error = cursor.source.error
-    magic = cursor.take(4)
+    magic = cursor.source.head(4)
     if magic in (b"lmgg", b"fmgg", b"tjgg"):
         raise error("this is a GGML file, the format that GGUF replaced. Convert it to GGUF.")
-    if magic != b"GGUF":
-        raise error(f"not a GGUF file: it begins with {magic!r}. Give a GGUF file or a safetensors folder.")
+    if not b"GGUF".startswith(magic):
+        raise UnknownFile(f"{cursor.source.path}: not a GGUF file: it begins with {magic!r}.")
+    cursor.take(4)
     version = cursor.u32()
     if version and not version & 0xFFFF:
         raise error("big-endian GGUF is not supported")
