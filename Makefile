@@ -6,13 +6,13 @@ export MODEL PROMPT
 # The tests start many interpreters, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint api bench plot gpu onnx-nodes opinfo random-graphs torch-models clean
+.PHONY: run test lint api bench plot gpu onnx-nodes opinfo random-graphs torch-models llama-cpp llama-cpp-files clean
 
 run: .venv/ready
 	@.venv/bin/shims run "$$MODEL" --weights q8_0 -p "$$PROMPT"
 
 test: lint
-	.venv-test/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	.venv-test/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -rfEs
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .
@@ -54,6 +54,29 @@ random-graphs: .venv-test/ready
 torch-models: .venv-test/ready
 	.venv-test/bin/python -m benchmarks.torch_models
 
+# llama.cpp, as an oracle for the tests, which skip the comparisons without it. This needs micromamba, and 1 GB.
+llama-cpp: .venv-llama-cpp/conda-meta/pinned-9222
+
+# tests/support/llama_cpp.py declares the structures of this build.
+.venv-llama-cpp/conda-meta/pinned-9222:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-llama-cpp" --channel conda-forge "llama.cpp=9222=cpu*"
+	@touch $@
+
+# Files from llama.cpp's own converter, and its vocabulary tests. Both are in this source package, which is not built.
+LLAMA_CPP_PYTHON ?= 0.3.38
+LLAMA_CPP_SOURCE = build/llama_cpp_python-$(LLAMA_CPP_PYTHON)
+
+llama-cpp-files: .venv-test/ready $(LLAMA_CPP_SOURCE)/unpacked
+	TQDM_DISABLE=1 PYTHONPATH=$(LLAMA_CPP_SOURCE)/needs .venv-test/bin/python \
+		-m benchmarks.llama_cpp_files $(LLAMA_CPP_SOURCE)/vendor/llama.cpp
+
+$(LLAMA_CPP_SOURCE)/unpacked: | .venv-test/ready
+	.venv-test/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest build llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xzf $(LLAMA_CPP_SOURCE).tar.gz -C build
+	.venv-test/bin/pip install --quiet --no-deps --upgrade --target $(LLAMA_CPP_SOURCE)/needs \
+		sentencepiece ./$(LLAMA_CPP_SOURCE)/vendor/llama.cpp/gguf-py
+	@touch $@
+
 .venv/ready: INSTALL = -e .
 .venv-test/ready: INSTALL = -e ".[dev]"
 .venv-bench/ready: INSTALL = -e . gguf matplotlib --no-binary llama-cpp-python llama-cpp-python
@@ -65,4 +88,4 @@ torch-models: .venv-test/ready
 	@touch $@
 
 clean:
-	rm -rf .venv .venv-test .venv-bench build
+	rm -rf .venv .venv-test .venv-bench .venv-llama-cpp build

@@ -1,38 +1,78 @@
-"""Our reading of GGUF's conventions, against llama.cpp's. Runs where llama-cpp-python is installed."""
+"""Our reading of GGUF's conventions, against llama.cpp's. `make llama-cpp` installs it."""
+
+import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 
 from shims import ReferenceShim, load
 from shims.checkpoints import open_checkpoint
-from tests.checkpoints.raw_gguf import scalar
-from tests.checkpoints.vocabularies import SMOLLM, TEXTS, copy_tokenizer, sentencepiece
+from shims.checkpoints.gguf.words import PRE_TOKENIZERS
+from tests.checkpoints.raw_gguf import LLAMA, scalar
+from tests.checkpoints.vocabularies import SMOLLM, TEXTS, sentencepiece
 from tests.models.oracle import relative_error
+from tests.support import llama_cpp
 from tests.support.architectures import ARCHITECTURES
 from tests.support.checkpoints import save_llama, write_gguf
 
-llama_cpp = pytest.importorskip("llama_cpp")
+
+@pytest.fixture(scope="module", autouse=True)
+def installed():
+    if not llama_cpp.LIBRARY.exists():
+        give_up = pytest.fail if os.environ.get("REQUIRE_LLAMA_CPP") else pytest.skip
+        give_up("not compared with llama.cpp: `make llama-cpp` installs it, with micromamba")
 
 
-def assert_same_ids(path):
-    ours, theirs = open_checkpoint(path).tokenizer, llama_cpp.Llama(str(path), vocab_only=True, verbose=False)
-    for text in TEXTS:
-        assert ours.encode(text) == theirs.tokenize(text.encode(), special=True)
+def assert_same_ids(path, texts=TEXTS):
+    ours = open_checkpoint(path).tokenizer
+    for text, expected in zip(texts, llama_cpp.token_ids(path, texts), strict=True):
+        assert ours.encode(text) == expected, text
 
 
-@pytest.mark.parametrize(
-    "pre", ["default", "gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken", "deepseek-llm", "deepseek-v3"]
-)
-def test_byte_level_ids(tmp_path, pre):
-    save_llama(tmp_path, vocab_size=50304, hidden_size=16, num_hidden_layers=1)
-    copy_tokenizer("openai-community/gpt2" if pre != "smollm" else SMOLLM, tmp_path)
-    assert_same_ids(write_gguf(tmp_path, tmp_path / "model.gguf", metadata={"tokenizer.ggml.pre": pre})[0])
+def in_llama_cpps_types(keys):
+    return {key: scalar(4, value) if type(value) is int else value for key, value in keys.items()}
+
+
+@pytest.fixture(scope="module")
+def byte_level():
+    """The keys of SmolLM's first tokens, which are its special ones, the bytes and the commonest words."""
+    model = json.loads(Path(hf_hub_download(SMOLLM, "tokenizer.json")).read_text("utf-8"))["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)[:8000]
+    known = set(tokens)
+    merges = [merge for merge in model["merges"] if merge.replace(" ", "") in known]
+    # It has no numbers of several digits, by which most pre-tokenizers differ.
+    merges += ["1 2", "3 3", "12 3", "33 3", "4 5", "123 45", "Ġ 1", "Ġ 12", "0 0", "2 0"]
+    tokens += [merge.replace(" ", "") for merge in merges[-10:]]
+    kinds = [scalar(5, 3 if id < 17 else 1) for id in range(len(tokens))]
+    keys = {"model": "gpt2", "tokens": tokens, "token_type": kinds, "merges": merges, "bos_token_id": 1}
+    return in_llama_cpps_types(LLAMA | {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+
+
+# The pinned build reads "pixtral" as Llama 3's pre-tokenizer. Later ones read it as "tekken", which it is.
+@pytest.mark.parametrize("pre", [pre for pre in PRE_TOKENIZERS if pre != "pixtral"])
+def test_byte_level_ids(open_gguf, byte_level, pre):
+    assert_same_ids(open_gguf(byte_level | {"tokenizer.ggml.pre": pre}).name)
 
 
 def test_sentencepiece_ids(open_gguf):
-    keys = {key: scalar(4, value) if isinstance(value, int) else value for key, value in sentencepiece()[1].items()}
-    assert_same_ids(open_gguf(keys).name)
+    assert_same_ids(open_gguf(in_llama_cpps_types(sentencepiece()[1])).name)
+
+
+@pytest.mark.parametrize("name", ["Phi-3 Mini", "Llama"])
+def test_phi_3s_special_tokens_take_the_space_after_them(open_gguf, name):
+    keys = in_llama_cpps_types(sentencepiece()[1]) | {"general.name": name}
+    keys["tokenizer.ggml.tokens"][-3:] = "<|endoftext|>", "<|user|>", "<|end|>"
+    keys["tokenizer.ggml.token_type"][-3:] = [scalar(5, 3)] * 3
+    assert_same_ids(open_gguf(keys).name, ["<|user|>\n the sky<|end|>\n<s> a</s>  b<|endoftext|> c"])
+
+
+def test_a_turn_ends_at_a_control_token_that_the_file_does_not_list(open_gguf, byte_level):
+    checkpoint = open_gguf(byte_level | {"tokenizer.ggml.pre": "smollm", "tokenizer.ggml.eos_token_id": scalar(4, 0)})
+    assert checkpoint.end_ids == llama_cpp.end_ids(checkpoint.name) >= {*checkpoint.tokenizer.encode("<|im_end|>")}
 
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -52,10 +92,9 @@ def test_the_files_we_test_with_mean_the_same_to_llama_cpp(tmp_path, overrides):
     save_llama(tmp_path, tokenizer=True, **overrides)
     path, model = write_gguf(tmp_path, tmp_path / "model.gguf")
     ids = list(range(10, 50))
-    theirs = llama_cpp.Llama(str(path), n_ctx=64, n_threads=1, logits_all=True, type_k=0, type_v=0, verbose=False)
-    theirs.eval(ids)
+    theirs = np.array(llama_cpp.logits(path, ids))
     expected = model(torch.tensor([ids])).logits[0].detach().numpy()
-    np.testing.assert_allclose(theirs.scores[: len(ids)], expected, atol=1e-4)
+    np.testing.assert_allclose(theirs, expected, atol=1e-4)
 
 
 GELU_IN_F16 = 8 * 2**-11
@@ -79,9 +118,16 @@ def test_each_architecture_means_the_same_to_llama_cpp(tmp_path, name):
         model.save_pretrained(tmp_path)
     path, _ = write_gguf(tmp_path, tmp_path / "model.gguf")
     ids = list(range(10, 50))
-    theirs = llama_cpp.Llama(str(path), n_ctx=64, n_threads=1, logits_all=True, type_k=0, type_v=0, verbose=False)
-    theirs.eval(ids)
+    theirs = np.array(llama_cpp.logits(path, ids))
     ours = load(path).decoder(ReferenceShim(), context=64).feed(ids, all_logits=True)
-    error = relative_error(theirs.scores[: len(ids)], ours)
-    print(f"\n{name}: relative error {error:.2g}")
+    error = relative_error(theirs, ours)
     assert error < (GELU_IN_F16 if name.startswith(("gemma", "gpt2")) else 2e-5)
+
+
+def test_yarns_attn_factor_multiplies_the_amplitude(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    save_llama(tmp_path, tokenizer=True, rope_parameters=yarn)
+    path, _ = write_gguf(tmp_path, tmp_path / "model.gguf", metadata={"llama.rope.scaling.attn_factor": 1.25})
+    ids = list(range(10, 50))
+    ours = load(path).decoder(ReferenceShim(), context=64).feed(ids, all_logits=True)
+    assert relative_error(np.array(llama_cpp.logits(path, ids)), ours) < 2e-5
