@@ -2,7 +2,7 @@
 
 from numerics.contract import EXACT, Approximation, Arithmetic, AttentionNumerics, Contract, Kept
 from numerics.dtypes import Array, Bytes, DType
-from numerics.errors import ShimsError, unknown, whole
+from numerics.errors import ShimsError, install_hint, unknown, whole
 from numerics.formats import WeightFormat
 from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
 from numerics.rounding import Rounding

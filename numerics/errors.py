@@ -17,6 +17,11 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}.{hint} Valid: {', '.join(names) or 'none'}."
 
 
+def install_hint(extra: str) -> str:
+    """chip-shims is on no package index, so an extra is installed from a clone."""
+    return f'In your clone of chip-shims, run: pip install ".[{extra}]"'
+
+
 def whole(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ShimsError(f"{name} must be an integer of at least {least}, not {value!r}")

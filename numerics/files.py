@@ -15,13 +15,15 @@ MAX_VALUES = 1 << 48
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it has been written in full."""
+    """A file that takes the place of `path`, and its permissions, once it has been written in full."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise ShimsError(f"cannot write {path}: it is not a regular file")
     draft = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:
+            with suppress(OSError):  # there may be no older file, or no modes on this file system
+                os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
             yield file
         draft.replace(target)
     except OSError as error:

@@ -3,7 +3,7 @@
 `__all__` here and in `shims.vector`, `shims.onnx` and `shims.torch` is the whole public surface.
 """
 
-from shims import _shadow  # noqa: F401  # first, to explain a failure of the imports below
+from shims import _shadow, _startup  # noqa: F401  # first, to explain a failure of the imports below
 
 # isort: split
 

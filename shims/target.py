@@ -1,8 +1,10 @@
 """What a kernel is compiled for: a CPU, and integers that are fixed. Naming these loads no compiler."""
 
+import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 Isa: TypeAlias = Literal["avx512", "avx_vnni", "avx2", "i8mm", "neon", "portable"]
@@ -102,8 +104,30 @@ def host() -> Target:
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:
+        features = ""
+    if triple.startswith(ARM):
+        features = ",".join(dict.fromkeys(filter(None, [*features.split(","), *_arm_features(triple)])))
+    if not features:
         return Target("portable", triple, "generic", "")
     return Target(_usable(triple, features)[0], triple, llvm.get_host_cpu_name(), features)
+
+
+def _arm_features(triple: str) -> list[str]:
+    """Those that our kernels use, as the system gives them. LLVM reports none on macOS, and may omit them on Linux."""
+    if "-apple-" in triple:  # every Mac with an Arm CPU has dotprod
+        return ["+neon", "+dotprod", *(["+i8mm"] if _sysctl("hw.optional.arm.FEAT_I8MM") == "1" else [])]
+    try:
+        words = Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return []
+    return [feature for word, feature in {"asimddp": "+dotprod", "i8mm": "+i8mm"}.items() if word in words]
+
+
+def _sysctl(name: str) -> str:
+    try:
+        return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+    except OSError:
+        return ""
 
 
 def target(isa: Isa | Literal["auto"]) -> Target:

@@ -37,3 +37,9 @@ def test_a_users_module_of_the_same_name_is_explained(tmp_path, name, file, code
 def test_a_folder_of_data_by_that_name_does_no_harm(tmp_path):
     (tmp_path / "registry").mkdir()
     assert python("import shims", tmp_path).stderr == ""
+
+
+@pytest.mark.parametrize("extra", ["onnx", "torch"])
+def test_a_missing_extra_is_installed_from_a_clone(tmp_path, extra):
+    error = python(f"import sys; sys.modules['{extra}'] = None; import shims.{extra}", tmp_path).stderr
+    assert error.endswith(f'In your clone of chip-shims, run: pip install ".[{extra}]"\n')

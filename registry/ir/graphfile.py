@@ -10,12 +10,12 @@ import zlib
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
-from threading import Lock
 
 import numpy as np
 
 from numerics import Bytes, DType, ShimsError, Tensor
 from numerics.files import replacing
+from numerics.locks import fork_safe_lock
 from numerics.tensor import stored_bytes, stored_tensor
 from registry.ir.errors import GraphError
 from registry.ir.graph import TensorGraph
@@ -116,7 +116,7 @@ def _checksum(tensor: Tensor, write: Callable[[memoryview], object] = lambda pie
 
 
 def _guarded(path: Path, name: str, tensor: Tensor, checksum: int) -> Tensor:
-    lock, is_sound = Lock(), cache(lambda: _checksum(tensor) == checksum)
+    lock, is_sound = fork_safe_lock(), cache(lambda: _checksum(tensor) == checksum)
 
     def read(start: int, stop: int) -> Bytes:
         with lock:

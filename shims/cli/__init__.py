@@ -11,13 +11,14 @@ import typer
 
 from numerics import ShimsError
 from registry.ir import printable
+from shims._startup import INTERRUPTED, started
 from shims.cli.options import flattened
 from shims.cli.progress import on_stderr
 from shims.custom import define_ops
 
 COMMANDS = ("run", "plan", "why", "check", "conform", "profile", "tune", "warm", "cache", "chips", "new")
 
-FAILED, INTERRUPTED = 1, 130
+FAILED = 1
 
 
 def application(arguments: Sequence[str]) -> typer.Typer:
@@ -58,8 +59,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
+            app = application(sys.argv[1:] if arguments is None else arguments)
+            started()
             with on_stderr():
-                application(sys.argv[1:] if arguments is None else arguments)(arguments, prog_name="shims")
+                app(arguments, prog_name="shims")
         finally:
             print(end="", flush=True)
     except KeyboardInterrupt:

@@ -1,6 +1,7 @@
 """`shims run`: answer a prompt, or run a graph once."""
 
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
@@ -11,16 +12,19 @@ from typer import Option
 from numerics import Array, DType, ShimsError
 from registry.ir import printable, show
 from shims.arrays import portable, write_arrays
+from shims.checkpoints.files import MAX_TEXT_BYTES
 from shims.cli import options
+from shims.decoding import decoded
 from shims.models.workload import ModelWorkload
 from shims.tools.resolve import resolve
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STDIN = "-"
 
 
 def run(
     source: options.Source = DEFAULT_MODEL,
-    prompt: Annotated[str | None, Option("--prompt", "-p", metavar="TEXT", help="What to ask the model.")] = None,
+    prompt: Annotated[str | None, Option("--prompt", "-p", metavar="TEXT", help="What to ask; - reads stdin.")] = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message for the chat template.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it stands, with no chat template.")] = False,
     ids: Annotated[bool, Option("--ids", help="The prompt and the answer are token ids, as in '1 15 7'.")] = False,
@@ -57,6 +61,10 @@ def run(
     _refuse({"--output": output, "--rows": rows}, f"{source} is a language model")
     if prompt is None:
         raise ShimsError('a language model needs a prompt, as in -p "Why is the sky blue?"')
+    if prompt == system == STDIN:
+        raise ShimsError("only one of --prompt and --system can be read from stdin")
+    prompt = _from_stdin() if prompt == STDIN else prompt
+    system = _from_stdin() if system == STDIN else system
     if not ids and workload.model.tokenizer is None:
         raise ShimsError(f"{source} has no tokenizer. Give token ids, as in --ids -p '1 15 7'.")
     decoder = workload.model.decoder(shim, workload.context, target.hold or ())
@@ -82,6 +90,20 @@ def run(
 def _refuse(given: Mapping[str, object], why: str) -> None:
     if useless := [option for option, value in given.items() if value is not None]:
         raise ShimsError(f"{why}, so it has no use for {', '.join(useless)}")
+
+
+def _from_stdin() -> str:
+    """Without the newline that ends its last line."""
+    data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1) if sys.stdin else b""
+    if len(data) > MAX_TEXT_BYTES:
+        raise ShimsError(f"stdin is over the limit of {MAX_TEXT_BYTES:,} bytes")
+    try:
+        text = decoded(data).removesuffix("\n")
+    except ShimsError as error:
+        raise ShimsError(f"stdin: {error}") from None
+    if not text:
+        raise ShimsError("- stands for stdin, which is empty")
+    return text
 
 
 def _ids(prompt: str) -> list[int]:

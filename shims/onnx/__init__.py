@@ -2,10 +2,10 @@
 
 from importlib.util import find_spec
 
-from numerics import ShimsError
+from numerics import ShimsError, install_hint
 
 if find_spec("onnx") is None:
-    raise ShimsError('ONNX is not installed. Install it with: pip install "chip-shims[onnx]"')
+    raise ShimsError(f"ONNX is not installed. {install_hint('onnx')}")
 
 from shims.onnx.backend import Backend, Prepared
 from shims.onnx.errors import OnnxError

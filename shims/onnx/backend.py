@@ -1,6 +1,5 @@
 """ONNX's own interface for running models, on any chip."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from onnx import NodeProto, helper
 from onnx.backend import base
 
 from numerics import Array, unknown
+from numerics.locks import fork_safe_lock
 from shims.chips import catalog
 from shims.onnx.binding import Shapes
 from shims.onnx.errors import OnnxError, blaming
@@ -43,7 +43,7 @@ class Prepared(base.BackendRep):
         self._model, self._chip, self._fallback, self._shapes = model, chip, fallback, shapes
         self._outputs = base.namedtupledict("Outputs", model.outputs)
         self._planned: list[_Planned] = []
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     @property
     def plans(self) -> tuple[Plan, ...]:

@@ -80,13 +80,22 @@ class Storage:
         model = self._source.path
         path = (model.parent / location.replace("\\", "/")).resolve()
         inside = path.is_relative_to(model.parent.resolve())
-        # A hub's cache keeps links in the model's folder, which all lead to one other folder.
-        linked_alike = path.parent == model.resolve().parent and (model.parent / location).is_symlink()
+        linked_alike = (model.parent / location).is_symlink() and _stored_alike(model, path)
         if Path(location).is_absolute() or ".." in Path(location).parts or not (inside or linked_alike):
             raise OnnxError(f"its data lies in {location!r}, outside the model's folder. Move it there.")
         if path not in self._beside:
             self._beside[path] = Source(path)
         return self._beside[path]
+
+
+def _stored_alike(model: Path, data: Path) -> bool:
+    """Whether a link beside the model leads where the model's own does, or into the blobs of the model's hub cache.
+
+    A snapshot's links lead to its repository's `blobs`, or on to the whole cache's `blobs/xx`.
+    """
+    repos = [folder.parent for folder in model.parent.resolve().parents if folder.name == "snapshots"]
+    stores = [owner / "blobs" for repo in repos for owner in (repo, repo.parent)]
+    return data.parent == model.resolve().parent or any(store in data.parents[:2] for store in stores)
 
 
 def _in_memory(proto: TensorProto, dtype: DType) -> Tensor:

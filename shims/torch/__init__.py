@@ -4,10 +4,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from numerics import ShimsError
+from numerics import ShimsError, install_hint
 
 if find_spec("torch") is None:
-    raise ShimsError('PyTorch is not installed. Install it with: pip install "chip-shims[torch]"')
+    raise ShimsError(f"PyTorch is not installed. {install_hint('torch')}")
 
 if TYPE_CHECKING:
     from shims.torch.archive import load

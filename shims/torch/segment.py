@@ -1,6 +1,5 @@
 """A stretch of an FX graph that runs on the chip: one plan for each set of weights and each shape of its inputs."""
 
-import threading
 import weakref
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import torch
 from torch import fx
 
 from numerics import Array
+from numerics.locks import fork_safe_lock
 from registry import idioms as ix
 from registry.ir import Input, TensorGraph, Value
 from shims.planner.plan import Plan, plan
@@ -64,7 +64,7 @@ class Segment:
         self._back = [None if order == sorted(order) else inverse(order) for order in self._orders]
         self._dtypes = [node.meta["val"].dtype for node in outputs]
         self._instances: dict[Hashable, _Instance] = {}
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def __call__(self, args: Sequence[Any]) -> list[torch.Tensor]:
         """The results have the strides that torch traced, since views of them were traced too."""

@@ -7,7 +7,6 @@ writes past a seal. There each call compares a sample that crosses every row and
 """
 
 import hashlib
-import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 
 from numerics import Array
+from numerics.locks import fork_safe_lock
 from shims.torch.tensors import address_of, peek
 
 _is_sealed = torch._C._is_cow_tensor  # type: ignore[attr-defined]
@@ -24,7 +24,7 @@ WHOLE = 4096
 """A weight of up to this many elements is its own sample."""
 
 _watches: weakref.WeakSet["Watch"] = weakref.WeakSet()
-_sealing = threading.Lock()
+_sealing = fork_safe_lock()
 
 
 class Watch:

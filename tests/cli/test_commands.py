@@ -1,5 +1,7 @@
+import io
 import json
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -155,3 +157,32 @@ def test_a_saved_graph_is_a_model(shims, project, command, monkeypatch):
         assert result.out == shims(command, "mine:doubled", "--weights", "q8_0").out
     (project / "Doubled.GRAPH").write_bytes(b"")
     assert shims(*words, "Doubled.GRAPH") == (1, "", "error: Doubled.GRAPH: the file is empty\n")
+
+
+def test_a_dash_reads_stdin(shims, model, monkeypatch):
+    def run(*words, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        return shims("run", model, "-qn", 6, *REFERENCE, *words)
+
+    assert run("-p", "-", stdin="Why, señor?\r\n".encode()) == run("-p", "Why, señor?") != run("-p", "- ")
+    assert run("-p", "a", "--system", "-", stdin=b"Be brief.") == run("-p", "a", "--system", "Be brief.")
+    assert run("--ids", "-p", "-", stdin=b"1 2\n3\n") == run("--ids", "-p", "1 2 3")
+    assert "stdin, which is empty" in run("-p", "-").err
+    assert "stdin: not UTF-8" in run("-p", "-", stdin=b"caf\xe9 noir").err
+    assert "only one of" in run("-p", "-", "--system", "-", stdin=b"a").err
+
+
+@pytest.mark.parametrize("contents", [b"PK\x03\x04 and more", b"x"])
+def test_a_file_of_no_known_kind_is_told_the_kinds(shims, project, contents):
+    (project / "g.bin").write_bytes(contents)
+    status, _, err = shims("plan", "g.bin")
+    assert status == 1
+    assert all(kind in err for kind in ("g.bin", "hub id", "safetensors", "GGUF", ".onnx", ".pt2", ".graph"))
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_an_output_keeps_the_mode_of_the_file_that_it_replaces(shims, project, mode):
+    (output := project / "y.npz").touch()
+    output.chmod(mode)
+    assert shims("run", "mine:doubled", "--output", output, *REFERENCE).status == 0
+    assert (output.stat().st_mode & 0o777, list(np.load(output))) == (mode, ["file"])

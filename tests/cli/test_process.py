@@ -38,6 +38,47 @@ def test_ctrl_c_exits_quietly(endless):
     assert (process.communicate()[1], process.returncode) == (b"", 130)
 
 
+def before_start_up(folder, code):
+    """The environment of a Python that runs `code` first."""
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
+
+
+INTERRUPT_AT_NUMPY = """
+import signal, sys
+sys.addaudithook(lambda event, about: event == "import" and about[0] == "numpy" and signal.raise_signal(signal.SIGINT))
+"""
+WINDOWS = """
+import sys
+def pretend(event, about):
+    if event == "import" and about[0] == "shims._startup":
+        sys.platform = "win32"
+sys.addaudithook(pretend)
+"""
+
+
+@pytest.mark.parametrize("command", ["module", "script"])
+@pytest.mark.parametrize(
+    ("code", "status", "message"),
+    [
+        (INTERRUPT_AT_NUMPY, 130, ""),
+        (WINDOWS, 1, "error: chip-shims does not run on Windows itself. Use it under WSL.\n"),
+    ],
+    ids=["Ctrl-C", "Windows"],
+)
+def test_an_end_during_start_up_has_no_traceback(tmp_path, command, code, status, message):
+    (script := tmp_path / "shims").write_text("from shims.cli import main\nmain()")
+    line = [sys.executable, *(["-m", "shims"] if command == "module" else [script]), "chips"]
+    run = subprocess.run(line, capture_output=True, text=True, env=os.environ | before_start_up(tmp_path, code))
+    assert (run.returncode, run.stdout, run.stderr) == (status, "", message)
+
+
+def test_importing_the_package_leaves_ctrl_c_alone(tmp_path):
+    line = [sys.executable, "-c", "try: import shims\nexcept KeyboardInterrupt: print('caught')"]
+    run = subprocess.run(line, capture_output=True, env=os.environ | before_start_up(tmp_path, INTERRUPT_AT_NUMPY))
+    assert run.stdout == b"caught\n"
+
+
 def test_a_reader_that_leaves_early(endless, model):
     for words in endless, ("plan", model, "--chip", "reference"):
         with start(*words) as process:

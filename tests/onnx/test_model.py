@@ -62,6 +62,20 @@ def test_a_folder_of_links_as_a_hub_keeps_is_read(tmp_path, external):
     multiplies(tmp_path / "snapshot" / "m.onnx")
 
 
+@pytest.mark.parametrize("model_store", ["blobs/0a", "models--a--b/blobs"])
+def test_so_is_a_snapshot_whose_blobs_lie_in_different_folders(tmp_path, external, model_store):
+    (snapshot := tmp_path / "models--a--b/snapshots/commit/onnx").mkdir(parents=True)
+    for name, store in ("m.onnx", model_store), ("w.bin", "blobs/f3"):
+        (tmp_path / store).mkdir(parents=True)
+        (snapshot / name).symlink_to(shutil.copy(external.parent / name, tmp_path / store))
+    multiplies(snapshot / "m.onnx")
+
+    (snapshot / "w.bin").resolve().unlink()
+    (tmp_path / "blobs/f3/w.bin").symlink_to(external.parent / "w.bin")
+    with pytest.raises(OnnxError, match="outside the model's folder"):
+        load(snapshot / "m.onnx", {"batch": 2})
+
+
 @pytest.mark.parametrize("location", ["../w.bin", "{}/w.bin", "link.bin", "..\\w.bin"])
 def test_external_data_stays_inside_the_folder(tmp_path, external, location):
     shutil.copy(external.parent / "w.bin", tmp_path)

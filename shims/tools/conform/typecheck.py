@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from numerics import ShimsError
+from numerics import ShimsError, install_hint
 from shims.runtime.machine import cache_folder
 
 SETTINGS = """\
@@ -24,7 +24,7 @@ follow_imports_for_stubs = True
 
 def require_mypy() -> None:
     if find_spec("mypy") is None:
-        raise ShimsError("mypy is not installed: install 'chip-shims[conform]', or leave the check out with --no-mypy")
+        raise ShimsError(f"mypy is not installed, and --no-mypy was not given. {install_hint('conform')}")
 
 
 def type_errors(supports: Callable[..., object]) -> list[str]:

@@ -7,6 +7,7 @@ from hashlib import sha256
 from importlib import resources
 from pathlib import Path
 
+from numerics import ShimsError
 from numerics.files import replacing
 from registry.ir import printable
 from shims.planner.plan import Plan
@@ -20,6 +21,9 @@ def write_html(
     path: str | os.PathLike[str], plans: Mapping[str, Plan], report: AnyReport | None = None, *, title: str = ""
 ) -> None:
     """A layer and the decisions of each plan, with what a report of `why`, `check` or `profile` found about them."""
+    if not isinstance(path, str | os.PathLike) or not isinstance(plans, Mapping):
+        given = ", ".join(type(each).__name__ for each in (path, plans))
+        raise ShimsError(f"write_html takes a path, then plans by name, as in {{'main': plan}}, not ({given})")
     from jinja2 import Environment, StrictUndefined
 
     environment = Environment(

@@ -131,6 +131,6 @@ def test_source_that_cannot_be_read_does_not_pass():
 
 def test_without_mypy_it_says_what_to_install(monkeypatch):
     monkeypatch.setattr(typecheck, "find_spec", lambda name: None)
-    with pytest.raises(ShimsError, match=r"chip-shims\[conform\]"):
+    with pytest.raises(ShimsError, match=r"clone.*\.\[conform\]"):
         conform(ReferenceShim(), parts=["coverage"])
     assert "mypy was not run" in str(conform(ReferenceShim(), parts=["coverage"], mypy=False))

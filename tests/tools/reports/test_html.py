@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from shims import ClassId, GraphBuilder, check, plan, why, write_html
+from shims import ClassId, GraphBuilder, ShimsError, check, plan, why, write_html
 from shims.tools.why import surveyed_plans
 from tests.support.sketches import Faulty, ProductLink, Sketch, Wired, layers
 
@@ -137,3 +137,8 @@ def test_names_stay_text(page):
     assert len(document.find("script")) == 1
     for holder in "h1", "h2", "dd", "td", "circle", "g":
         assert any(MARKUP in "".join(each.text) for each in document.find(holder)), holder
+
+
+def test_swapped_arguments_are_named(tmp_path):
+    with pytest.raises(ShimsError, match=r"takes a path, then plans by name.*not \(dict, PosixPath\)"):
+        write_html({}, tmp_path / "page.html")

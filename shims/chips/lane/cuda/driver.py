@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+from numerics import install_hint
 from registry.ir import RunError
 from shims.chips.lane.cuda.profiles import OLDEST, Profile
 from shims.protocol import NoDevice
 
-EXTRA = "the CUDA lane needs its extra: pip install 'chip-shims[cuda]'"
+EXTRA = f"the CUDA lane needs its extra. {install_hint('cuda')}"
 OLDEST_DRIVER = 13
 """The version of CUDA whose tools make the cubins. An older driver opens the GPU, but cannot load them."""
 CAUSES = {"CUDA_ERROR_NOT_INITIALIZED": ", as it does in a process that was forked after the GPU had been used"}

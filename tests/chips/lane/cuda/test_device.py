@@ -165,5 +165,5 @@ def test_without_a_gpu_it_offers_simulation():
 
 def test_without_the_extra_it_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    with pytest.raises(RunError, match=r"chip-shims\[cuda\].*simulate=True"):
+    with pytest.raises(RunError, match=r"clone.*\.\[cuda\].*simulate=True"):
         doubling(LaneShim(CudaKnobs())).load()

@@ -1,0 +1,35 @@
+"""The instruction set that is found on Arm machines, which are simulated."""
+
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import pytest
+
+from shims import target
+
+MAC, LINUX = "arm64-apple-darwin24.1.0", "aarch64-unknown-linux-gnu"
+
+
+def no_features():
+    raise RuntimeError("failed to get host cpu features.")
+
+
+@pytest.mark.parametrize("features", [no_features, llvm.FeatureMap, lambda: llvm.FeatureMap(neon=True, crc=True)])
+@pytest.mark.parametrize(
+    ("triple", "system_says", "isa"),
+    [
+        (MAC, "1", "i8mm"),
+        (MAC, "0", "neon"),
+        (MAC, "", "neon"),
+        (LINUX, "Features : fp asimd asimddp i8mm", "i8mm"),
+        (LINUX, "Features : fp asimd asimddp", "neon"),
+        (LINUX, "Features : fp asimd", "portable"),
+    ],
+)
+def test_the_system_tells_what_llvm_does_not(monkeypatch, features, triple, system_says, isa):
+    monkeypatch.setattr(llvm, "get_process_triple", lambda: triple)
+    monkeypatch.setattr(llvm, "get_host_cpu_features", features)
+    monkeypatch.setattr(target, "_sysctl", {"hw.optional.arm.FEAT_I8MM": system_says}.get)
+    monkeypatch.setattr(Path, "read_text", lambda path: system_says)
+    monkeypatch.setattr(target, "host", target.host.__wrapped__)
+    assert (target.host().isa, target.target(isa).runs_here) == (isa, True)
