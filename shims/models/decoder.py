@@ -1,7 +1,7 @@
 """A model on one chip: feed it tokens, or let it generate."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from time import perf_counter
 from types import MappingProxyType
@@ -50,7 +50,6 @@ class Decoder:
         )
         """`narrow` and `wide`. A context of 1 needs no wide plan."""
         self._lock = fork_safe_lock()
-        self._later: dict[str, Plan] = {}
         self._loaded = False
         self._position = 0
         self._writer: Generation | None = None
@@ -259,20 +258,13 @@ class Decoder:
             more = f" The model allows a context of up to {maximum}." if maximum > self.context else ""
             raise RunError(f"the context is full: {used} + {added} tokens do not fit in {self.context}.{more}")
 
-    @property
+    @cached_property
     def _every_row(self) -> Plan:
-        return self._with_all_logits("every row", self._chunks["wide"])
+        return self._sharing(self._chunks["wide"], all_logits=True)
 
-    @property
+    @cached_property
     def _batch(self) -> Plan:
-        return self._with_all_logits("batch", Rows(2, min(WIDEST_BATCH, self.slots)))
-
-    def _with_all_logits(self, name: str, rows: Dim) -> Plan:
-        """Made once. Before Python 3.12 a `cached_property` would hold a lock meanwhile, which a fork leaves held."""
-        with self._lock:
-            if name not in self._later:
-                self._later[name] = self._sharing(rows, all_logits=True)
-            return self._later[name]
+        return self._sharing(Rows(2, min(WIDEST_BATCH, self.slots)), all_logits=True)
 
     def _sharing(self, rows: Dim, all_logits: bool = False) -> Plan:
         graph = self.model.graph(rows, self.context, all_logits, slots=self.slots)

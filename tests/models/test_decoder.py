@@ -10,6 +10,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from shims import LaneShim, Plan, ReferenceShim, ShimsError, load
+from shims.checkpoints import Tokenizer
 from shims.progress import listening
 from tests.support.checkpoints import tiny_llama, write_gguf
 
@@ -225,23 +226,24 @@ def test_suppressed_tokens_are_never_generated(tiny, decoder, edited, source):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_child_forked_while_another_thread_feeds(decoder, monkeypatch):
-    expected = list(decoder.generate_ids([5, 6], 3))
-    inside, forked, run = Event(), Event(), Plan.run
+@pytest.mark.parametrize("busy_in", [(Plan, "run"), (Tokenizer, "__init__")], ids=["a run", "building the tokenizer"])
+def test_a_child_forked_while_another_thread_generates(tiny, decoder, monkeypatch, busy_in):
+    expected = list(load(tiny[0]).decoder(ReferenceShim(), context=64).generate("The sky", 3))
+    inside, forked, work = Event(), Event(), getattr(*busy_in)
 
-    def held_up(plan, inputs):
+    def held_up(*arguments):
         if not inside.is_set():
             inside.set()
             forked.wait()
-        return run(plan, inputs)
+        return work(*arguments)
 
-    def child():
-        assert list(decoder.generate_ids([5, 6], 3)) == expected
+    def answer():
+        assert list(decoder.generate("The sky", 3)) == expected
 
-    monkeypatch.setattr(Plan, "run", held_up)
-    process = multiprocessing.get_context("fork").Process(target=child)
+    monkeypatch.setattr(*busy_in, held_up)
+    process = multiprocessing.get_context("fork").Process(target=answer)
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(decoder.feed, [7, 8])
+        pool.submit(answer)
         inside.wait()
         process.start()
         forked.set()
