@@ -11,6 +11,9 @@ from numerics.rounding import Rounding
 RIPPLE = 4 * math.pi / math.log(2)
 """Two waves for each doubling of exp, as in the error of a cubic fitted to it."""
 
+LONGEST_IN_A_ROW = 4096
+"""Terms of an f32 sum. BLAS has so few accumulators that a longer one would drift further than a kernel's does."""
+
 WIDE_ENOUGH = 16
 """Sums that must run side by side to fill the vector units."""
 
@@ -37,7 +40,10 @@ def total(x: Array, axis: int, accumulator: Rounding) -> Array:
     """The sum along an axis, which is kept."""
     x = np.moveaxis(x, axis, -1)
     terms = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    sums = dot(terms, np.ones((x.shape[-1], 1), np.float32), accumulator)
+    if x.shape[-1] > LONGEST_IN_A_ROW and accumulator == Rounding(DType.F32):
+        sums = np.ascontiguousarray(terms, np.float32).sum(1)  # in pairs
+    else:
+        sums = dot(terms, np.ones((x.shape[-1], 1), np.float32), accumulator)
     return np.moveaxis(sums.reshape(*x.shape[:-1], 1), -1, axis)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from registry import idioms as ix
-from shims import CubeKnobs, CubeShim, CudaKnobs, LaneShim, ops, plan
-from tests.support.graphs import graph_of, meant
+from shims import Contract, CubeKnobs, CubeShim, CudaKnobs, LaneShim, ops, plan
+from tests.support.graphs import Scripted, graph_of, meant
 
 TENTH, LONG = np.float32(0.1), 1 << 20
 CLOSE = 1e-5
@@ -49,6 +49,21 @@ ROWS = {
 def test_a_sum_along_a_row(name, op):
     x = np.resize(np.float32([0.1, 0.7]), (1, LONG))
     np.testing.assert_allclose(ran(ROWS[op], CHIPS[name][0](), x=x), meant(ROWS[op], x=x), rtol=CLOSE)
+
+
+@pytest.mark.parametrize(("rows", "transposed"), [(1, False), (1, True), (9, False)])
+def test_a_matmul(rows, transposed):
+    x = np.full((rows, LONG // 4 + 5), TENTH)
+    w = np.ones((x.shape[1], 1), "f4") * np.float32([1, 2, np.inf])
+    product = (lambda b, x, w: ops.Linear(x, w)) if transposed else (lambda b, x, w: ops.MatMul(x, w))
+    got = ran(product, LaneShim(), x=x, w=w.T if transposed else w)
+    np.testing.assert_allclose(got, np.float64(x) @ w, rtol=CLOSE)
+
+
+def test_a_chip_on_paper():
+    x = np.full((LONG, 2), TENTH)
+    made = plan(graph_of(lambda b, x: ix.reduce_mean(x, 0), x=x), Scripted(contract=Contract(name="F32")))
+    np.testing.assert_allclose(made.run({"x": x})["y"], TENTH, rtol=CLOSE)
 
 
 def test_a_pool():

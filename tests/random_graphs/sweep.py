@@ -1,7 +1,7 @@
 """Random graphs against onnxruntime and torch's eager mode, at more seeds than the tests take.
 
-python -m tests.random_graphs.sweep onnx 0 2000        # on chips that compile nothing
-python -m tests.random_graphs.sweep torch 7 8 --lane   # one seed, on the lane too
+python -m tests.random_graphs.sweep onnx 0 2000             # on chips that compile nothing
+python -m tests.random_graphs.sweep torch 7 8 --chip lane   # one seed, on the lane's kernels
 """
 
 import argparse
@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections import Counter
 
-from tests.random_graphs.trials import ON_PAPER, ROUTES
+from tests.random_graphs.trials import CHIPS, ON_PAPER, ROUTES
 
 
 def main():
@@ -17,12 +17,12 @@ def main():
     parser.add_argument("route", choices=ROUTES)
     parser.add_argument("first", type=int)
     parser.add_argument("stop", type=int)
-    parser.add_argument("--lane", action="store_true", help="compiles kernels for each graph")
+    parser.add_argument("--chip", action="append", choices=CHIPS, help="in place of the chips on paper")
     given = parser.parse_args()
     seeds, fired, failed = range(given.first, given.stop), Counter(), []
     for seed in seeds:
         try:
-            fired += ROUTES[given.route](seed, [*ON_PAPER, *["lane"] * given.lane])
+            fired += ROUTES[given.route](seed, given.chip or ON_PAPER)
         except Exception:
             failed.append(seed)
             print(f"seed {seed}: {traceback.format_exc(limit=-3)}", flush=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 import shims.onnx
 import shims.torch
-from shims import ClassId, Contract, LaneShim, QuantFormat, Refuse, ops, plan
+from shims import ClassId, Contract, CudaKnobs, LaneShim, QuantFormat, Refuse, ops, plan
 from tests.onnx.models import peer
 from tests.random_graphs import decoding
 from tests.random_graphs.patterns import PATTERNS, Draw
@@ -35,6 +35,7 @@ CHIPS = {
     "quantizing": lambda: Scripted(ClassId, fits=_by_rows, activation=_quantizing),
     "base": lambda: Scripted(BASE | {ClassId.MASKED_ATTENTION}, fits=lambda op: op.cls not in BASE and Refuse("parts")),
     "lane": LaneShim,
+    "cuda": lambda: LaneShim(CudaKnobs(simulate=True)),
 }
 ON_PAPER = ("fusing", "quantizing", "base")
 

@@ -16,6 +16,8 @@ from shims.vector import (
     ONE,
     Ptr,
     Routine,
+    Vec,
+    add_compensated,
     fma,
     is_null,
     load,
@@ -42,6 +44,8 @@ MOST_RUNS = 32
 """The most runs that those terms come from."""
 SPAN = 1024
 """The most outputs that a GEMV takes together."""
+LONGEST_SUM = 1 << 15
+"""A longer sum of floats starts from zero every `DEPTH` terms, and those totals are added with compensation."""
 BAND_ROOM = BAND * WIDEST
 PANEL_ROOM = DEPTH * WIDEST
 STRETCH = 4 * LANES
@@ -76,6 +80,8 @@ class Method(NamedTuple):
     small: Ptr
     """If it points to a true value, the weights are small enough for a second, quicker `multiply`."""
     tile: Tile
+    long_sum: int
+    """Compiled in: whether its sums are of floats, and longer than `LONGEST_SUM`."""
 
 
 class Band(NamedTuple):
@@ -101,6 +107,17 @@ def list_runs(starts: Ptr, done: int, runs: Runs) -> tuple[int, int]:
 
 
 @routine
+def with_earlier(sums: Vec, held: Ptr, lost: Ptr, done: int, tile: Tile) -> Vec:
+    """A panel's sums plus those that are `held`, if any terms are `done`. `lost` keeps the compensation."""
+    lanes, rest = tile.lanes, zeros(F32, tile.rows, tile.lanes)
+    if done:
+        earlier = load_rows(held, lanes, lanes, tile.rows, lanes)
+        sums, rest = add_compensated(earlier, load_rows(lost, lanes, lanes, tile.rows, lanes), sums)
+    store_rows(lost, lanes, rest, lanes)
+    return sums
+
+
+@routine
 def multiply_strip(
     band: Band, column: int, count: int, runs: Runs, method: Method, arrays: Arrays, finish: Routine
 ) -> None:
@@ -108,6 +125,7 @@ def multiply_strip(
     tile, lanes = method.tile, method.tile.lanes
     starts = stack(I64, MOST_RUNS)
     partial = stack(F32, BAND_ROOM)
+    lost = stack(F32, BAND_ROOM)
     room = stack(F32, PANEL_ROOM)
     k = elements(runs.shape) * runs.length
     quickly = len(method.multiply) > 1 and not is_null(method.small) and method.small[0]
@@ -122,7 +140,8 @@ def multiply_strip(
         reached = done + taken * terms
         for row in range(0, band.height, tile.rows):
             held = partial + (row * lanes if done or reached < k else 0)  # with one panel, all tiles share a place
-            sums = load_rows(held, lanes, lanes, tile.rows, lanes) if done else zeros(F32, tile.rows, lanes)
+            resumes = done > 0 and not method.long_sum
+            sums = load_rows(held, lanes, lanes, tile.rows, lanes) if resumes else zeros(F32, tile.rows, lanes)
             for run in range(taken):
                 weights = panel + run * terms * tile.group
                 operands = Operands(band.x + starts[run], band.offsets + row, 1, weights, tile.group * band.pitch)
@@ -131,6 +150,8 @@ def multiply_strip(
                 else:
                     sums = microkernel(sums, operands, terms, ahead, pace, method.multiply[0], tile)
                 ahead += terms * pace
+            if method.long_sum:
+                sums = with_earlier(sums, held, lost + row * lanes, done, tile)
             store_rows(held, lanes, sums, lanes)
             if reached == k:
                 height = min(tile.rows, band.height - row)
@@ -217,6 +238,20 @@ def by_columns(x: Ptr, w: Ptr, pitch: int, k: int, column: int, count: int, sums
 
 
 @routine
+def in_panels(line: Routine, x: Ptr, w: Ptr, pitch: int, step: int, k: int, column: int, count: int, sums: Ptr) -> None:
+    """`line`, for a long sum. The terms of one output lie `step` apart in w."""
+    panel, lost = stack(F32, SPAN), stack(F32, SPAN)
+    clear(sums, count)
+    clear(lost, count)
+    for done in range(0, k, DEPTH):
+        line(x + done, w + done * step, pitch, min(DEPTH, k - done), column, count, panel)
+        for at in range(0, count, LANES):
+            new, rest = add_compensated(load(sums + at), load(lost + at), load_some(panel + at, count - at))
+            store(sums + at, new)
+            store(lost + at, rest)
+
+
+@routine
 def gemv(
     chunk: int,
     chunks: int,
@@ -230,6 +265,8 @@ def gemv(
     n: int,
     span: int,
     line: Routine,
+    step: int,
+    long_sum: int,
     arrays: Arrays,
     finish: Routine,
 ) -> None:
@@ -247,5 +284,8 @@ def gemv(
         w = weights + offset(matrix, batch.shape, batch.weights)
         count = min(span, n - column)
         for row in range(rows):
-            line(a + row * stride, w, pitch, k, column, count, sums)
+            if long_sum:
+                in_panels(line, a + row * stride, w, pitch, step, k, column, count, sums)
+            else:
+                line(a + row * stride, w, pitch, k, column, count, sums)
             finish(sums, 0, arrays, offset(matrix, batch.shape, batch.out_row) + row, 1, column, count)

@@ -17,7 +17,7 @@ from shims.chips.lane.shapes import GEMV_ROWS, stored_format
 from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain
-from shims.target import Target, compiled_in
+from shims.target import Static, Target, compiled_in
 from shims.vector import LANES, Routine, fma
 
 UNIT = 1 << 19
@@ -118,20 +118,27 @@ class _Matrices:
             "strides": self.rows.strides[0],
             "runs": dense.Runs(self.runs.shape, self.runs.strides[0], self.run),
             "band_rows": band,
-            "method": dense.Method(self.weights.panel_of, self.multiply, self.weights.small, shape),
+            "method": dense.Method(self.weights.panel_of, self.multiply, self.weights.small, shape, self._long_sum(k)),
         }
         return KernelLaunch(dense.gemm, arguments, parts, label=label)
 
     def thin(self, epilogue: Epilogue) -> KernelLaunch:
         n, k = most(self.n), max(1, most(self.run))
         if self.weights.panel_of is microkernel.panel_of_rows:
-            line, span = dense.by_rows, min(aligned(THIN_UNIT // k + 1, LANES), dense.SPAN)
+            line, step = dense.by_rows, 1
+            span = min(aligned(THIN_UNIT // k + 1, LANES), dense.SPAN)
         else:
-            line, span = dense.by_columns, aligned(-(-n // aligned(-(-n // dense.SPAN), 2)), dense.STRETCH)
+            line, step = dense.by_columns, self.weights.pitch
+            span = aligned(-(-n // aligned(-(-n // dense.SPAN), 2)), dense.STRETCH)
         parts = chunks(self.most_matrices * n * k, self.most_matrices * -(-n // span))
         sizes: Arguments = {"rows": self.rows.shape[-1], "stride": self.rows.strides[0][-1], "k": self.run}
-        arguments = self._common(parts, span, epilogue) | sizes | {"line": line}
+        arguments = (
+            self._common(parts, span, epilogue) | sizes | {"line": line, "step": step, "long_sum": self._long_sum(k)}
+        )
         return KernelLaunch(dense.gemv, arguments, parts, label=f"thin[{line.__name__}]")
+
+    def _long_sum(self, k: int) -> Static:
+        return Static(int(k > dense.LONGEST_SUM and self.multiply == (fma,)))
 
     def _common(self, parts: int, span: int, epilogue: Epilogue) -> Arguments:
         return epilogue.arguments() | {
