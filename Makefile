@@ -48,7 +48,8 @@ random-graphs: .venv-test/ready
 	.venv-test/bin/python -m tests.random_graphs.sweep onnx 0 2000
 	.venv-test/bin/python -m tests.random_graphs.sweep torch 0 300
 	.venv-test/bin/python -m tests.random_graphs.sweep builder 0 300
-	.venv-test/bin/python -m tests.random_graphs.sweep onnx 2000 2040 --chip lane --chip cuda
+	.venv-test/bin/python -m tests.random_graphs.sweep onnx 2000 2300 --chip cuda
+	.venv-test/bin/python -m tests.random_graphs.sweep onnx 2300 2340 --chip lane
 
 # Six real models through torch.compile, against eager mode. The tests use tiny random ones.
 torch-models: .venv-test/ready

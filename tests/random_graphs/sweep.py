@@ -7,6 +7,7 @@ python -m tests.random_graphs.sweep torch 7 8 --chip lane   # one seed, on the l
 import argparse
 import sys
 import traceback
+import warnings
 from collections import Counter
 
 from tests.random_graphs.trials import CHIPS, ON_PAPER, ROUTES
@@ -19,6 +20,7 @@ def main():
     parser.add_argument("stop", type=int)
     parser.add_argument("--chip", action="append", choices=CHIPS, help="in place of the chips on paper")
     given = parser.parse_args()
+    warnings.simplefilter("ignore", FutureWarning)  # torch.export gives one for each graph
     seeds, fired, failed = range(given.first, given.stop), Counter(), []
     for seed in seeds:
         try:
