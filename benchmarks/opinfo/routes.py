@@ -108,6 +108,8 @@ def _traced(shim: Shim, case: Case) -> Any:
             module = functional(fx.Interpreter(module).run, tensors).owning_module
     except Exception as error:
         raise Untraced(str(error)) from None
+    if any(node.meta.get("val") is None for node in module.graph.output_node().all_input_nodes):
+        raise Untraced("torch recorded no type for a result")
     module.graph.eliminate_dead_code()
     return list(Program(module, (), Target(shim, False), "the graph")(tensors))
 

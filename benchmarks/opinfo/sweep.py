@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import sys
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -63,6 +64,7 @@ def sweep(job: Job, groups: Sequence[Group], done: Collection[str]) -> Iterator[
 def _work(job: Job, groups: Sequence[Group], done: Collection[str], pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     logging.disable()
+    sys.tracebacklimit = 0  # torch formats the stack for each seed that it sets, which takes most of the time
     torch.set_num_threads(1)
     route = open_route(job.route, job.chip)
     for place, group in enumerate(groups):

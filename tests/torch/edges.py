@@ -53,6 +53,14 @@ SAME = {
         tensor([9.7, 0.3, -2]),
         tensor([9.4, -30.5, -3]),
     ),
+    "outside a grid": (
+        lambda x, grid: F.grid_sample(x, grid, align_corners=False),
+        *(infinite_corner(1, 2, 3, 3), tensor([[[[-3, -3], [1, 1], [-0.5, -0.5]]]])),
+    ),
+    "integers spaced": (
+        lambda start: [torch.linspace(each, 1, 50, dtype=torch.int32) for each in (4.3, 1e9 + 7, start)],
+        tensor(4.3),
+    ),
     "padded labels": (
         lambda x, labels: [F.multilabel_margin_loss(x, labels, reduction=how) for how in ("none", "mean", "sum")],
         *(counting(2, 4).sin(), tensor([[3, 0, -1, 1], [1, -1, -1, -1]])),

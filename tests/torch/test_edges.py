@@ -43,6 +43,11 @@ def test_the_gradient_of_a_pool_keeps_an_infinity_to_its_window():
         assert_close(*(torch.autograd.grad(f(x), x, seed) for f in (compiled(pool), pool)), equal_nan=True)
 
 
+def test_the_gradient_of_a_loss_keeps_an_infinity_to_its_class():
+    x, target = torch.ones(2, 3, requires_grad=True), tensor([2, 0])
+    assert_close(*(torch.autograd.grad(f(x, target), x, tensor(inf)) for f in (compiled(F.nll_loss), F.nll_loss)))
+
+
 def test_an_export_is_decomposed_as_eager_mode_computes():
     module, x = torch.nn.Upsample(scale_factor=1.05), torch.arange(256.0).view(1, 1, 16, 16)
     got = plan(shims.torch.export(module, x), in_f32()).run({"input": x.numpy()})["output"]

@@ -114,14 +114,14 @@ def grid_sample(x: Value, grid: Value, *, mode: str, padding_mode: str, align_co
         for place, weight in _taps(at if kind == "cubic" else _padded(at, padding_mode, size, *edges), kind):
             place = _padded(place, padding_mode, size, *edges) if kind == "cubic" else place
             index = ix.clamp(ix.cast(place, DType.I32), 0, size - 1)
-            found.append((index * stride, ix.where(ix.equal(ix.cast(index, place.type.dtype), place), weight, 0)))
+            found.append((index * stride, weight, ix.equal(ix.cast(index, place.type.dtype), place)))
         taps.append(found)
     pixels, terms = ix.flatten(x, 2), []
-    for (index, weight), *others in product(*taps):
-        for offset, share in others:
-            index, weight = index + offset, weight * share
+    for (index, weight, inside), *others in product(*taps):
+        for offset, share, within in others:
+            index, weight, inside = index + offset, weight * share, ops.And(inside, within)
         read = ix.take_along_axis(pixels, ix.broadcast_to(index, (n, channels, ix.dims(index)[2])), 2)
-        terms.append(read * ix.cast(weight, x.type.dtype))
+        terms.append(ix.where(inside, read * ix.cast(weight, x.type.dtype), 0))
     return ix.reshape(sum(terms[1:], terms[0]), (n, channels, *ix.dims(grid)[1:-1]))
 
 

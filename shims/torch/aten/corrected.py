@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeAlias
 from unittest.mock import patch
 
@@ -56,16 +57,48 @@ def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[
     return loss, is_label.to(x.dtype).reshape(target.shape)
 
 
+def _grid_sample(x: Tensor, grid: Tensor, mode: int = 0, padding: int = 0, corners: bool = False) -> Any:
+    """For a place outside the image, torch's reads the first pixel and multiplies it by 0. So that one goes apart."""
+    sample = decomposition_table[aten.grid_sampler_2d.default]
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    grid = grid.to(wide.dtype)
+    first = (torch.arange(x.shape[2] * x.shape[3], device=x.device) == 0).view(x.shape[2:])
+    share = sample(first.to(wide.dtype).expand(len(x), 1, -1, -1), grid, mode, padding, corners)
+    others = sample(torch.where(first, 0, wide), grid, mode, padding, corners)
+    return (others + torch.where(share == 0, 0, share * wide[:, :, :1, :1])).to(x.dtype)
+
+
+def _nll_loss_backward(op: OpOverload, gradient: Tensor, x: Tensor, target: Tensor, *rest: object) -> Tensor:
+    """Torch's multiplies the gradient by 0 for the other classes, which makes NaN of an infinite one."""
+    axis = min(1, x.dim() - 1)
+    classes = torch.arange(x.shape[axis], device=x.device).view(-1, *[1] * (x.dim() - axis - 1))
+    chosen = target.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :]) == classes
+    return torch.where(chosen, decomposition_table[op](gradient, x, target, *rest), 0)
+
+
+def _linspace(op: OpOverload, start: Tensor | float, end: Tensor | float, steps: int, **options: Any) -> Any:
+    """For integers, eager mode truncates the ends first."""
+    if (dtype := options.get("dtype")) is not None and not dtype.is_floating_point:
+        start, end = (each.long() if isinstance(each, Tensor) else int(each) for each in (start, end))
+    return decomposition_table[op](start, end, steps, **options)
+
+
+_LINSPACES = aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor
 CORRECTED: dict[OpOverload, Callable[..., Any]] = {
     aten.upsample_nearest2d.default: _nearest,
     aten.upsample_nearest2d.vec: _nearest_by_either,
     aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
+    aten.grid_sampler_2d.default: _grid_sample,
+    **{
+        op: partial(_nll_loss_backward, op) for op in (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+    },
+    **{op: partial(_linspace, op) for op in _LINSPACES},
 }
 
 
 @contextmanager
 def corrected() -> Iterator[None]:
-    """While it traces, torch takes these ops apart before a backend sees them. Within this, it does so our way."""
+    """While it traces, torch takes some of these ops apart before a backend sees them. Within this, it does so our way."""
     with ExitStack() as stack:
         for op, ours in CORRECTED.items():
             keys = op.py_kernels.keys() - {torch._C.DispatchKey.Meta}

@@ -1,6 +1,6 @@
 """Tensors made from nothing, copies and conversions. What torch leaves uninitialized holds zeros."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import ceil
 
@@ -12,7 +12,7 @@ from registry import idioms as ix
 from registry.ir import Value
 from shims.torch.aten.promotion import Operand, converted, default_float, fitted, result_dtype
 from shims.torch.aten.table import aten, lowers, prims
-from shims.torch.tensors import dtype_of
+from shims.torch.tensors import constant_of, dtype_of
 
 
 def chosen(dtype: torch.dtype | None, default: DType) -> DType:
@@ -63,6 +63,15 @@ def arange(*bounds: float, dtype: torch.dtype | None) -> Value:
     if kind is DType.I64:
         return ix.constant(np.arange(int(start), int(stop), int(step)), kind)
     return ix.constant(start + step * np.arange(ceil((stop - start) / step)), kind)
+
+
+def _spaced(op: Callable[..., torch.Tensor], *numbers: float, dtype: torch.dtype | None) -> Value:
+    """Torch's own values, since its decomposition rounds integers in another way."""
+    return constant_of(op(*numbers, dtype=dtype, device="cpu"))
+
+
+for _op in aten.linspace.default, aten.logspace.default:
+    lowers(_op)(partial(_spaced, _op))
 
 
 @lowers(prims.iota)

@@ -62,8 +62,10 @@ def _conv(rank: int, x: Value, weight: Value, bias: Value | None, *rest: Any) ->
 
 
 def _pooling(
-    rank: int, size: Sequence[int], strides: Sequence[int], padding: Sequence[int], dilations: Sequence[int], ceil: bool
+    x: Value, size: Sequence[int], strides: Sequence[int], padding: Sequence[int], dilations: Sequence[int], ceil: bool
 ) -> dict[str, Any]:
+    rank = ix.rank_of(x) - 2
+    require(all(ix.dims(x)[1:]), f"only the batch axis of {x.type} may be empty")
     pairs = zip(spread(padding, rank), spread(size, rank), strict=False)
     require(all(pad <= taps // 2 for pad, taps in pairs), f"the padding {padding} is over half of the window {size}")
     return window(rank, strides or size, padding, dilations) | {"ceil_mode": ceil}
@@ -78,7 +80,7 @@ def _max_pool(
     dilations: Sequence[int],
     ceil_mode: bool,
 ) -> tuple[Value, Value]:
-    walk = _pooling(rank, size, strides, padding, dilations, ceil_mode)
+    walk = _pooling(x, size, strides, padding, dilations, ceil_mode)
     return ix.max_pool(x, spread(size, rank), **walk), ix.max_pool_indices(x, spread(size, rank), **walk)
 
 
@@ -92,7 +94,7 @@ def avg_pool(
     count_include_pad: bool,
     divisor: int | None,
 ) -> Value:
-    walk = _pooling(rank, size, strides, padding, [1], ceil_mode)
+    walk = _pooling(x, size, strides, padding, [1], ceil_mode)
     require(divisor != 0, "the divisor cannot be 0")
     if divisor is not None:
         return ix.sum_pool(x, spread(size, rank), **walk) / divisor

@@ -112,6 +112,7 @@ class Operator:
                 if name not in kwargs:
                     raise DeviceError(f"{self._op}: {name} cannot hold a result of the shape {list(shape)}") from None
                 session.storages.resize(kwargs[name], shape)
+            self._check_overlap(args, kwargs)
         return self._call(args, kwargs, lift)
 
     def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_numbers: bool) -> CachedExecutable | str:
