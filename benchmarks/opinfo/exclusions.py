@@ -24,6 +24,8 @@ def unspecified(case: Case, place: int) -> str | None:
         return "the order of equal values is unspecified"
     if name in CASTS and x.is_floating_point() and not (x.abs() < 2.0**31).all():
         return "C++ leaves undefined what integer a NaN or a float out of range becomes"
+    if "linear_cross_entropy.chunked" in case.group.op and case.group.dtype == "bf16":
+        return "torch chooses the precision of its sums by the type of the device"
     if name in ("pow", "__rpow__") and case.group.dtype in ("i32", "i64"):
         wide = [torch.as_tensor(each).double() for each in (x, *case.sample.args)]
         if (case.op(*wide).abs() >= 2.0**64).any():

@@ -57,6 +57,12 @@ def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[
     return loss, is_label.to(x.dtype).reshape(target.shape)
 
 
+def _multi_margin_loss(x: Tensor, target: Tensor, *args: object, **kwargs: object) -> Any:
+    """A target without axes has a loss without axes."""
+    loss = decomposition_table[aten.multi_margin_loss.default](x, target, *args, **kwargs)
+    return loss if target.dim() else loss.reshape(())
+
+
 def _grid_sample(x: Tensor, grid: Tensor, mode: int = 0, padding: int = 0, corners: bool = False) -> Any:
     """For a place outside the image, torch's reads the first pixel and multiplies it by 0. So that one goes apart."""
     sample = decomposition_table[aten.grid_sampler_2d.default]
@@ -83,22 +89,22 @@ def _linspace(op: OpOverload, start: Tensor | float, end: Tensor | float, steps:
     return decomposition_table[op](start, end, steps, **options)
 
 
+_NLL_GRADIENTS = aten.nll_loss_backward.default, aten.nll_loss2d_backward.default
 _LINSPACES = aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor
 CORRECTED: dict[OpOverload, Callable[..., Any]] = {
     aten.upsample_nearest2d.default: _nearest,
     aten.upsample_nearest2d.vec: _nearest_by_either,
     aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
+    aten.multi_margin_loss.default: _multi_margin_loss,
     aten.grid_sampler_2d.default: _grid_sample,
-    **{
-        op: partial(_nll_loss_backward, op) for op in (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
-    },
+    **{op: partial(_nll_loss_backward, op) for op in _NLL_GRADIENTS},
     **{op: partial(_linspace, op) for op in _LINSPACES},
 }
 
 
 @contextmanager
 def corrected() -> Iterator[None]:
-    """While it traces, torch takes some of these ops apart before a backend sees them. Within this, it does so our way."""
+    """Torch's tracing takes some of these ops apart before a backend sees them. Within this, it does so our way."""
     with ExitStack() as stack:
         for op, ours in CORRECTED.items():
             keys = op.py_kernels.keys() - {torch._C.DispatchKey.Meta}

@@ -93,13 +93,14 @@ def power(x: Operand, exponent: Operand) -> Value:
 
 @lowers(aten.ldexp.Tensor)
 def ldexp(x: Value, exponent: Value) -> Value:
-    """In two halves, since the power alone may overflow where the product does not."""
-
-    def shifted(x: Value, exponent: Value) -> Value:
-        half = ix.where(ix.isfinite(exponent), ix.trunc(exponent * 0.5), 0)
-        return x * ix.exp2(half) * ix.exp2(exponent - half)
-
-    return arithmetic(shifted, floats=True)(x, exponent)
+    """Floats shift by integers in two steps, since the power alone may overflow where the product does not."""
+    if not (x.type.dtype.is_float and exponent.type.dtype.is_integer):
+        return arithmetic(lambda x, exponent: x * ix.exp2(exponent), floats=True)(x, exponent)
+    dtype = computed_in(x.type.dtype)
+    most = 2046 if dtype is DType.F64 else 254
+    whole = ix.clamp(ix.cast(exponent, dtype), -most, most)
+    half = ix.trunc(whole * 0.5)
+    return ix.cast(converted(x, dtype) * ix.exp2(half) * ix.exp2(whole - half), x.type.dtype)
 
 
 @lowers(aten.clamp)
