@@ -41,7 +41,7 @@ def total(x: Array, axis: int, accumulator: Rounding) -> Array:
     x = np.moveaxis(x, axis, -1)
     terms = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if x.shape[-1] > LONGEST_IN_A_ROW and accumulator == Rounding(DType.F32):
-        sums = np.ascontiguousarray(terms, np.float32).sum(1)  # in pairs
+        sums: Array = np.ascontiguousarray(terms, np.float32).sum(1)  # in pairs
     else:
         sums = dot(terms, np.ones((x.shape[-1], 1), np.float32), accumulator)
     return np.moveaxis(sums.reshape(*x.shape[:-1], 1), -1, axis)

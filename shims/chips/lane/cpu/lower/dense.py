@@ -17,7 +17,7 @@ from shims.chips.lane.shapes import GEMV_ROWS, stored_format
 from shims.planner.compile.arena import aligned
 from shims.runtime.launches import Arguments, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain
-from shims.target import Static, Target, compiled_in
+from shims.target import Target, compiled_in
 from shims.vector import LANES, Routine, fma
 
 UNIT = 1 << 19
@@ -132,13 +132,12 @@ class _Matrices:
             span = aligned(-(-n // aligned(-(-n // dense.SPAN), 2)), dense.STRETCH)
         parts = chunks(self.most_matrices * n * k, self.most_matrices * -(-n // span))
         sizes: Arguments = {"rows": self.rows.shape[-1], "stride": self.rows.strides[0][-1], "k": self.run}
-        arguments = (
-            self._common(parts, span, epilogue) | sizes | {"line": line, "step": step, "long_sum": self._long_sum(k)}
-        )
+        method: Arguments = {"line": line, "step": step, "long_sum": self._long_sum(k)}
+        arguments = self._common(parts, span, epilogue) | sizes | method
         return KernelLaunch(dense.gemv, arguments, parts, label=f"thin[{line.__name__}]")
 
-    def _long_sum(self, k: int) -> Static:
-        return Static(int(k > dense.LONGEST_SUM and self.multiply == (fma,)))
+    def _long_sum(self, k: int) -> int:
+        return compiled_in(k > dense.LONGEST_SUM and self.multiply[0] not in BYTE_DOTS.values())
 
     def _common(self, parts: int, span: int, epilogue: Epilogue) -> Arguments:
         return epilogue.arguments() | {

@@ -121,6 +121,6 @@ def _slide(
         "weights": weights,
         "take": take,
         "nothing": constant_routine(nothing, x.type.dtype),
-        "long_sum": Static(int(long_sum)),
+        "long_sum": Static(long_sum),
     }
     return KernelLaunch(windows.slide, arguments | epilogue.arguments(), parts, label=label)
