@@ -6,6 +6,7 @@ Call these under `np.errstate(all="ignore")`: infinities and NaN are part of the
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,18 @@ from numerics.rounding import Rounding
 
 OWN = 2 * DType.F64.unit_roundoff
 """Charged beside each of a chip's roundings, since the exact values are themselves computed in float64."""
+
+DEVIATIONS = 6
+"""How many standard deviations a random error is allowed."""
+
+
+class Likely(NamedTuple):
+    """What a long sum leaves of a radius if its roundings add up as they really do, and not in the worst way."""
+
+    excess: Array
+    """The radius without this covers all but a random error."""
+    deviation: Array
+    """That error's standard deviation, at most."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,7 @@ class Ball:
     overflows: Array = field(default_factory=lambda: np.zeros((), bool))
     held: DType | None = None
     """A type to which the chip's values have been rounded already."""
+    likely: Likely | None = None
 
     @staticmethod
     def of(array: Array) -> "Ball":
@@ -57,6 +71,25 @@ class Ball:
     def size(self) -> Array:
         """The largest magnitude that the chip may hold."""
         return np.asarray(np.abs(self.value) + self.reach)
+
+    def within(self, deviations: float) -> "Ball":
+        """With the radius that is left if random errors keep within so many standard deviations."""
+        if self.likely is None:
+            return self
+        if deviations == math.inf:
+            return replace(self, likely=None)
+        saved = np.fmax(self.likely.excess - deviations * self.likely.deviation, 0)
+        return replace(self, radius=np.fmin(self.radius, np.maximum(self.radius - saved, 0)), likely=None)
+
+    def tightened(self, excess: Array, deviation: Array) -> "Ball":
+        """With figures that were worked out heedless of infinities and NaN."""
+        excess = np.where(np.isfinite(excess + deviation + self.radius), np.maximum(excess, 0), 0)
+        return replace(self, likely=Likely(excess, np.where(excess > 0, deviation, 0)))
+
+    def times(self, factor: float) -> "Ball":
+        """With every error so many times as large."""
+        likely = self.likely and Likely(self.likely.excess * factor, self.likely.deviation * factor)
+        return replace(self, radius=self.radius * factor, likely=likely)
 
     def widened(self, extra: Array | float) -> "Ball":
         return replace(self, radius=self.radius + Ball.around(self.value, extra).radius)

@@ -3,6 +3,7 @@
 A base op defines them itself. One that has a decomposition takes the last four from that, unless it says otherwise.
 """
 
+import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import ClassVar, TypeAlias, TypeVar
 import numpy as np
 
 from numerics import Array
-from numerics.bounds import Ball, stored
+from numerics.bounds import DEVIATIONS, Ball, stored
 from registry.ir.classes import ClassId
 from registry.ir.errors import RunError
 from registry.ir.node import Constant, Node, Pick, Value, walk
@@ -182,7 +183,18 @@ def through_parts(
 def in_registers(op: Computed, unit: Unit, operands: Sequence[Ball]) -> Ball:
     """The reference result of an op whose operands have been read, with its bound."""
     (value,) = op.evaluate([x.value for x in operands], unit.rows)
-    return op.bound(unit, value, operands)
+    ball = op.bound(unit, value, [x.within(math.inf) for x in operands])
+    if not any(x.likely for x in operands):
+        return ball
+
+    def radius(deviations: float) -> Array:
+        """An error that is broadcast is the same in many elements, so it cannot be taken for random."""
+        given = [x.within(DEVIATIONS if x.value.size < value.size else deviations) for x in operands]
+        return op.bound(unit, value, given).within(deviations).radius
+
+    bias = radius(0)
+    random = ball.likely or any(x.likely and x.value.size >= value.size and x.likely.deviation.any() for x in operands)
+    return ball.tightened(ball.radius - bias, (radius(DEVIATIONS) - bias) / DEVIATIONS if random else np.zeros(()))
 
 
 def ops_between(operands: Sequence[Value], results: Sequence[Value]) -> list[Computed]:

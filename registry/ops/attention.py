@@ -9,6 +9,7 @@ import numpy as np
 from numerics import Array, AttentionNumerics, DType, Tensor
 from numerics.arithmetic import dot, total
 from numerics.bounds import Ball, coded
+from numerics.summation import MOST_TERMS
 from registry.ir import ClassId, Constant, Decomposable, TensorType, Value
 from registry.ir.op import fixed
 from registry.ir.unit import Counts, Run, Unit
@@ -150,16 +151,17 @@ class Attention(Attending):
 
         q = spread(queries).reshape(3, rows, groups, heads // groups, width)
         k, v = spread(keys).transpose(0, 2, 3, 1), spread(values).transpose(0, 2, 1, 3)
-        out = np.abs(value).reshape(rows, groups, heads // groups, out_width)
-        row = RowError(self.scale, accumulator, unit.error_of("exp"), tiles)
-        radius = np.zeros(out.shape)
-        for r in np.flatnonzero(first < last):
+        out = value.reshape(rows, groups, heads // groups, out_width)
+        row = RowError(self.scale, accumulator, unit.error_of("exp"), tiles, MOST_TERMS // max(1, rows))
+        errors = np.zeros((3, *out.shape))
+        for r in np.flatnonzero(first < last) if value.size else ():
             seen = slice(int(first[r]), int(last[r]))
-            scores, slip = row.scores(q[:, r], k[..., seen])
+            scores = row.scores(q[:, r], k[..., seen])
             if self.cap is not None:
-                scores, slip = capped_error(scores, slip, self.cap, accumulator, unit.error_of("tanh"))
-            radius[r] = row.mixed(scores, slip, v[:, :, seen], value_scales[..., seen], seen, out[r])
-        return replace(Ball.around(value, radius.reshape(value.shape)), held=accumulator.dtype)
+                scores = capped_error(scores, self.cap, accumulator, unit.error_of("tanh"))
+            errors[:, r] = row.mixed(scores, v[:, :, seen], value_scales[..., seen], seen, out[r])
+        radius, *likely = errors.reshape(3, *value.shape)
+        return replace(Ball.around(value, radius), held=accumulator.dtype).tightened(*likely)
 
     def work(self, run: Run) -> Counts:
         _, heads, width = self.queries.type.capacity

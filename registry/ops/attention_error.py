@@ -2,24 +2,38 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from numerics import Approximation, Array, AttentionNumerics, Rounding
 from numerics.bounds import Ball, growth, half_step, largest_code
+from numerics.summation import MOST_TERMS, matmul_error, sum_error
+from registry.ops.activations import softmax
+
+RESCALINGS = 32
+"""Scores in random order set about ln(n) new maxima. More than this many follow a pattern, and so may their errors."""
+
+
+class Scores(NamedTuple):
+    exact: Array
+    slip: Array
+    """How far the chip's may lie from them."""
+    noise: Array
+    """The part of that which comes from rounding their own sums."""
 
 
 def soft_capped(x: Array, cap: float | None) -> Array:
     return x if cap is None else np.asarray(np.tanh(x / cap) * cap)
 
 
-def capped_error(scores: Array, slip: Array, cap: float, to: Rounding, tanh: Approximation) -> tuple[Array, Array]:
+def capped_error(scores: Scores, cap: float, to: Rounding, tanh: Approximation) -> Scores:
     """tanh magnifies neither the absolute nor the relative error of its argument."""
-    capped = soft_capped(scores, cap)
+    capped, slip = soft_capped(scores.exact, cap), scores.slip
     # Six roundings: the cap, its inverse and the product with it; then tanh, the cap and the product with that.
     relative = (1 + tanh.relative) * (1 + growth(to, 6)) - 1
     slip = slip + relative * (np.abs(capped) + slip) + (1 + relative) * (cap * (tanh.absolute + 2 * to.tiny) + to.tiny)
-    return capped, np.where(cap * to.tiny < to.unit and cap <= to.dtype.largest, slip, np.inf)
+    return Scores(capped, np.where(cap * to.tiny < to.unit and cap <= to.dtype.largest, slip, np.inf), scores.noise)
 
 
 def spread(x: Ball) -> Array:
@@ -35,28 +49,63 @@ class RowError:
     accumulator: Rounding
     exp: Approximation
     tiles: AttentionNumerics | None
+    most_terms: int = MOST_TERMS
 
-    def scores(self, queries: Array, keys: Array) -> tuple[Array, Array]:
-        """The exact scores, and how far the chip's may lie from them."""
+    def scores(self, queries: Array, keys: Array) -> Scores:
         (q, q_radius, q_size), (k, k_radius, k_size) = queries, keys
         to, width, scale = self.accumulator, q.shape[-1], abs(self.scale)
         magnitude = q_size @ k_size
         codes = largest_code(self.tiles.queries) * largest_code(self.tiles.keys_values) if self.tiles else 1
         underflow = to.tiny * (2 * (width + 1) * codes * max(scale, 1) + k_size.sum(-2, keepdims=True))
         # Six roundings: the product, two scales, the op's own scale and its rounding, and a change of base.
-        slip = scale * (q_radius @ k_size + q_size @ k_radius + growth(to, 6, width) * magnitude) + underflow
+        noise = growth(to, 6, width) * magnitude
+        slip = scale * (q_radius @ k_size + q_size @ k_radius + noise) + underflow
         peak = magnitude * max(scale, 1) + slip
-        return q @ k * self.scale, np.where(2 * peak <= to.dtype.largest, slip, np.inf)
+        return Scores(q @ k * self.scale, np.where(2 * peak <= to.dtype.largest, slip, np.inf), scale * noise)
 
-    def mixed(self, scores: Array, slip: Array, values: Array, value_scales: Array, seen: slice, out: Array) -> Array:
-        """The radius of the weighted mean of the values, whose exact magnitude is `out`.
+    def mixed(self, scores: Scores, values: Array, value_scales: Array, seen: slice, out: Array) -> Array:
+        """The radius of the weighted mean of the values, `out`; and the two parts of its likely error, stacked.
 
-        Weights are measured against the exact largest score: the chip's own choice of it cancels. An online
-        softmax multiplies a weight by one more exponential for each later tile, or key if there are no tiles.
+        An online softmax multiplies a weight by one more exponential for each later tile, or key if there are no tiles.
+        In practice it does so only when the largest score grows, since exp(0) is 1.
+        """
+        exact, slip, noise = scores
+        to, count, size = self.accumulator, seen.stop - seen.start, np.abs(out)
+        passes = 1 + (count if self.tiles is None else min(count, count // self.tiles.key_tile + 2))
+        radius = self._radius(exact, slip, values, value_scales, seen, size, passes, count + passes)
+
+        weights = softmax(exact, -1)
+        magnitude, total = weights @ values[2], sum_error(weights, np.ones(()), to)
+        bias, deviation = matmul_error(weights, values[0].swapaxes(-1, -2), magnitude, to, self.most_terms)
+        bias, deviation = bias + size * total.bias, deviation + size * total.deviation
+
+        # Equal keys have equal errors in their scores. Other keys' errors are independent, as are a few rescalings.
+        steady = np.maximum(slip - noise * np.maximum(1 - total.alike / count, 0), 0)
+        rescalings = min(passes, 2 + max(0, _rises(exact) - RESCALINGS))
+        bias += self._radius(exact, steady, values, value_scales, seen, size, rescalings, 0)
+        moved = np.square(weights * noise)
+        squares = moved @ np.square(values[0]) - out * (2 * (moved @ values[0]) - out * moved.sum(-1, keepdims=True))
+        by_scores = np.sqrt(np.maximum(squares, 0))  # an error in a score moves the mean by weight * (value - mean)
+        by_rescaling = math.sqrt(min(passes, RESCALINGS) / 3) * (self.exp.relative + growth(to, 2)) * (magnitude + size)
+        return np.stack([radius, radius - bias, np.sqrt(deviation**2 + by_scores**2 + by_rescaling**2)])
+
+    def _radius(
+        self,
+        scores: Array,
+        slip: Array,
+        values: Array,
+        value_scales: Array,
+        seen: slice,
+        out: Array,
+        passes: int,
+        terms: int,
+    ) -> Array:
+        """With so many exponentials in each weight, and so many additions.
+
+        Weights are measured against the exact largest score: the chip's own choice of it cancels.
         """
         _, v_radius, v_size = values
         to, count = self.accumulator, seen.stop - seen.start
-        passes = 1 + (count if self.tiles is None else min(count, count // self.tiles.key_tile + 2))
         top = scores.max(-1, keepdims=True)
         per_pass = -math.log1p(-self.exp.relative) if self.exp.relative < 1 else math.inf
         slip = slip + growth(to, 4) * (np.abs(scores) + np.abs(top) + 2 * slip.max(-1, keepdims=True))
@@ -69,7 +118,7 @@ class RowError:
 
         # Moving the weights moves the mean by the sum of (change in weight) * (value - mean), over the new total.
         change = most - weights
-        summing = growth(to, 4, count + passes)
+        summing = growth(to, 4, terms)
         storing = self._storing(most, one, value_scales, seen)
         error = (change + storing + summing * (most + storing)) @ v_size + most @ v_radius
         error += out * change.sum(-1, keepdims=True) + 2 * (count + passes) * to.tiny * one
@@ -92,3 +141,9 @@ class RowError:
             largest = np.maximum.reduceat(scaled, np.flatnonzero(np.diff(tiles, prepend=-1)), axis=-1)[..., tiles]
             error = largest * (half_step(format) / format.top + growth(to, 6)) + largest_code(format) * to.tiny * one
         return np.where(value_scales > 0, error / value_scales, weights)
+
+
+def _rises(scores: Array) -> int:
+    """How often the largest score so far grows, in the row and the direction in which it does so most."""
+    running = np.maximum.accumulate(np.stack([scores, scores[..., ::-1]]), -1)
+    return int((running[..., 1:] > running[..., :-1]).sum(-1).max(initial=0))

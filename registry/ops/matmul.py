@@ -10,6 +10,7 @@ import numpy as np
 from numerics import Array, DType, WeightFormat
 from numerics.arithmetic import dot
 from numerics.bounds import Ball, largest_code, summed
+from numerics.summation import FEW, matmul_error, tightened
 from numerics.tensor import PIECE
 from registry.ir import ClassId, Computed, Constant, Decomposable, Shape, TensorType, Value, broadcast
 from registry.ir.op import fixed, in_registers
@@ -33,25 +34,31 @@ class _Product(Computed):
         return TensorType(shape, dtypes.pop())
 
     @abstractmethod
-    def _times(self, left: Array, right: Array) -> Array: ...
+    def _as_rows(self, a: Array, b: Array) -> tuple[Array, Array]:
+        """Its operands as matrices whose rows hold the terms of a sum."""
 
     def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
         """Block weights may be multiplied as codes, with their scales applied after."""
         (a, b), (left, right) = operands, self.operands
 
         def times(x: Array, y: Array) -> Array:
-            return self._times(np.broadcast_to(x, a.value.shape), np.broadcast_to(y, b.value.shape))
+            x, y = self._as_rows(np.broadcast_to(x, a.value.shape), np.broadcast_to(y, b.value.shape))
+            return np.asarray(x @ y.swapaxes(-1, -2))
 
-        carried: Array | float = 0.0
+        carried = np.zeros(value.shape)
         if a.reach.any():
-            carried = times(a.reach, b.size)
+            carried += times(a.reach, b.size).reshape(value.shape)
         if b.reach.any():
-            carried = carried + times(np.abs(a.value), b.reach)
-        magnitude = times(_magnitude(a, left), _magnitude(b, right))
-        terms = a.value.shape[-1]
+            carried += times(np.abs(a.value), b.reach).reshape(value.shape)
+        magnitude, terms, to = times(_magnitude(a, left), _magnitude(b, right)), a.value.shape[-1], unit.accumulator
         underflows = 2 * terms * _largest_code(left) * _largest_code(right)
         start = Ball.around(value, carried).overflowing(np.isinf(value))  # an infinity may have met a code of zero
-        return summed(start, magnitude, unit.accumulator, terms, STEPS, underflows)
+        ball = summed(start, magnitude.reshape(value.shape), to, terms, STEPS, underflows)
+        if terms <= FEW or not value.size:
+            return ball
+        errors = matmul_error(*self._as_rows(a.value, b.value), magnitude, to)
+        bias, deviation, magnitude = (x.reshape(value.shape) for x in (*errors, magnitude))
+        return tightened(ball, bias, deviation, magnitude, to, terms)
 
     def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
         return bound_on_codes(self, unit, operands)
@@ -81,8 +88,8 @@ class Linear(_Product):
         flat = x.reshape(prod(x.shape[:-1]), x.shape[-1])
         return dot(flat, weight.T, unit.accumulator).reshape(self.type.at(unit.rows))
 
-    def _times(self, left: Array, right: Array) -> Array:
-        return np.asarray(left @ right.T)
+    def _as_rows(self, a: Array, b: Array) -> tuple[Array, Array]:
+        return a.reshape(prod(a.shape[:-1]), a.shape[-1]), b
 
 
 class MatMul(_Product):
@@ -99,13 +106,13 @@ class MatMul(_Product):
         return self.giving((*(batch or ()), a[-2], b[-1]))
 
     def reference(self, operands: Sequence[Array], rows: int) -> Array:
-        return self._times(*operands)
+        return np.asarray(operands[0] @ operands[1])
 
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
         return dot(operands[0], operands[1], unit.accumulator)
 
-    def _times(self, left: Array, right: Array) -> Array:
-        return np.asarray(left @ right)
+    def _as_rows(self, a: Array, b: Array) -> tuple[Array, Array]:
+        return a, b.swapaxes(-1, -2)
 
 
 class IntLinear(Decomposable):

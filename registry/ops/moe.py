@@ -7,7 +7,7 @@ import numpy as np
 
 from numerics import Array, DType, Tensor
 from numerics.arithmetic import dot
-from numerics.bounds import Ball, stored
+from numerics.bounds import Ball, Likely, stored
 from registry.ir import ClassId, Constant, Decomposable, Input, TensorType, Value
 from registry.ir.op import fixed
 from registry.ir.unit import Counts, Run, Unit, share
@@ -122,12 +122,14 @@ class ExpertLinear(Decomposable):
         """Each expert's rows have the bound of an ordinary matmul."""
         x, weights, chosen = operands
         radius, overflows = np.zeros(value.shape), np.zeros(value.shape, bool)
+        excess, deviation = np.zeros((2, *value.shape))
         for expert, read, written in _routes(chosen.value, x.value.ndim):
             rows = _some(x, read)
             alone = Linear(Input("x", replace(self.x.type, shape=rows.value.shape)), _matrix(self.weights, expert))
             ball = alone.bound(unit, value[written], [rows, _some(weights, expert)])
             radius[written], overflows[written] = ball.radius, ball.overflows
-        return Ball(value, radius, overflows, unit.accumulator.dtype)
+            excess[written], deviation[written] = ball.likely or (0, 0)
+        return Ball(value, radius, overflows, unit.accumulator.dtype, Likely(excess, deviation))
 
     def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
         return bound_on_codes(self, unit, operands)

@@ -9,6 +9,7 @@ import numpy as np
 from numerics import Array, DType
 from numerics.arithmetic import total
 from numerics.bounds import Ball, rounded, stored, summed
+from numerics.summation import FEW, sum_error, tightened
 from registry.ir import ClassId, Computed, TensorType, Value
 from registry.ir.op import extent
 from registry.ir.unit import Counts, Run, Unit
@@ -58,9 +59,13 @@ class Reduce(Computed):
         count = terms if self.kind == "mean" else 1
         start = Ball.around(value * count, carried).overflowing(np.isinf(value) & np.isinf(carried))
         sums = summed(start, magnitude, to, terms, steps=1, underflows=2 * terms)
+        if terms > FEW and value.size:
+            error = sum_error(np.moveaxis(x.value, self.axis, -1), np.moveaxis(magnitude, self.axis, -1), to)
+            bias, deviation, _ = (np.moveaxis(each, -1, self.axis) for each in error)
+            sums = tightened(sums, bias, deviation, magnitude, to, terms)
         if self.kind == "sum":
             return sums
-        mean = replace(Ball.around(value, sums.radius / count), overflows=sums.overflows)
+        mean = replace(sums.times(1 / count), value=value) if count else Ball(value)
         return rounded(mean, to, steps=2)  # it may multiply by a rounded 1 / terms
 
     def work(self, run: Run) -> Counts:

@@ -13,7 +13,7 @@ from registry.ir.op import fixed
 from registry.ir.unit import Counts, Run, Unit
 from registry.ops.activations import Softmax
 from registry.ops.attention import counting
-from registry.ops.attention_error import RowError, spread
+from registry.ops.attention_error import RowError, Scores, spread
 from registry.ops.elementwise import Equal, Less, Where, alike
 from registry.ops.matmul import MatMul
 from registry.ops.moves import Reshape, Transpose
@@ -84,7 +84,7 @@ class MaskedAttention(Decomposable):
             return np.broadcast_to(x, (batch, heads, rows, slots)).reshape(*shape, slots)
 
         q, k, v = (spread(x).transpose(0, 1, 3, 2, 4) for x in operands[:3])
-        scores, slip = row.scores(q.reshape(3, *shape, width), k.swapaxes(3, 4))
+        scores, slip, noise = row.scores(q.reshape(3, *shape, width), k.swapaxes(3, 4))
         mask = Ball(np.zeros(())) if self.mask is None else operands[3]
         added = by_group(np.where(self.causal & ~np.tri(rows, slots, dtype=bool), -np.inf, mask.value))
         hidden, wild = added == -np.inf, ~np.isfinite(scores) | ~np.isfinite(v[0]).all(-1)[:, :, None]
@@ -93,9 +93,10 @@ class MaskedAttention(Decomposable):
         slip = np.where(hidden & np.isfinite(slip), 0, slip + growth(to, 3) * np.abs(added))
         scores = scores + added
         far = (scores - slip).max(-1, keepdims=True) - FAR
-        scores, slip = np.where(scores + slip < far, far, scores), np.where(scores + slip < far, 0, slip)
-        out = np.abs(value).transpose(0, 2, 1, 3).reshape(*shape, out_width)
-        radius = np.where(shut, 0, row.mixed(scores, slip, v, np.ones(()), slice(0, slots), out))
+        weightless = scores + slip < far
+        seen = Scores(np.where(weightless, far, scores), np.where(weightless, 0, slip), np.where(weightless, 0, noise))
+        out = value.transpose(0, 2, 1, 3).reshape(*shape, out_width)
+        errors = np.where(shut, 0, row.mixed(seen, v, np.ones(()), slice(0, slots), out))
         open_ended = (hidden & wild).any(-1, keepdims=True) | (
             ~np.isfinite(far) & ~shut & ~np.isnan(scores).any(-1, keepdims=True)
         )
@@ -103,7 +104,8 @@ class MaskedAttention(Decomposable):
         def by_row(x: Array) -> Array:
             return np.broadcast_to(x, out.shape).reshape(batch, heads, rows, out_width).transpose(0, 2, 1, 3)
 
-        return replace(Ball.around(value, by_row(radius)).freed(by_row(open_ended)), held=to.dtype)
+        radius, *likely = map(by_row, errors)
+        return replace(Ball.around(value, radius).freed(by_row(open_ended)), held=to.dtype).tightened(*likely)
 
     def work(self, run: Run) -> Counts:
         (batch, rows, heads, width), slots = run.shape(self.queries), self.keys.type.capacity[1]

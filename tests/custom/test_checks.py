@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from registry.analysis.bounds import bounds, judge
+from registry.analysis.bounds import bounds
 from registry.analysis.emulation import emulate
+from registry.analysis.verdict import judge
 from shims import CustomOp, DType, LaneShim, ShimsError, TensorType, check, conform, ops, why
 from shims.cli import main
 from tests.support.custom import graph_of

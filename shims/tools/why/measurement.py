@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from registry.analysis.bounds import Verdict, judge
+from registry.analysis.verdict import Verdict, judge
 from registry.ir import RunError
 from shims import progress
 from shims.planner.compile import Step
@@ -27,7 +27,7 @@ def measured(cases: Mapping[str, Alike], found: Survey) -> dict[str, Stop]:
 
     def stop(alike: Alike) -> Stop:
         known = (verdicts[step] for step in alike.steps if step in verdicts)
-        worst = max(known, key=lambda verdict: (verdict.ratio, verdict.error), default=None)
+        worst = max(known, key=lambda verdict: (verdict.severity, verdict.error), default=None)
         if worst is None or seconds is None:
             if worst is not None and not worst.within:
                 return Stop("measurement", "failed", worst.reason)
@@ -65,7 +65,7 @@ def _follow(found: Survey, judged: Container[Step], verdicts: dict[Step, Verdict
             try:
                 executor.perform((step,), rows)
             except RunError as error:
-                verdicts[step] = Verdict(False, str(error), error=math.inf, ratio=math.inf)
+                verdicts[step] = Verdict.broken("launch", str(error))
                 return str(error)
             if step in judged:
                 results = [executor.value(result, rows) for result in step.op.results]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from registry.analysis.bounds import judge
+from registry.analysis.verdict import judge
 from shims import ANY_LAYOUT, CubeKnobs, CubeShim, Fits, Knobs, LaneShim, Split, check, load, plan
 from shims.models.workload import sample_text
 from tests.support.checkpoints import save_llama

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from registry.analysis.bounds import judge
+from registry.analysis.verdict import judge
 from shims import ClassId, GraphBuilder, Knobs, LaneShim, Rows, ops, plan
 
 SLOTS = 300

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from registry.analysis.bounds import judge
+from registry.analysis.verdict import judge
 from shims import ONE_WORD, GraphBuilder, Knobs, LaneShim, Rows, Tensor, ops, plan
 from shims.chips.lane.cpu.kernels.dense import BAND, DEPTH, SPAN
 from shims.chips.lane.cpu.kernels.masked import SLOTS

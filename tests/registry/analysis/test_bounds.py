@@ -8,8 +8,9 @@ import torch
 
 from numerics import EXACT, ONE_WORD, TWO_WORDS, Approximation, Contract, DType, Tensor, WeightFormat
 from registry import ops
-from registry.analysis.bounds import bounds, judge
+from registry.analysis.bounds import bounds
 from registry.analysis.emulation import emulate
+from registry.analysis.verdict import judge
 from registry.ir import Constant
 from tests.support.numerics import CASES, TILES, Operands, contract
 

@@ -4,8 +4,8 @@ from pydantic import ValidationError
 
 from numerics import EXACT, AttentionNumerics, DType, QuantFormat
 from registry import ops
-from registry.analysis.bounds import judge
 from registry.analysis.emulation import Emulator, emulate
+from registry.analysis.verdict import judge
 from tests.support.numerics import CASES, F16, TILES, Operands, contract, random_contract
 
 SIZES = [(1, 0), (1, 0), (1, 2), (1e-6, 2), (200, 1), (1e-38, 3), (1e18, 3)]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from numerics import Arithmetic, Contract
-from registry.analysis.bounds import judge
+from registry.analysis.verdict import judge
 from shims import GraphBuilder, RunError, ShimsError
 from tests.support.graphs import BASE, Scripted, meant, normal, planned
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch.nn.functional as F
 
-from registry.analysis.bounds import judge
+from registry.analysis.verdict import judge
 from shims import Contract, ops
 from tests.registry.analysis.test_reference import close, double
 from tests.support.graphs import graph_of, meant, normal
