@@ -2,6 +2,7 @@
 
 python -m benchmarks.conform_sweep knobs                  # the lane, at each value of each knob
 python -m benchmarks.conform_sweep seeds --max-cases 10   # correct chips, at 100 seeds
+python -m benchmarks.conform_sweep orders                 # long sums in every order, on hard data
 """
 
 import argparse
@@ -9,7 +10,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from time import perf_counter
 
-from shims import ClassId, Knobs, LaneShim, Q8MatKind, Shim, conform
+from shims_simulator import SimulatorShim
+
+from shims import ClassId, CubeShim, Knobs, LaneShim, Q8MatKind, Shim, conform
+from tests.support.sums import false_alarms
 from tests.tools.conform.honest import Honest
 
 Run = tuple[str, Shim, int, Sequence[str] | None]
@@ -22,6 +26,12 @@ ROUNDING = [
 ]
 FUSED = [ClassId.NORM_QUANT, ClassId.GATED_QUANT, ClassId.ATTENTION_QUANT, "rules"]
 CACHED = [ClassId.SCATTER, ClassId.ROTATE_WRITE, ClassId.DECODE_ATTENTION]
+SUMMING = [
+    *ROUNDING,
+    *(ClassId.REDUCE, ClassId.SOFTMAX, ClassId.RMS_NORM, ClassId.LAYER_NORM, ClassId.CONVOLUTION),
+    *(ClassId.ATTENTION, ClassId.DECODE_ATTENTION, ClassId.LATENT_ATTENTION, ClassId.MASKED_ATTENTION),
+]
+"""The classes whose verdicts rest on likely errors, and so could depend on the seed."""
 
 
 def knobs() -> Iterator[Run]:
@@ -40,18 +50,28 @@ def knobs() -> Iterator[Run]:
 
 
 def seeds() -> Iterator[Run]:
-    kinds = list(Q8MatKind)
     for seed in range(1, 101):
-        kind = kinds[seed % len(kinds)]
-        yield f"seed {seed}, NumPy chip", Honest(), seed, None
-        yield f"seed {seed}, activations={kind}", LaneShim(Knobs(activations=kind)), seed, None
+        yield f"seed {seed}, NumPy chip", Honest(), seed, SUMMING
+        yield from (
+            (f"seed {seed}, activations={kind}", LaneShim(Knobs(activations=kind)), seed, SUMMING) for kind in Q8MatKind
+        )
+        yield f"seed {seed}, cube", CubeShim(), seed, SUMMING
+        yield f"seed {seed}, simulator", SimulatorShim(), seed, [ClassId.PRODUCT, ClassId.REDUCE]
+
+
+def orders() -> int:
+    alarms = [f"seed {seed}: {alarm}" for seed in range(400) for alarm in false_alarms(seed)]
+    print(*alarms, f"{len(alarms)} false alarms", sep="\n")
+    return len(alarms)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sweep", choices=["knobs", "seeds"])
+    parser.add_argument("sweep", choices=["knobs", "seeds", "orders"])
     parser.add_argument("--max-cases", type=int, help="of each class; by default, all")
     options = parser.parse_args()
+    if options.sweep == "orders":
+        sys.exit(1 if orders() else 0)
     passed = failed = 0
     for label, shim, seed, parts in knobs() if options.sweep == "knobs" else seeds():
         start = perf_counter()

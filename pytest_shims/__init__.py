@@ -56,7 +56,9 @@ def conformance(request: pytest.FixtureRequest, tmp_path: Path) -> "ConformRepor
             )
         if isinstance(chip, str):
             chip = catalog.find(chip).build(options.pop("knobs", None))
-        return conform(chip, **options)
+        report = conform(chip, **options)
     except ShimsError as error:
-        problem = str(error)
-    pytest.fail(problem, pytrace=False)
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    if request.param in report.untested and all(failure.fault == "untested" for failure in report.failures):
+        pytest.skip(f"the chip accepts no case of {request.param}")
+    return report

@@ -27,6 +27,11 @@ def check(
     sweep: Annotated[
         str | None, Option(metavar="KNOB", help="Accuracy against speed for each value of KNOB, or of KNOB=A,B.")
     ] = None,
+    max_kl: Annotated[
+        float | None, Option(metavar="X", help="Fail if a language model's mean KL divergence is above this.")
+    ] = None,
+    max_drift: Annotated[float | None, Option(metavar="X", help="Fail if the outputs drift by more than this.")] = None,
+    worst_case_only: options.WorstCaseOnly = False,
     baseline: options.Baseline = None,
     update_baseline: options.UpdateBaseline = False,
     as_json: options.Json = False,
@@ -48,6 +53,8 @@ def check(
         raise ShimsError(f"{' and '.join(modes)} cannot be used together")
     if sweep is not None and html is not None:
         raise ShimsError("--sweep and --html cannot be used together")
+    if sweep is not None and (max_kl is not None or max_drift is not None or worst_case_only):
+        raise ShimsError("--sweep fails no setting, so it takes none of --max-kl, --max-drift and --worst-case-only")
     if update_baseline and baseline is None:
         raise ShimsError("--update-baseline needs --baseline FILE")
     if baseline is not None:
@@ -55,11 +62,14 @@ def check(
     run: Callable[..., tool.CheckReport | tool.SweepReport]
     if sweep is None:
         run = partial(tool.check, shim=target.backed(target.chosen()), launch=launch)
+        run = partial(run, max_kl=max_kl, max_drift=max_drift, worst_case_only=worst_case_only)
     else:
         settings = _settings(target, sweep)
         run = partial(tool.sweep, shims={label: target.backed(shim) for label, shim in settings.items()})
 
     workload = resolve(source, model.weights, rows, context, model.shape, model.inputs)
+    if model.weights is not None and sweep is None and launch is None:
+        run = partial(run, original=resolve(source, None, rows, context, model.shape, model.inputs).model)
     seed, held = seed or 0, target.hold or ()
     inputs = trial_inputs(workload, seed)
     report = run(workload.model, inputs=inputs, tokens=tokens, context=context, seed=seed, held=held, name=source)

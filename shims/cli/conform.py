@@ -31,6 +31,7 @@ def conform(
     max_elements: Annotated[int | None, Option(metavar="N", help="Cut every tensor down to N elements.")] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="For each case, compiling included.")] = tool.TIMEOUT,
     mypy: Annotated[bool, Option(help="Run mypy on the chip's answers.")] = True,
+    worst_case_only: options.WorstCaseOnly = False,
     baseline: options.Baseline = None,
     update_baseline: options.UpdateBaseline = False,
     as_json: options.Json = False,
@@ -62,6 +63,7 @@ def conform(
         save=save,
         baseline=baseline,
         update_baseline=update_baseline,
+        worst_case_only=worst_case_only,
     )
     print(report.to_json() if as_json else report)
     if not report.ok:

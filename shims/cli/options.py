@@ -44,6 +44,9 @@ Baseline: TypeAlias = Annotated[
     Option("--baseline", metavar="FILE", help="Fail only on what is worse than in this file. Written if missing."),
 ]
 UpdateBaseline: TypeAlias = Annotated[bool, Option("--update-baseline", help="Write the baseline anew.")]
+WorstCaseOnly: TypeAlias = Annotated[
+    bool, Option("--worst-case-only", help="Hold results only to the bound that is proved, not to the likely error.")
+]
 Html: TypeAlias = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write one offline web page.")]
 
 

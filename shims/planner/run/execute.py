@@ -5,7 +5,7 @@ from itertools import groupby
 from time import perf_counter
 from typing import cast
 
-from numerics import EXACT, Array, DType
+from numerics import EXACT, Array, Bytes, DType
 from registry.ir import Buffer, Constant, Layout, RunError, Value, printable
 from registry.ir.op import constant_values
 from shims.planner.compile import Schedule, Step
@@ -90,12 +90,14 @@ class Executor:
             return constant_values(value)
         placed = self.schedule.places[value]
         layout = cast(Layout, placed.layout)
-        wanted = _leading(placed.buffer, layout.extent(rows))
-        with self._contexts[value.place.device].using("download") as device:
-            data = device.download(wanted)
-        if data is None or len(data) != wanted.nbytes:
-            raise RunError(f"download() gave {data!r:.60}, not an array of {wanted.nbytes} bytes")
-        return layout.unpack(data, rows)
+        return layout.unpack(self.download(value.place.device, _leading(placed.buffer, layout.extent(rows))), rows)
+
+    def download(self, device: int, buffer: Buffer) -> Bytes:
+        with self._contexts[device].using("download") as connection:
+            data = connection.download(buffer)
+        if data is None or len(data) != buffer.nbytes:
+            raise RunError(f"download() gave {data!r:.60}, not an array of {buffer.nbytes} bytes")
+        return data
 
     def write(self, value: Value, array: Array) -> None:
         placed = self.schedule.places[value]

@@ -1,6 +1,7 @@
 """Does each launch keep the chip's contract, and how far do the numbers drift in the end?"""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from numbers import Real
 
 from numpy.typing import ArrayLike
 
@@ -10,8 +11,9 @@ from shims.models.model import Model
 from shims.planner.chip import as_names
 from shims.protocol import Shim
 from shims.tools.check.launches import Inspector
-from shims.tools.check.report import CheckReport, PlanCheck, Setting, SweepReport
-from shims.tools.check.trial import trial_of
+from shims.tools.check.report import Agreement, CheckReport, Fault, PlanCheck, Setting, SweepReport
+from shims.tools.check.rewrites import faulty_rules
+from shims.tools.check.trial import GraphRun, ModelRun, trial_of
 
 __all__ = ["CheckReport", "SweepReport", "check", "sweep"]
 
@@ -27,23 +29,45 @@ def check(
     held: Iterable[str] = (),
     launch: str | None = None,
     name: str | None = None,
+    max_kl: float | None = None,
+    max_drift: float | None = None,
+    worst_case_only: bool = False,
+    original: Model | TensorGraph | None = None,
 ) -> CheckReport:
     """Hold each launch of the unchanged plan to its bound, on the operands that it really meets.
 
     A graph runs once, on `inputs` or on random ones. A model takes `tokens` of sample text through its prefill
     plan, and the next few through its decode plan. `launch` checks only the launches of that name, in which
-    `*` may stand for a layer's number.
+    `*` may stand for a layer's number. `max_kl` and `max_drift` are limits on the end-to-end figures.
+    `worst_case_only` leaves out the tests of likely errors. Given the `original` whose weights were re-encoded,
+    the report also says what that lost.
     """
-    trial = trial_of(subject, inputs, tokens, context, seed)
+    trial, held = trial_of(subject, inputs, tokens, context, seed), as_names(held)
+    _check_limits(max_kl, max_drift, isinstance(subject, Model), launch)
     run = trial.on(shim, held)
     names = dict.fromkeys(each.name for plan in run.plans.values() for each in plan.launches)
     chosen = {each for each in names if launch is None or launch in (each, without_layer(each))}
     if launch is not None and not chosen:
         raise ShimsError(unknown("launch", launch, dict.fromkeys(map(without_layer, names))))
 
-    inspector = Inspector(None if launch is None else chosen)
-    finished = all(inspector.follow(plan, run.plans[plan], feed) for plan, feed in run.feeds())
-    agreements = run.agreements() if finished and launch is None else {}
+    def inspected(run: GraphRun | ModelRun, watched: Container[str] = ()) -> tuple[Inspector, bool]:
+        inspector = Inspector(None if launch is None else chosen, worst_case_only, watched)
+        return inspector, all(inspector.follow(plan, run.plans[plan], feed) for plan, _, feed in run.feeds())
+
+    inspector, finished = inspected(run)
+    if (changed := inspector.unexplained) and launch is None:  # once more, to see which launch it is
+        inspector, finished = inspected(run := trial.on(shim, held), changed)
+    agreements: dict[str, Agreement] = {}
+    faults: list[Fault] = []
+    if launch is None:
+        if not any(each.failed == "stray write" for found in inspector.found.values() for each in found.values()):
+            faults += [
+                Fault(key=what, reason="a launch changed it, but not in a second run") for what in sorted(changed)
+            ]
+        if finished:
+            agreements = run.agreements()
+            faults += faulty_rules(run, inspector.outputs, lambda rule: trial.on(shim, (*held, rule)))
+            faults += _end_faults(agreements, inspector.not_finite, max_kl, max_drift)
     first = next(iter(run.plans.values()))
     return CheckReport(
         model=printable(name or trial.name),
@@ -57,7 +81,32 @@ def check(
             for plan, found in inspector.found.items()
             if found or launch is None
         ),
+        faults=tuple(faults),
+        reencoding=None if original is None or launch is not None else trial.loss_from(original),
     )
+
+
+def _check_limits(max_kl: float | None, max_drift: float | None, is_model: bool, launch: str | None) -> None:
+    for what, limit in ("KL divergence", max_kl), ("drift", max_drift):
+        if limit is not None and not (isinstance(limit, Real) and limit >= 0):
+            raise ShimsError(f"the limit on the {what} must be a number from 0 up, not {limit!r}")
+        if limit is not None and launch is not None:
+            raise ShimsError(f"a launch that is checked alone has no end-to-end {what} to limit")
+    if max_kl is not None and not is_model:
+        raise ShimsError("only a language model has a KL divergence. For a graph, limit the drift")
+
+
+def _end_faults(
+    ends: Mapping[str, Agreement], origins: Mapping[str, str], max_kl: float | None, max_drift: float | None
+) -> Iterator[Fault]:
+    for plan, end in ends.items():
+        if end.not_finite:
+            origin = f"; the first launch to make one is {printable(origins[plan])}" if plan in origins else ""
+            reason = f"{end.not_finite:,} values are NaN or infinite where the reference's are not{origin}"
+            yield Fault(key=f"{plan} outputs", reason=reason)
+        for what, figure, limit in ("KL", end.kl, max_kl), ("drift", end.drift, max_drift):
+            if limit is not None and figure is not None and not figure <= limit:
+                yield Fault(key=f"{plan} {what}", reason=f"{figure:.3g} is above the limit of {limit:.3g}")
 
 
 def sweep(

@@ -1,54 +1,97 @@
 """A plan run one step at a time, each held to its bound, with the unrounded run alongside."""
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from numerics import Array
-from registry.analysis.bounds import Verdict, judge
-from registry.ir import Constant, Node, RunError, Value
+from registry.analysis.verdict import Verdict, judge
+from registry.ir import Constant, Node, RunError, State, Value
 from registry.ops import Reshape, is_view
 from shims import progress
 from shims.planner.compile import Step
 from shims.planner.plan import Plan
 from shims.planner.run.execute import Executor
+from shims.tools.check.guard import Guard
 from shims.tools.check.report import LaunchCheck
-from shims.tools.check.unrounded import drift, unrounded
+from shims.tools.check.unrounded import drift, not_finite, unrounded
 from shims.tools.placement import fused_parts, placement
 
 
 class Inspector:
     """Follows runs of plans that share their state. A launch that runs more than once keeps its worst figures."""
 
-    def __init__(self, only: Container[str] | None) -> None:
+    def __init__(self, only: Container[str] | None, worst_case_only: bool, watched: Container[str] = ()) -> None:
+        """`watched` names weights and states that are compared at every launch."""
         self.found: dict[str, dict[str, LaunchCheck]] = {}
         self.rows: dict[str, int] = {}
-        self._only = only
+        self.outputs: list[Array] = []
+        """Those of every run, from the unrounded run of its plan's graph."""
+        self.not_finite: dict[str, str] = {}
+        """For a plan with an output that is NaN or infinite, the launch where that began."""
+        self.unexplained: set[str] = set()
+        """The weights and states that some launch changed."""
+        self._only, self._worst_case_only = only, worst_case_only
+        self._watched = watched if only is None else None
         self._states: dict[str, Array] = {}
         """As the unrounded run has left them."""
+        self._origins: dict[Node | str, str] = {}
+        """Of each value, and each state by its key, that is not finite where it should be."""
 
     def follow(self, name: str, plan: Plan, inputs: Mapping[str, ArrayLike]) -> bool:
         """Whether the run came to its end."""
-        found = self.found.setdefault(name, {})
+        found, graph = self.found.setdefault(name, {}), plan.graph
         with plan.stepping(inputs) as (executor, rows):
             self.rows[name] = self.rows.get(name, 0) + rows
             steps, shadow = executor.schedule.steps, _Shadow(executor, rows, self._states)
+            guard = Guard(executor, self._watched)
             with progress.task(f"checking the {name} plan", len(steps)) as advance:
                 for step in steps:
-                    wanted = self._only is None or step.name in self._only
                     try:
-                        checked = _perform(step, executor, shadow, plan, judged=wanted)
+                        checked = self._perform(name, plan, step, executor, shadow, guard)
                     except RunError as error:
-                        failure = Verdict(False, str(error), error=math.inf, ratio=math.inf)
-                        found[step.name] = _record(plan, step, failure, math.inf)
+                        found[step.name] = _record(plan, step, Verdict.broken("launch", str(error)), math.inf)
                         return False
                     if checked is not None:
                         found[step.name] = checked.worse(found.get(step.name, checked))
                     advance(1)
-            self._states |= {state.key: shadow[value] for state, value in plan.graph.updates.items()}
+            guard.finish()
+            self.unexplained |= guard.unexplained
+            self._states |= {state.key: shadow[value] for state, value in graph.updates.items()}
+            self.outputs += [shadow[value] for value in graph.outputs.values()]
+        self._origins |= {state.key: origin for state, x in graph.updates.items() if (origin := self._origin([x]))}
+        if origin := self._origin(graph.outputs.values()):
+            self.not_finite.setdefault(name, origin)
         return True
+
+    def _perform(
+        self, name: str, plan: Plan, step: Step, executor: Executor, shadow: "_Shadow", guard: Guard
+    ) -> LaunchCheck | None:
+        op, rows, judged = step.op, shadow.rows, self._only is None or step.name in self._only
+        constants: dict[Value, Array] = {x: x.tensor.values() for x in op.operands if isinstance(x, Constant)}
+        wanted = shadow.perform(step, constants)
+        # Read first: the step may overwrite an operand, and the arena may reuse its memory.
+        plain = {x: values for x, values in constants.items() if not x.type.quant}
+        operands = [plain[x] if x in plain else executor.value(x, rows) for x in op.operands if judged]
+        with guard.around(step, judged):
+            executor.perform((step,), rows)
+        if not judged:
+            return None
+        results = [executor.value(result, rows) for result in op.results]
+        for value, got, exact in zip(op.results, results, wanted, strict=True):
+            if not_finite(got, exact):
+                self._origins.setdefault(value, self._origin(op.operands) or f"{name}/{step.name}")
+        verdict = judge(op, operands, results, rows, plan.contract_of(step), self._worst_case_only)
+        if step in guard.strays:
+            verdict = replace(verdict, within=False, failed="stray write", reason=guard.strays[step])
+        return _record(plan, step, verdict, max(map(drift, results, wanted)))
+
+    def _origin(self, values: Iterable[Value]) -> str | None:
+        keys = {x.key if isinstance(x, State) else x for x in map(_viewed, values)}
+        return next((origin for key, origin in self._origins.items() if key in keys), None)
 
 
 class _Shadow:
@@ -60,9 +103,11 @@ class _Shadow:
         for state in graph.states:
             self._values[state] = states.get(state.key, np.zeros(state.type.capacity, state.type.dtype.numpy))
         self._last = {_viewed(x): step for step in executor.schedule.steps for x in step.op.operands}
-        self._lasting = {_viewed(value) for value in graph.updates.values()}
+        self._lasting = {_viewed(value) for value in (*graph.updates.values(), *graph.outputs.values())}
 
     def __getitem__(self, value: Value) -> Array:
+        if isinstance(value, Constant):
+            return value.tensor.values()
         return self._values[_viewed(value)].reshape(value.type.at(self.rows))
 
     def perform(self, step: Step, constants: Mapping[Value, Array]) -> Sequence[Array]:
@@ -81,21 +126,6 @@ def _viewed(value: Value) -> Value:
     return value
 
 
-def _perform(step: Step, executor: Executor, shadow: _Shadow, plan: Plan, judged: bool) -> LaunchCheck | None:
-    op, rows = step.op, shadow.rows
-    constants: dict[Value, Array] = {x: x.tensor.values() for x in op.operands if isinstance(x, Constant)}
-    wanted = shadow.perform(step, constants)
-    if not judged:
-        executor.perform((step,), rows)
-        return None
-    # Read first: the step may overwrite an operand, and the arena may reuse its memory.
-    operands = [constants[x] if x in constants and not x.type.quant else executor.value(x, rows) for x in op.operands]
-    executor.perform((step,), rows)
-    results = [executor.value(result, rows) for result in op.results]
-    verdict = judge(op, operands, results, rows, plan.contract_of(step))
-    return _record(plan, step, verdict, max(map(drift, results, wanted)))
-
-
 def _record(plan: Plan, step: Step, verdict: Verdict, drifted: float) -> LaunchCheck:
     bounded = math.isfinite(verdict.bound)
     return LaunchCheck(
@@ -108,4 +138,6 @@ def _record(plan: Plan, step: Step, verdict: Verdict, drifted: float) -> LaunchC
         ratio=verdict.ratio if bounded else None,
         drift=drifted,
         reason=verdict.reason,
+        failed=verdict.failed,
+        detects=verdict.detects if bounded and math.isfinite(verdict.detects) else None,
     )

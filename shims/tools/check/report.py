@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import computed_field
 
 from numerics import Contract
+from registry.analysis.verdict import Test
 from shims.report import Record, Report
 from shims.tools.baseline import Comparison, Status
 from shims.tools.placement import Placement
@@ -21,16 +22,21 @@ class LaunchCheck(Placement):
     error: float
     """From the op's reference semantics on the same operands."""
     bound: float | None
-    """`None` when its chip has no contract, or the chip's types may overflow."""
+    """`None` when its chip has no contract, or the bound allows anything."""
     ratio: float | None
     drift: float
     """The relative distance of its results from the unrounded float64 run of the whole graph, in the 2-norm."""
     reason: str
+    failed: Test | None = None
+    """Which test it failed."""
+    detects: float | None = None
+    """The smallest relative error that would have failed it, if it were made in every element."""
 
     def worse(self, other: Self) -> Self:
-        """Whichever is worse against its bound, with the greater drift."""
-        worst = max(self, other, key=lambda each: (each.ratio or 0, each.error))
-        return worst.model_copy(update={"drift": max(self.drift, other.drift)})
+        """Whichever is worse against its bound, with the greater drift and the larger fault that could go unseen."""
+        worst = max(self, other, key=lambda each: (not each.within, each.bound is None, each.ratio or 0, each.error))
+        detects = max((each.detects for each in (self, other) if each.detects is not None), default=None)
+        return worst.model_copy(update={"drift": max(self.drift, other.drift), "detects": detects})
 
 
 class Agreement(Record):
@@ -42,6 +48,15 @@ class Agreement(Record):
     """For a language model: the mean, in nats, of the KL divergence from the exact next-token distribution."""
     same_top: float | None = None
     """For a language model: the share of rows with the same likeliest token."""
+    not_finite: int = 0
+    """How many are NaN or infinite where the reference is not."""
+
+
+class Fault(Record):
+    """What fails a check though no launch need break the contract: a rule, a limit, or outputs that are not finite."""
+
+    key: str
+    reason: str
 
 
 class PlanCheck(Record):
@@ -62,6 +77,9 @@ class CheckReport(Report):
     held: tuple[str, ...]
     plans: tuple[PlanCheck, ...]
     baseline: Comparison | None = None
+    faults: tuple[Fault, ...] = ()
+    reencoding: Agreement | None = None
+    """What the weights alone lose against the original ones, with all else exact."""
 
     @property
     def broken(self) -> dict[str, LaunchCheck]:
@@ -76,15 +94,15 @@ class CheckReport(Report):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def ok(self) -> bool:
-        """No launch breaks the contract; with a baseline, none has got worse."""
-        return self.baseline.ok if self.baseline else not self.broken
+        """No launch breaks the contract, and there is no other fault; with a baseline, nothing has got worse."""
+        return self.baseline.ok if self.baseline else not (self.broken or self.faults)
 
     def contract_of(self, launch: LaunchCheck) -> Contract | None:
         return self.fallback_contract if launch.fallback else self.contract
 
     def findings(self) -> dict[str, Status]:
         """What a baseline records. A transfer only follows from where ops run, so it counts only if it fails."""
-        findings: dict[str, Status] = {}
+        findings: dict[str, Status] = {fault.key: "failed" for fault in self.faults}
         for key, launch in self._keyed().items():
             if not launch.within:
                 findings[key] = "failed"

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from functools import reduce
 
-from registry.analysis.bounds import UNDECLARED
+from registry.analysis.verdict import UNDECLARED
 from registry.ir import printable
 from shims.planner.explain import describe
 from shims.tools.check.report import Agreement, CheckReport, LaunchCheck, PlanCheck, SweepReport
 from shims.tools.placement import is_spread
 from shims.tools.tables import by_layer, counted, table
+
+FIGURES = "error", "bound", "ratio", "detects", "drift"
 
 
 def check_text(report: CheckReport) -> str:
@@ -43,19 +45,25 @@ def alike(plan: PlanCheck) -> list[tuple[str, LaunchCheck]]:
     return [(label, reduce(LaunchCheck.worse, group)) for label, group in groups]
 
 
+def figures_of(launch: LaunchCheck) -> tuple[float | None, ...]:
+    return launch.error, launch.bound, launch.ratio, launch.detects, launch.drift
+
+
 def _plan(plan: PlanCheck) -> Iterator[str]:
     rows, spread = [], is_spread(plan.launches)
     for name, worst in alike(plan):
-        figures = map(_figure, (worst.error, worst.bound, worst.ratio, worst.drift))
-        rows.append((name, worst.kind, *[worst.place] * spread, *figures, "" if worst.within else "BROKEN"))
+        figures = map(_figure, figures_of(worst))
+        rows.append(
+            (name, worst.kind, *[worst.place] * spread, *figures, "" if worst.within else f"BROKEN: {worst.failed}")
+        )
     yield f"{plan.name} plan, {counted(plan.rows, 'row')}"
-    heading = "launch", "run as", *["place"] * spread, "error", "bound", "ratio", "drift", ""
-    yield from table(heading, rows, "<" * spread + "<<>>>><")
+    heading = "launch", "run as", *["place"] * spread, *FIGURES, ""
+    yield from table(heading, rows, "<" * spread + "<<>>>>><")
     if plan.end is not None:
-        yield f"  end to end: {_end(plan.end)}"
+        yield f"  end to end: {end_text(plan.end)}"
 
 
-def _end(end: Agreement) -> str:
+def end_text(end: Agreement) -> str:
     if end.same_top is None:
         return f"the outputs drift by {_figure(end.drift)}"
     return f"mean KL {_figure(end.kl)}, same top token {end.same_top:.1%}, over {end.rows} tokens"
@@ -72,6 +80,8 @@ def _outcome(report: CheckReport) -> Iterator[str]:
         unbounded = sum(launch.within and (launch.bound is None or not report.contract_of(launch)) for launch in group)
         counts = {"within the contract": len(group) - broken - unbounded, "unbounded": unbounded, "broken": broken}
         yield f"{label}: {', '.join(f'{n} {what}' for what, n in counts.items() if n) or 'none'}"
+    if report.reencoding:
+        yield f"re-encoding the weights, by itself: {end_text(report.reencoding)}"
     if report.contract is None:
         yield f"Errors were measured, but {UNDECLARED}."
     if report.fallback and report.fallback_contract is None:
@@ -80,6 +90,7 @@ def _outcome(report: CheckReport) -> Iterator[str]:
         first = report.broken[key]
         where = f", on {first.chip}" if report.fallback else ""
         yield f"first to break the contract: {printable(key + where)}\n  {printable(first.reason)}"
+    yield from (f"FAILED {printable(fault.key)}: {fault.reason}" for fault in report.faults)
 
 
 def _figure(number: float | None) -> str:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
 from time import perf_counter
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from numerics import Array, ShimsError, whole
+from registry.analysis.reference import Compute
 from registry.ir import TensorGraph, most
 from shims.models.decoder import Decoder
 from shims.models.model import Model
@@ -24,6 +26,9 @@ PROMPT_TOKENS = 128
 SINGLE_TOKENS = 16
 ENOUGH_SECONDS, MOST_RUNS = 1.0, 15
 """A run is timed again until either is reached."""
+
+Feed: TypeAlias = tuple[str, int, Mapping[str, Array]]
+"""A plan's name, a row count and inputs."""
 
 
 def trial_of(
@@ -57,6 +62,19 @@ class GraphTrial:
     def outputs(self) -> Mapping[str, Array]:
         return unrounded.outputs(self.graph, self.inputs, self.rows)
 
+    def agreement(self, got: Mapping[str, Array], wanted: Mapping[str, Array]) -> Agreement:
+        return Agreement(
+            rows=self.rows,
+            drift=max((unrounded.drift(got[name], wanted[name]) for name in wanted), default=0),
+            not_finite=sum(unrounded.not_finite(got[name], wanted[name]) for name in wanted),
+        )
+
+    def loss_from(self, original: Model | TensorGraph) -> Agreement:
+        """What its weights lose against those that they were encoded from."""
+        if not isinstance(original, TensorGraph) or original.outputs.keys() != self.graph.outputs.keys():
+            raise ShimsError("the original of a graph is a graph with the same inputs and outputs")
+        return self.agreement(self.outputs, GraphTrial(original, self.inputs).outputs)
+
     def on(self, shim: Shim, held: Iterable[str]) -> "GraphRun":
         return GraphRun(self, {"main": plan(self.graph, shim, held=held)})
 
@@ -66,14 +84,20 @@ class GraphRun:
     trial: GraphTrial
     plans: Mapping[str, Plan]
 
-    def feeds(self) -> Iterator[tuple[str, Mapping[str, Array]]]:
-        yield "main", self.trial.inputs
+    def feeds(self) -> Iterator[Feed]:
+        yield "main", self.trial.rows, self.trial.inputs
+
+    def wanted(self, compute: Compute | None = None) -> list[Array]:
+        """The outputs of all the feeds, from the graph as it was written."""
+        trial = self.trial
+        outputs = (
+            unrounded.outputs(trial.graph, trial.inputs, trial.rows, compute=compute) if compute else trial.outputs
+        )
+        return list(outputs.values())
 
     def agreements(self) -> dict[str, Agreement]:
         self.plans["main"].reset()
-        got = self.plans["main"].run(self.trial.inputs)
-        drifts = [unrounded.drift(got[name], wanted) for name, wanted in self.trial.outputs.items()]
-        return {"main": Agreement(rows=self.trial.rows, drift=max(drifts, default=0))}
+        return {"main": self.trial.agreement(self.plans["main"].run(self.trial.inputs), self.trial.outputs)}
 
     def seconds(self) -> dict[str, float]:
         """For one run."""
@@ -98,9 +122,18 @@ class ModelTrial:
 
     @cached_property
     def logits(self) -> Array:
+        return self.logits_of(self.model)
+
+    def logits_of(self, model: Model, compute: Compute = unrounded.unrounded) -> Array:
         rows = len(self.tokens)
-        graph = self.model.graph(rows, self.context, all_logits=True)
-        return unrounded.outputs(graph, self.inputs(0, rows), rows)["logits"]
+        graph = model.graph(rows, self.context, all_logits=True)
+        return unrounded.outputs(graph, self.inputs(0, rows), rows, compute=compute)["logits"]
+
+    def loss_from(self, original: Model | TensorGraph) -> Agreement:
+        """What its weights lose against those that they were encoded from."""
+        if not isinstance(original, Model) or (wanted := self.logits_of(original)).shape != self.logits.shape:
+            raise ShimsError("the original of a model is a model with the same vocabulary")
+        return agreement(self.logits, wanted)
 
     def on(self, shim: Shim, held: Iterable[str]) -> "ModelRun":
         return ModelRun(self, self.model.decoder(shim, self.context, held))
@@ -115,11 +148,16 @@ class ModelRun:
     def plans(self) -> Mapping[str, Plan]:
         return self.decoder.plans
 
-    def feeds(self) -> Iterator[tuple[str, Mapping[str, Array]]]:
+    def feeds(self) -> Iterator[Feed]:
         """The prompt, in the decoder's chunks, and the token after it."""
         prompt, widest = self.trial.prompt, most(self.trial.model.chunks(self.trial.context)["wide"])
         for start, stop in [*((at, min(at + widest, prompt)) for at in range(0, prompt, widest)), (prompt, prompt + 1)]:
-            yield "narrow" if stop - start == 1 else "wide", self.trial.inputs(start, stop)
+            yield "narrow" if stop - start == 1 else "wide", stop - start, self.trial.inputs(start, stop)
+
+    def wanted(self, compute: Compute | None = None) -> list[Array]:
+        """The last logits of each feed, from the model as it was written."""
+        logits = self.trial.logits_of(self.trial.model, compute) if compute else self.trial.logits
+        return [logits[inputs["positions"][-1]] for _, _, inputs in self.feeds()]
 
     def agreements(self) -> dict[str, Agreement]:
         tokens, prompt, wanted = self.trial.tokens, self.trial.prompt, self.trial.logits
@@ -147,6 +185,7 @@ def agreement(logits: Array, wanted: Array) -> Agreement:
     return Agreement(
         rows=len(logits),
         drift=unrounded.drift(logits, wanted),
+        not_finite=unrounded.not_finite(logits, wanted),
         kl=max(float(kl), 0) if np.isfinite(kl) else np.inf,
         same_top=float(np.mean((logits.argmax(-1) == wanted.argmax(-1)) & ~np.isnan(logits).any(-1))),
     )

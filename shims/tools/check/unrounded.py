@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
 from numerics import Array
 from registry import ops
-from registry.analysis.reference import values_of
+from registry.analysis.reference import Compute, values_of
 from registry.ir import Node, TensorGraph
+from registry.ir.op import interpret
 from registry.ir.unit import exact
 from registry.ops import Op
 
@@ -21,11 +23,34 @@ def unrounded(op: Op, operands: Sequence[Array], rows: int) -> tuple[Array, ...]
     return op.evaluate(operands, rows)
 
 
-def outputs(graph: TensorGraph, inputs: Mapping[str, Array], rows: int) -> dict[str, Array]:
-    """With every state at zero."""
+def as_typed(op: Op, operands: Sequence[Array], rows: int) -> tuple[Array, ...]:
+    """With each float result rounded to its type, which is as much as any chip may be expected to lose."""
+    results = zip(unrounded(op, operands, rows), op.types, strict=True)
+    return tuple(type.dtype.round(array) if type.dtype.is_float else array for array, type in results)
+
+
+def outputs(
+    graph: TensorGraph,
+    inputs: Mapping[str, Array],
+    rows: int,
+    states: dict[str, Array] | None = None,
+    compute: Compute = unrounded,
+) -> dict[str, Array]:
+    """A state that is not in `states` starts at zero. Their next values are put there."""
     known: dict[Node, Array] = {x: inputs[x.key] for x in graph.inputs}
-    known |= {state: np.zeros(state.type.capacity, state.type.dtype.numpy) for state in graph.states}
-    return dict(zip(graph.outputs, values_of(list(graph.outputs.values()), known, rows, unrounded), strict=True))
+    known |= {x: (states or {}).get(x.key, np.zeros(x.type.capacity, x.type.dtype.numpy)) for x in graph.states}
+    updates = {} if states is None else graph.updates
+    wanted = [*graph.outputs.values(), *updates.values()]
+    values = interpret(wanted, known, lambda op, given: compute(cast(Op, op), given, rows), lambda x: x.tensor.values())
+    if states is not None:
+        states.update(zip((x.key for x in updates), values[len(graph.outputs) :], strict=True))
+    return {name: exact(array, x.type.dtype) for (name, x), array in zip(graph.outputs.items(), values, strict=False)}
+
+
+def not_finite(got: Array, wanted: Array) -> int:
+    """How many elements are NaN or infinite that should not be."""
+    finite = np.isfinite(got)
+    return 0 if finite.all() else int((~finite & np.isfinite(wanted)).sum())
 
 
 def drift(got: Array, wanted: Array) -> float:

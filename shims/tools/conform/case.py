@@ -31,6 +31,7 @@ Fault: TypeAlias = Literal[
     "bound",
     "rule",
     "emulated",
+    "untested",
 ]
 
 

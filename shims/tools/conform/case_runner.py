@@ -1,5 +1,6 @@
 """Puts one case to a chip, as the planner would, and judges each op that runs on its actual operands."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,8 +10,8 @@ from typing import Literal
 import numpy as np
 
 from numerics import EXACT, Array, ShimsError
-from registry.analysis.bounds import Verdict, judge
 from registry.analysis.emulation import emulate
+from registry.analysis.verdict import Verdict, judge
 from registry.ir import Constant, Decomposable, Node, TensorGraph, call_text
 from registry.ir.op import constant_values
 from registry.ops import Custom, Op, Quantize, is_view
@@ -36,14 +37,16 @@ class Outcome:
     decomposed: bool = False
     ratio: float = 0
     """The largest error of a kernel, as a share of its bound."""
+    unbounded: bool = False
+    """The bound of some element allowed anything."""
     matches: Mapping[str, int] = field(default_factory=dict)
     """How often each of the chip's own rules proposed a rewrite."""
     culprit: Case | None = None
 
 
 class CaseRunner:
-    def __init__(self, chip: Chip) -> None:
-        self._chip = chip
+    def __init__(self, chip: Chip, worst_case_only: bool = False) -> None:
+        self._chip, self._worst_case_only = chip, worst_case_only
 
     def __call__(self, case: Case) -> Outcome:
         try:
@@ -134,7 +137,7 @@ class CaseRunner:
     def _run(self, case: Case, graph: TensorGraph, decomposed: bool) -> Outcome:
         chip, values = self._chip, case.given()
         left: Left = {}
-        emulated, ratio = [], 0.0
+        emulated, ratio, unbounded = [], 0.0, False
         for op in graph.ops:
             operands = [constant_values(x) if isinstance(x, Constant) else values[x] for x in op.operands]
             lowered = chip.ask(chip.link.lowers, op.cls)
@@ -148,7 +151,7 @@ class CaseRunner:
                     results = self._emulate(op, operands, case.rows)
                 elif stray is None:
                     results, verdict = self._kernel(op, operands, case.rows, values, left)
-                    ratio = max(ratio, verdict.ratio)
+                    ratio, unbounded = max(ratio, verdict.ratio), unbounded or math.isinf(verdict.bound)
                 else:
                     self._must_fail(op, operands, case.rows, stray)
                     break
@@ -162,7 +165,7 @@ class CaseRunner:
         if emulated:
             reason = f"the chip has no kernel for {', '.join(dict.fromkeys(emulated))}"
             return Outcome("emulated", reason, decomposed=decomposed)
-        return Outcome("kernel", decomposed=decomposed, ratio=ratio)
+        return Outcome("kernel", decomposed=decomposed, ratio=ratio, unbounded=unbounded)
 
     def _emulate(self, op: Op, operands: Sequence[Array], rows: int) -> Sequence[Array]:
         results = emulate(op, operands, rows, self._chip.contract or EXACT)
@@ -188,8 +191,9 @@ class CaseRunner:
 
         actual = [read.get(x, array) for x, array in zip(op.operands, operands, strict=True)]
         same = all(a.tobytes() == b.tobytes() for a, b in zip(runs[0].results, runs[1].results, strict=True))
-        verdicts = [judge(op, actual, run.results, rows, contract) for run in runs[: 1 if same else None]]
-        worst = max(verdicts, key=lambda verdict: verdict.ratio)
+        distinct = runs[:1] if same else runs
+        verdicts = [judge(op, actual, run.results, rows, contract, self._worst_case_only) for run in distinct]
+        worst = max(verdicts, key=lambda verdict: verdict.severity)
         if not worst.within and same:
             raise Broken("bound", worst.reason)
         if not worst.within:

@@ -14,8 +14,11 @@ from shims.planner.compile.arena import aligned
 
 P = ParamSpec("P")
 FLOATS = (DType.F32, DType.F16, DType.BF16, DType.F64, DType.E4M3)
+NARROW = (DType.F16, DType.BF16, DType.E4M3)
 
-Values: TypeAlias = Literal["normal", "positive", "spread", "zeros", "tiny", "huge", "level", "nonfinite"]
+Values: TypeAlias = Literal[
+    "normal", "positive", "spread", "zeros", "tiny", "small", "huge", "level", "offset", "ties", "nonfinite"
+]
 
 FEW, MANY = (2, 3, 4), (5, 7, 17, 33)
 """Rows on either side of the point where chips tend to change kernels."""
@@ -66,7 +69,13 @@ THOROUGH = (
     *_on_both_sides("values of 70,000", "huge"),
     *_on_both_sides("all values 2,100", "level"),
     Situation("NaN and infinities", MANY, values="nonfinite"),
+    Situation("very long sums", (1, 2), (3, 7), (32768,), edition=2),
+    Situation("very long sums", (5, 7), (3, 7), (4099, 8192, 14336), edition=2),
+    *(Situation("rows with a large mean", rows, values="offset", edition=2) for rows in (FEW, MANY)),
+    *(Situation("exact ties", rows, values="ties", edition=2) for rows in (FEW, MANY)),
 )
+SMALL = (Situation("small values", FEW, values="small", edition=2),)
+"""Where an `eps` matters."""
 
 
 class Draw:
@@ -160,6 +169,14 @@ class Draw:
                 return np.asarray(x * np.repeat(self.random.random(size // 96 + 1) < 0.4, 96)[:size])
             case "tiny":
                 return x * 1e-38
+            case "small":
+                return x * 1e-3
+            case "offset":  # a variance that is taken in one pass cancels
+                return x + 1000
+            case "ties":  # equal to each other, and halfway between two integers or two values of a narrower float
+                odd = self.random.integers(8, size=size) * 2 + 1
+                between = np.sign(x) * (1 + odd * self.random.choice([dtype.unit_roundoff for dtype in NARROW], size))
+                return np.where(self.random.random(size) < 0.7, np.rint(x * 3) / 2, between)
             case "huge":
                 return self._sprinkle(x, [70_000, -70_000, 70_000])
             case "level":

@@ -27,7 +27,6 @@ class Ledger:
     def enter(self, part: Part, outcomes: Iterable[tuple[Case, Outcome]], skipped: int) -> None:
         counts, refusals, ratio = Counter(skipped=skipped), Counter[str](), 0.0
         for case, outcome in outcomes:
-            self.rules.update(outcome.matches)
             status = outcome.status
             if outcome.fault is not None:
                 failure = Failure(part=part, case=case.name, fault=outcome.fault, reason=outcome.reason)
@@ -39,6 +38,7 @@ class Ledger:
                     "unbounded" if status == "kernel" and not self.bounded else status
                 )
             counts["decomposed" if status == "kernel" and outcome.decomposed else status] += 1
+            counts["unbounded"] += outcome.unbounded and self.bounded
             refusals.update([outcome.reason] if status == "refused" else [])
             ratio = max(ratio, outcome.ratio)
         if part != "rules" and counts.total():

@@ -33,6 +33,8 @@ class Tally(Record):
     skipped: int = 0
     """Too large, and could not be cut down."""
     failed: int = 0
+    unbounded: int = 0
+    """Of those that passed, how many had an element whose bound allows anything, as where a type may overflow."""
     ratio: float = 0
     """The largest error of a kernel that passed, as a share of its bound."""
     refusals: dict[str, int]
@@ -52,9 +54,11 @@ class ConformReport(Report):
     """Whether it was run."""
     classes: dict[str, Tally]
     rules: dict[str, int]
-    """How many rewrites by each of the chip's own rules were right. Zero means that the rule is untested."""
+    """How many rewrites by each of the chip's own rules were right. Zero means that none was."""
     failures: tuple[Failure, ...]
     baseline: Comparison | None = None
+    untested: tuple[str, ...] = ()
+    """The rules, and the classes that the chip calls native, which no case reached."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -70,7 +74,7 @@ class ConformReport(Report):
 
     def _table(self) -> list[str]:
         columns = ["kernel", "decomposed", "emulated", "refused", "failed"]
-        columns += ["skipped"] if any(tally.skipped for tally in self.classes.values()) else []
+        columns += [name for name in ("skipped", "unbounded") if any(getattr(t, name) for t in self.classes.values())]
         lines = ["", f"{'class':18}" + "".join(f"{column:>11}" for column in columns) + "  error/bound"]
         for cls, tally in self.classes.items():
             counts = "".join(f"{getattr(tally, column) or '.':>11}" for column in columns)
@@ -112,4 +116,5 @@ class ConformReport(Report):
         tallies = self.classes.values()
         passed, emulated = sum(t.kernel + t.decomposed for t in tallies), sum(t.emulated for t in tallies)
         counts = f"{passed} passed on kernels, {emulated} emulated, {sum(t.refused for t in tallies)} refused"
-        return f"{'ok' if self.ok else 'FAILED'}: {counts}, {len(self.failures)} failed"
+        passing = f"no case reached {', '.join(self.untested)}; the rest is ok" if self.untested else "ok"
+        return f"{passing if self.ok else 'FAILED'}: {counts}, {len(self.failures)} failed"

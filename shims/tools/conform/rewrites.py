@@ -6,8 +6,8 @@ from copy import copy
 from dataclasses import dataclass, replace
 
 from numerics import Contract
-from registry.analysis.bounds import judge
 from registry.analysis.reference import values_of
+from registry.analysis.verdict import judge
 from registry.ir import Node, RunError, TensorGraph, Value, call_text, walk
 from registry.ops import Chain, Op
 from registry.rewrites.graph import RuleGraph

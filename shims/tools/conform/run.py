@@ -1,7 +1,7 @@
 """A conformance run, from choosing the cases to the report."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -15,17 +15,18 @@ from shims.models.model import Model
 from shims.models.workload import GraphWorkload, ModelWorkload, Workload
 from shims.planner.chip import Chip, as_names
 from shims.planner.split import require_single
-from shims.protocol import Decompose, Linked, Shim, implements
+from shims.protocol import Decompose, Linked, Native, Shim, implements
 from shims.tools.baseline import Comparison, Status, against_baseline, read_baseline
 from shims.tools.conform import casefile, coverage, typecheck
 from shims.tools.conform.case import PARTS, Case, Part
+from shims.tools.conform.case_runner import CaseRunner, Outcome
 from shims.tools.conform.diagnosis import diagnosed
 from shims.tools.conform.harvest import harvest
 from shims.tools.conform.ledger import Ledger
 from shims.tools.conform.report import ConformReport, Failure
 from shims.tools.conform.rewrites import own_rules
 from shims.tools.conform.shrink import within
-from shims.tools.conform.suite import Suite
+from shims.tools.conform.suite import Given, Suite
 from shims.tools.conform.worker import Worker
 
 File: TypeAlias = str | os.PathLike[str]
@@ -52,6 +53,7 @@ def conform(
     save: File | None = None,
     baseline: File | None = None,
     update_baseline: bool = False,
+    worst_case_only: bool = False,
 ) -> ConformReport:
     """Test a chip's answers, kernels and rules against each op's reference semantics and its own contract.
 
@@ -59,7 +61,8 @@ def conform(
     from `source`, or read from the files in `replay`. Each part has at most `max_cases`, each cut to `max_elements`
     a tensor and given `timeout` seconds. The first failure of each kind is shrunk, and written to the folder `save`.
     `ops` are the custom ops to test, in place of all that are defined or installed; other parts run only if named.
-    With a `baseline`, only what is worse than in that file fails.
+    With a `baseline`, only what is worse than in that file fails. `worst_case_only` leaves out the tests of
+    likely errors.
     """
     require_single(shim, TOOL)
     customs = [op if isinstance(op, CustomOp) else find_op(op) for op in ([ops] if isinstance(ops, str) else ops)]
@@ -89,16 +92,17 @@ def conform(
     if "coverage" in chosen:
         _cover(chip, ledger, mypy)
     given = saved or (None if source is None else harvest(_workload(source), chip, seed))
-    cases_of = Suite(chip, seed, max_cases, customs).cases if given is None else _supply(given, max_cases)
+    suite = Suite(chip, seed, max_cases, customs) if given is None else Given(list(given), max_cases)
     if implements(chip.shim, Linked):
         import_module("shims.runtime.table")  # and with it numba, once and not in each worker
     if "rules" in chosen:
         ledger.rules.update(dict.fromkeys((rule.name for rule in own_rules(chip)), 0))
 
-    with Worker(chip, timeout) as worker:
+    with Worker(CaseRunner(chip, worst_case_only), timeout) as worker:
         for part in chosen:
             if isinstance(part, ClassId) or (part == "rules" and ledger.rules):
-                _test(part, cases_of(part), worker, ledger, max_elements, require_kernels)
+                _test(part, suite, chip, worker, ledger, max_elements, require_kernels)
+        untested = _untested(chip, chosen, ledger, generated=given is None)
         if not saved and source is None and max_cases is None:
             _find_dead_ends(chip, ledger)
         # A sample may leave out some of the cases on file, and those have not gone.
@@ -115,6 +119,7 @@ def conform(
         rules=ledger.rules,
         failures=tuple(failures),
         baseline=comparison,
+        untested=tuple(untested),
     )
 
 
@@ -137,11 +142,6 @@ def _workload(source: Model | TensorGraph | Workload) -> Workload:
     raise ShimsError(f"cases are taken from a Model or a TensorGraph, not from a {type(source).__name__}")
 
 
-def _supply(given: Iterable[Case], most: int | None) -> Callable[[Part], list[Case]]:
-    cases = list(given)
-    return lambda part: [case for case in cases if case.part == part][:most]
-
-
 def _cover(chip: Chip, ledger: Ledger, mypy: bool) -> None:
     found = [("the source of supports", why) for why in coverage.dodges(chip.shim.supports)]
     found += [(f"supports({cls.name})", why) for cls, why in coverage.unanswered(chip)]
@@ -151,18 +151,66 @@ def _cover(chip: Chip, ledger: Ledger, mypy: bool) -> None:
 
 
 def _test(
-    part: Part, cases: Sequence[Case], worker: Worker, ledger: Ledger, elements: int | None, require_kernels: bool
+    part: Part,
+    suite: Suite | Given,
+    chip: Chip,
+    worker: Worker,
+    ledger: Ledger,
+    elements: int | None,
+    require_kernels: bool,
 ) -> None:
-    fitting = [cut for case in cases if (cut := case if elements is None else within(case, elements))]
-    outcomes = []
+    cases, outcomes = suite.cases(part), list[tuple[Case, Outcome]]()
+
+    def cut(cases: Iterable[Case]) -> Iterator[Case]:
+        return filter(None, (case if elements is None else within(case, elements) for case in cases))
+
+    def run(case: Case) -> Outcome:
+        outcome = worker(case)
+        ledger.rules.update(outcome.matches)
+        return replace(outcome, fault="emulated") if require_kernels and outcome.status == "emulated" else outcome
+
+    def reached() -> bool:
+        if part == "rules":
+            return all(ledger.rules.values()) or any(outcome.fault for _, outcome in outcomes)
+        return not _is_native(chip, part) or any(outcome.status != "refused" for _, outcome in outcomes)
+
+    fitting = list(cut(cases))
     with progress.task(f"testing {part}", len(fitting)) as advance:
         for case in fitting:
-            outcome = worker(case)
-            if require_kernels and outcome.status == "emulated":
-                outcome = replace(outcome, fault="emulated")
-            outcomes.append((case, outcome))
+            outcomes.append((case, run(case)))
             advance(1)
+    rest = cut(suite.unsampled(part))  # a sample that has reached nothing goes on until it does
+    while not reached() and (extra := next(rest, None)):
+        if (outcome := run(extra)).status != "refused":
+            outcomes.append((extra, outcome))
     ledger.enter(part, outcomes, skipped=len(cases) - len(fitting))
+
+
+def _is_native(chip: Chip, part: Part) -> bool:
+    try:
+        return isinstance(part, ClassId) and chip.supports(part) == Native()
+    except ShimsError:  # which each of its cases reports
+        return False
+
+
+def _untested(chip: Chip, parts: Sequence[Part], ledger: Ledger, generated: bool) -> list[str]:
+    """A rule that no generated case reaches is a failure. So is a class, if no other was reached either.
+
+    A chip may well refuse a whole class at some setting of its knobs.
+    """
+    blamed = " ".join(failure.reason for failure, _ in ledger.failures.values() if failure.part == "rules")
+    rules = [name for name, count in ledger.rules.items() if not count and name not in blamed]
+    reached = {part for part, tally in ledger.classes.items() if tally.accepted}
+    classes = [part for part in parts if _is_native(chip, part) and part not in reached]
+    classes = classes if generated else [part for part in classes if part in ledger.classes]
+    advice = "Test it with --from module:function, on a graph that"
+    for name in rules if generated else ():
+        reason = f"no case matched it. {advice} it matches; --hold {name} leaves it out here"
+        ledger.fail(Failure(part="rules", case=f"rule {name}", fault="untested", reason=reason))
+    for part in () if reached else classes:
+        reason = f"the chip calls it native, but no case of it ran. {advice} the chip accepts"
+        ledger.fail(Failure(part=part, case="every case", fault="untested", reason=reason))
+    return [*(f"rule {name}" for name in rules), *classes]
 
 
 def _find_dead_ends(chip: Chip, ledger: Ledger) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from itertools import product
 from typing import TypeVar
@@ -18,7 +19,7 @@ from shims.custom.catalog import every_op
 from shims.planner.chip import Chip
 from shims.protocol import ANY_LAYOUT, Native
 from shims.tools.conform.case import Case, Part
-from shims.tools.conform.draw import FEW, MANY, THOROUGH, CaseGenerator, Draw, Situation
+from shims.tools.conform.draw import FEW, MANY, SMALL, THOROUGH, CaseGenerator, Draw, Situation
 from shims.tools.conform.generators import generators_of
 from shims.tools.conform.generators.custom import customs
 from shims.tools.conform.graphs import rule_test_graphs
@@ -36,15 +37,36 @@ class Suite:
         self._formats = cache(lambda: tuple(dict.fromkeys([*_formats_asked(chip), *COMMON_FORMATS])))
 
     def cases(self, part: Part) -> list[Case]:
+        return list(self._cases(part, self._most))
+
+    def unsampled(self, part: Part) -> Iterator[Case]:
+        """All of them, if `cases` gave only a sample."""
+        return iter(()) if self._most is None else self._cases(part, None)
+
+    def _cases(self, part: Part, most: int | None) -> Iterator[Case]:
         if part is ClassId.CUSTOM:  # op by op, so that defining one leaves the cases of the others as they were
-            return [
-                case for op in self._ops or every_op() for case in _drawn(part, customs([op]), self._seed, self._most)
-            ]
-        if isinstance(part, ClassId):
-            return list(_drawn(part, generators_of(part, self._formats), self._seed, self._most))
-        every = (each for cls in ClassId for each in generators_of(cls, self._formats))
-        singles = [CaseGenerator(each.build, each.situations[:1]) for each in every]
-        return list(_drawn(part, [*rule_test_graphs(), *singles], self._seed, self._most))
+            for op in self._ops or every_op():
+                yield from _drawn(part, customs([op]), self._seed, most)
+        elif isinstance(part, ClassId):
+            yield from _drawn(part, generators_of(part, self._formats), self._seed, most)
+        else:
+            every = (each for cls in ClassId for each in generators_of(cls, self._formats))
+            singles = [CaseGenerator(each.build, [each.situations[0], *SMALL]) for each in every]
+            yield from _drawn(part, [*rule_test_graphs(), *singles], self._seed, most)
+
+
+@dataclass(frozen=True)
+class Given:
+    """Cases from a model or from files, in place of a `Suite`."""
+
+    given: Sequence[Case]
+    most: int | None
+
+    def cases(self, part: Part) -> list[Case]:
+        return [case for case in self.given if case.part == part][: self.most]
+
+    def unsampled(self, part: Part) -> Iterator[Case]:
+        return iter([case for case in self.given if case.part == part][len(self.cases(part)) :])
 
 
 def _drawn(part: Part, generators: Iterable[CaseGenerator], seed: int, most: int | None = None) -> Iterator[Case]:

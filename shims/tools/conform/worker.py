@@ -18,7 +18,6 @@ from multiprocessing.connection import Connection
 from typing import NoReturn, Self, cast
 
 from shims import progress
-from shims.planner.chip import Chip
 from shims.protocol import NoDevice
 from shims.tools.conform.case import Case
 from shims.tools.conform.case_runner import CaseRunner, Outcome
@@ -28,8 +27,8 @@ SECONDS_TO_CLOSE = 5
 
 
 class Worker:
-    def __init__(self, chip: Chip, timeout: float) -> None:
-        self._chip, self._timeout = chip, timeout
+    def __init__(self, runner: CaseRunner, timeout: float) -> None:
+        self._runner, self._timeout = runner, timeout
         self._child: tuple[int, Connection] | None = None
 
     def __enter__(self) -> Self:
@@ -65,7 +64,7 @@ class Worker:
             pid = os.fork()
         if pid == 0:
             ours.close()
-            _serve(self._chip, theirs)
+            _serve(self._runner, theirs)
         theirs.close()
         with suppress(OSError):
             os.setpgid(pid, pid)  # so that a simulator which the device started ends with it
@@ -86,7 +85,7 @@ class Worker:
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _serve(chip: Chip, pipe: Connection) -> NoReturn:
+def _serve(runner: CaseRunner, pipe: Connection) -> NoReturn:
     status = 0
     try:
         gc.freeze()  # or collecting would touch, and so copy, all the parent's pages
@@ -94,7 +93,6 @@ def _serve(chip: Chip, pipe: Connection) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.dup2(2, 1)  # what a kernel prints must not land in a report
         sys.stdout = sys.stderr
-        runner = CaseRunner(chip)
         with progress.listening(None):
             while (arrays := pipe.recv()) is not None:
                 try:

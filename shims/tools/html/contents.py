@@ -9,7 +9,7 @@ from registry.analysis.work import Meter
 from shims.planner.explain import describe, placement_facts, size, tally
 from shims.planner.plan import Plan
 from shims.tools.check.report import CheckReport, PlanCheck
-from shims.tools.check.text import alike
+from shims.tools.check.text import FIGURES, alike, end_text, figures_of
 from shims.tools.html.layer import Drawing, drawing
 from shims.tools.html.plots import Bar, Bars, Reading, Scatter, bars, scatter
 from shims.tools.placement import is_spread, placement
@@ -137,9 +137,12 @@ def _add_why(page: Page, report: WhyReport) -> None:
 def _add_check(page: Page, report: CheckReport) -> None:
     page.command, page.ok = "check", report.ok
     page.facts |= {"baseline": report.baseline.text().partition("\n")[0]} if report.baseline else {}
+    page.facts |= {"re-encoding the weights": end_text(report.reencoding)} if report.reencoding else {}
     if key := report.first_broken:
         where = f", on {report.broken[key].chip}" if report.fallback else ""
         page.verdict = f"The first launch to break the contract is {key}{where}: {report.broken[key].reason}."
+    elif report.faults:
+        page.verdict = " ".join(f"Failed, {fault.key}: {fault.reason}." for fault in report.faults)
     elif report.contract is None:
         page.verdict, page.ok = "Errors were measured, but the chip declares no contract to hold them to.", None
     elif report.fallback and report.fallback_contract is None:
@@ -149,6 +152,8 @@ def _add_check(page: Page, report: CheckReport) -> None:
         transfers = f", with {counted(kinds['transfer'], 'transfer')}" if kinds["transfer"] else ""
         checked = f"{kinds['kernel']} kernel launches and {kinds['emulated']} emulated ones were checked{transfers}"
         page.verdict = f"{checked}. None breaks the contract."
+        if unbounded := sum(launch.bound is None for plan in report.plans for launch in plan.launches):
+            page.verdict, page.ok = f"{page.verdict} But the bounds of {unbounded} allow anything.", None
     for plan in report.plans:
         section = _of(page, plan.name)
         if (end := plan.end) and end.kl is not None:
@@ -163,10 +168,12 @@ def _add_check(page: Page, report: CheckReport) -> None:
 def _checked(plan: PlanCheck) -> Table:
     rows, spread = [], is_spread(plan.launches)
     for label, worst in alike(plan):
-        figures = ("-" if x is None else f"{x:.2g}" for x in (worst.error, worst.bound, worst.ratio, worst.drift))
-        rows.append((label, worst.kind, *[worst.place] * spread, *figures, "" if worst.within else "broken"))
-    heading = "launch, at its worst layer", "run as", *["place"] * spread, "error", "bound", "ratio", "drift", ""
-    return Table("Launches", heading, rows, "<" * spread + "<<>>>>")
+        figures = ("-" if x is None else f"{x:.2g}" for x in figures_of(worst))
+        rows.append(
+            (label, worst.kind, *[worst.place] * spread, *figures, "" if worst.within else "broken", worst.failed or "")
+        )
+    heading = "launch, at its worst layer", "run as", *["place"] * spread, *FIGURES, "", ""
+    return Table("Launches", heading, rows, "<" * spread + "<<>>>>>")
 
 
 def _add_profile(page: Page, report: ProfileReport) -> None:

@@ -48,13 +48,13 @@ def profile(
     devices = [(chip, _device(run.plans.values(), chip.index)) for chip in first.schedule.chip.devices]
     limits = [_limits(chip, device) for chip, device in devices]
     clocks = [_clock(device) for _, device in devices]
-    for plan, feed in feeds:
+    for plan, _, feed in feeds:
         run.plans[plan].run(feed)
 
     profiles = []
     with progress.task("timing", len(run.plans)) as advance:
         for plan in run.plans:
-            feed = max((feed for each, feed in reversed(feeds) if each == plan), key=_elements)
+            feed = max((feed for each, _, feed in reversed(feeds) if each == plan), key=_elements)
             times = timed(run.plans[plan], feed, runs)
             meter = Meter(feed, times.rows)
             launches = tuple(_launch(run.plans[plan], step, each, meter, limits) for step, each in times.steps.items())

@@ -107,7 +107,7 @@ class KeepsScalesInF16(Honest):
         return super().quantize(op, x, scale_type=np.float16)
 
 
-@planted("quantize", "bound", "is nan where the meaning is 0")
+@planted("quantize", "bound", "is nan where the reference is 0")
 class DividesByAZeroScale(Honest):
     def divisor(self, scale):
         return scale
@@ -232,7 +232,7 @@ class MasksByMultiplying(Honest):
         return weights @ values
 
 
-@planted("attention", "bound", "is nan where the meaning is 0")
+@planted("attention", "bound", "is nan where the reference is 0")
 class DividesByAnEmptySum(Honest):
     def attend(self, query, keys, values, seen):
         scores = keys[seen] @ query

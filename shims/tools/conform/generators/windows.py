@@ -38,7 +38,7 @@ def pools() -> Iterator[CaseGenerator]:
 
 
 def convolution(d: Draw, window: Window, dtype: DType = DType.F32, groups: int = 1, stored: bool = True) -> Node:
-    each = -(-d.terms() // (window.taps if d.situation.name == "large sizes" else 2))
+    each = -(-d.terms() // (window.taps if d.situation.name in ("large sizes", "very long sums") else 2))
     shape = d.width(groups), *window.size, each
     weight = d.constant(shape, dtype) if stored else d.input(shape, dtype, "normal")
     return ops.Conv(_image(d, window, each * groups, dtype), weight, window)

@@ -1,0 +1,59 @@
+"""Finds the rules that change what a graph computes. Every launch of such a plan may well keep its contract."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from numerics import Array, DType, ShimsError
+from registry.ir import printable
+from shims.planner.chip import SHARED_RULES
+from shims.tools.check import unrounded
+from shims.tools.check.report import Fault
+from shims.tools.check.trial import GraphRun, ModelRun
+
+LEEWAY = 8
+"""A rule may move the outputs so many times as far as rounding each op's results to their own types does."""
+UNSEEN = 4 * DType.F32.unit_roundoff
+"""No further than folded constants move them."""
+
+
+def faulty_rules(
+    run: GraphRun | ModelRun, planned: Sequence[Array], holding: Callable[[str], GraphRun | ModelRun]
+) -> Iterator[Fault]:
+    """`planned` is what the plans' graphs give in float64, with nothing rounded or quantized."""
+    wanted = run.wanted()
+    if (change := _drift(planned, wanted)) <= UNSEEN:
+        return
+    allowed = max(UNSEEN, LEEWAY * _drift(run.wanted(unrounded.as_typed), wanted))
+    if change <= allowed:
+        return
+    decisions = (each for plan in run.plans.values() for each in plan.decisions)
+    sites = {each.subject: each.source or each.op for each in reversed([*decisions]) if each.outcome == "fired"}
+    shared = {rule.name for rules in SHARED_RULES.values() for rule in rules}
+    for names in [name for name in sites if name not in shared], [name for name in sites if name in shared]:
+        # Holding a shared rule may only keep the chip's own from matching, so those are tried first.
+        effects = {name: _effect(name, planned, holding) for name in names}
+        guilty = {name: effect for name, effect in effects.items() if effect is not None and effect > allowed}
+        guilty = guilty or {name: change for name, effect in effects.items() if effect is None}
+        for name, effect in guilty.items():
+            reason = f"in exact arithmetic it moves the outputs by {effect:.2g}, and rounding explains {allowed:.2g}"
+            yield Fault(key=f"rule {name}", reason=f"{reason}. It first fired at {printable(sites[name])}")
+        if guilty:
+            return
+
+
+def _effect(name: str, planned: Sequence[Array], holding: Callable[[str], GraphRun | ModelRun]) -> float | None:
+    """`None` if the chip cannot run the graph without the rule."""
+    try:
+        run = holding(name)
+    except ShimsError:
+        return None
+    return _drift(planned, list(_outputs(run)))
+
+
+def _outputs(run: GraphRun | ModelRun) -> Iterator[Array]:
+    states: dict[str, Array] = {}
+    for name, rows, inputs in run.feeds():
+        yield from unrounded.outputs(run.plans[name].graph, inputs, rows, states).values()
+
+
+def _drift(got: Iterable[Array], wanted: Iterable[Array]) -> float:
+    return max(map(unrounded.drift, got, wanted), default=0)
