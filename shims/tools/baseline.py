@@ -82,12 +82,14 @@ def against_baseline(
     *,
     update: bool = False,
     failing: tuple[Status, ...] = ("failed",),
+    presumed: Mapping[str, Status] | None = None,
 ) -> Comparison:
     """Compare with the file; or write it, if it does not exist or with `update`.
 
     A finding regresses when its status is worse than the one on file. One that is not on file regresses
     when its status is among `failing`, those that would fail the tool without a baseline; or when it
     is emulated or on the fallback while something better on file has gone, as when a fused op gives way to its parts.
+    `presumed` gives a status to some keys, should they not be on file.
     """
     path = Path(path)
     before = read_baseline(path, tool)
@@ -103,7 +105,7 @@ def against_baseline(
     unwelcome = (*failing, *(status for status in _MAKESHIFTS if _WORST_LAST.index(status) > best_gone))
     worse, better, same = [], [], []
     for key, now in findings.items():
-        was = before.findings.get(key)
+        was = before.findings.get(key, (presumed or {}).get(key))
         change = Change(key=key, was=was, now=now)
         if now in unwelcome if was is None else _WORST_LAST.index(now) > _WORST_LAST.index(was):
             worse.append(change)

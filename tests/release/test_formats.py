@@ -84,7 +84,8 @@ def test_a_baseline_still_names_the_same_findings(release, folder, name):
     shutil.copy(stored, folder)
     comparison = project.report(project.REPORTS[name])["baseline"]
     assert (comparison["written"], comparison["regressions"], comparison["absent"]) == (False, [], [])
-    assert comparison["known"] == read(release / "reports" / f"{name}.json")["baseline"]["known"]
+    known = read(release / "reports" / f"{name}.json")["baseline"]["known"]
+    assert comparison["known"][: len(known)] == known  # newer cases that show the same gaps follow
     assert (folder / stored.name).read_bytes() == stored.read_bytes()
 
 

@@ -54,6 +54,8 @@ class Case:
     graph: TensorGraph
     inputs: Mapping[str, Array]
     rows: int
+    edition: int = 1
+    """That of its situation, if it was generated."""
 
     @staticmethod
     def cut(part: Part, note: str, outputs: Sequence[Value], known: Mapping[Node, Array], rows: int) -> "Case":

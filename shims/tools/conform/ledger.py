@@ -18,6 +18,8 @@ class Ledger:
     classes: dict[str, Tally] = field(default_factory=dict)
     rules: Counter[str] = field(default_factory=Counter)
     failures: dict[str, tuple[Failure, Case | None]] = field(default_factory=dict)
+    newer: set[str] = field(default_factory=set)
+    """The keys of the cases that a baseline may be too old to know."""
 
     def fail(self, failure: Failure, case: Case | None = None) -> None:
         key = self._key(failure.part, failure.case)
@@ -28,6 +30,7 @@ class Ledger:
         counts, refusals, ratio = Counter(skipped=skipped), Counter[str](), 0.0
         for case, outcome in outcomes:
             status = outcome.status
+            self.newer.update([self._key(part, case.name)] * (case.edition > 1))
             if outcome.fault is not None:
                 failure = Failure(part=part, case=case.name, fault=outcome.fault, reason=outcome.reason)
                 self.fail(failure, case)

@@ -228,7 +228,12 @@ def _compared(ledger: Ledger, path: File, parts: Sequence[Part], update: bool, r
     before = read_baseline(path, TOOL)
     others = {key: was for key, was in (before.findings if before else {}).items() if key.split("/")[0] not in parts}
     failing: tuple[Status, ...] = ("failed", "emulated") if require_kernels else ("failed",)
-    return against_baseline(path, TOOL, others | ledger.findings, update=update, failing=failing)
+    gaps = {(key.split("/")[0], was) for key, was in (before.findings if before else {}).items()}
+    # A newer case may show a gap that the file already records for its class. That is no news.
+    known = {
+        key: now for key, now in ledger.findings.items() if key in ledger.newer and (key.split("/")[0], now) in gaps
+    }
+    return against_baseline(path, TOOL, others | ledger.findings, update=update, failing=failing, presumed=known)
 
 
 def _explained(

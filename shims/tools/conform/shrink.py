@@ -45,7 +45,7 @@ def within(case: Case, elements: int) -> Case | None:
         halved = ((dim, size) for dim in dims for size in reversed(_below(most(dim))) if 2 * size <= most(dim))
         if (cut := next(filter(None, (_resized(case, dim, size) for dim, size in halved)), None)) is None:
             return None
-        case = cut
+        case = replace(cut, edition=case.edition)
     return case
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from typing import TypeVar
@@ -82,7 +82,7 @@ def _drawn(part: Part, generators: Iterable[CaseGenerator], seed: int, most: int
         for number in sorted(np.random.default_rng(key).permutation(len(listed))[: shares[edition]]):
             build, situation = listed[number]
             draw = Draw(situation, np.random.default_rng((*key, number)))
-            yield Case.cut(part, situation.name, build(draw).results, draw.known, draw.count)
+            yield replace(Case.cut(part, situation.name, build(draw).results, draw.known, draw.count), edition=edition)
 
 
 def layouts_asked(chip: Chip) -> list[str]:

@@ -1,14 +1,13 @@
 """Moves, gathers and scatters."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Literal, TypeAlias, get_args
 
 from numerics import DType, WeightFormat
 from registry import ops
 from registry.ir import Node, Value
 from registry.ops.scatter_reduce import Combine
-from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
+from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth, since
 
 Stray: TypeAlias = Literal["below", "above"]
 STRAYS: tuple[Stray, ...] = ("below", "above")
@@ -52,7 +51,7 @@ def scatters() -> Iterator[CaseGenerator]:
 
 
 def combining_scatters() -> Iterator[CaseGenerator]:
-    brief, thorough = ([replace(situation, edition=2) for situation in each] for each in (BRIEF, THOROUGH))
+    brief, thorough = since(2, BRIEF), since(2, THOROUGH)
     for kind in get_args(Combine):
         yield cases(thorough if kind == "sum" else brief, _combining, kind, DType.F32)
         yield cases(brief, _combining, kind, DType.I64, DType.I64)
