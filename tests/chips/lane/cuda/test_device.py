@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from shims import ClassId, CudaKnobs, GraphBuilder, LaneShim, Rows, RunError, ShimsError, load, ops, plan, why
+from shims import ClassId, CudaKnobs, GraphBuilder, LaneShim, Rows, RunError, ShimsError, check, load, ops, plan, why
 from shims.chips.lane.cuda import device, profiles
 from shims.chips.lane.cuda.driver import Driver
 from shims.planner.chip import Chip
@@ -167,3 +167,10 @@ def test_without_the_extra_it_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
     with pytest.raises(RunError, match=r"clone.*\.\[cuda\].*simulate=True"):
         doubling(LaneShim(CudaKnobs())).load()
+
+
+@pytest.mark.parametrize("kind", [ops.Erf, ops.Erfc, ops.Exp, ops.Log, ops.Tanh])
+def test_libdevice_as_compiled_keeps_the_declared_error(api, kind):
+    b = GraphBuilder()
+    graph = b.build({"y": kind(b.input("x", (256,)))})
+    assert check(graph, mock.MockLane(api), inputs={"x": np.linspace(-4, 10.2, 256)}).ok
