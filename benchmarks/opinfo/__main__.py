@@ -38,6 +38,8 @@ def logged(path: Path) -> dict[str, Verdict]:
 
 def run(route: str, args: argparse.Namespace) -> dict[str, Verdict]:
     chosen = [group for name in OPS if args.match.search(name) for group in groups(name, args.kinds, args.dtypes)]
+    if route == "fx":  # it traces by running the call, so an error is never the backend's
+        chosen = [group for group in chosen if group.kind != "error"]
     if args.sample:
         chosen = random.Random(route).sample(chosen, min(args.sample, len(chosen)))
     job = Job(route, args.chip, args.most, args.patience)

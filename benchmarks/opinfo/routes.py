@@ -74,16 +74,20 @@ def exact(case: Case) -> Any:
 
 
 def _compiled(shim: Shim, case: Case) -> Any:
-    function = case.op.op
+    function, graphs = case.op.op, []
+
+    def noting(graph: fx.GraphModule, examples: list[Any]) -> Any:
+        graphs.append(graph)
+        return backend(graph, examples, options={"chip": shim})
+
     torch.compiler.reset()
     compiled = torch.compile(
-        lambda *args, **kwargs: function(*args, **kwargs),
-        backend=backend,
-        options={"chip": shim},
-        fullgraph=True,
-        dynamic=False,
+        lambda *args, **kwargs: function(*args, **kwargs), backend=noting, fullgraph=True, dynamic=False
     )
-    return _called(case, compiled, _copied(case.arguments, "cpu"))
+    results = _called(case, compiled, _copied(case.arguments, "cpu"))
+    if not graphs:
+        raise Untraced("Dynamo found no op to compile")
+    return results
 
 
 class Untraced(Exception):

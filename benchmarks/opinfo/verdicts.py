@@ -42,6 +42,8 @@ def judge(case: Case, route: Route) -> Verdict:
     except Exception as error:
         try:
             route(case)
+        except Untraced as untraced:
+            return Verdict("untraced", _line(untraced))
         except Exception:
             return Verdict("raised")
         return Verdict("wrong", f"it gives a result, where eager mode raises {_line(error)}")

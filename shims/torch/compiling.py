@@ -17,6 +17,7 @@ from shims.planner.split import with_fallback
 from shims.protocol import Shim, missing
 from shims.torch.aliasing import guarded
 from shims.torch.aten.corrected import corrected
+from shims.torch.outs import check_outs
 from shims.torch.program import Program, Target
 
 OPTIONS = ("chip", "knobs", "fallback", "weights")
@@ -45,6 +46,7 @@ def backend(
         raise ShimsError(unknown("weights", weights, WEIGHTS))
     target = _target(options.get("chip", "lane"), options.get("knobs"), options.get("fallback"))
 
+    check_outs(module.graph)
     written: set[int] = set()
 
     def forward(graph: fx.GraphModule, inputs: Sequence[object]) -> Program:

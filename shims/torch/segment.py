@@ -60,9 +60,11 @@ class Segment:
         self._weights = [place for place, node in enumerate(inputs) if node in weights]
         self._read_by_offset = list(map(inputs.index, read_by_offset(set(nodes))))
         self._parameters: Sequence[int] | None = None
-        self._orders = [memory_order(node.meta["val"]) for node in outputs]
+        # A number that depends on data is no tensor. It is refused when the segment is first translated.
+        traced = [x if isinstance(x := node.meta["val"], torch.Tensor) else torch.empty(()) for node in outputs]
+        self._orders = list(map(memory_order, traced))
         self._back = [None if order == sorted(order) else inverse(order) for order in self._orders]
-        self._dtypes = [node.meta["val"].dtype for node in outputs]
+        self._dtypes = [x.dtype for x in traced]
         self._instances: dict[Hashable, _Instance] = {}
         self._lock = fork_safe_lock()
 

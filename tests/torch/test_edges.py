@@ -48,6 +48,20 @@ def test_the_gradient_of_a_loss_keeps_an_infinity_to_its_class():
     assert_close(*(torch.autograd.grad(f(x, target), x, tensor(inf)) for f in (compiled(F.nll_loss), F.nll_loss)))
 
 
+def test_an_out_that_eager_mode_rejects_is_refused():
+    x, at = tensor([4, 5]), tensor([1, 0])
+    for out, message in (at, "one of its operands"), (at.int(), "the dtype of its result"):
+        with pytest.raises(RuntimeError):
+            torch.take(x, at, out=out)
+        with pytest.raises(RuntimeError, match=message):
+            compiled(lambda x, at, out: torch.take(x, at, out=out))(x, at, out)
+
+
+def test_a_number_from_data_that_the_gradient_needs_is_refused():
+    with pytest.raises(ShimsError, match="depends on computed data"):
+        compiled(lambda x, start: torch.narrow(x, 0, start, 2))(torch.ones(4, requires_grad=True), tensor(1))
+
+
 def test_an_export_is_decomposed_as_eager_mode_computes():
     module, x = torch.nn.Upsample(scale_factor=1.05), torch.arange(256.0).view(1, 1, 16, 16)
     got = plan(shims.torch.export(module, x), in_f32()).run({"input": x.numpy()})["output"]

@@ -18,6 +18,7 @@ from shims.torch.device.executable import CachedExecutable
 from shims.torch.device.private import tensor_over
 from shims.torch.device.session import Session
 from shims.torch.device.traced import Resize, TracedGraph, is_operand, tensors_in
+from shims.torch.outs import MOVING
 from shims.torch.tensors import Unsupported, storage_of
 
 BY_VALUE = "its numbers are part of its plan"
@@ -27,7 +28,6 @@ WIDE = torch.float32, torch.int64, torch.bool
 NARROW = torch.uint8, torch.int8, torch.int16, torch.int32
 FITTING = frozenset({"clamp", "fill", "masked_fill"})
 """Ops that raise for a number beyond the range of a narrow integer, and so must see it."""
-MOVING = frozenset({"cat", "gather", "index_select", "take"})
 
 
 class Operator:

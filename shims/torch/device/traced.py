@@ -16,12 +16,11 @@ from shims.torch.aten import lower
 from shims.torch.device import schemas
 from shims.torch.device.errors import DeviceError
 from shims.torch.device.strides import Window
+from shims.torch.outs import UNCONVERTED
 from shims.torch.tensors import torch_dtype
 
 OVERWRITING = frozenset({"copy_", "fill_", "zero_"})
 """In-place ops that read nothing of their target, convert freely, and so can write straight into it."""
-UNCONVERTED = frozenset({"amax", "amin", "aminmax", "bmm", "gather", "index_select", "mm", "take"})
-"""Ops whose `out=` must have the dtype of their result."""
 
 
 class Result(NamedTuple):
