@@ -20,6 +20,8 @@ OWN = 2 * DType.F64.unit_roundoff
 
 DEVIATIONS = 6
 """How many standard deviations a random error is allowed."""
+MOST_INDEPENDENT = 36
+"""Elements may share their roundings in ways that are not modelled, so no more than this many count as independent."""
 
 
 class Likely(NamedTuple):
@@ -101,6 +103,11 @@ class Ball:
     def overflowing(self, where: Array) -> "Ball":
         """Allowing NaN and either infinity in some places."""
         return replace(self, overflows=self.overflows | where) if where.any() else self
+
+
+def independent(values: Array) -> int:
+    """How many count as having errors of their own. Those that are equal are likely to have been rounded alike."""
+    return min(MOST_INDEPENDENT, len(np.unique(values.flat[:: 1 + values.size // 4096])))
 
 
 def growth(to: Rounding, steps: int, terms: int = 0) -> float:

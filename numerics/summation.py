@@ -21,6 +21,8 @@ FEW = 16
 """The errors of so few terms may well add up in the worst way."""
 MOST_TERMS, FEWEST_SUMS = 1 << 18, 64
 """Of a matmul with more terms than this in all, only a sample of the sums is examined, but one at least in each row."""
+STRETCH = 64
+"""So many scores in random order set about 5 new maxima, and all but never a quarter of their number."""
 
 
 class SumError(NamedTuple):
@@ -51,7 +53,8 @@ def sum_error(terms: Array, magnitude: Array, to: Rounding) -> SumError:
 def matmul_error(a: Array, b: Array, magnitude: Array, to: Rounding, most: int = MOST_TERMS) -> tuple[Array, Array]:
     """The bias and deviation of each sum in a[..., m, k] @ b[..., n, k].T. Both are NaN where it was not examined."""
     shape, terms = magnitude.shape, a.shape[-1]
-    count = min(magnitude.size, max(FEWEST_SUMS, most // terms, magnitude.size // shape[-1]))
+    rows = magnitude.size // shape[-1]
+    count = rows * min(shape[-1], max(math.ceil(FEWEST_SUMS / rows), most // terms // rows))
     edges = np.arange(count + 1) * magnitude.size // count
     chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
     chosen[-1] = magnitude.size - 1  # where a kernel's last, partial tile is
@@ -66,6 +69,25 @@ def matmul_error(a: Array, b: Array, magnitude: Array, to: Rounding, most: int =
 def tightened(sums: Ball, bias: Array, deviation: Array, magnitude: Array, to: Rounding, terms: int) -> Ball:
     """What `summed` gave, with the likely error of its additions."""
     return sums.tightened(growth(to, 0, terms) * magnitude - bias, deviation)
+
+
+def rises(scores: Array) -> int:
+    """How often an online softmax may rescale its sums, in the row and the direction in which it does so most.
+
+    It does so where the largest score so far grows. A kernel may split a row and start anew in each part, so a stretch
+    that climbs steadily counts even if a larger score came before it.
+    """
+    both_ways = np.stack([scores, scores[..., ::-1]])
+    whole = _new_maxima(both_ways).max(initial=0)
+    if not (stretches := scores.shape[-1] // STRETCH):
+        return int(whole)
+    each = _new_maxima(both_ways[..., : stretches * STRETCH].reshape(*both_ways.shape[:-1], stretches, STRETCH))
+    return int(max(whole, each.sum(-1, where=each > STRETCH // 4).max(initial=0)))
+
+
+def _new_maxima(scores: Array) -> Array:
+    running = np.maximum.accumulate(scores, -1)
+    return np.asarray((running[..., 1:] > running[..., :-1]).sum(-1))
 
 
 def _alike(sizes: Array) -> Array:

@@ -9,10 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from numerics import Array
-from numerics.bounds import DEVIATIONS
-
-MOST_INDEPENDENT = 36
-"""Elements may share their roundings in ways that are not modelled, so no more than this many count as independent."""
+from numerics.bounds import DEVIATIONS, independent
 
 LikelyTest: TypeAlias = Literal["bias", "outlier", "scatter"]
 """The errors lean one way; one of them is too large; or they are too large on average."""
@@ -71,15 +68,14 @@ class LikelyErrors:
 
     @cached_property
     def _independent(self) -> int:
-        """Elements that are equal are likely to have been rounded alike."""
-        return min(MOST_INDEPENDENT, len(np.unique(self.value[:: -(-len(self.value) // 4096)])))
+        return independent(self.value)
 
     def _lean(self, direction: Array) -> Lean:
+        """Each element is measured in units of its own reach."""
         along, errors = direction / self.reach, self.errors / self.reach
-        length = along @ along
-        weights = np.abs(along) / self.reach
-        spread = weights * self._deviation
+        length, weights = along @ along, np.abs(along)
+        bias, spread = weights @ (self.bias / self.reach), weights * (self._deviation / self.reach)
         random = DEVIATIONS * max(spread.sum() / math.sqrt(self._independent), math.sqrt(spread @ spread))
         found = float(along @ errors / length)
         explains = bool(found * found * length > errors @ errors / 2)
-        return Lean(found, float((weights @ self.bias + random) / length), explains)
+        return Lean(found, float((bias + random) / length), explains)

@@ -13,7 +13,7 @@ from typing import ClassVar, TypeAlias, TypeVar
 import numpy as np
 
 from numerics import Array
-from numerics.bounds import DEVIATIONS, Ball, stored
+from numerics.bounds import DEVIATIONS, Ball, independent, stored
 from registry.ir.classes import ClassId
 from registry.ir.errors import RunError
 from registry.ir.node import Constant, Node, Pick, Value, walk
@@ -187,13 +187,17 @@ def in_registers(op: Computed, unit: Unit, operands: Sequence[Ball]) -> Ball:
     if not any(x.likely for x in operands):
         return ball
 
+    def shared(x: Ball) -> bool:
+        """Broadcast or repeated values have one error in many elements of the result, which is as bad as a bias."""
+        return bool(x.likely) and (x.value.size < value.size or 2 * independent(x.value) <= independent(value))
+
+    operands = [x.within(DEVIATIONS) if shared(x) else x for x in operands]
+
     def radius(deviations: float) -> Array:
-        """An error that is broadcast is the same in many elements, so it cannot be taken for random."""
-        given = [x.within(DEVIATIONS if x.value.size < value.size else deviations) for x in operands]
-        return op.bound(unit, value, given).within(deviations).radius
+        return op.bound(unit, value, [x.within(deviations) for x in operands]).within(deviations).radius
 
     bias = radius(0)
-    random = ball.likely or any(x.likely and x.value.size >= value.size and x.likely.deviation.any() for x in operands)
+    random = ball.likely or any(x.likely and x.likely.deviation.any() for x in operands)
     return ball.tightened(ball.radius - bias, (radius(DEVIATIONS) - bias) / DEVIATIONS if random else np.zeros(()))
 
 

@@ -7,8 +7,11 @@ from typing import Literal, TypeAlias, assert_never, get_args
 import numpy as np
 
 from numerics import Array
+from numerics.bounds import Ball, growth
+from numerics.summation import rises
 from registry.ir import ClassId, Decomposable, TensorType, Value
 from registry.ir.op import extent
+from registry.ir.unit import Unit
 from registry.ops.elementwise import Maximum, alike
 from registry.ops.functions import Erf, Exp, Sigmoid, Tanh, erf, sigmoid
 from registry.ops.reductions import Reduce
@@ -78,6 +81,15 @@ class Softmax(Decomposable):
 
     def reference(self, operands: Sequence[Array], rows: int) -> Array:
         return softmax(operands[0], self.axis)
+
+    def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
+        """A kernel may take the sum online. On a ramp, each of its rescalings errs in the same way."""
+        ball = super().bound(unit, value, operands)
+        if ball.likely is None:
+            return ball
+        each = unit.error_of("exp").relative + growth(unit.accumulator, 2)
+        rescaling = rises(np.moveaxis(operands[0].value, self.axis, -1)) * each * value
+        return ball.tightened(ball.likely.excess - rescaling, ball.likely.deviation)
 
 
 def softmax(x: Array, axis: int) -> Array:

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from numerics import Approximation, Array, AttentionNumerics, Rounding
 from numerics.bounds import Ball, growth, half_step, largest_code
-from numerics.summation import MOST_TERMS, matmul_error, sum_error
+from numerics.summation import MOST_TERMS, matmul_error, rises, sum_error
 from registry.ops.activations import softmax
 
 RESCALINGS = 32
@@ -69,25 +70,24 @@ class RowError:
         An online softmax multiplies a weight by one more exponential for each later tile, or key if there are no tiles.
         In practice it does so only when the largest score grows, since exp(0) is 1.
         """
-        exact, slip, noise = scores
         to, count, size = self.accumulator, seen.stop - seen.start, np.abs(out)
         passes = 1 + (count if self.tiles is None else min(count, count // self.tiles.key_tile + 2))
-        radius = self._radius(exact, slip, values, value_scales, seen, size, passes, count + passes)
+        radius = partial(self._radius, scores.exact, values=values, value_scales=value_scales, seen=seen, out=size)
+        worst = radius(scores.slip, passes=passes, terms=count + passes)
 
-        weights = softmax(exact, -1)
-        magnitude, total = weights @ values[2], sum_error(weights, np.ones(()), to)
-        bias, deviation = matmul_error(weights, values[0].swapaxes(-1, -2), magnitude, to, self.most_terms)
-        bias, deviation = bias + size * total.bias, deviation + size * total.deviation
+        # The two sums: of the weighted values, and of the weights by which that is divided.
+        weights, (exact_values, _, value_sizes) = softmax(scores.exact, -1), values
+        magnitude, total = weights @ value_sizes, sum_error(weights, np.ones(()), to)
+        bias, by_sums = matmul_error(weights, exact_values.swapaxes(-1, -2), magnitude, to, self.most_terms)
+        bias, by_sums = bias + size * total.bias, by_sums + size * total.deviation
 
         # Equal keys have equal errors in their scores. Other keys' errors are independent, as are a few rescalings.
-        steady = np.maximum(slip - noise * np.maximum(1 - total.alike / count, 0), 0)
-        rescalings = min(passes, 2 + max(0, _rises(exact) - RESCALINGS))
-        bias += self._radius(exact, steady, values, value_scales, seen, size, rescalings, 0)
-        moved = np.square(weights * noise)
-        squares = moved @ np.square(values[0]) - out * (2 * (moved @ values[0]) - out * moved.sum(-1, keepdims=True))
-        by_scores = np.sqrt(np.maximum(squares, 0))  # an error in a score moves the mean by weight * (value - mean)
+        steady_slip = np.maximum(scores.slip - scores.noise * np.maximum(1 - total.alike / count, 0), 0)
+        steady_passes = min(passes, 2 + max(0, rises(scores.exact) - RESCALINGS))
+        bias += radius(steady_slip, passes=steady_passes, terms=0)
+        by_scores = _scattered(weights * scores.noise, exact_values, out)
         by_rescaling = math.sqrt(min(passes, RESCALINGS) / 3) * (self.exp.relative + growth(to, 2)) * (magnitude + size)
-        return np.stack([radius, radius - bias, np.sqrt(deviation**2 + by_scores**2 + by_rescaling**2)])
+        return np.stack([worst, worst - bias, np.hypot(np.hypot(by_sums, by_scores), by_rescaling)])
 
     def _radius(
         self,
@@ -143,7 +143,8 @@ class RowError:
         return np.where(value_scales > 0, error / value_scales, weights)
 
 
-def _rises(scores: Array) -> int:
-    """How often the largest score so far grows, in the row and the direction in which it does so most."""
-    running = np.maximum.accumulate(np.stack([scores, scores[..., ::-1]]), -1)
-    return int((running[..., 1:] > running[..., :-1]).sum(-1).max(initial=0))
+def _scattered(changes: Array, values: Array, mean: Array) -> Array:
+    """How far independent changes in the weights move the mean: the 2-norm of change * (value - mean)."""
+    squares = np.square(changes)
+    variance = squares @ np.square(values) - mean * (2 * (squares @ values) - mean * squares.sum(-1, keepdims=True))
+    return np.asarray(np.sqrt(np.maximum(variance, 0)))

@@ -91,6 +91,16 @@ def attention(q, k, v, add=in_sequence):
     return (linear(weights, v.T, add) / add(weights)[:, None])[None]
 
 
+def online(scores, values):
+    """A softmax that rescales at each key. Gives the top score, the sum of the weights, and that of weighted values."""
+    top, total, mixed = np.float32([-np.inf, 0, 0])
+    for score, value in zip(scores, values, strict=True):
+        top, before = max(top, score), top
+        rescaling, weight = np.exp(before - top), np.exp(score - top)
+        total, mixed = total * rescaling + weight, mixed * rescaling + weight * value
+    return top, total, mixed
+
+
 def attention_op(q, k, v):
     operands = q[None], k[:, None], v[:, None], np.int32([0]), np.int32([len(k)])
     return on(ops.Attention, *operands, scale=q.shape[-1] ** -0.5), operands

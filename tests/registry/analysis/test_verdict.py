@@ -5,7 +5,7 @@ import pytest
 
 from registry.analysis.verdict import judge
 from shims import Contract, ops
-from tests.support.sums import DATA, NEAREST, ORDERS, attention, attention_op, false_alarms, linear, on
+from tests.support.sums import DATA, NEAREST, ORDERS, attention, attention_op, false_alarms, linear, on, online
 
 
 def normal(*shape, seed=0):
@@ -28,6 +28,32 @@ def test_nor_on_flat_data_where_errors_add_up(order, value):
     add, contract = ORDERS[order]
     operands = np.ones((2, 32768), np.float32), np.full((3, 32768), value, np.float32)
     assert judge(on(ops.Linear, *operands), operands, [linear(*operands, add)], 1, contract).within
+
+
+@pytest.mark.parametrize("slope", [2.0**-power for power in (8, 11, 13, 14)])
+def test_nor_on_a_ramp_where_an_online_softmax_rescales_alike_at_each_key(slope):
+    x = np.float32([np.arange(8192) * slope])
+    top, total, _ = online(x[0], x[0])
+    assert judge(on(ops.Softmax, x, axis=1), [x], [np.exp(x - top) / total], 1, NEAREST).within
+
+    x[0, 0] = x[0, -1] + 0.5  # which hides the ramp, but not from the second half of a split
+    v = np.linspace(-1, 1, 8192, dtype=np.float32)[:, None] * normal(40)
+    (top, total, mixed), (late_top, late_total, late_mixed) = map(online, np.split(x[0], 2), np.split(v, 2))
+    share = np.exp(late_top - top)
+    got = (mixed + share * late_mixed) / (total + share * late_total)
+    assert judge(*attention_op(np.float32([[1]]), x.T, v), [got[None, None]], 1, NEAREST).within
+
+
+def test_nor_where_a_bias_hides_that_the_sums_are_all_the_same():
+    for rng in map(np.random.default_rng, range(40)):
+        x, weight, bias = np.float32(rng.random((1, 4096))), np.float32(DATA["flat"](rng, (40, 4096))), normal(40)
+        op = on(lambda *x: ops.LinearEpilogue(*x, None), x, weight, bias)
+        assert judge(op, (x, weight, bias), [linear(x, weight) + bias], 1, NEAREST).within
+
+
+def test_a_softmax_that_is_a_thousandth_off_fails():
+    op = on(ops.Softmax, x := normal(2, 32768), axis=1)
+    assert judge(op, [x], [op.evaluate([x])[0] * 1.001], 1, NEAREST).failed == "bias"
 
 
 @pytest.mark.parametrize("terms", [17, 576, 14336, 32768])
@@ -84,9 +110,9 @@ def test_what_a_launch_detects_is_what_fails_it():
 
 
 def test_a_large_matmul_is_sampled_in_every_row():
-    op, operands = product(4096, rows=100, columns=100)
+    op, operands = product(4096, rows=50, columns=100)
     (exact,) = op.evaluate(operands)
-    for row in 0, 57, 99:
+    for row in range(50):
         got = exact.copy()
         got[row] += 0.1
         assert judge(op, operands, [got], 1, NEAREST).failed == "outlier"
