@@ -9,10 +9,13 @@ import pytest
 from shims import (
     ClassId,
     Contract,
+    DType,
     End,
     HostLink,
     LaneShim,
+    Plain,
     PythonLaunch,
+    Refuse,
     ShimsError,
     check,
     load,
@@ -158,6 +161,51 @@ def test_a_rule_that_changes_the_result_is_named_among_sound_ones():
     report = check(graph, shim)
     assert not report.broken and [fault.key for fault in report.faults] == ["rule careless"] and not report.ok
     assert check(graph, shim, held=["careless"]).ok
+
+
+@rule(ClassId.ELEMENTWISE, on=ops.Div)
+def by_reciprocal(op, g):
+    return op.a * (1 / 0.03)
+
+
+def test_a_rule_is_not_blamed_for_a_code_that_lies_a_rounding_from_a_tie():
+    exact, folded = np.float64(np.float32(0.03)), np.float64(np.float32(1 / 0.03))
+    x = np.float32((np.arange(1000) + 0.5) * exact)
+    flips = x[np.rint(x / exact) != np.rint(x * folded)]
+    shim = Scripted(BASE, rules=[(End, by_reciprocal)], contract=F32)
+    graph = graph_of(lambda b, x: ops.Round(x / 0.03), x=x[:1])
+    assert {check(graph, shim, inputs={"x": [near]}).ok for near in flips[:20]} == {True}
+    assert not check(graph_of(lambda b, x: ops.Round(x / 0.0301), x=x), shim, inputs={"x": x}).ok
+
+
+def test_nor_for_what_a_layout_loses_of_the_inputs():
+    class Narrow(Kernels):
+        def layout(self, type):
+            return Plain(type, DType.F16)
+
+    contract = Contract(name="F16", default={"operands": "f16", "result": "f16"})
+    shim = Linked(Narrow({}), native=BASE, rules=[(End, sound)], contract=contract)
+    assert check(graph_of(lambda b, x, z: x - z, x=normal(4, 32), z=normal(4, 32)), shim).ok
+
+
+def test_a_rule_that_the_chip_cannot_do_without_is_blamed_only_if_no_other_is_guilty(monkeypatch):
+    graph = graph_of(lambda b, x: b.rms_norm(x - x * 0.9, b.constant(normal(32))), x=normal(4, 32))
+
+    def fits(op):
+        return Refuse("it cannot subtract") if isinstance(op, ops.Sub) else None
+
+    def faults(difference, *others):
+        @rule(stage="prepare", on=ops.Sub)
+        def subtract(op, g):
+            return difference(op.a, op.b)
+
+        rules = subtract, *others
+        shim = Scripted(BASE | {ClassId.RMS_NORM}, rules=[(End, each) for each in rules], fits=fits, contract=F32)
+        return [fault.key for fault in check(graph, shim).faults]
+
+    assert faults(lambda a, b: a + b) == ["rule subtract"]
+    monkeypatch.setattr("shims.tools.check.rewrites.SHARED_RULES", {"optimize": (careless,)})
+    assert faults(lambda a, b: a + -b, careless) == ["rule careless"]
 
 
 def test_and_in_a_model(folder):

@@ -1,6 +1,6 @@
 """Does each launch keep the chip's contract, and how far do the numbers drift in the end?"""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 
 from numpy.typing import ArrayLike
@@ -45,29 +45,22 @@ def check(
     trial, held = trial_of(subject, inputs, tokens, context, seed), as_names(held)
     _check_limits(max_kl, max_drift, isinstance(subject, Model), launch)
     run = trial.on(shim, held)
-    names = dict.fromkeys(each.name for plan in run.plans.values() for each in plan.launches)
-    chosen = {each for each in names if launch is None or launch in (each, without_layer(each))}
-    if launch is not None and not chosen:
-        raise ShimsError(unknown("launch", launch, dict.fromkeys(map(without_layer, names))))
+    chosen = None if launch is None else _named(launch, run)
 
-    def inspected(run: GraphRun | ModelRun, watched: Container[str] = ()) -> tuple[Inspector, bool]:
-        inspector = Inspector(None if launch is None else chosen, worst_case_only, watched)
-        return inspector, all(inspector.follow(plan, run.plans[plan], feed) for plan, _, feed in run.feeds())
-
-    inspector, finished = inspected(run)
-    if (changed := inspector.unexplained) and launch is None:  # once more, to see which launch it is
-        inspector, finished = inspected(run := trial.on(shim, held), changed)
+    inspector = Inspector(chosen, worst_case_only)
+    finished = _follow(inspector, run)
     agreements: dict[str, Agreement] = {}
     faults: list[Fault] = []
-    if launch is None:
+    if launch is None and (changed := inspector.unexplained):  # once more, to see which launch changes them
+        run, inspector = trial.on(shim, held), Inspector(chosen, worst_case_only, watched=changed)
+        finished = _follow(inspector, run)
         if not any(each.failed == "stray write" for found in inspector.found.values() for each in found.values()):
-            faults += [
-                Fault(key=what, reason="a launch changed it, but not in a second run") for what in sorted(changed)
-            ]
-        if finished:
-            agreements = run.agreements()
-            faults += faulty_rules(run, inspector.outputs, lambda rule: trial.on(shim, (*held, rule)))
-            faults += _end_faults(agreements, inspector.not_finite, max_kl, max_drift)
+            faults += [Fault(key=x, reason="a launch changed it, but not in a second run") for x in sorted(changed)]
+    if launch is None and finished:
+        agreements = run.agreements()
+        faults += faulty_rules(run, inspector.outputs, lambda rule: trial.on(shim, (*held, rule)))
+        faults += _end_faults(agreements, inspector.not_finite, max_kl, max_drift)
+
     first = next(iter(run.plans.values()))
     return CheckReport(
         model=printable(name or trial.name),
@@ -84,6 +77,18 @@ def check(
         faults=tuple(faults),
         reencoding=None if original is None or launch is not None else trial.loss_from(original),
     )
+
+
+def _named(launch: str, run: GraphRun | ModelRun) -> set[str]:
+    names = dict.fromkeys(each.name for plan in run.plans.values() for each in plan.launches)
+    if chosen := {each for each in names if launch in (each, without_layer(each))}:
+        return chosen
+    raise ShimsError(unknown("launch", launch, dict.fromkeys(map(without_layer, names))))
+
+
+def _follow(inspector: Inspector, run: GraphRun | ModelRun) -> bool:
+    """Whether every feed ran to its end."""
+    return all(inspector.follow(plan, run.plans[plan], feed) for plan, _, feed in run.feeds())
 
 
 def _check_limits(max_kl: float | None, max_drift: float | None, is_model: bool, launch: str | None) -> None:

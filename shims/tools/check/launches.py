@@ -5,7 +5,6 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from numerics import Array
 from registry.analysis.verdict import Verdict, judge
@@ -41,12 +40,12 @@ class Inspector:
         self._origins: dict[Node | str, str] = {}
         """Of each value, and each state by its key, that is not finite where it should be."""
 
-    def follow(self, name: str, plan: Plan, inputs: Mapping[str, ArrayLike]) -> bool:
+    def follow(self, name: str, plan: Plan, inputs: Mapping[str, Array]) -> bool:
         """Whether the run came to its end."""
         found, graph = self.found.setdefault(name, {}), plan.graph
         with plan.stepping(inputs) as (executor, rows):
             self.rows[name] = self.rows.get(name, 0) + rows
-            steps, shadow = executor.schedule.steps, _Shadow(executor, rows, self._states)
+            steps, shadow = executor.schedule.steps, _Shadow(executor, rows, inputs, self._states)
             guard = Guard(executor, self._watched)
             with progress.task(f"checking the {name} plan", len(steps)) as advance:
                 for step in steps:
@@ -97,9 +96,9 @@ class Inspector:
 class _Shadow:
     """The unrounded values of a plan's graph. Each is let go after the last step that reads it."""
 
-    def __init__(self, executor: Executor, rows: int, states: Mapping[str, Array]) -> None:
+    def __init__(self, executor: Executor, rows: int, inputs: Mapping[str, Array], states: Mapping[str, Array]) -> None:
         graph, self.rows = executor.schedule.graph, rows
-        self._values: dict[Node, Array] = {x: executor.value(x, rows) for x in graph.inputs}
+        self._values: dict[Node, Array] = {x: inputs[x.key] for x in graph.inputs}
         for state in graph.states:
             self._values[state] = states.get(state.key, np.zeros(state.type.capacity, state.type.dtype.numpy))
         self._last = {_viewed(x): step for step in executor.schedule.steps for x in step.op.operands}

@@ -1,6 +1,6 @@
 """Finds the rules that change what a graph computes. Every launch of such a plan may well keep its contract."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from numerics import Array, DType, ShimsError
 from registry.ir import printable
@@ -22,22 +22,33 @@ def faulty_rules(
     wanted = run.wanted()
     if (change := _drift(planned, wanted)) <= UNSEEN:
         return
-    allowed = max(UNSEEN, LEEWAY * _drift(run.wanted(unrounded.as_typed), wanted))
-    if change <= allowed:
-        return
+    allowed = UNSEEN
+    for rounding in unrounded.as_typed, unrounded.tipped:
+        allowed = max(allowed, LEEWAY * _drift(run.wanted(rounding), wanted))
+        if change <= allowed:
+            return
     decisions = (each for plan in run.plans.values() for each in plan.decisions)
     sites = {each.subject: each.source or each.op for each in reversed([*decisions]) if each.outcome == "fired"}
+    for name, effect in _guilty(sites, lambda name: _effect(name, planned, holding), allowed).items():
+        reason = f"in exact arithmetic it moves the outputs by {effect or change:.2g}, and rounding explains"
+        yield Fault(key=f"rule {name}", reason=f"{reason} {allowed:.2g}. It first fired at {printable(sites[name])}")
+
+
+def _guilty(
+    fired: Collection[str], effect_of: Callable[[str], float | None], allowed: float
+) -> Mapping[str, float | None]:
+    """Holding a shared rule may only keep the chip's own from matching, so those are tried first.
+
+    A rule that cannot be held is blamed only if no other is guilty.
+    """
     shared = {rule.name for rules in SHARED_RULES.values() for rule in rules}
-    for names in [name for name in sites if name not in shared], [name for name in sites if name in shared]:
-        # Holding a shared rule may only keep the chip's own from matching, so those are tried first.
-        effects = {name: _effect(name, planned, holding) for name in names}
-        guilty = {name: effect for name, effect in effects.items() if effect is not None and effect > allowed}
-        guilty = guilty or {name: change for name, effect in effects.items() if effect is None}
-        for name, effect in guilty.items():
-            reason = f"in exact arithmetic it moves the outputs by {effect:.2g}, and rounding explains {allowed:.2g}"
-            yield Fault(key=f"rule {name}", reason=f"{reason}. It first fired at {printable(sites[name])}")
-        if guilty:
-            return
+    needed: dict[str, None] = {}
+    for names in [name for name in fired if name not in shared], [name for name in fired if name in shared]:
+        effects = {name: effect_of(name) for name in names}
+        if guilty := {name: effect for name, effect in effects.items() if effect is not None and effect > allowed}:
+            return guilty
+        needed = needed or {name: None for name, effect in effects.items() if effect is None}
+    return needed
 
 
 def _effect(name: str, planned: Sequence[Array], holding: Callable[[str], GraphRun | ModelRun]) -> float | None:

@@ -29,6 +29,19 @@ def as_typed(op: Op, operands: Sequence[Array], rows: int) -> tuple[Array, ...]:
     return tuple(type.dtype.round(array) if type.dtype.is_float else array for array, type in results)
 
 
+def tipped(op: Op, operands: Sequence[Array], rows: int) -> tuple[Array, ...]:
+    """With each value that is rounded to a whole number sent the other way, if a few roundings could send it there."""
+    (result, *_) = results = unrounded(op, operands, rows)
+    if not isinstance(op, ops.Round | ops.Floor) or not result.size:
+        return results
+    x = exact(operands[0], op.type.dtype)
+    with np.errstate(invalid="ignore"):
+        nudge = 4 * op.type.dtype.unit_roundoff * np.fmax(np.abs(x), np.median(np.abs(x)))
+        nudge = np.where(x % 0.5 > 0, nudge, 0)  # an exact tie is no accident of rounding
+        (below,), (above,) = (op.evaluate([x + way * nudge], rows) for way in (-1, 1))
+    return (np.where(below == result, above, below),)
+
+
 def outputs(
     graph: TensorGraph,
     inputs: Mapping[str, Array],

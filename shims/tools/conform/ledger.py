@@ -30,7 +30,8 @@ class Ledger:
         counts, refusals, ratio = Counter(skipped=skipped), Counter[str](), 0.0
         for case, outcome in outcomes:
             status = outcome.status
-            self.newer.update([self._key(part, case.name)] * (case.edition > 1))
+            if case.edition > 1:
+                self.newer.add(self._key(part, case.name))
             if outcome.fault is not None:
                 failure = Failure(part=part, case=case.name, fault=outcome.fault, reason=outcome.reason)
                 self.fail(failure, case)

@@ -1,6 +1,7 @@
 """A conformance run, from choosing the cases to the report."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib import import_module
@@ -171,7 +172,7 @@ def _test(
 
     def reached() -> bool:
         if part == "rules":
-            return all(ledger.rules.values()) or any(outcome.fault for _, outcome in outcomes)
+            return not _unreached_rules(ledger, [outcome.reason for _, outcome in outcomes if outcome.fault])
         return not _is_native(chip, part) or any(outcome.status != "refused" for _, outcome in outcomes)
 
     fitting = list(cut(cases))
@@ -193,13 +194,18 @@ def _is_native(chip: Chip, part: Part) -> bool:
         return False
 
 
+def _unreached_rules(ledger: Ledger, failures: Sequence[str]) -> list[str]:
+    """Those with no rewrite that was right, and none that the reason for a failure names."""
+    unproved = (name for name, count in ledger.rules.items() if not count)
+    return [name for name in unproved if not any(re.search(rf"\b{re.escape(name)}\b", why) for why in failures)]
+
+
 def _untested(chip: Chip, parts: Sequence[Part], ledger: Ledger, generated: bool) -> list[str]:
     """A rule that no generated case reaches is a failure. So is a class, if no other was reached either.
 
     A chip may well refuse a whole class at some setting of its knobs.
     """
-    blamed = " ".join(failure.reason for failure, _ in ledger.failures.values() if failure.part == "rules")
-    rules = [name for name, count in ledger.rules.items() if not count and name not in blamed]
+    rules = _unreached_rules(ledger, [each.reason for each, _ in ledger.failures.values() if each.part == "rules"])
     reached = {part for part, tally in ledger.classes.items() if tally.accepted}
     classes = [part for part in parts if _is_native(chip, part) and part not in reached]
     classes = classes if generated else [part for part in classes if part in ledger.classes]

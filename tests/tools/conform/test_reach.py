@@ -115,6 +115,20 @@ def test_a_sample_goes_on_until_each_rule_is_reached():
     assert report.ok and all(report.rules.values())
 
 
+def test_even_after_another_rule_has_failed():
+    @rule(ClassId.RMS_NORM, on=ops.RmsNorm)
+    def no_norm(op, g):
+        return op.x * 2
+
+    @rule(ClassId.ELEMENTWISE, on=ops.Tanh)
+    def by_sigmoid(op, g):
+        return ops.Sigmoid(op.operands[0] * 2) * 2 + -1
+
+    chip = type("Ruled", (Honest,), {"rules": lambda self: [(End, no_norm), (End, by_sigmoid)]})()
+    report = conform(chip, parts=["rules"], max_cases=1, max_elements=4096)
+    assert not report.ok and report.rules["by_sigmoid"] and not report.untested
+
+
 def test_a_native_class_that_no_case_reaches_is_never_called_ok():
     class Choosy(Honest):
         def fits(self, op, g):
