@@ -74,6 +74,9 @@ class RowError:
         passes = 1 + (count if self.tiles is None else min(count, count // self.tiles.key_tile + 2))
         radius = partial(self._radius, scores.exact, values=values, value_scales=value_scales, seen=seen, out=size)
         worst = radius(scores.slip, passes=passes, terms=count + passes)
+        adding_up = scores.noise + passes * self.exp.relative + growth(to, 2 * passes, count)
+        if (adding_up < scores.slip / 2).mean() > 0.9:  # the rounding of operands outweighs all that could be saved
+            return np.stack([worst, *np.zeros((2, *worst.shape))])
 
         # The two sums: of the weighted values, and of the weights by which that is divided.
         weights, (exact_values, _, value_sizes) = softmax(scores.exact, -1), values

@@ -35,6 +35,8 @@ class Baseline(Record):
     version: int
     tool: str
     findings: dict[str, Status]
+    edition: int = 1
+    """Of the cases that the tool had when it wrote the file."""
 
 
 class Change(Record):
@@ -83,6 +85,7 @@ def against_baseline(
     update: bool = False,
     failing: tuple[Status, ...] = ("failed",),
     presumed: Mapping[str, Status] | None = None,
+    edition: int = 1,
 ) -> Comparison:
     """Compare with the file; or write it, if it does not exist or with `update`.
 
@@ -94,9 +97,9 @@ def against_baseline(
     path = Path(path)
     before = read_baseline(path, tool)
     if before is None or update:
-        baseline = Baseline(version=VERSION, tool=tool, findings=dict(sorted(findings.items())))
+        baseline = Baseline(version=VERSION, tool=tool, findings=dict(sorted(findings.items())), edition=edition)
         with replacing(path) as file:
-            file.write(f"{baseline.model_dump_json(indent=2)}\n".encode())
+            file.write(f"{baseline.model_dump_json(indent=2, exclude_defaults=True)}\n".encode())
         known = tuple(key for key, status in findings.items() if status in failing)
         return Comparison(path=str(path), written=True, known=known)
 

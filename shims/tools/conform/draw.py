@@ -20,6 +20,9 @@ Values: TypeAlias = Literal[
     "normal", "positive", "spread", "zeros", "tiny", "small", "huge", "level", "offset", "ties", "nonfinite"
 ]
 
+EDITION = 2
+"""The latest that any situation has."""
+
 FEW, MANY = (2, 3, 4), (5, 7, 17, 33)
 """Rows on either side of the point where chips tend to change kernels."""
 

@@ -18,8 +18,8 @@ class Ledger:
     classes: dict[str, Tally] = field(default_factory=dict)
     rules: Counter[str] = field(default_factory=Counter)
     failures: dict[str, tuple[Failure, Case | None]] = field(default_factory=dict)
-    newer: set[str] = field(default_factory=set)
-    """The keys of the cases that a baseline may be too old to know."""
+    editions: dict[str, int] = field(default_factory=dict)
+    """Of the case that each key names."""
 
     def fail(self, failure: Failure, case: Case | None = None) -> None:
         key = self._key(failure.part, failure.case)
@@ -30,8 +30,7 @@ class Ledger:
         counts, refusals, ratio = Counter(skipped=skipped), Counter[str](), 0.0
         for case, outcome in outcomes:
             status = outcome.status
-            if case.edition > 1:
-                self.newer.add(self._key(part, case.name))
+            self.editions[self._key(part, case.name)] = case.edition
             if outcome.fault is not None:
                 failure = Failure(part=part, case=case.name, fault=outcome.fault, reason=outcome.reason)
                 self.fail(failure, case)

@@ -22,6 +22,7 @@ from shims.tools.conform import casefile, coverage, typecheck
 from shims.tools.conform.case import PARTS, Case, Part
 from shims.tools.conform.case_runner import CaseRunner, Outcome
 from shims.tools.conform.diagnosis import diagnosed
+from shims.tools.conform.draw import EDITION
 from shims.tools.conform.harvest import harvest
 from shims.tools.conform.ledger import Ledger
 from shims.tools.conform.report import ConformReport, Failure
@@ -234,12 +235,12 @@ def _compared(ledger: Ledger, path: File, parts: Sequence[Part], update: bool, r
     before = read_baseline(path, TOOL)
     others = {key: was for key, was in (before.findings if before else {}).items() if key.split("/")[0] not in parts}
     failing: tuple[Status, ...] = ("failed", "emulated") if require_kernels else ("failed",)
+    # A case that is newer than the file may show a gap that it already records for the class. That is no news.
     gaps = {(key.split("/")[0], was) for key, was in (before.findings if before else {}).items()}
-    # A newer case may show a gap that the file already records for its class. That is no news.
-    known = {
-        key: now for key, now in ledger.findings.items() if key in ledger.newer and (key.split("/")[0], now) in gaps
-    }
-    return against_baseline(path, TOOL, others | ledger.findings, update=update, failing=failing, presumed=known)
+    newer = (key for key in ledger.findings if before and ledger.editions.get(key, 1) > before.edition)
+    known = {key: ledger.findings[key] for key in newer if (key.split("/")[0], ledger.findings[key]) in gaps}
+    findings = others | ledger.findings
+    return against_baseline(path, TOOL, findings, update=update, failing=failing, presumed=known, edition=EDITION)
 
 
 def _explained(

@@ -1,5 +1,6 @@
 """Faults that show only at real sizes or on special values, and rules and classes that no case reaches."""
 
+import json
 from functools import cache
 
 import numpy as np
@@ -8,10 +9,11 @@ import pytest
 from shims import ClassId, End, Native, Refuse, conform, ops, rule
 from shims.planner.chip import Chip
 from shims.tools.conform.case_runner import CaseRunner
+from shims.tools.conform.draw import THOROUGH
 from shims.tools.conform.suite import Suite
 from tests.support.graphs import graph_of, normal
 from tests.support.sums import in_sequence
-from tests.tools.conform.honest import F32, Honest
+from tests.tools.conform.honest import F32, Honest, Unfinished
 
 
 class Thorough(Honest):
@@ -141,3 +143,19 @@ def test_a_native_class_that_no_case_reaches_is_never_called_ok():
     assert not alone.ok and [failure.fault for failure in alone.failures] == ["untested"]
     among = conform(Choosy(), parts=["rms_norm", "gather"], max_cases=2, max_elements=4096)
     assert among.untested == ("rms_norm",) and str(among).splitlines()[-1].startswith("no case reached rms_norm;")
+
+
+def test_only_an_older_baseline_excuses_newer_cases(tmp_path):
+    def regressions(**fields):
+        path.write_text(json.dumps({**written, "findings": older, **fields}))
+        return conform(Unfinished(), **options).baseline.regressions
+
+    path = tmp_path / "baseline.json"
+    options = {"parts": ["rms_norm"], "max_cases": 20, "require_kernels": True, "baseline": path}
+    conform(Unfinished(), **options)
+    written = json.loads(path.read_text())
+    newer = "very long sums", "large mean", "exact ties"
+    older = {key: status for key, status in written["findings"].items() if not key.endswith(newer)}
+    assert written["edition"] == max(situation.edition for situation in THOROUGH)
+    assert len(regressions()) == len(written["findings"]) - len(older) > 0
+    assert not regressions(edition=1)
