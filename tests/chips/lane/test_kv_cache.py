@@ -23,7 +23,9 @@ def test_it_rounds_as_ml_dtypes_and_an_overflow_reaches_the_rows_that_see_it(row
     expected = values.astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
     np.testing.assert_array_equal(p.state("cache").astype(np.float32), expected)
     assert np.isfinite(y[:2]).all() and np.isnan(y[2:]).all()
-    assert check(graph, LaneShim(Knobs(cache_precision="e4m3")), inputs=inputs).ok
+    report = check(graph, LaneShim(Knobs(cache_precision="e4m3")), inputs=inputs)
+    (fault,) = report.faults
+    assert not report.broken and fault.reason.endswith("the first launch to make one is main/scatter")
 
 
 def test_a_model_keeps_its_contract_in_half_the_memory(tmp_path):
