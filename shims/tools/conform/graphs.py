@@ -44,7 +44,8 @@ def _norm(d: Draw, x: Value) -> Value:
 
 
 def _spelled_out() -> Iterator[Step]:
-    """Composite ops as a framework may export them."""
+    """Ops as a framework may export them."""
+    yield lambda d, x: ops.MatMul(x, ops.Transpose(d.input((WIDTH, WIDTH)), (1, 0)))
     yield lambda d, x: x / ops.Sqrt(ops.Reduce(x * x, "mean", 1) + 1e-5) * d.constant((WIDTH,))
     yield lambda d, x: x * (1 / ops.Sqrt(ops.Reduce(x * x, "mean", 1) + 1e-5))
     yield lambda d, x: ops.LayerNorm(x, d.constant((WIDTH,)), d.constant((WIDTH,)), 1e-5).parts()[0]

@@ -18,6 +18,11 @@ def test_its_answers_cover_every_class():
     assert report.ok, str(report)
 
 
+def test_a_case_reaches_each_of_its_rules():
+    report = conform(CubeShim(), parts=["rules"], max_cases=1)
+    assert report.ok and all(report.rules.values()), str(report)
+
+
 @pytest.mark.parametrize(
     ("knobs", "parts"),
     [({}, NATIVE), ({"products": "int8", "head_alignment": 1}, ["product", "quantize", "prefill_attention"])],
