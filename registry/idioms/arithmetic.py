@@ -76,7 +76,7 @@ def fmod(a: Operand, b: Operand) -> Value:
     a, b = alike(a, b)
     if not a.type.dtype.is_float:
         return where(equal(b, 0), 0, a - a / b * b)
-    dtype, least = a.type.dtype, a.type.dtype.smallest_normal * a.type.dtype.unit_roundoff * 2
+    dtype, least = a.type.dtype, a.type.dtype.smallest_normal * (2 * a.type.dtype.unit_roundoff)
     if (divisors := known(b)) is not None:
         least = max(least, np.abs(divisors).min(initial=1, where=~np.isnan(divisors)))
     return _remainder(a, b, math.log2(dtype.largest) - math.log2(least))

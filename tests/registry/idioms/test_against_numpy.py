@@ -276,3 +276,8 @@ def test_quantizing_rounds_to_even_and_saturates():
     codes, scale, zero = through(ix.dynamic_quantize, np.array([-52, 0, 102, 458], "f4"))
     assert (codes.tolist(), scale, zero) == ([0, 26, 77, 255], 2, 26)
     assert [y.tolist() for y in through(ix.dynamic_quantize, np.zeros(2, "f4"))] == [[0, 0], 1, 0]
+
+
+def test_fmod_of_any_two_doubles_is_exact():
+    a, b = np.random.default_rng(0).integers(1, 0x7FF << 52, (2, 2000)).view(np.float64)
+    same(through(ix.fmod, -a, b), np.fmod(-a, b), rtol=0)
