@@ -25,6 +25,8 @@ class QuantFormat(Settings):
     block: int = Field(default=32, ge=1)
     axis: int = 0
     zero_point: bool = False
+    static: bool = False
+    """The scale is fixed before the run: by a calibration, by the file's own quantize ops, or by a weight's values."""
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -32,6 +34,8 @@ class QuantFormat(Settings):
             raise ValueError("give either cast or scale_by")
         if self.cast is not None and not self.cast.is_float:
             raise ValueError(f"cast takes a float type, not {self.cast}")
+        if self.static and (self.scale_by is None or self.words > 1):
+            raise ValueError("a static format is one word of integer codes: give scale_by")
         return self
 
     def __str__(self) -> str:
@@ -39,7 +43,7 @@ class QuantFormat(Settings):
             return str(self.cast)
         words = f"x{self.words}" if self.words > 1 else ""
         group = self.block if self.scale_by == "block" else self.scale_by
-        return f"{'u' if self.zero_point else 'i'}{self.bits}{words}/{group}"
+        return f"{'u' if self.zero_point else 'i'}{self.bits}{words}/{'static-' * self.static}{group}"
 
     @property
     def top(self) -> int:

@@ -105,3 +105,11 @@ def test_empty_and_single_values(format, shape):
 def test_meaningless_formats_are_refused(fields):
     with pytest.raises(ValidationError):
         QuantFormat(**fields)
+
+
+def test_a_static_format_is_one_word_of_integer_codes() -> None:
+    assert str(QuantFormat(scale_by="channel", bits=4, static=True)) == "i4/static-channel"
+    with pytest.raises(ValueError, match="one word of integer codes"):
+        QuantFormat(cast="bf16", static=True)
+    with pytest.raises(ValueError, match="one word of integer codes"):
+        QuantFormat(scale_by="block", words=2, static=True)
