@@ -14,12 +14,11 @@ from registry.ir import printable, show
 from shims.arrays import portable, write_arrays
 from shims.checkpoints.files import MAX_TEXT_BYTES
 from shims.cli import options
-from shims.decoding import decoded
+from shims.decoding import STDIN, decoded
 from shims.models.workload import ModelWorkload
 from shims.tools.resolve import resolve
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STDIN = "-"
 
 
 def run(

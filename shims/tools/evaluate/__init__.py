@@ -1,0 +1,1 @@
+"""How accurate is a model on a chip, on the user's own text or data?"""
