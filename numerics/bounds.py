@@ -148,9 +148,9 @@ def _capped(x: Ball, peak: Array, to: Rounding) -> Ball:
     over = (peak > to.dtype.largest) & np.isfinite(x.value)
     if over.any() and to.clamps:
         x = x.widened(np.where(over, peak - to.dtype.largest, 0))
-    if not to.saturate:
+    if not to.saturate and to.dtype.floats.nan:
         x = x.overflowing(over)
-    if to.dtype is DType.E4M3:  # it has no infinity, and gives NaN instead
+    if not to.dtype.floats.infinity:  # it gives NaN instead
         x = x.overflowing(np.isinf(x.value))
     return replace(x, held=to.dtype)
 

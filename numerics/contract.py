@@ -23,6 +23,13 @@ class Kept(StrEnum):
     F16 = "f16"
     BF16 = "bf16"
     E4M3 = "e4m3"
+    TF32 = "tf32"
+    E5M2 = "e5m2"
+    E4M3FNUZ = "e4m3fnuz"
+    E5M2FNUZ = "e5m2fnuz"
+    E2M1 = "e2m1"
+    E2M3 = "e2m3"
+    E3M2 = "e3m2"
 
     @property
     def dtype(self) -> DType | None:
@@ -59,6 +66,8 @@ class Arithmetic(Settings):
     def _is_float(cls, dtype: DType) -> DType:
         if not dtype.is_float:
             raise ValueError("it takes a float type; a chip asks for integer codes in activation()")
+        if not dtype.floats.signed:
+            raise ValueError("it has no sign and no zero, and is only for scales")
         return dtype
 
 
@@ -99,6 +108,12 @@ class Contract(Settings):
 
     def arithmetic(self, cls: str) -> Arithmetic:
         return self.classes.get(cls, self.default)
+
+    def names(self, dtype: DType) -> bool:
+        """Whether the chip computes in this type, or keeps its state in it."""
+        each = self.default, *self.classes.values()
+        kept = self.cache.dtype, self.state.dtype
+        return dtype in kept or any(dtype in (a.operands, a.accumulator, a.result) for a in each)
 
 
 EXACT = Contract(

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from numerics.contract import Arithmetic
-from numerics.dtypes import Array, DType
+from numerics.dtypes import ROUNDED_BY_ARITHMETIC, Array, DType
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Rounding:
     @property
     def clamps(self) -> bool:
         """Whether overflow gives the largest finite value."""
-        return self.saturate or self.toward_zero
+        return self.saturate or self.toward_zero or not self.dtype.floats.nan
 
     def keeps(self, other: DType) -> bool:
         """Whether every value of the other type comes through unchanged."""
@@ -49,20 +49,30 @@ class Rounding:
         if values.itemsize < 4:
             values = values.astype(np.float32)
         with np.errstate(all="ignore"):
-            if self.clamps and self.dtype.largest < float(np.finfo(values.dtype).max):
-                values = np.where(np.isinf(values), values, np.clip(values, -self.dtype.largest, self.dtype.largest))
-            stored = values.astype(self.dtype.numpy)
-            if self.toward_zero:
-                # Sign and magnitude: one less, as an integer, is the next float toward zero.
-                bits = stored.view(f"u{self.dtype.itemsize}")
-                bits -= np.abs(stored.astype(np.float64)) > np.abs(values)
-            rounded = stored if self.dtype is DType.F64 else stored.astype(np.float32, copy=False)
+            if self.dtype in ROUNDED_BY_ARITHMETIC:
+                rounded = self.dtype.floats.round(values, self.toward_zero, self.saturate).astype(
+                    np.float32, copy=False
+                )
+            else:
+                rounded = self._cast(values)
             if self.flush_to_zero:
                 rounded = np.where(np.abs(rounded) < np.float64(self.dtype.smallest_normal), rounded * 0, rounded)
         return rounded
+
+    def _cast(self, values: Array) -> Array:
+        if self.clamps and self.dtype.largest < float(np.finfo(values.dtype).max):
+            values = np.where(np.isinf(values), values, np.clip(values, -self.dtype.largest, self.dtype.largest))
+        stored = values.astype(self.dtype.numpy)
+        if self.toward_zero:
+            # Sign and magnitude: one less, as an integer, is the next float toward zero.
+            bits = stored.view(f"u{self.dtype.itemsize}")
+            bits -= np.abs(stored.astype(np.float64)) > np.abs(values)
+        return stored if self.dtype is DType.F64 else stored.astype(np.float32, copy=False)
 
 
 @cache
 def _keeps(to: Rounding, other: DType) -> bool:
     wide = to.dtype.unit_roundoff <= other.unit_roundoff and to.dtype.largest >= other.largest
-    return wide and to.tiny <= Rounding(other).tiny
+    mine, theirs = to.dtype.floats, other.floats
+    special = mine.infinity >= theirs.infinity and mine.signed >= theirs.signed
+    return wide and special and to.tiny <= Rounding(other).tiny

@@ -31,5 +31,6 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 
 def portable(array: Array) -> Array:
-    """NumPy itself knows neither bf16 nor e4m3, and f32 holds both exactly."""
-    return array.astype(np.float32) if DType.of(array.dtype) in (DType.BF16, DType.E4M3) else array
+    """NumPy itself knows neither bf16 nor the floats of a byte or less, and f32 holds them all exactly."""
+    dtype = DType.of(array.dtype)
+    return array.astype(np.float32) if dtype is DType.BF16 or (dtype.is_float and dtype.itemsize == 1) else array

@@ -88,7 +88,7 @@ class ScatterReduce(Decomposable):
         if self.kind in ("sum", "prod") or dtype is DType.BOOL:
             return int(self.kind in ("prod", "min"))
         if dtype.is_float:
-            end = dtype.largest if dtype is DType.E4M3 else inf  # which has no infinity
+            end = inf if dtype.floats.infinity else dtype.largest
             return -end if self.kind == "max" else end
         return int(np.iinfo(dtype.numpy).min if self.kind == "max" else np.iinfo(dtype.numpy).max)
 

@@ -144,7 +144,7 @@ class Pool(Decomposable):
         if self.kind == "sum":
             return 0
         if dtype.is_float:
-            return -dtype.largest if dtype is DType.E4M3 else -inf
+            return -inf if dtype.floats.infinity else -dtype.largest
         return int(np.iinfo(dtype.numpy).min)
 
     def parts(self) -> tuple[Value]:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from numerics import Contract, QuantFormat, ShimsError, unknown
 from numerics.contract import PRESUMED
+from numerics.dtypes import COMMON_DTYPES
 from registry.ir import ClassId, Decomposable, Launch, Node, Site, TensorGraph, call_text, walk
 from registry.ops import Chain, ChainedProduct, Custom, IntLinear, Op, Transfer, as_op
 from registry.ops.functions import Function
@@ -202,6 +203,11 @@ class Chip:
                 declared = self.contract and name in self.contract.arithmetic(op.cls).functions
                 if not declared and self.ask(self.link.lowers, op.cls):
                     return f"its contract's functions do not name {name}, so its kernels may not know it"
+        inner = op.body.ops if isinstance(op, Chain | ChainedProduct) else []
+        for dtype in (type.dtype for x in (*op.operands, *inner, op) for type in x.types):
+            declared = dtype in COMMON_DTYPES or (self.contract and self.contract.names(dtype))
+            if not declared and self.ask(self.link.lowers, op.cls):
+                return f"its contract does not name {dtype}, so its kernels may not know it"
         return None
 
     def fit(self, op: Op, g: TensorGraph) -> Fits:

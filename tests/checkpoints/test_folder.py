@@ -7,6 +7,7 @@ import safetensors.numpy
 import torch
 
 from numerics import DType
+from numerics.dtypes import COMMON_DTYPES
 from shims.checkpoints import CheckpointError, open_checkpoint, open_config
 from shims.checkpoints.safetensors import read_tensors
 from tests.support.checkpoints import save_llama
@@ -37,7 +38,7 @@ def test_weights_keep_their_stored_format(tmp_path, dtype, format):
 def test_every_type_and_shape_reads_as_the_library_wrote_it(tmp_path):
     arrays = {
         f"{dtype}{shape}": np.random.default_rng(0).integers(0, 8, shape).astype(dtype.numpy)
-        for dtype in DType
+        for dtype in (*COMMON_DTYPES, DType.E5M2)
         for shape in [(), (0, 3), (2, 1, 3, 1, 2)]
     }
     safetensors.numpy.save_file(arrays, tmp_path / "all.safetensors", metadata={"format": "np"})

@@ -3,6 +3,7 @@
 import numpy as np
 
 from numerics import ONE_WORD, TWO_WORDS, Approximation, Arithmetic, AttentionNumerics, Contract, DType, QuantFormat
+from numerics.dtypes import COMMON_DTYPES
 from registry import ops
 from registry.ir import Constant, TensorGraph
 from registry.ir.builder import GraphBuilder
@@ -159,7 +160,7 @@ CASES = {
     ops.Or: lambda d: ops.Or(d.mask(5), d.mask(5)),
     ops.Not: lambda d: ops.Not(d.mask(5)),
     ops.Where: lambda d: ops.Where(d.mask(3, 1), d(3, 9), d(9)),
-    ops.Cast: lambda d: ops.Cast(d(3, 9), DType(d.rng.choice(list(DType)))),
+    ops.Cast: lambda d: ops.Cast(d(3, 9), DType(d.rng.choice(COMMON_DTYPES))),
     ops.Quantize: lambda d: ops.Quantize(d(3, 40), d.format()),
     ops.Reduce: lambda d: ops.Reduce(d(3, 33), str(d.rng.choice(["sum", "mean", "max", "min"])), d.rng.integers(2)),
     ops.Linear: lambda d: ops.Linear(d.quantized(3, 32) if d.rng.integers(2) else d(3, 32), d.weight(5, 32)),

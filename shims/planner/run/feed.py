@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numerics import Array, DType, unknown
+from numerics.dtypes import ROUNDED_BY_ARITHMETIC
 from registry.ir import Input, Rows, RunError, TensorGraph, show
 from registry.ir.op import check_indices
 from registry.ops import Reshape
@@ -69,14 +70,16 @@ def converted(what: str, given: ArrayLike, dtype: DType) -> Array:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise RunError(f"{what} is not an array: {error}") from None
-    if array.dtype == dtype.numpy:
+    if array.dtype == dtype.numpy and dtype is not DType.TF32:
         return array
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise RunError(f"{what} holds {array.dtype}, not {dtype}")
     with np.errstate(all="ignore"):
-        result = array.astype(dtype.numpy)
+        result = dtype.round(array) if dtype in ROUNDED_BY_ARITHMETIC else array.astype(dtype.numpy)
     if not dtype.is_float and (changed := array[result != array]).size:
         raise RunError(f"{what} holds {changed[0]}, which is not a value of {dtype}")
-    if not np.isfinite(result).all() and (beyond := array[np.isfinite(array) & ~np.isfinite(result)]).size:
-        raise RunError(f"{what} holds {beyond[0]}, which is beyond {dtype}, whose largest is {dtype.largest:.6g}")
-    return result
+    if not np.isfinite(result).all():
+        holds_nan = dtype.floats.nan  # a type with none saturates, but would make a number of it
+        if (beyond := array[~np.isfinite(result) & (np.isfinite(array) | (not holds_nan))]).size:
+            raise RunError(f"{what} holds {beyond[0]}, which is beyond {dtype}, whose largest is {dtype.largest:.6g}")
+    return result.astype(dtype.numpy, copy=False)

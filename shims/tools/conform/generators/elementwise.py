@@ -5,6 +5,7 @@ from typing import get_args
 
 from numerics import DType
 from numerics.contract import PRESUMED
+from numerics.dtypes import COMMON_DTYPES
 from registry import ops
 from registry.ir import Dim, Node, TensorGraph, Value
 from registry.ops.activations import Activation
@@ -22,7 +23,7 @@ def singles() -> Iterator[CaseGenerator]:
             for dtype in dtypes:
                 situations = depth(dtype is dtypes[0])
                 yield cases(since(2, situations) if newer else situations, _single, kind, dtype)
-    pairs = [pair for dtype in DType for hub in (DType.F32, DType.I32) for pair in ((hub, dtype), (dtype, hub))]
+    pairs = [pair for dtype in COMMON_DTYPES for hub in (DType.F32, DType.I32) for pair in ((hub, dtype), (dtype, hub))]
     yield from (cases(BRIEF, _cast, source, to) for source, to in dict.fromkeys(pairs) if source is not to)
     yield from (cases(THOROUGH, _broadcast, ops.Sub, pattern) for pattern in PATTERNS)
     yield cases(BRIEF, _broadcast, ops.Where, ("r1", "w", "3rw"))
@@ -65,7 +66,7 @@ def _dtypes(kind: type[Node]) -> Sequence[DType]:
         return [DType.BOOL, DType.U8, DType.I32, DType.I64]
     if issubclass(kind, ops.functions.Function):
         return FLOATS
-    numbers = [*FLOATS, *(dtype for dtype in DType if dtype.is_integer)]
+    numbers = [*FLOATS, *(dtype for dtype in COMMON_DTYPES if dtype.is_integer)]
     return numbers if issubclass(kind, ops.elementwise.Arithmetic) else [*numbers, DType.BOOL]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, TypeAlias, get_args
 
 from numerics import DType, WeightFormat
+from numerics.dtypes import COMMON_DTYPES
 from registry import ops
 from registry.ir import Node, Value
 from registry.ops.scatter_reduce import Combine
@@ -14,7 +15,7 @@ STRAYS: tuple[Stray, ...] = ("below", "above")
 
 
 def moves() -> Iterator[CaseGenerator]:
-    for dtype in DType:
+    for dtype in COMMON_DTYPES:
         for build in _transposed, _sliced, _joined, _last_row:
             yield cases(depth(dtype is DType.F32), build, dtype)
     others: list[Callable[[Draw], Node]] = [
@@ -34,8 +35,10 @@ def moves() -> Iterator[CaseGenerator]:
 
 def gathers() -> Iterator[CaseGenerator]:
     yield from (cases(depth(format.encodable), _embedding, format) for format in WeightFormat)
-    yield from (cases(depth(dtype is DType.F32), _gather, dtype) for dtype in DType)
-    yield from (cases(BRIEF, _gather, index=dtype) for dtype in DType if dtype.is_integer and dtype is not DType.I32)
+    yield from (cases(depth(dtype is DType.F32), _gather, dtype) for dtype in COMMON_DTYPES)
+    yield from (
+        cases(BRIEF, _gather, index=dtype) for dtype in COMMON_DTYPES if dtype.is_integer and dtype is not DType.I32
+    )
     yield cases(BRIEF, lambda d: ops.Gather(d.input((size := d.terms(),)), d.indices((3, d.rows), size)))
     yield cases(BRIEF, lambda d: ops.Gather(d.input((size := d.terms(), 2, d.width())), d.indices((), size)))
     for stray in STRAYS:
@@ -44,7 +47,7 @@ def gathers() -> Iterator[CaseGenerator]:
 
 
 def scatters() -> Iterator[CaseGenerator]:
-    yield from (cases(depth(dtype is DType.F32), _scatter, dtype, dtype) for dtype in DType)
+    yield from (cases(depth(dtype is DType.F32), _scatter, dtype, dtype) for dtype in COMMON_DTYPES)
     yield from (cases(depth(kept is DType.F16), _scatter, kept, DType.F32) for kept in FLOATS[1:])
     yield cases(BRIEF, _scatter, DType.F32, DType.F32, index=DType.I64)
     yield from (cases(BRIEF, _scatter, DType.F32, DType.F32, stray=stray) for stray in STRAYS)

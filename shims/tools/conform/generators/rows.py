@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from numerics import DType, QuantFormat
+from numerics.dtypes import COMMON_DTYPES
 from registry import ops
 from registry.ir import Dim, Node, Value
 from registry.ops.reductions import Reduction
@@ -15,7 +16,7 @@ AXES = (("trw", 0), ("rtw", 1), ("wrt", 2), ("rw", 0), ("wr", 1))
 
 def reductions() -> Iterator[CaseGenerator]:
     for kind in get_args(Reduction):
-        for dtype in DType:
+        for dtype in COMMON_DTYPES:
             if dtype.is_float or kind in ("max", "min") or (kind == "sum" and dtype.is_integer):
                 yield cases(depth(dtype is DType.F32), _reduce, kind, dtype, "rt", 1)
         yield from (cases(depth(kind == "sum"), _reduce, kind, DType.F32, shape, axis) for shape, axis in AXES)
