@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from pydantic import Field, field_validator
 
 from numerics.dtypes import DType
+from numerics.fixed_point import WIDE_BITS, ShiftRounding
 from numerics.quant import QuantFormat
 from numerics.settings import Choice, Settings, choice
 
@@ -92,6 +93,19 @@ class AttentionNumerics(Settings):
         return format
 
 
+class FixedPoint(Settings):
+    """What a chip has for statically quantized networks. An op that needs more is decomposed."""
+
+    multiplier_bits: Literal[16, 32] = 32
+    """Of a rescale's multiplier. 48-bit sums always take one of 16."""
+    rounding: ShiftRounding = "single"
+    """Of a rescale with a 32-bit multiplier. One of 16 bits always rounds once."""
+    table_bits: Literal[8, 16] = 16
+    """A table of 8 bits has 256 entries. One of 16 has 513, and interpolates; that chip has both."""
+    wide_bits: int = Field(default=WIDE_BITS, ge=32, le=WIDE_BITS)
+    """The width of the sums that an i64 holds, as for 16-bit codes. `Arithmetic.integer_bits` is that of i32 sums."""
+
+
 class Contract(Settings):
     """A chip's numerics, from which error bounds follow. `cache` is its KV cache, and `state` its recurrent state."""
 
@@ -105,6 +119,8 @@ class Contract(Settings):
     default: Arithmetic = Arithmetic()
     classes: Mapping[str, Arithmetic] = {}
     """Exceptions to `default`, by `ClassId`."""
+    fixed_point: FixedPoint | None = None
+    """Without it, the chip's kernels are given no op of the classes `QUANTIZED_PRODUCT` and `FIXED_POINT`."""
 
     def arithmetic(self, cls: str) -> Arithmetic:
         return self.classes.get(cls, self.default)

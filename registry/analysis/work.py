@@ -45,7 +45,9 @@ class Meter:
         read: dict[Value, float] = {}
         for number, x in enumerate(op.operands):
             read[x] = max(read.get(x, 0), counts.read.get(number, 1))
-        nbytes = sum(share * (packed or {}).get(x, self.nbytes(x)) for x, share in read.items())
+        sizes = {x: counts.stored.get(number, 1) * self.nbytes(x) for number, x in enumerate(op.operands)}
+        sizes.update(packed or {})
+        nbytes = sum(share * sizes[x] for x, share in read.items())
         nbytes += sum(counts.written.get(number, 1) * self.nbytes(y) for number, y in enumerate(op.results))
         return Work(round(nbytes), counts.operations, counts.words, counts.multiply_adds)
 

@@ -10,10 +10,12 @@ class ClassId(StrEnum):
     """A class of ops. Adding a member fails the type check of every chip until it answers, which is the point of it."""
 
     kind: Kind
+    added: bool
+    """It is newer than the first release. A chip that refuses it, or raises when asked, gets its decomposition."""
 
-    def __new__(cls, value: str, kind: Kind = "base") -> Self:
+    def __new__(cls, value: str, kind: Kind = "base", added: bool = False) -> Self:
         member = str.__new__(cls, value)
-        member._value_, member.kind = value, kind
+        member._value_, member.kind, member.added = value, kind, added
         return member
 
     # Base classes cannot be decomposed.
@@ -41,7 +43,9 @@ class ClassId(StrEnum):
     POOLING = "pooling", "composite"
     MASKED_ATTENTION = "masked_attention", "composite"
     INTEGER_PRODUCT = "integer_product", "composite"
-    SCATTER_REDUCE = "scatter_reduce", "composite"
+    SCATTER_REDUCE = "scatter_reduce", "composite", True
+    QUANTIZED_PRODUCT = "quantized_product", "composite", True
+    FIXED_POINT = "fixed_point", "composite", True
 
     # Fused classes are built by rules, and have the reference semantics of their decomposition.
     ADD_NORM = "add_norm", "fused"

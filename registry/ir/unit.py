@@ -89,6 +89,8 @@ class Counts:
     read: Mapping[int, float] = field(default_factory=dict)
     """The share of each operand, by its number, that is not read whole."""
     written: Mapping[int, float] = field(default_factory=dict)
+    stored: Mapping[int, float] = field(default_factory=dict)
+    """The share of its type's bytes that an operand takes on a chip: half, for 4-bit codes that are held as i8."""
 
 
 def share(part: int, whole: int) -> float:

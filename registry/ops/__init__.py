@@ -25,6 +25,7 @@ from registry.ops.elementwise import (
     Sub,
     Where,
 )
+from registry.ops.fixed_point import QuantizedAveragePool, Rescale, Table
 from registry.ops.functions import Cos, Erf, Erfc, Exp, Floor, Function, Log, Round, Sigmoid, Sin, Sqrt, Tanh
 from registry.ops.fused import (
     AddNorm,
@@ -59,6 +60,7 @@ from registry.ops.moves import (
     Transpose,
 )
 from registry.ops.norms import LayerNorm, RmsNorm
+from registry.ops.quantized_products import QuantizedConv, QuantizedLinear, QuantizedMatMul
 from registry.ops.recurrent import CausalConv
 from registry.ops.reductions import Reduce
 from registry.ops.rope import Rotate
@@ -125,9 +127,14 @@ __all__ = [
     "Pool",
     "PrefillAttention",
     "Quantize",
+    "QuantizedAveragePool",
+    "QuantizedConv",
+    "QuantizedLinear",
+    "QuantizedMatMul",
     "Recurrent",
     "Reduce",
     "Relayout",
+    "Rescale",
     "Reshape",
     "RmsNorm",
     "Rotate",
@@ -142,6 +149,7 @@ __all__ = [
     "Sqrt",
     "State",
     "Sub",
+    "Table",
     "Tanh",
     "TopK",
     "Transfer",
@@ -158,6 +166,7 @@ Base: TypeAlias = Elementwise | Reduce | Linear | MatMul | Move | Gather | Scatt
 Composite: TypeAlias = (
     Activate | Softmax | RmsNorm | LayerNorm | Rotate | Attention | LatentAttention | TopK | ExpertLinear
     | Conv | Pool | MaskedAttention | IntLinear | ScatterReduce
+    | QuantizedLinear | QuantizedConv | QuantizedMatMul | Rescale | Table | QuantizedAveragePool
 )  # fmt: skip
 Op: TypeAlias = Base | Composite | Recurrent | Fused | Custom
 

@@ -6,9 +6,10 @@ from operator import index
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from numerics import DType
-from registry.ir import ClassId, Computed, Decomposable, GraphError, TensorType, Value
+from numerics import Array, DType
+from registry.ir import ClassId, Computed, Decomposable, GraphError, Shape, TensorType, Value
 from registry.ir.op import fixed
 from registry.ir.unit import Counts, Run
 from registry.ops.elementwise import scalar
@@ -57,17 +58,47 @@ class Window:
         axes = zip(spatial, self.size, self.strides, self.dilations, self.pads, strict=True)
         return tuple((n + sum(pads) - (size - 1) * gap - 1) // stride + 1 for n, size, stride, gap, pads in axes)
 
+    def counts(self, spatial: tuple[int, ...]) -> list[Array]:
+        """For each axis, how many of its taps at each place lie on the image and not on padding."""
+        axes = zip(spatial, self.places(spatial), self.size, self.strides, self.dilations, self.pads, strict=True)
+        counts = []
+        for n, places, size, stride, gap, (before, _) in axes:
+            taps = np.arange(places)[:, None] * stride + np.arange(size) * gap - before
+            counts.append(((taps >= 0) & (taps < n)).sum(1))
+        return counts
+
 
 _STEPS = ("size", "strides", "dilations")
 
 
-def _places(op: Computed, x: Value, window: Window) -> tuple[int, ...]:
+def checked_places(op: Computed, x: Value, window: Window) -> tuple[int, ...]:
     op.require(isinstance(window, Window), "needs a Window")
     rank = len(window.size)
     op.require(len(x.type.shape) == rank + 2, f"needs x[n, {rank} spatial axes, channels]")
     places = window.places(tuple(fixed(op, x, axis) for axis in range(1, rank + 2))[:-1])
     op.require(min(places) >= 1, f"the window {window} is larger than x and its padding")
     return places
+
+
+def groups_of(x: Value, weight: Value) -> int:
+    return max(1, x.type.capacity[-1] // max(1, weight.type.capacity[-1]))
+
+
+def convolved_shape(op: Computed, x: Value, weight: Value, window: Window) -> Shape:
+    places, shape = checked_places(op, x, window), weight.type.shape
+    op.require(shape[1:-1] == window.size, "needs weight[out, *window, channels / groups]")
+    out, each, groups = fixed(op, weight, 0), fixed(op, weight, len(shape) - 1), groups_of(x, weight)
+    op.require(each * groups == x.type.shape[-1], "the weight's channels must divide those of x")
+    op.require(out % groups == 0, f"the outputs must be a multiple of the {groups} groups")
+    return (x.type.shape[0], *places, out)
+
+
+def taps_of(x: Array, window: Window) -> Array:
+    """[n, *places, *window, channels]: a view of what lies under the window at each place, over zero padding."""
+    spans = [(size - 1) * gap + 1 for size, gap in zip(window.size, window.dilations, strict=True)]
+    padded = np.pad(x, [(0, 0), *window.pads, (0, 0)]) if any(map(any, window.pads)) else x
+    views = np.moveaxis(sliding_window_view(padded, spans, tuple(range(1, x.ndim - 1))), x.ndim - 1, -1)
+    return np.asarray(views[:, *(slice(None, None, step) for step in (*window.strides, *window.dilations))])
 
 
 def patches(x: Value, window: Window, filler: float) -> Value:
@@ -97,15 +128,11 @@ class Conv(Decomposable):
 
     @property
     def groups(self) -> int:
-        return max(1, self.x.type.capacity[-1] // max(1, self.weight.type.capacity[-1]))
+        return groups_of(self.x, self.weight)
 
     def infer(self) -> TensorType:
-        places, weight = _places(self, self.x, self.window), self.weight.type.shape
-        self.require(weight[1:-1] == self.window.size, "needs weight[out, *window, channels / groups]")
-        out, each = fixed(self, self.weight, 0), fixed(self, self.weight, len(weight) - 1)
-        self.require(each * self.groups == self.x.type.shape[-1], "the weight's channels must divide those of x")
-        self.require(out % self.groups == 0, f"the outputs must be a multiple of the {self.groups} groups")
-        return TensorType((self.x.type.shape[0], *places, out), self.like(self.x, self.weight).dtype)
+        shape = convolved_shape(self, self.x, self.weight, self.window)
+        return TensorType(shape, self.like(self.x, self.weight).dtype)
 
     def parts(self) -> tuple[Value]:
         n, (_, *places, out), each = self.type.shape[0], self.type.capacity, self.weight.type.capacity[-1]
@@ -132,7 +159,7 @@ class Pool(Decomposable):
     cls = ClassId.POOLING
 
     def infer(self) -> TensorType:
-        places, (n, *_, channels) = _places(self, self.x, self.window), self.x.type.shape
+        places, (n, *_, channels) = checked_places(self, self.x, self.window), self.x.type.shape
         self.require(self.kind in get_args(Pooling), f"the kinds are {', '.join(get_args(Pooling))}")
         self.require(self.x.type.dtype is not DType.BOOL, "needs numbers")
         return TensorType((n, *places, channels), self.x.type.dtype)

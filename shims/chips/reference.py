@@ -23,7 +23,7 @@ class ReferenceShim:
                 | ClassId.LAYER_NORM | ClassId.ROTATION | ClassId.ATTENTION | ClassId.LATENT_ATTENTION
                 | ClassId.TOP_K | ClassId.EXPERT_PRODUCT | ClassId.CAUSAL_CONV | ClassId.GATED_DELTA
                 | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
-                | ClassId.SCATTER_REDUCE | ClassId.CUSTOM
+                | ClassId.SCATTER_REDUCE | ClassId.QUANTIZED_PRODUCT | ClassId.FIXED_POINT | ClassId.CUSTOM
             ):  # fmt: skip
                 return Native()
             case (

@@ -12,6 +12,7 @@ from numerics.contract import PRESUMED
 from numerics.dtypes import COMMON_DTYPES
 from registry.ir import ClassId, Decomposable, Launch, Node, Site, TensorGraph, call_text, walk
 from registry.ops import Chain, ChainedProduct, Custom, IntLinear, Op, Transfer, as_op
+from registry.ops.fixed_point import ExactOp
 from registry.ops.functions import Function
 from registry.rewrites.canonical import CANONICAL
 from registry.rewrites.fusion import FUSION
@@ -43,9 +44,6 @@ from shims.runtime.link import PaperLink
 P = ParamSpec("P")
 T = TypeVar("T")
 SHARED_RULES: Mapping[RuleStage, tuple[Rule, ...]] = {"optimize": FUSION, "prepare": CANONICAL}
-ONCE_SPELLED_OUT = frozenset({ClassId.SCATTER_REDUCE})
-"""A release's importers spelled these classes in base ops. A chip of that time must still get those, even if it meets
-an unknown class with a refusal or an exception."""
 
 
 class NoAnswer(PlanError):
@@ -146,7 +144,7 @@ class Chip:
             try:
                 answer = self._answer(cls, self.shim.supports, cls)
             except PlanError as error:
-                if not isinstance(error, NoAnswer) and cls not in ONCE_SPELLED_OUT:
+                if not isinstance(error, NoAnswer) and not cls.added:
                     raise
                 answer = None
             self._support[cls] = self._checked("supports", answer, Native, Decompose, Refuse, type(None))
@@ -156,10 +154,10 @@ class Chip:
         """`None` when the class is native and the op fits."""
         match self.supports(op.cls):
             case Refuse(why):
-                return Objection(why, final=op.cls not in ONCE_SPELLED_OUT)
+                return Objection(why, final=not op.cls.added)
             case Decompose():
                 return Objection(f"the chip decomposes {op.cls.name}")
-            case Native() if beyond := self._overflow(op) or self._undeclared(op):
+            case Native() if beyond := self._overflow(op) or self._undeclared(op) or self._beyond_fixed_point(op):
                 return Objection(beyond)
             case Native():
                 try:
@@ -196,6 +194,15 @@ class Chip:
             return None
         bits, terms = self.contract.arithmetic(op.cls).integer_bits, product.weight.type.shape[1]
         return f"a sum of {terms} products may overflow its contract's {bits} bits" if product.overflows(bits) else None
+
+    def _beyond_fixed_point(self, op: Op) -> str | None:
+        if not isinstance(op, ExactOp):
+            return None
+        if self.contract and self.contract.fixed_point:
+            return op.beyond(self.contract.fixed_point, self.contract.arithmetic(op.cls).integer_bits)
+        if self.ask(self.link.lowers, op.cls):
+            return f"its contract has no fixed_point, so its kernels may not know {op.mnemonic}"
+        return None
 
     def _undeclared(self, op: Op) -> str | None:
         for step in op.body.ops if isinstance(op, Chain | ChainedProduct) else [op]:

@@ -67,12 +67,13 @@ def needed_bytes(schedules: Iterable[Schedule], device: int) -> int:
 
 def _weights_of(step: Step, meter: Meter) -> Iterator[tuple[Hashable, int, int]]:
     """For each constant operand: which copy it is, its bytes, and how many of them the step reads."""
-    read = step.op.work(meter).read
+    counts = step.op.work(meter)
     for number, x in enumerate(step.op.operands):
         if isinstance(x, Constant):
             packed = step.site.operands[number].buffer if step.site else None
-            nbytes = packed.nbytes if packed else ceil(meter.nbytes(x))
-            yield packed or (x.tensor, x.quant, step.op.place.device), nbytes, round(nbytes * read.get(number, 1))
+            nbytes = packed.nbytes if packed else ceil(counts.stored.get(number, 1) * meter.nbytes(x))
+            read = round(nbytes * counts.read.get(number, 1))
+            yield packed or (x.tensor, x.quant, step.op.place.device), nbytes, read
 
 
 @dataclass(frozen=True)

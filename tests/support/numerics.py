@@ -213,6 +213,12 @@ CASES = {
     ops.Pool: lambda d: ops.Pool(d(2, 5, 4, 3), ("max", "sum")[d.rng.integers(2)], WINDOW),
     ops.MaskedAttention: _masked,
     ops.IntLinear: lambda d: ops.IntLinear(d.given([[255, 0, 7]] * 2, "u8"), d.given([[-128, 5, 127]] * 4, "i8")),
+    ops.QuantizedLinear: lambda d: ops.QuantizedLinear(d.given([[255, 0]], "u8"), d.given([[-128, 5]], "i8"), x_zero=9),
+    ops.QuantizedConv: lambda d: ops.QuantizedConv(d.given([[[[-9, 7]]]], "i16"), d.given([[[[3]]]] * 2, "i8")),
+    ops.QuantizedMatMul: lambda d: ops.QuantizedMatMul(d.given([[255, 0]], "u8"), d.given([[-9], [5]], "i8"), 3, -4),
+    ops.Rescale: lambda d: ops.Rescale(d.given([-6, 999], "i32"), d.given([3], "i16"), d.given([2], "i8"), DType.I8),
+    ops.Table: lambda d: ops.Table(d.given([-32768, 77, 32767], "i16"), d.given(np.arange(513) * 9, "i16")),
+    ops.QuantizedAveragePool: lambda d: ops.QuantizedAveragePool(d.given([[[3], [-8]]], "i8"), ops.Window((2,)), 1, 5),
     ops.ChainedProduct: _chained,
     ops.Custom: lambda d: (BY_PARTS, BY_MEANING)[d.rng.integers(2)](d(3, 5), d(3, 5), 0.1),
 }

@@ -71,6 +71,8 @@ class SimulatorShim:
                 return Decompose()
             case ClassId.NORM_QUANT | ClassId.GATED_QUANT | ClassId.ATTENTION_QUANT:
                 return Refuse("the simulator has no quantized forms")
+            case ClassId.QUANTIZED_PRODUCT | ClassId.FIXED_POINT:
+                return Decompose()
             case ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT:
                 return Decompose()
             case ClassId.PRODUCT_CHAIN | ClassId.CUSTOM:

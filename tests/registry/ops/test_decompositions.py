@@ -37,6 +37,7 @@ def latent():
     return arrays | {"start": np.int32([1, 3, 2]), "stop": np.int32([3, 3, 5])}
 
 
+BYTES = np.random.default_rng(0).integers(256, size=(2, 3, 4), dtype=np.uint8)
 EXTREMES = np.float32([0, 1, -1, 0.3, -4, 800, -800, np.nan])
 CASES = {
     **{kind: (lambda b, x, kind=kind: b.activate(x, kind), {"x": EXTREMES}) for kind in get_args(Activation)},
@@ -68,6 +69,21 @@ CASES = {
         {"q": normal(2, 3, 4, 5), "k": normal(2, 6, 2, 5), "mask": normal(2, 1, 1, 6)},
     ),
     "integers": (lambda b, x, w: ops.IntLinear(x, w), {"x": np.uint8([[255, 3]]), "w": np.int8([[-128, 9], [1, 2]])}),
+    "zero points": (
+        lambda b, x, w, bias, zero: ops.QuantizedLinear(x, w, bias, 7, zero),
+        {"x": BYTES[0], "w": BYTES[1].view(np.int8), "bias": np.int32([5, 2**31 - 1, 0]), "zero": np.int8([[-3]])},
+    ),
+    "integer convolution": (
+        lambda b, x, w: ops.QuantizedConv(x, w, x_zero=200, window=ops.Window((3,), pads=((1, 2),))),
+        {"x": BYTES, "w": BYTES[:, :, :2]},
+    ),
+    "integer matmul": (lambda b, x, y: ops.QuantizedMatMul(x, y, 7, 255), {"x": BYTES[..., :3], "y": BYTES[0]}),
+    "rescale": (
+        lambda b, x, by, shift: ops.Rescale(x, by, shift, "i8", 128, -5, "double"),
+        {"x": BYTES, "by": np.int32([2**30]), "shift": np.int8([32])},
+    ),
+    "table": (lambda b, x, t: ops.Table(x, t), {"x": BYTES.view(np.int16), "t": np.int16(normal(513) * 5000)}),
+    "average pool": (lambda b, x: ops.QuantizedAveragePool(x, ops.Window((2,), pads=((1, 0),)), 9, 3), {"x": BYTES}),
     "top-left": (attend, attention([0, 0], [1, 2])),
     "bottom-right": (attend, attention([0, 0], [4, 5])),
     "one key head": (attend, attention([0, 2], [4, 9], groups=1)),

@@ -25,7 +25,7 @@ class NamedLaunch:
 class CpuBackend:
     arithmetic = elementwise.ARITHMETIC
     choices: tuple[str, ...] = ()
-    decomposed = frozenset[ClassId]()
+    decomposed = frozenset({ClassId.QUANTIZED_PRODUCT, ClassId.FIXED_POINT})
 
     def __init__(self, knobs: Knobs, batch: bool) -> None:
         self.knobs, self.batch = knobs, batch

@@ -130,5 +130,10 @@ class CpuLink(HostLink):
                 return mla.absorbed(op, at, self.lane.batch)
             case ops.ExpandedAttention():
                 return mla.expanded(op, at, self.lane)
+            case (
+                ops.QuantizedLinear() | ops.QuantizedConv() | ops.QuantizedMatMul()
+                | ops.Rescale() | ops.Table() | ops.QuantizedAveragePool()
+            ):  # fmt: skip
+                raise ShimsError(f"the CPU lane decomposes {op.mnemonic}")
             case _:
                 assert_never(op)

@@ -14,6 +14,7 @@ from shims.tools.conform.generators import (
     attention,
     custom,
     elementwise,
+    integer,
     matmul,
     mla,
     moe,
@@ -93,6 +94,10 @@ def generators_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) ->
             return attention.masked_attentions()
         case ClassId.INTEGER_PRODUCT:
             return matmul.of_integers()
+        case ClassId.QUANTIZED_PRODUCT:
+            return integer.products()
+        case ClassId.FIXED_POINT:
+            return integer.fixed_point()
         case ClassId.PRODUCT_CHAIN:
             return matmul.chained()
         case ClassId.CUSTOM:

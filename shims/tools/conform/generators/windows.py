@@ -5,7 +5,7 @@ from typing import get_args
 
 from numerics import DType
 from registry import ops
-from registry.ir import Node, Value
+from registry.ir import Node, Shape
 from registry.ops import Window
 from registry.ops.windows import Pooling
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth
@@ -30,7 +30,7 @@ def convolutions() -> Iterator[CaseGenerator]:
 
 def pools() -> Iterator[CaseGenerator]:
     def build(d: Draw, kind: Pooling, window: Window, dtype: DType = DType.F32) -> Node:
-        return ops.Pool(_image(d, window, d.width(), dtype), kind, window)
+        return ops.Pool(d.input(image_shape(d, window, d.width()), dtype), kind, window)
 
     for kind in get_args(Pooling):
         yield from (cases(depth(window is PADDED), build, kind, window) for window in (PADDED, *OTHERS))
@@ -41,14 +41,14 @@ def convolution(d: Draw, window: Window, dtype: DType = DType.F32, groups: int =
     each = -(-d.terms() // (window.taps if d.situation.name in ("large sizes", "very long sums") else 2))
     shape = d.width(groups), *window.size, each
     weight = d.constant(shape, dtype) if stored else d.input(shape, dtype, "normal")
-    return ops.Conv(_image(d, window, each * groups, dtype), weight, window)
+    return ops.Conv(d.input(image_shape(d, window, each * groups), dtype), weight, window)
 
 
 def _depthwise(d: Draw) -> Node:
     channels = d.width()
-    return ops.Conv(_image(d, PADDED, channels, DType.F32), d.constant((channels, *PADDED.size, 1)), PADDED)
+    return ops.Conv(d.input(image_shape(d, PADDED, channels)), d.constant((channels, *PADDED.size, 1)), PADDED)
 
 
-def _image(d: Draw, window: Window, channels: int, dtype: DType) -> Value:
+def image_shape(d: Draw, window: Window, channels: int) -> Shape:
     batch, height = (d.rows, 3) if d.situation.varying or not d.count else (2, d.count)
-    return d.input((batch, height, *(d.among((2, 5, 7)) for _ in window.size[1:]), channels), dtype)
+    return (batch, height, *(d.among((2, 5, 7)) for _ in window.size[1:]), channels)
