@@ -27,6 +27,7 @@ from registry.ir.types import Dim, Rows, TensorType
 from registry.ops import Op
 from registry.rewrites.graph import RuleGraph
 from registry.rewrites.rule import Rewrite, rule
+from shims.calibration import Calibration
 from shims.chips.lane import CudaKnobs, GemvForm, Knobs, LaneShim, Latent, Q8MatKind
 from shims.chips.reference import ReferenceShim
 from shims.custom import CustomOp, c_function, find_op, load_ops
@@ -122,6 +123,7 @@ __all__ = [
     "Buffer",
     "Bytes",
     "CLaunch",
+    "Calibration",
     "CheckReport",
     "ChipRule",
     "Choosing",

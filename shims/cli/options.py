@@ -37,6 +37,9 @@ Context: TypeAlias = Annotated[
     int | None,
     Option("--context", metavar="N", help="Tokens that the cache holds: by default 2048, or the model's maximum."),
 ]
+Data: TypeAlias = Annotated[
+    Path, Option("--data", metavar="PATH", help="A folder of .npz files, one stacked .npz, or a language model's text.")
+]
 Seed: TypeAlias = Annotated[int | None, Option("--seed", metavar="N", help="Seed for all that is random.")]
 Json: TypeAlias = Annotated[bool, Option("--json", help="Print versioned JSON instead of text.")]
 Baseline: TypeAlias = Annotated[

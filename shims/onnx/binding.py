@@ -63,6 +63,18 @@ def input_types(
     return types
 
 
+def open_shapes(inputs: Sequence[ValueInfoProto], shapes: Shapes) -> dict[str, list[int | None]]:
+    """The shape of each input whose rank is known, with `None` for a size that the file and `shapes` leave open."""
+    declared = {info.name: _declared(info) for info in inputs}
+    sizes, whole_shapes = _sorted_out(shapes, declared)
+    known = {name: whole_shapes.get(name, dims) for name, dims in declared.items()}
+    return {
+        name: [dim if isinstance(dim, int) else sizes.get(dim) for dim in dims]
+        for name, dims in known.items()
+        if dims is not None
+    }
+
+
 def _declared(info: ValueInfoProto) -> Declared | None:
     """A size, a name or `None` for each axis; `None` if the rank is open. Some exporters write -1 or ? for open."""
     if not info.type.tensor_type.HasField("shape"):

@@ -15,7 +15,7 @@ from registry import idioms as ix
 from registry.ir import Input, TensorGraph, named
 from shims.checkpoints.errors import CheckpointError
 from shims.checkpoints.files import Source
-from shims.onnx.binding import Shapes, element_type, input_types
+from shims.onnx.binding import Shapes, element_type, input_types, open_shapes
 from shims.onnx.errors import OnnxError, blaming
 from shims.onnx.folding import Folder
 from shims.onnx.functions import functions_of
@@ -96,6 +96,12 @@ class Model:
             with blaming(f"{self.name}: input {name!r}"):
                 arrays[name] = converted("it", given, element_type(self._declared[name]))
         return arrays
+
+    def open_shapes(self, shapes: Shapes) -> dict[str, list[int | None]]:
+        """Of the inputs that must be given, with `None` for each size that is still unbound."""
+        with blaming(self.name):
+            found = open_shapes(list(self._declared.values()), shapes)
+        return {name: shape for name, shape in found.items() if name in self.inputs}
 
     def bind(self, shapes: Shapes, arrays: Mapping[str, Array]) -> Bound:
         graph, folder = self._proto.graph, Folder(arrays)

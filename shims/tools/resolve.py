@@ -2,8 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeAlias
 
 from numerics import Array, DType, ShimsError, WeightFormat, whole
 from registry.ir import Constant, Node, TensorGraph, named
@@ -16,6 +18,9 @@ from shims.models.model import load
 from shims.models.weights import encodable, reencoded
 from shims.models.workload import GraphWorkload, ModelWorkload, Workload
 from shims.planner.prepare import with_final_weights
+from shims.samples import sample_shapes
+
+_Shapes: TypeAlias = Mapping[str, int | Sequence[int]]
 
 _KINDS = (
     "MODEL is a hub id, a safetensors folder, a config.json, a GGUF file, a file whose name ends in .onnx, .pt2 "
@@ -31,8 +36,12 @@ def resolve(
     context: int | None = None,
     shape: Iterable[str] | None = None,
     inputs: Path | None = None,
+    data: Path | None = None,
 ) -> Workload:
-    """`source` is anything that `load` takes, an .onnx, .pt2 or .graph file, or `module:function`."""
+    """`source` is anything that `load` takes, an .onnx, .pt2 or .graph file, or `module:function`.
+
+    An imported file takes the sizes that are still open from the samples in `data`.
+    """
     rows = None if rows is None else whole("rows", rows, least=1)
     suffix = "" if Path(source).is_dir() else Path(source).suffix.lower()
     suffix = "" if is_reference(source) and not os.path.lexists(source) else suffix
@@ -51,7 +60,7 @@ def resolve(
     format = None if weights is None else encodable(weights)
     arrays = None if inputs is None else read_arrays(inputs)
     if suffix in _IMPORTERS:
-        graph = _IMPORTERS[suffix](source, _shapes(shape or ()), arrays or {})
+        graph = _IMPORTERS[suffix](source, _shapes(shape or ()), arrays or {}, data)
     else:
         graph = load_graph(source) if suffix == _SAVED else _built(source)
     if arrays and suffix == ".onnx":  # the values of those that carry shapes have gone into the graph
@@ -81,16 +90,28 @@ def _shapes(words: Iterable[str]) -> dict[str, int | list[int]]:
     return shapes
 
 
-def _from_onnx(path: str, shapes: Mapping[str, int | list[int]], arrays: Mapping[str, Array]) -> TensorGraph:
-    from shims import onnx
+def _from_onnx(path: str, shapes: _Shapes, arrays: Mapping[str, Array], data: Path | None) -> TensorGraph:
+    from shims.onnx.model import Model
 
-    return onnx.load(path, shapes, inputs=arrays)
+    model = Model(path)
+    if data is not None:
+        declared = {name: shape for name, shape in model.open_shapes(shapes).items() if name not in arrays}
+        shapes = {**shapes, **sample_shapes(data, declared)}
+    return model.bind(shapes, model.arrays(arrays)).graph
 
 
-def _from_torch(path: str, shapes: Mapping[str, int | list[int]], arrays: Mapping[str, Array]) -> TensorGraph:
+def _from_torch(path: str, shapes: _Shapes, arrays: Mapping[str, Array], data: Path | None) -> TensorGraph:
     from shims import torch
 
-    return torch.load(path, {**shapes, **{name: array.shape for name, array in arrays.items()}})
+    shapes = {**shapes, **{name: array.shape for name, array in arrays.items()}}
+    graph = torch.load(path, shapes)
+    if data is None or shapes:
+        return graph
+    examples = {x.key: x.type.capacity for x in graph.inputs}
+    wanted = sample_shapes(data, {name: [None] * len(shape) for name, shape in examples.items()})
+    with suppress(ShimsError):  # the export fixed its sizes, so the samples are held to those as they are read
+        return graph if wanted == examples else torch.load(path, wanted)
+    return graph
 
 
 _IMPORTERS = {".onnx": _from_onnx, ".pt2": _from_torch}

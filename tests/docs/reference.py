@@ -23,6 +23,7 @@ TOPICS = {
     "graphs": ("Graphs", "registry", "numerics.tensor", "numerics.errors", "shims.graph"),
     "numerics": ("Types, formats and contracts", "numerics"),
     "plans": ("Plans", "shims.planner"),
+    "calibration": ("Calibration", "shims.calibration", "shims.tools.calibrate", "shims.tools.precision"),
     "models": ("Models", "shims.models", "shims.checkpoints"),
     "chips": ("The shipped chips", "shims.chips"),
     "custom": ("Custom ops", "shims.custom"),

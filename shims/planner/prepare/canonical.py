@@ -1,6 +1,6 @@
 """Runs the rules of the prepare stage: the canonical ones in passes, and the chips' own between those."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cache, lru_cache, partial
 
 from registry import ops
@@ -44,10 +44,16 @@ def own_rules(chip: Chip) -> Iterator[tuple[int, Chip, Rule]]:
 
 
 class Passes:
-    """Applies the first `count` canonical rules. With no chip, no class is brought in but that of matmuls."""
+    """Applies the first `count` canonical rules. With no chip, they may build only ops of the classes in `whole`."""
 
-    def __init__(self, chip: Chip | None, record: list[Decision], count: int = len(CANONICAL)) -> None:
-        self._chip, self._record, self._count = chip, record, count
+    def __init__(
+        self,
+        chip: Chip | None,
+        record: list[Decision],
+        count: int = len(CANONICAL),
+        whole: Container[ClassId] = (ClassId.PRODUCT,),
+    ) -> None:
+        self._chip, self._record, self._count, self._whole = chip, record, count, whole
         self._result: TensorGraph | None = None
         self.declined: list[Decision] = []
         """What the last pass held or refused."""
@@ -57,7 +63,7 @@ class Passes:
         if graph is self._result:
             return graph
         for _ in range(MOST_PASSES):
-            last = _Pass(graph, self._chip, self._count)
+            last = _Pass(graph, self._chip, self._count, self._whole)
             graph = last.result
             self._record += last.fired
             if not last.fired:
@@ -84,10 +90,10 @@ class _Unfinished(RuleGraph):
 class _Pass:
     """Operands first, so a rule sees them in canonical form."""
 
-    def __init__(self, graph: TensorGraph, chip: Chip | None, count: int) -> None:
+    def __init__(self, graph: TensorGraph, chip: Chip | None, count: int, whole: Container[ClassId]) -> None:
         self.fired: list[Decision] = []
         self.declined: list[Decision] = []
-        self._chip, self._count, self._g = chip, count, _Unfinished()
+        self._chip, self._count, self._whole, self._g = chip, count, whole, _Unfinished()
         self._deduplicated = Deduplicator(self._g.constants)
         self._settled: dict[Node, Node] = {}
         before = iter(graph.nodes)
@@ -141,7 +147,7 @@ class _Pass:
 
     def _runs_whole(self, cls: ClassId) -> bool:
         if self._chip is None:
-            return cls is ClassId.PRODUCT
+            return cls in self._whole
         return any(chip.supports(cls) == Native() for chip in self._chip.devices)
 
 
