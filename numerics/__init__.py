@@ -1,6 +1,6 @@
 """How numbers are stored and rounded. Import the public names from `shims`."""
 
-from numerics.contract import EXACT, Approximation, Arithmetic, AttentionNumerics, Contract, FixedPoint, Kept
+from numerics.contract import EXACT, Adder, Approximation, Arithmetic, AttentionNumerics, Contract, FixedPoint, Kept
 from numerics.dtypes import Array, Bytes, DType
 from numerics.errors import ShimsError, install_hint, unknown, whole
 from numerics.formats import WeightFormat

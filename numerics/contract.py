@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
-from pydantic import Field, field_validator
+from numpy.typing import ArrayLike
+from pydantic import Field, field_validator, model_validator
 
-from numerics.dtypes import DType
+from numerics.dtypes import Array, DType
 from numerics.fixed_point import WIDE_BITS, ShiftRounding
 from numerics.quant import QuantFormat
 from numerics.settings import Choice, Settings, choice
@@ -44,6 +45,51 @@ class Approximation(Settings):
     absolute: float = Field(default=0, ge=0)
 
 
+class Adder(Settings):
+    """How a matrix unit adds its products, where that is not as IEEE 754 does.
+
+    It takes `terms` exact products at a time, with the running sum as one more. With E the greatest of their
+    exponents, it cuts each toward zero to a multiple of 2 ** (E - `fraction_bits`), adds them exactly, and rounds
+    the sum to `result_bits` by `rounding`. A product's exponent is the sum of its operands' exponents.
+    """
+
+    terms: int = Field(ge=1, le=1024)
+    fraction_bits: int = Field(ge=1, le=40)
+    result_bits: int | None = Field(default=None, ge=1, le=23)
+    """Bits of fraction in the running sum; by default, those of the accumulator."""
+    rounding: Literal["nearest_even", "toward_zero"] = "toward_zero"
+    promote_every: int | None = Field(default=None, ge=1, le=1 << 30)
+    """After so many terms the running sum is added into an f32 one, to nearest even, and starts again at zero."""
+    least_exponent: int | None = Field(default=None, ge=-300, le=0)
+    """E is never less than this."""
+    exact: bool = False
+    """The chip takes the terms first to last, so that a plain matmul or convolution must give the emulation's bits."""
+
+    @field_validator("result_bits", "promote_every", "least_exponent", mode="before")
+    @classmethod
+    def _is_no_bool(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError("it takes a number")
+        return value
+
+    @model_validator(mode="after")
+    def _promotes_whole_groups(self) -> Self:
+        if self.promote_every is not None and self.promote_every % self.terms:
+            raise ValueError(f"promote_every is {self.promote_every}, which is no multiple of the {self.terms} terms")
+        return self
+
+    def __str__(self) -> str:
+        kept = f" to {self.result_bits} bits" if self.result_bits else ""
+        return ", ".join(
+            [
+                f"{self.terms} at a time aligned to {self.fraction_bits} bits",
+                f"rounded {'toward zero' if self.rounding == 'toward_zero' else 'to nearest'}{kept}",
+                *([f"moved to f32 every {self.promote_every}"] if self.promote_every else []),
+                *(["exact to the bit"] if self.exact else []),
+            ]
+        )
+
+
 class Arithmetic(Settings):
     """How one class of op computes.
 
@@ -61,6 +107,8 @@ class Arithmetic(Settings):
     functions: Mapping[Function, Approximation] = {}
     integer_bits: int = Field(default=32, ge=16, le=64)
     """The width of an integer matmul's sums. The planner decomposes one that could overflow them."""
+    adder: Adder | None = None
+    """How matmuls, convolutions and attention add their products. With none, as IEEE 754 does, in any order."""
 
     @field_validator("operands", "accumulator", "result")
     @classmethod
@@ -70,6 +118,28 @@ class Arithmetic(Settings):
         if not dtype.floats.signed:
             raise ValueError("it has no sign and no zero, and is only for scales")
         return dtype
+
+    @model_validator(mode="after")
+    def _suits_its_adder(self) -> Self:
+        if self.adder is None:
+            return self
+        if DType.F64 in (self.operands, self.accumulator):
+            raise ValueError("an adder's operands and accumulator are f32 or narrower, not f64")
+        if (self.adder.result_bits or 0) > (held := self.accumulator.floats.fraction_bits):
+            raise ValueError(
+                f"the adder's result_bits is {self.adder.result_bits}, but {self.accumulator} holds only {held}"
+            )
+        return self
+
+    def dot(self, a: ArrayLike, b: ArrayLike, c: ArrayLike = 0) -> Array:
+        """c + the sum of a * b along the last axis, for a[..., K], b[..., K] and c[...], whose other axes broadcast.
+
+        `a` and `b` are rounded to `operands`, `c` to `accumulator`, and the sum to `result`. Without an adder, each
+        term is one fused multiply-add, first to last. The sums come as float32, or as float64 if `result` is f64.
+        """
+        from numerics.dots import dots  # it builds on this module
+
+        return dots(self, a, b, c)
 
 
 class AttentionNumerics(Settings):

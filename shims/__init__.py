@@ -10,7 +10,7 @@ from shims import _shadow, _startup  # noqa: F401  # first, to explain a failure
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from numerics.contract import Approximation, Arithmetic, AttentionNumerics, Contract, FixedPoint, Kept
+from numerics.contract import Adder, Approximation, Arithmetic, AttentionNumerics, Contract, FixedPoint, Kept
 from numerics.dtypes import Array, Bytes, DType
 from numerics.errors import ShimsError
 from numerics.formats import WeightFormat
@@ -112,6 +112,7 @@ __all__ = [
     "ANY_LAYOUT",
     "ONE_WORD",
     "TWO_WORDS",
+    "Adder",
     "After",
     "Approximation",
     "Argument",
