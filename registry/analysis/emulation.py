@@ -4,6 +4,8 @@ Operands are rounded as they are read, every step to the accumulator, and result
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -23,7 +25,9 @@ def emulate(op: Op, operands: Sequence[Array], rows: int, contract: Contract) ->
     if contract == EXACT:
         return op.evaluate(operands, rows)
     unit = unit_for(op, contract, rows)
-    return _run(op, unit, [_read(op, unit, number, np.asarray(array)) for number, array in enumerate(operands)])
+    given = op.needed([np.asarray(array) for array in operands])
+    results = _run(op, unit, [_read(op, unit, number, array) for number, array in enumerate(given)])
+    return tuple(exact(values, type.dtype) for values, type in zip(results, op.types, strict=True))
 
 
 class Emulator:
@@ -34,18 +38,27 @@ class Emulator:
         self._constants: dict[Hashable, Array] = {}
 
     def __call__(self, op: Op, value: Callable[[Value], Array], rows: int) -> tuple[Array, ...]:
-        """`value` gives the operands that are not constants."""
+        """`value` gives the operands that are not constants. Those that it gives as writable may be written into."""
         unit = unit_for(op, self._contract, rows)
-        operands = []
-        for number, x in enumerate(op.operands):
-            if not isinstance(x, Constant):
-                operands.append(_read(op, unit, number, value(x)))
-                continue
-            key = x.tensor, x.type, _reading(op, unit, number)
-            if key not in self._constants:
-                self._constants[key] = _read(op, unit, number, constant_values(x))
-            operands.append(self._constants[key])
-        return op.evaluate(operands, rows) if self._exact else _run(op, unit, operands)
+        stored = [
+            self._constant(op, unit, n) if isinstance(x, Constant) else value(x) for n, x in enumerate(op.operands)
+        ]
+        operands = [
+            array if isinstance(x, Constant) else _read(op, unit, number, array)
+            for number, (x, array) in enumerate(zip(op.operands, op.needed(stored), strict=True))
+        ]
+        if self._exact:
+            return op.evaluate(operands, rows)
+        in_place = [op.operands[number] for number in op.overwrites().values() if stored[number].flags.writeable]
+        return _run(op, replace(unit, in_place=in_place), operands)
+
+    def _constant(self, op: Op, unit: Unit, number: int) -> Array:
+        x = cast(Constant, op.operands[number])
+        key = x.tensor, x.type, _reading(op, unit, number)
+        if key not in self._constants:
+            self._constants[key] = np.asarray(_read(op, unit, number, constant_values(x)))
+            self._constants[key].flags.writeable = False
+        return self._constants[key]
 
 
 def _reading(op: Op, unit: Unit, number: int) -> Rounding | None:
@@ -68,6 +81,6 @@ def _run(op: Op, unit: Unit, operands: Sequence[Array]) -> tuple[Array, ...]:
     with np.errstate(all="ignore"):
         results = each(op.emulate(unit, operands))
     return tuple(
-        exact(values if number in op.overwrites() else unit.write(values, type), type.dtype)
+        np.asarray(values if number in op.overwrites() else unit.write(values, type))
         for number, (values, type) in enumerate(zip(results, op.types, strict=True))
     )

@@ -155,7 +155,8 @@ class Node:
         """A copy, when there is nothing to check or infer."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), **changes)
-        vars(twin).pop("_picks", None)
+        for cached in "_picks", "kept_parts":
+            vars(twin).pop(cached, None)
         return twin
 
     def over(self, new: Mapping["Node", "Node"]) -> "Node":

@@ -8,6 +8,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import ClassVar, TypeAlias, TypeVar
 
 import numpy as np
@@ -49,10 +50,17 @@ class Computed(Node):
         """Operands that hold indices, each with the size that they must lie below."""
         return {}
 
-    def evaluate(self, operands: Sequence[Array], rows: int = 1) -> tuple[Array, ...]:
-        """Its results by the reference semantics: floats in float64, integers exactly. `rows` is the row count."""
+    def check_indices(self, operands: Sequence[Array]) -> None:
         for value, size in self.indices().items():
             check_indices(self.name or self.mnemonic, np.asarray(operands[self.operands.index(value)]), size)
+
+    def needed(self, operands: Sequence[Array]) -> Sequence[Array]:
+        """Its operands, with the rows of a KV cache cut off after the last that it reads."""
+        return operands
+
+    def evaluate(self, operands: Sequence[Array], rows: int = 1) -> tuple[Array, ...]:
+        """Its results by the reference semantics: floats in float64, integers exactly. `rows` is the row count."""
+        self.check_indices(operands)
         given = [
             np.asarray(array) if number in self.bulky else exact(array, x.type.dtype)
             for number, (array, x) in enumerate(zip(operands, self.operands, strict=True))
@@ -68,7 +76,10 @@ class Computed(Node):
 
     @abstractmethod
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Results:
-        """Its results from registers to registers, rounded at every step as the unit rounds."""
+        """Its results from registers to registers, rounded at every step as the unit rounds.
+
+        Floats come and go in whichever NumPy type holds them.
+        """
         raise NotImplementedError
 
     @abstractmethod
@@ -90,6 +101,11 @@ class Decomposable(Computed):
     def parts(self) -> tuple[Value, ...]:
         """Its decomposition: its results, built from simpler ops on the same operands."""
         raise NotImplementedError
+
+    @cached_property
+    def kept_parts(self) -> tuple[Value, ...]:
+        """Built once, for an op that is run many times."""
+        return self.parts()
 
     def like(self, x: Value, *others: Value) -> TensorType:
         dtype = x.type.dtype
@@ -176,8 +192,7 @@ def through_parts(
     op: Decomposable, operands: Sequence[Array], step: Callable[[Computed, Sequence[Array]], Sequence[Array]]
 ) -> tuple[Array, ...]:
     """The results of an op, with `step` running each op of its decomposition."""
-    results = interpret(op.parts(), dict(zip(op.operands, operands, strict=True)), step, constant_values)
-    return tuple(exact(result, type.dtype) for result, type in zip(results, op.types, strict=True))
+    return interpret(op.kept_parts, dict(zip(op.operands, operands, strict=True)), step, constant_values)
 
 
 def in_registers(op: Computed, unit: Unit, operands: Sequence[Ball]) -> Ball:

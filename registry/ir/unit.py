@@ -1,6 +1,6 @@
 """What an op is told when it is emulated, bounded or counted."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -30,6 +30,8 @@ class Unit:
     arithmetic: Arithmetic
     tiles: AttentionNumerics | None
     rows: int
+    in_place: Collection[Value] = ()
+    """The operands whose arrays an emulation may write into."""
 
     def to(self, dtype: DType) -> Rounding:
         return Rounding.of(self.arithmetic, dtype)

@@ -1,7 +1,7 @@
 """Attention over spans of a KV cache, with grouped queries (GQA)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,9 @@ from registry.ops.functions import Tanh
 from registry.ops.matmul import MatMul
 from registry.ops.moves import Reshape, Transpose
 from registry.ops.reductions import Reduce
+
+ROWS_TOGETHER = 32
+"""Their scores stay in a core's cache, and under a causal mask few are worked out in vain."""
 
 
 def counting(count: int) -> Value:
@@ -57,6 +60,11 @@ class Attending(Decomposable):
         for edge in self.start.type, self.stop.type:
             self.require(edge.shape == q.shape[:1] and edge.dtype is DType.I32, "start and stop must be i32[rows]")
         return TensorType((q.shape[0], heads, fixed(self, self.values, 2)), q.dtype)
+
+    def needed(self, operands: Sequence[Array]) -> Sequence[Array]:
+        queries, keys, values, start, stop = operands
+        slots = stop.max(initial=0)
+        return queries, keys[:slots], values[:slots], start, stop
 
 
 class Attention(Attending):
@@ -103,12 +111,11 @@ class Attention(Attending):
 
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
         """Whole, or in tiles of keys with an online softmax."""
-        queries, keys, values, start, stop = operands
+        queries, keys, values, start, stop = self.needed(operands)
         to, tiles = unit.accumulator, unit.tiles
         rows, heads, width = queries.shape
-        slots, groups, out_width = values.shape
+        slots, groups, out_width = self.values.type.capacity
         first, last = np.maximum(start, 0), np.minimum(stop, slots)
-        keys, values = keys[: last.max(initial=0)], values[: last.max(initial=0)]
         value_scales = np.ones((groups, 1, len(values)))
         if tiles is not None:
             keys, values = keys.astype(np.float64), values.astype(np.float64)
@@ -116,23 +123,31 @@ class Attention(Attending):
                 value_scales = tiles.keys_values.scales(values).transpose(1, 2, 0)
             queries = unit.read_back(queries, tiles.queries)
             keys, values = (unit.read_back(x, tiles.keys_values) for x in (keys, values))
-        queries = queries.reshape(rows, groups, heads // groups, width)
-        carrier = np.float32 if to.dtype is DType.F32 else np.float64  # converted once, not for each row
-        keys, values = (np.ascontiguousarray(x.swapaxes(0, 1), carrier) for x in (keys, values))
+        sharing = heads // groups
+        queries = queries.reshape(rows, groups, sharing, width).swapaxes(0, 1)
+        carrier = np.float32 if to.dtype is DType.F32 else np.float64  # converted once, not for each block
+        keys, values = (np.asarray(x.swapaxes(0, 1), carrier) for x in (keys, values))
 
-        out = np.zeros((rows, groups, heads // groups, out_width))
-        for row in np.flatnonzero(first < last):
-            seen = slice(int(first[row]), int(last[row]))
-            scores = to(dot(queries[row], keys[:, seen].swapaxes(1, 2), to) * np.float64(self.scale)).astype(np.float64)
-            if self.cap is not None:
-                squashed = unit.apply("tanh", np.tanh, to(scores / self.cap))
-                scores = to(squashed * np.float64(self.cap)).astype(np.float64)
+        out = np.zeros((rows, groups, sharing, out_width), carrier)
+        for block, seen in _blocks(first, last, values):
+            count = len(block) * sharing
+            scores = self._scores(unit, queries[:, block].reshape(groups, count, width), keys[:, seen])
+            hidden = np.arange(seen.start, seen.stop) >= last[block].repeat(sharing)[:, None]
+            np.copyto(scores, -np.inf, where=hidden)
             if tiles is None:
-                weights = stored = _exp(unit, scores - scores.max(-1, keepdims=True))
+                weights = stored = _exp(unit, scores, scores.max(-1, keepdims=True))
             else:
                 weights, stored = _online_softmax(unit, tiles, scores, value_scales[..., seen], seen, slots)
-            out[row] = to(dot(stored, values[:, seen], to).astype(np.float64) / total(weights, 2, to))
+            mixed = to(dot(stored, values[:, seen], to).astype(np.float64) / total(weights, 2, to))
+            out[block] = mixed.reshape(groups, len(block), sharing, out_width).swapaxes(0, 1)
         return out.reshape(rows, heads, out_width)
+
+    def _scores(self, unit: Unit, queries: Array, keys: Array) -> Array:
+        to = unit.accumulator
+        scores = to(dot(queries, keys.swapaxes(1, 2), to) * np.float64(self.scale))
+        if self.cap is None:
+            return scores
+        return to(unit.apply("tanh", np.tanh, to(scores / np.float64(self.cap))) * np.float64(self.cap))
 
     def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
         """Each row is bounded from the slots that it sees, and from no others."""
@@ -170,14 +185,28 @@ class Attention(Attending):
         return Counts(2 * products, products, read={1: seen, 2: seen})
 
 
-def _exp(unit: Unit, x: Array) -> Array:
-    return unit.apply("exp", np.exp, unit.accumulator(x)).astype(np.float64)
+def _blocks(first: Array, last: Array, values: Array) -> Iterator[tuple[Array, slice]]:
+    """Rows that begin at one slot and can be emulated together, with the slots that any of them sees.
+
+    A row gives a weight of zero to a slot that only others see, which hides the value there only if it is finite.
+    """
+    seeing = np.flatnonzero(first < last)
+    together = ROWS_TOGETHER if len(seeing) > 1 and np.isfinite(values).all() else 1
+    for begin in np.unique(first[seeing]):
+        rows = seeing[first[seeing] == begin]
+        for block in np.split(rows, range(together, len(rows), together)):
+            yield block, slice(int(begin), int(last[block].max()))
+
+
+def _exp(unit: Unit, x: Array, largest: Array) -> Array:
+    """exp(x - largest)"""
+    return unit.apply("exp", np.exp, unit.accumulator(np.subtract(x, largest, dtype=np.float64)))
 
 
 def _online_softmax(
     unit: Unit, tiles: AttentionNumerics, scores: Array, value_scales: Array, seen: slice, slots: int
 ) -> tuple[Array, Array]:
-    """A row's weights as they are summed, and as they are stored to be multiplied by the values."""
+    """Rows' weights as they are summed, and as they are stored to be multiplied by the values."""
     size = min(tiles.key_tile, slots)
     count, before = seen.stop - seen.start, seen.start % size
 
@@ -188,7 +217,7 @@ def _online_softmax(
 
     scores, scales = in_tiles(scores, -np.inf), in_tiles(value_scales, 0)
     running = np.maximum.accumulate(scores.max(-1, keepdims=True), axis=-2)
-    weights, rescale = _exp(unit, scores - running), _exp(unit, running - running[..., -1:, :])
+    weights, rescale = _exp(unit, scores, running), _exp(unit, running, running[..., -1:, :]).astype(np.float64)
     stored = unit.read_back(weights * scales, tiles.weights) / np.where(scales == 0, 1, scales)
     flat = (unit.accumulator(x * rescale).reshape(*x.shape[:2], x.shape[2] * size) for x in (weights, stored))
     summed, multiplied = (x[..., before : before + count] for x in flat)

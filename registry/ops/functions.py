@@ -62,7 +62,8 @@ def wave(value: Array, function: OnArray, x: Ball) -> Ball:
 
 
 def sigmoid(x: Array) -> Array:
-    return np.asarray(np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))))
+    small = np.exp(-np.abs(x))
+    return np.asarray(np.maximum(small, x >= 0) / (1 + small))
 
 
 erf: OnArray = np.vectorize(math.erf, otypes=[np.float64])

@@ -12,7 +12,7 @@ from numerics import Array
 from numerics.bounds import Ball
 from registry.ir import ClassId, Computed, Dim, Rows, Shape, TensorType, Value, broadcast, most, show
 from registry.ir.op import extent, fixed, in_registers
-from registry.ir.unit import Counts, Run, Unit, share
+from registry.ir.unit import Counts, Run, Unit, exact, share
 
 
 def resized(shape: Shape, axis: int, *dims: Dim) -> Shape:
@@ -22,7 +22,8 @@ def resized(shape: Shape, axis: int, *dims: Dim) -> Shape:
 
 class _Moving(Computed):
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
-        return self.evaluate(operands, unit.rows)[0]
+        self.check_indices(operands)
+        return np.asarray(self.reference(operands, unit.rows))
 
     def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
         """Errors go where their values go."""
@@ -225,14 +226,15 @@ class Scatter(_Moving):
         return {self.index: self.target.type.capacity[0]}
 
     def reference(self, operands: Sequence[Array], rows: int) -> Array:
-        written = operands[0].copy()
-        for index, row in zip(operands[1], operands[2], strict=True):
-            written[index] = row
-        return written
+        target, index, written = operands
+        return _scattered(target.copy(), index, written)
 
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        self.check_indices(operands)
         target, index, rows = operands
-        return super().emulate(unit, [target, index, unit.write(rows, self.type)])
+        if self.target not in unit.in_place:
+            target = exact(target, self.type.dtype).copy()
+        return _scattered(target, index, unit.write(rows, self.type))
 
     def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
         """The rows that it does not write are neither read nor rounded."""
@@ -242,6 +244,12 @@ class Scatter(_Moving):
 
     def work(self, run: Run) -> Counts:
         return Counts(read={0: 0}, written={0: run.size(self.rows) / max(1, run.size(self))})
+
+
+def _scattered(target: Array, index: Array, rows: Array) -> Array:
+    for at, row in zip(index, rows, strict=True):
+        target[at] = row
+    return target
 
 
 Move: TypeAlias = Reshape | Transpose | Slice | Concat | Broadcast | LastRow | Copy | Relayout

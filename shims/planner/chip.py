@@ -117,7 +117,9 @@ class Chip:
 
     @cached_property
     def link(self) -> Link:
-        return self.having("link", self.ask(self.shim.link), Link) if implements(self.shim, Linked) else PaperLink()
+        if implements(self.shim, Linked):
+            return self.having("link", self.ask(self.shim.link), Link)
+        return PaperLink(self.contract)
 
     def having(self, question: str, answer: T, protocol: type) -> T:
         """An answer, once it is known to have all that the protocol lists."""

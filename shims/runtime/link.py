@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from numerics import DType, ShimsError
+from numerics import EXACT, Contract, DType, ShimsError
 from registry.ir import ClassId, Launch, Layout, Packing, Site, TensorType
 from registry.ops import Op
 from shims.protocol import Device
@@ -39,7 +39,13 @@ class HostLink:
 
 
 class PaperLink(HostLink):
-    """For a chip with no link. Floats are held in float64, so only its contract rounds them."""
+    """For a chip with no link. Floats are held in a type so wide that only its contract rounds them."""
+
+    def __init__(self, contract: Contract | None) -> None:
+        super().__init__()
+        self._exact = contract in (None, EXACT)
 
     def layout(self, type: TensorType) -> Layout:
-        return Plain(type, DType.F64 if type.dtype.is_float else type.dtype)
+        if not type.dtype.is_float:
+            return Plain.of(type)
+        return Plain(type, DType.F64 if self._exact or type.quant or type.dtype is DType.F64 else DType.F32)

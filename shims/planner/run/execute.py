@@ -12,6 +12,8 @@ from shims.planner.compile import Schedule, Step
 from shims.planner.run.feed import Feed
 from shims.planner.run.load import DeviceContext
 from shims.protocol import LaunchFailed, Timing, implements
+from shims.runtime.host import HostDevice
+from shims.runtime.layouts import Plain
 
 
 class Executor:
@@ -110,9 +112,23 @@ class Executor:
         if step.crosses:
             self.write(op, self.value(op.operands[0], rows))
             return
-        results = self._contexts[op.place.device].emulator(op, lambda x: self.value(x, rows), rows)
+        overwritten = [op.operands[number] for number in op.overwrites().values()]
+
+        def operand(x: Value) -> Array:
+            array = self._in_place(x, rows).view()
+            array.flags.writeable &= x in overwritten and op.operands.count(x) == 1
+            return array
+
+        results = self._contexts[op.place.device].emulator(op, operand, rows)
         for result, values in zip(op.results, results, strict=True):
             self.write(result, values)
+
+    def _in_place(self, value: Value, rows: int) -> Array:
+        """`value`, but not copied if it lies plainly in this process's memory."""
+        placed, device = self.schedule.places[value], self._contexts[value.place.device].device
+        if type(device) is HostDevice and type(placed.layout) is Plain:
+            return placed.layout.unpack(device.view(placed.buffer), rows)
+        return self.value(value, rows)
 
     def _launch_times(self, steps: tuple[Step, ...], rows: int) -> Sequence[float]:
         launches = [launch for step in steps for launch in step.launches]
