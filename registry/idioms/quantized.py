@@ -1,17 +1,17 @@
 """Affine quantization, and exact products of 8-bit integers with zero points."""
 
 from math import prod
+from typing import TypeAlias
 
 import numpy as np
 
 from numerics import DType
 from registry.idioms.arithmetic import widened
 from registry.idioms.constants import full, known
-from registry.idioms.logic import clamp, equal, maximum, minimum, where
+from registry.idioms.logic import equal, maximum, minimum, where
 from registry.idioms.reductions import reduce_max, reduce_min, reduce_sum
 from registry.idioms.resampling import Pads, pad
 from registry.idioms.shapes import (
-    along,
     axis_of,
     common_shape,
     concat,
@@ -20,7 +20,6 @@ from registry.idioms.shapes import (
     flatten,
     moveaxis,
     rank_of,
-    repeat,
     reshape,
     select,
     sliced,
@@ -31,42 +30,44 @@ from registry.idioms.shapes import (
 )
 from registry.idioms.windows import Steps, check_groups, window_on
 from registry.ir import GraphError, Value
-from registry.ops import IntLinear, Round
+from registry.ops import Affine, DequantizeLinear, IntLinear, QuantizeLinear, Round
 from registry.ops.elementwise import cast
 from registry.ops.windows import Window, patches
+
+Limits: TypeAlias = tuple[int, int] | None
+"""The least and the greatest code, where those are not the dtype's."""
 
 MOST_PRODUCTS = 4096
 """Each matrix of a batch of weights, and each group of a convolution, is a product of its own."""
 
 
-def _spread(factor: Value, x: Value, axis: int, block: int) -> Value:
-    """A scale or a zero point for the tensor, for each place along `axis`, or for each `block` along it."""
-    if factor.type.size == 1:
-        return reshape(factor, ())
-    axis = axis_of(x, axis)
-    spread = sliced(repeat(factor, block, axis), axis, 0, dims(x)[axis]) if block else along(factor, axis, rank_of(x))
-    if common_shape(dims(spread), dims(x)) != dims(x):
-        raise GraphError(f"the scales or zero points {factor.type} do not fit axis {axis} of {x.type}")
-    return spread
+def quantize(
+    x: Value, scale: Value, zero: Value | None, dtype: DType, axis: int = 1, block: int = 0, limits: Limits = None
+) -> Value:
+    """x / scale + zero, rounded to even and saturated.
+
+    The scale and the zero point are for the tensor, for each place along `axis`, or for each `block` along it.
+    """
+    return _affine(QuantizeLinear, cast(x, scale.type.dtype), scale, zero, dtype, axis, block, limits)
 
 
-def quantize(x: Value, scale: Value, zero: Value | None, dtype: DType, axis: int = 1, block: int = 0) -> Value:
-    """x / scale + zero, rounded to even and saturated."""
-    steps = widened(cast(x, scale.type.dtype) / _spread(scale, x, axis, block))
-    if dtype.is_integer:
-        steps = Round(steps)
-    if zero is not None:
-        steps += cast(_spread(zero, x, axis, block), steps.type.dtype)
-    return cast(clamp(steps, -dtype.largest, dtype.largest) if dtype.is_float else steps, dtype)
-
-
-def dequantize(codes: Value, scale: Value, zero: Value | None, axis: int = 1, block: int = 0) -> Value:
+def dequantize(
+    codes: Value, scale: Value, zero: Value | None, axis: int = 1, block: int = 0, limits: Limits = None
+) -> Value:
     """(codes - zero) * scale, in the dtype of the scale."""
-    factor = widened(_spread(scale, codes, axis, block))
-    steps = cast(codes, factor.type.dtype)
-    if zero is not None:
-        steps -= cast(_spread(zero, codes, axis, block), factor.type.dtype)
-    return cast(steps * factor, scale.type.dtype)
+    wide = widened(scale)
+    return cast(_affine(DequantizeLinear, codes, wide, zero, wide.type.dtype, axis, block, limits), scale.type.dtype)
+
+
+def _affine(
+    kind: type[Affine], x: Value, scale: Value, zero: Value | None, dtype: DType, axis: int, block: int, limits: Limits
+) -> Affine:
+    def shaped(factor: Value) -> Value:
+        return reshape(factor, ()) if factor.type.size == 1 else factor if block else flatten(factor)
+
+    scale, zero = shaped(scale), zero and shaped(zero)
+    axis, block = (axis_of(x, axis), block) if rank_of(scale) or (zero and rank_of(zero)) else (0, 0)
+    return kind(x, scale, zero, dtype, axis, block, *(limits or (None, None)))
 
 
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
@@ -74,7 +75,8 @@ def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     low, high = minimum(reduce_min(x), 0), maximum(reduce_max(x), 0)
     scale = where(equal(low, high), 1, (high - low) / 255)
     zero = cast(Round(-low / scale), DType.U8)
-    return quantize(x, scale, zero, DType.U8), scale, zero
+    (codes,) = _affine(QuantizeLinear, x, scale, zero, DType.U8, 0, 0, None).parts()
+    return codes, scale, zero
 
 
 def _offset(zero: Value | None) -> Value | None:

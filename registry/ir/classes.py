@@ -46,6 +46,7 @@ class ClassId(StrEnum):
     SCATTER_REDUCE = "scatter_reduce", "composite", True
     QUANTIZED_PRODUCT = "quantized_product", "composite", True
     FIXED_POINT = "fixed_point", "composite", True
+    AFFINE = "affine", "composite", True
 
     # Fused classes are built by rules, and have the reference semantics of their decomposition.
     ADD_NORM = "add_norm", "fused"

@@ -4,6 +4,7 @@ from typing import TypeAlias, cast
 
 from registry.ir import Computed, Constant, Input, Node, State
 from registry.ops.activations import Activate, Softmax
+from registry.ops.affine import DequantizeLinear, QuantizeLinear
 from registry.ops.attention import Attention
 from registry.ops.custom import Custom
 from registry.ops.elementwise import (
@@ -73,6 +74,7 @@ __all__ = [
     "Activate",
     "Add",
     "AddNorm",
+    "Affine",
     "And",
     "Attention",
     "AttentionQuant",
@@ -90,6 +92,7 @@ __all__ = [
     "Cos",
     "Custom",
     "DecodeAttention",
+    "DequantizeLinear",
     "Div",
     "Elementwise",
     "Equal",
@@ -127,6 +130,7 @@ __all__ = [
     "Pool",
     "PrefillAttention",
     "Quantize",
+    "QuantizeLinear",
     "QuantizedAveragePool",
     "QuantizedConv",
     "QuantizedLinear",
@@ -162,10 +166,11 @@ __all__ = [
 
 Elementwise: TypeAlias = Arithmetic | Function | Less | Equal | And | Or | Not | Where | Cast
 Recurrent: TypeAlias = CausalConv | GatedDelta
+Affine: TypeAlias = QuantizeLinear | DequantizeLinear
 Base: TypeAlias = Elementwise | Reduce | Linear | MatMul | Move | Gather | Scatter | Quantize
 Composite: TypeAlias = (
     Activate | Softmax | RmsNorm | LayerNorm | Rotate | Attention | LatentAttention | TopK | ExpertLinear
-    | Conv | Pool | MaskedAttention | IntLinear | ScatterReduce
+    | Conv | Pool | MaskedAttention | IntLinear | ScatterReduce | Affine
     | QuantizedLinear | QuantizedConv | QuantizedMatMul | Rescale | Table | QuantizedAveragePool
 )  # fmt: skip
 Op: TypeAlias = Base | Composite | Recurrent | Fused | Custom

@@ -219,6 +219,8 @@ CASES = {
     ops.Rescale: lambda d: ops.Rescale(d.given([-6, 999], "i32"), d.given([3], "i16"), d.given([2], "i8"), DType.I8),
     ops.Table: lambda d: ops.Table(d.given([-32768, 77, 32767], "i16"), d.given(np.arange(513) * 9, "i16")),
     ops.QuantizedAveragePool: lambda d: ops.QuantizedAveragePool(d.given([[[3], [-8]]], "i8"), ops.Window((2,)), 1, 5),
+    ops.QuantizeLinear: lambda d: ops.QuantizeLinear(d(3, 2), d(2), None, DType.I8, 1),
+    ops.DequantizeLinear: lambda d: ops.DequantizeLinear(d.given([255, 0], "u8"), d(2, dtype="f32"), None, DType.F32),
     ops.ChainedProduct: _chained,
     ops.Custom: lambda d: (BY_PARTS, BY_MEANING)[d.rng.integers(2)](d(3, 5), d(3, 5), 0.1),
 }

@@ -7,7 +7,21 @@ from math import prod
 
 from registry.idioms import broadcast_to, dims, rank_of, reshape, transpose
 from registry.ir import Value
-from registry.ops import Broadcast, Concat, Conv, IntLinear, Linear, Op, Reduce, Reshape, Slice, Softmax, Transpose
+from registry.ops import (
+    Affine,
+    Broadcast,
+    Concat,
+    Conv,
+    IntLinear,
+    Linear,
+    Op,
+    Reduce,
+    Reshape,
+    Slice,
+    Softmax,
+    Transpose,
+)
+from registry.rewrites.dequantized import on_transposed
 from registry.rewrites.graph import RuleGraph
 from registry.rewrites.matching import ByElement, ByRow
 from registry.rewrites.rule import Rewrite, rule
@@ -44,7 +58,7 @@ def merge_moves(op: Op, g: RuleGraph) -> Rewrite:
     return None
 
 
-@rule(stage="prepare", on=ByElement | ByRow | Reshape | Reduce | Slice | Concat | Softmax)
+@rule(stage="prepare", on=ByElement | ByRow | Reshape | Reduce | Slice | Concat | Softmax | Affine)
 def sink_transpose(op: Op, g: RuleGraph) -> Rewrite:
     """f(transpose(x)) = transpose(f(x))"""
     moved = [x for x in op.operands if isinstance(x, Transpose) and x not in g.constants]
@@ -54,6 +68,8 @@ def sink_transpose(op: Op, g: RuleGraph) -> Rewrite:
         return None
     x, order, last = moved[0].x, moved[0].order, rank_of(moved[0]) - 1
     match op:
+        case _ if isinstance(op, Affine):
+            return Transpose(on_transposed(op, x, _inverse(order)), order) if op.x is moved[0] else None
         case Reshape():
             return _reshaped_first(x, order, dims(op))
         case Softmax(_, axis) if axis == last != order[axis]:
@@ -100,9 +116,11 @@ def _reshaped_first(x: Value, order: Sequence[int], shape: Sequence[int]) -> Val
     return transpose(reshape(x, [shape[axis] for axis in before]), _inverse(before))
 
 
-@rule(stage="prepare", on=ByElement)
+@rule(stage="prepare", on=ByElement | Affine)
 def sink_reshape(op: Op, g: RuleGraph) -> Rewrite:
     """f(reshape(product), y) = reshape(f(product, reshape(y)))"""
+    if isinstance(op, Affine) and not op.by_tensor:
+        return None
     for operand in op.operands:
         if isinstance(operand, Reshape) and operand.shape == op.type.shape and _ends_product(operand.x, g):
             others = [found for x in op.operands if (found := _unreshaped(x, dims(op), dims(operand.x)))]
@@ -119,7 +137,7 @@ def _ends_product(x: Value, g: RuleGraph) -> bool:
             continue
         if isinstance(node, Linear | IntLinear | Conv):
             return True
-        if isinstance(node, ByElement):
+        if isinstance(node, ByElement | Affine):
             found += [operand for operand in node.operands if operand.type.shape == node.type.shape]
     return False
 

@@ -6,7 +6,21 @@ from numerics import DType, stored_as
 from registry.idioms import along, dims, rank_of, reshape
 from registry.idioms.constants import known
 from registry.ir import ClassId, Constant, Value, walk
-from registry.ops import Add, Broadcast, Conv, Div, Linear, MatMul, Mul, Op, Reshape, Sub, Transpose, Window
+from registry.ops import (
+    Add,
+    Broadcast,
+    Conv,
+    DequantizeLinear,
+    Div,
+    Linear,
+    MatMul,
+    Mul,
+    Op,
+    Reshape,
+    Sub,
+    Transpose,
+    Window,
+)
 from registry.rewrites.canonical.moves import transposed
 from registry.rewrites.graph import RuleGraph
 from registry.rewrites.rule import Rewrite, rule
@@ -97,5 +111,8 @@ def _is_plain(weight: Value, g: RuleGraph) -> bool:
     """Whether it is a constant that scaling leaves as small and as precise as it is."""
     if weight not in g.constants or weight.type.dtype not in (DType.F32, DType.F64):
         return False
-    sources = (node for node in walk([weight]) if isinstance(node, Constant))
+    steps = walk([weight])
+    if any(isinstance(node, DequantizeLinear) for node in steps):
+        return False
+    sources = (node for node in steps if isinstance(node, Constant))
     return all(x.quant is None and x.tensor.format is stored_as(x.type.dtype) for x in sources)

@@ -95,6 +95,8 @@ class LaneShim(Generic[K]):
                 | ClassId.SCATTER_REDUCE | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
             ):  # fmt: skip
                 return Decompose() if cls in self._backend.decomposed else Native()
+            case ClassId.AFFINE:
+                return Decompose()
             case ClassId.PREFILL_ATTENTION | ClassId.EXPANDED_ATTENTION:
                 return Refuse("the rows of a batch share no keys") if self.batch else Native()
             case ClassId.NORM_QUANT | ClassId.GATED_QUANT | ClassId.ATTENTION_QUANT:

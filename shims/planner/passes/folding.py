@@ -8,7 +8,7 @@ import numpy as np
 from numerics import Array, Bytes, Tensor, stored_as
 from registry.idioms.constants import FEW, evaluated
 from registry.ir import Constant, Node, TensorGraph, named, walk
-from registry.ops import Op, Reshape, Transpose, as_op
+from registry.ops import DequantizeLinear, Op, Reshape, Transpose, as_op
 from registry.rewrites.graph import is_constant
 from shims.planner.passes.components import components
 
@@ -17,10 +17,10 @@ LONGEST_EXPRESSION = 64
 
 
 def fold_constants(graph: TensorGraph) -> TensorGraph:
-    """Replace what depends on constants alone by a constant."""
+    """Replace what depends on constants alone by a constant. A dequantize stays, since a chip may want its codes."""
     steps: dict[Node, int] = {}
     for node in graph.nodes:
-        if is_constant(node, steps):
+        if is_constant(node, steps) and not isinstance(node, DequantizeLinear):
             steps[node] = min(1 + sum(steps[x] for x in node.operands), LONGEST_EXPRESSION + 1)
     computed = dict.fromkeys(node for node in steps if not isinstance(node, Constant))
     folded: dict[Node, Node] = {}

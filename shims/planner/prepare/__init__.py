@@ -9,6 +9,7 @@ from registry.ops.elementwise import cast
 from shims.planner.chip import Chip
 from shims.planner.passes.folding import fold_constants
 from shims.planner.passes.simplify import Deduplicator, simplify
+from shims.planner.prepare.affine import spell_out, spell_out_constants
 from shims.planner.prepare.canonical import Passes, canonicalize
 from shims.planner.record import Decision
 
@@ -22,14 +23,14 @@ def prepare(
     """`state_placement` gives the device of each state that already has one."""
     graph.check()
     graph = keep_state(graph, lambda state: chip.devices[(state_placement or {}).get(state.key, 0)].contract)
-    graph = canonicalize(graph, chip, record)
+    graph = canonicalize(spell_out(graph, chip, record), chip, record)
     folded = fold_constants(graph)
     return graph if folded is graph else folded.rebuilt(Deduplicator())
 
 
 def with_final_weights(graph: TensorGraph) -> TensorGraph:
     """With constant products as `Linear`, and their weights folded, so that these can be stored in another format."""
-    return simplify(Passes(None, [])(graph))
+    return simplify(Passes(None, [])(spell_out_constants(graph)))
 
 
 def calibrated_form(graph: TensorGraph) -> TensorGraph:

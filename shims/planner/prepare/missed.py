@@ -5,6 +5,7 @@ from registry.ops import Op
 from registry.rewrites.graph import RuleGraph
 from shims.planner.chip import Chip
 from shims.planner.passes.rules import Sweep
+from shims.planner.prepare.affine import spell_out
 from shims.planner.prepare.canonical import canonicalize, own_rules
 from shims.planner.record import Decision, PlanError
 
@@ -13,7 +14,7 @@ def with_missed_rules(error: PlanError, graph: TensorGraph, chip: Chip) -> PlanE
     """The error, with a line for each rule that matched at one of its ops, and each reason why that did not fire."""
     if not (rules := list(own_rules(chip))):
         return error
-    unfolded = RuleGraph(canonicalize(graph, chip, []))  # as the rules last saw it
+    unfolded = RuleGraph(canonicalize(spell_out(graph, chip, []), chip, []))  # as the rules last saw it
     refused = {_source(refusal.op) for refusal in error.refusals}
     missed: dict[tuple[str, str], Decision] = {}
     for _, owner, rule in rules:

@@ -84,6 +84,8 @@ CASES = {
     ),
     "table": (lambda b, x, t: ops.Table(x, t), {"x": BYTES.view(np.int16), "t": np.int16(normal(513) * 5000)}),
     "average pool": (lambda b, x: ops.QuantizedAveragePool(x, ops.Window((2,), pads=((1, 0),)), 9, 3), {"x": BYTES}),
+    "quantize": (lambda b, x, scale: ops.QuantizeLinear(x, scale, None, "i8"), {"x": EXTREMES, "scale": normal(8)}),
+    "dequantize": (lambda b, x, scale: ops.DequantizeLinear(x, scale, None, "f32"), {"x": BYTES, "scale": normal(2)}),
     "top-left": (attend, attention([0, 0], [1, 2])),
     "bottom-right": (attend, attention([0, 0], [4, 5])),
     "one key head": (attend, attention([0, 2], [4, 9], groups=1)),

@@ -135,5 +135,7 @@ class CpuLink(HostLink):
                 | ops.Rescale() | ops.Table() | ops.QuantizedAveragePool()
             ):  # fmt: skip
                 raise ShimsError(f"the CPU lane decomposes {op.mnemonic}")
+            case ops.QuantizeLinear() | ops.DequantizeLinear():
+                raise ShimsError(f"the CPU lane runs {op.mnemonic} as a chain of elementwise ops")
             case _:
                 assert_never(op)

@@ -124,6 +124,7 @@ class CudaLink:
                 | ops.IntLinear() | ops.ScatterReduce() | ops.ChainedProduct() | ops.Custom()
                 | ops.QuantizedLinear() | ops.QuantizedConv() | ops.QuantizedMatMul()
                 | ops.Rescale() | ops.Table() | ops.QuantizedAveragePool()
+                | ops.QuantizeLinear() | ops.DequantizeLinear()
             ):  # fmt: skip
                 raise ShimsError(f"{op.mnemonic} has no CUDA kernel")
             case _:

@@ -98,6 +98,8 @@ def generators_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) ->
             return integer.products()
         case ClassId.FIXED_POINT:
             return integer.fixed_point()
+        case ClassId.AFFINE:
+            return elementwise.affine()
         case ClassId.PRODUCT_CHAIN:
             return matmul.chained()
         case ClassId.CUSTOM:

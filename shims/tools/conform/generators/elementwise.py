@@ -7,8 +7,10 @@ from numerics import DType
 from numerics.contract import PRESUMED
 from numerics.dtypes import COMMON_DTYPES
 from registry import ops
-from registry.ir import Dim, Node, TensorGraph, Value
+from registry.idioms.constants import constant
+from registry.ir import Dim, Node, TensorGraph, TensorType, Value
 from registry.ops.activations import Activation
+from registry.ops.affine import limits_of
 from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Draw, cases, depth, since
 
 PATTERNS = (("rw", "w"), ("r1", "rw"), ("r1", "1w"), ("rw", ""), ("3rw", "r1"), ("2wr", "21r"), ("2r132", "21w12"))
@@ -37,6 +39,28 @@ def singles() -> Iterator[CaseGenerator]:
 def activations() -> Iterator[CaseGenerator]:
     for kind in get_args(Activation):
         yield from (cases(depth(dtype is DType.F32), _activation, kind, dtype) for dtype in FLOATS)
+
+
+def affine() -> Iterator[CaseGenerator]:
+    codes = (DType.I8, None), (DType.U8, None), (DType.I16, None), (DType.I8, (-8, 7)), (DType.U8, (0, 15))
+    for kind in get_args(ops.Affine):
+        for dtype, limits in codes:
+            for scale_by in "tensor", "channel", "block":
+                usual = (dtype, limits, scale_by) == (DType.I8, None, "tensor")
+                yield cases(since(2, depth(usual)), _affine, kind, dtype, limits, scale_by)
+
+
+def _affine(d: Draw, kind: type[ops.Affine], dtype: DType, limits: tuple[int, int] | None, scale_by: str) -> Node:
+    """Half of the scales are powers of two, which keep a tie a tie."""
+    (low, high), width, block = limits or limits_of(dtype), d.width(), 4 * (scale_by == "block")
+    rows = d.count if block else d.rows
+    shape = {"tensor": (), "channel": (width,), "block": (d.count, -(-width // 4))}[scale_by]
+    scales = 2.0 ** d.random.integers(-5, 1, shape) * d.random.choice([1, 1.37], shape)
+    scale, zero = constant(scales, DType.F32), constant(d.random.integers(low, high + 1, shape), dtype)
+    if kind is ops.QuantizeLinear:
+        return kind(d.input((rows, width)), scale, zero, dtype, 1, block, low, high)
+    codes = d.holding(TensorType((rows, width), dtype), d.random.integers(low, high + 1, (d.count, width)))
+    return kind(codes, scale, zero, DType.F32, 1, block, low, high)
 
 
 def chains() -> Iterator[CaseGenerator]:

@@ -1,0 +1,33 @@
+"""Spells out a model's own quantize and dequantize ops, for a chip that computes between them in floats."""
+
+from collections.abc import Iterable
+
+from registry.ir import TensorGraph, Value, named
+from registry.ops import Affine
+from registry.rewrites.graph import RuleGraph
+from shims.planner.chip import Chip
+from shims.planner.record import Decision
+
+
+def spell_out(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
+    """It comes before the canonical rules, which fold the parts into their neighbours, and weights into constants."""
+    graph = spell_out_constants(graph)
+    spelled = []
+    for op in graph.ops:
+        if isinstance(op, Affine) and (objection := chip.objection(op, graph)):
+            record.append(Decision.about(op, "prepare", "decomposed", op.cls.name, objection.why))
+            spelled.append(op)
+    return _decomposed(graph, spelled)
+
+
+def spell_out_constants(graph: TensorGraph) -> TensorGraph:
+    g = RuleGraph(graph)
+    return _decomposed(graph, [op for op in graph.ops if isinstance(op, Affine) and op in g.constants])
+
+
+def _decomposed(graph: TensorGraph, ops: Iterable[Affine]) -> TensorGraph:
+    new: dict[Value, Value] = {}
+    for op in ops:
+        with named(op.name, op.place):
+            (new[op],) = op.parts()
+    return graph.replaced(new) if new else graph
