@@ -1,6 +1,6 @@
 """Making constants, and working out what follows from them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from numerics import Array, DType, Tensor, stored_as
 from registry.analysis.reference import values_of
-from registry.ir import Constant, GraphError, Node, Rows, Value, as_shape
+from registry.ir import Constant, GraphError, Node, Rows, Value, as_shape, walk
 from registry.ops import Broadcast, Op
 from registry.ops.elementwise import scalar
 
@@ -59,6 +59,18 @@ def evaluated(values: Sequence[Value], given: Mapping[Node, Array]) -> tuple[Arr
 
     with np.errstate(over="ignore", invalid="ignore"):
         return values_of(values, given, compute=rounded)
+
+
+def expression_key(value: Node) -> Hashable:
+    """Equal for constants that are made alike from equal ones."""
+    order = {node: number for number, node in enumerate(walk([value]))}
+
+    def numbered(held: object) -> object:
+        if isinstance(held, Node):
+            return Node, order[held]
+        return tuple(map(numbered, held)) if isinstance(held, tuple) else held
+
+    return tuple((type(node), node.types, *(numbered(held) for _, held in node.fields())) for node in order)
 
 
 def full(shape: Sequence[int], value: float, dtype: DType) -> Value:

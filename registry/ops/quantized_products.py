@@ -60,6 +60,7 @@ class _Weighted(_Product):
     block: int = 0
     weight_bits: int = 8
     dtype: DType = DType.I32
+    largest_bias: int | None = None
 
     @property
     def terms(self) -> int:
@@ -73,13 +74,15 @@ class _Weighted(_Product):
 
     @property
     def largest_sum(self) -> int:
-        return self._largest_products + (_largest(self.bias) if self.bias else 0)
+        if self.bias is None:
+            return self._largest_products
+        return self._largest_products + (_largest(self.bias) if self.largest_bias is None else self.largest_bias)
 
     @property
     def _largest_products(self) -> int:
         low, high = self.weight_range
         weight = high - low if self.weight_zero else max(-low, high)
-        step = _largest(self.weight_step) if self.weight_step else 1
+        step = reach(self.weight_step.type.dtype, 0) if self.weight_step else 1
         return self.terms * reach(self.x.type.dtype, self.x_zero) * weight * step
 
     def checked(self, shape: Shape) -> TensorType:
@@ -97,9 +100,8 @@ class _Weighted(_Product):
         for factor in filter(None, (zero, self.weight_step)):
             fits = len(factor.type.shape) == len(blocks) and broadcast(factor.type.shape, blocks) == blocks
             self.require(fits, f"weight_zero and weight_step must broadcast to {list(blocks)}, with as many axes")
-        return self.giving(
-            shape, self.dtype, self.largest_sum if isinstance(bias, Constant) else self._largest_products
-        )
+        known = isinstance(bias, Constant) or self.largest_bias is not None
+        return self.giving(shape, self.dtype, self.largest_sum if known else self._largest_products)
 
     def _sums(self, x: Array, weight: Array) -> Array:
         """Of centred operands in float64, which holds every sum exactly."""
@@ -109,6 +111,8 @@ class _Weighted(_Product):
         given = dict(zip(self.operands, operands, strict=True))
         sums = self._sums(given[self.x] - np.float64(self.x_zero), self.levels(given)).astype(np.int64)
         if self.bias:
+            if self.largest_bias is not None and (found := _magnitude(given[self.bias])) > self.largest_bias:
+                raise RunError(f"{self.name or self.mnemonic}: a bias of {found} is beyond largest_bias")
             low, high = code_range(self.dtype)
             sums += given[self.bias].astype(np.int64).clip(2 * low, 2 * high)
             sums.clip(low, high, out=sums)
@@ -173,6 +177,7 @@ class QuantizedLinear(_Weighted):
     The codes are i8, u8 or i16; a weight of fewer `weight_bits` is held in a byte. `weight_zero` and `weight_step`
     broadcast to the weight, and with a `block` each of their columns serves so many of its own. The sums are i32, or 48
     bits in an i64. If they could overflow it cannot be built; only a bias that is no constant can make them saturate.
+    `largest_bias`, if given, bounds the bias, which then need not be read to plan.
     """
 
     def infer(self) -> TensorType:
@@ -229,7 +234,8 @@ class QuantizedConv(_Weighted):
         if groups == 1 and self.by_channel:
             x, weight = Reshape(taken, (n, count, self.terms)), Reshape(self.weight, (out, self.terms))
             zero = self.weight_zero and Reshape(self.weight_zero, (self.weight_zero.type.size, 1))
-            product = QuantizedLinear(x, weight, self.bias, self.x_zero, zero, None, 0, self.weight_bits, self.dtype)
+            fields = self.bias, self.x_zero, zero, None, 0, self.weight_bits, self.dtype, self.largest_bias
+            product = QuantizedLinear(x, weight, *fields)
             return (Reshape(product, self.type.shape),)
         by_group = Transpose(Reshape(taken, (n, count, self.window.taps, groups, each)), (0, 1, 3, 2, 4))
         rows = centred(Reshape(by_group, (n, count, groups, 1, self.terms)), self.x_zero, self.dtype)
@@ -282,7 +288,10 @@ def _largest(x: Value) -> int:
     """The greatest magnitude in a constant, or else in the value's type."""
     if not isinstance(x, Constant):
         return int(2 ** (8 * x.type.dtype.itemsize - (x.type.dtype is not DType.U8)))
-    values = x.tensor.values()
+    return _magnitude(x.tensor.values())
+
+
+def _magnitude(values: Array) -> int:
     return max(int(values.max(initial=0)), -int(values.min(initial=0)))
 
 

@@ -6,8 +6,8 @@ from functools import cache, partial
 import numpy as np
 
 from numerics import Array, Bytes, Tensor, stored_as
-from registry.idioms.constants import FEW, evaluated
-from registry.ir import Constant, Node, TensorGraph, named, walk
+from registry.idioms.constants import FEW, evaluated, expression_key
+from registry.ir import Constant, Node, TensorGraph, named
 from registry.ops import DequantizeLinear, Op, Reshape, Transpose, as_op
 from registry.rewrites.graph import is_constant
 from shims.planner.passes.components import components
@@ -28,7 +28,7 @@ def fold_constants(graph: TensorGraph) -> TensorGraph:
         wanted = [node for node in group if graph.leaves(node) or any(user not in steps for user in graph.users(node))]
         compute = _together(wanted)
         for value in wanted:
-            identity = _expression_key(value) if steps[value] <= LONGEST_EXPRESSION else object()
+            identity = expression_key(value) if steps[value] <= LONGEST_EXPRESSION else object()
             with named(value.name):
                 folded[value] = Constant(_lazy(value, partial(compute, value), identity))
     return graph.replaced(folded) if folded else graph
@@ -44,17 +44,6 @@ def after_folding(nodes: Sequence[Node], constants: Container[Node]) -> list[Op]
     folded = fold_constants(TensorGraph((), {str(number): x for number, x in enumerate(values)}))
     new = dict(zip(values, folded.outputs.values(), strict=True))
     return [op for node in nodes if node not in constant and (op := as_op(node.over(new)))]
-
-
-def _expression_key(value: Node) -> Hashable:
-    order = {node: number for number, node in enumerate(walk([value]))}
-
-    def numbered(held: object) -> object:
-        if isinstance(held, Node):
-            return Node, order[held]
-        return tuple(map(numbered, held)) if isinstance(held, tuple) else held
-
-    return tuple((type(node), node.types, *(numbered(held) for _, held in node.fields())) for node in order)
 
 
 def _together(values: Sequence[Node]) -> Callable[[Node], Array]:

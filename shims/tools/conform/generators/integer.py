@@ -115,17 +115,17 @@ def _rescale(d: Draw, source: DType, dtype: DType, bits: int, rounding: ShiftRou
 
 def _weighted(
     d: Draw, shape: tuple[int, ...], x: DType, weights: Weights
-) -> tuple[Value, Value | None, int, Value | None, Value | None, int, int, DType]:
+) -> tuple[Value, Value | None, int, Value | None, Value | None, int, int, DType, None]:
     """The fields that follow `x` in a matmul or a convolution."""
     dtype, bits = U8 if weights == "zero points" else I8, 4 if weights in ("4 bits", "blocks") else 8
     limits, block = code_range(dtype, bits), 16 if weights == "blocks" else 0
     weight = integers(_between(d, shape, *limits), dtype)
     factors = (*shape[:-1], -(-shape[-1] // block)) if block else (shape[0], *(1 for _ in shape[1:]))
     zero = integers(_between(d, factors, *limits), dtype) if weights in ("zero points", "blocks") else None
-    step = integers(_between(d, factors, 1, 7), I8) if block else None
+    step = integers(_between(d, factors, -128, 127), I8) if block else None
     sums = I64 if x is I16 else I32
     bias = integers(_between(d, shape[:1], *code_range(sums, 40 if x is I16 else 24)), sums)
-    return weight, bias if d.random.random() < 0.8 else None, _zero(d, x), zero, step, block, bits, sums
+    return weight, bias if d.random.random() < 0.8 else None, _zero(d, x), zero, step, block, bits, sums, None
 
 
 def codes(d: Draw, shape: Sequence[Dim], dtype: DType) -> Value:
