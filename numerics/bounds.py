@@ -14,6 +14,8 @@ from numerics.contract import Approximation
 from numerics.dtypes import Array, DType
 from numerics.quant import QuantFormat
 from numerics.rounding import Rounding
+from numerics.scaled import ScaledFloats
+from numerics.sparsity import rivals
 
 OWN = 2 * DType.F64.unit_roundoff
 """Charged beside each of a chip's roundings, since the exact values are themselves computed in float64."""
@@ -171,14 +173,32 @@ def approximated(x: Ball, by: Approximation) -> Ball:
 
 def largest_code(format: QuantFormat | None) -> int:
     """By how much an underflow in a scale is magnified in the value."""
-    return 1 if format is None or format.cast else format.top * format.refinement
+    if format is None or format.scale_by is None:
+        return 1
+    return math.ceil(format.element.largest) if format.element else format.top * format.refinement
+
+
+def pruned(x: Ball, format: QuantFormat) -> Ball:
+    """What is left of x by the format's sparsity. Where magnitudes may be equal, the chip may keep either value."""
+    if format.sparsity is None:
+        return x
+    kept, among = format.sparsity
+    lost = ~np.isfinite(x.value)  # a chip must keep one of these
+    least = np.where(np.isinf(x.reach), 0, np.where(lost, np.inf, np.maximum(np.abs(x.value) - x.reach, 0)))
+    most = np.where(lost, np.inf, x.size)
+    stays = rivals(np.nextafter(least, -1), most, among) < kept
+    goes = rivals(most, least, among) >= kept
+    radius = np.where(stays, x.reach, np.where(goes, 0, most))
+    return Ball(format.pruned(x.value), radius, held=x.held)
 
 
 def quantized(value: Array, x: Ball, format: QuantFormat, to: Rounding) -> Ball:
-    """`value` is the exact x in integer codes; the chip's codes are worked out from its own x, rounding as `to`.
+    """`value` is the exact x in a scaled format; the chip's codes are worked out from its own x, rounding as `to`.
 
     A code may differ only where x lies near enough to a tie, and the scale moves with the largest in its group.
     """
+    if format.floats is not None:
+        return _as_elements(value, x, format, format.floats, to)
     scale, shift = _scale(x, format, to)
     slip = growth(_with_scales(to), 4)
 
@@ -206,9 +226,11 @@ def quantized(value: Array, x: Ball, format: QuantFormat, to: Rounding) -> Ball:
 
 
 def coded(x: Ball, format: QuantFormat, to: Rounding) -> Ball:
-    """The exact x, with a radius that covers whatever the chip reads back from this format."""
+    """The exact x, with a radius that covers whatever the chip reads back from this dense format."""
     if format.cast is not None:
         return stored(x, replace(to, dtype=format.cast))
+    if format.floats is not None:
+        return _near_elements(x, _scale_range(x, format, format.floats, to), format.floats, to)
     scale, shift = _scale(x, format, to)
     underflow = np.where(shift > 0, largest_code(format) * _with_scales(to).tiny, 0)
     error = half_step(format) * (scale + shift) + growth(_with_scales(to), 4) * format.top * (scale + shift)
@@ -231,3 +253,61 @@ def _scale(x: Ball, format: QuantFormat, to: Rounding) -> tuple[Array, Array]:
 def _with_scales(to: Rounding) -> Rounding:
     """Scales are f32, however wide the arithmetic."""
     return replace(to, dtype=DType.F32) if to.dtype is DType.F64 else to
+
+
+def weight_error(weights: Array, peak: Array, format: QuantFormat, to: Rounding) -> Array:
+    """The error of positive values in a scaled format, in groups whose largest is at most `peak`, but for underflow."""
+    if (floats := format.floats) is None:
+        return peak * (half_step(format) / format.top + growth(to, 6))
+    largest_scale = peak * 2.0**-floats.element.floats.greatest_exponent
+    share = max(floats.element.unit_roundoff, floats.clipping) + growth(to, 6)
+    return np.asarray(share * weights + floats.least_step * largest_scale / 2)
+
+
+def _slip(floats: ScaledFloats, to: Rounding) -> float:
+    """The relative error of working out a scale, or of applying one. It is done in f32, and a power of two is exact."""
+    return 0 if floats.scale is DType.E8M0 else growth(replace(to, dtype=DType.F32), 4)
+
+
+def _scale_range(x: Ball, format: QuantFormat, floats: ScaledFloats, to: Rounding) -> tuple[Array, Array]:
+    """The least and the greatest that the chip's scale of each value may be; NaN if it may be anything."""
+    slip = _slip(floats, to)
+    low = format.largest(np.asarray(np.abs(x.value) - x.reach)) * (1 - slip)
+    high = format.largest(x.size)
+    high = np.where(high <= DType.F32.largest, high * (1 + slip), np.nan)
+    if floats.scale is not DType.E4M3:
+        return floats.scales(low), floats.scales(high)
+    if np.isnan(high).any():  # the scale of the tensor may be lost too
+        return np.full((), np.nan), np.full((), np.nan)
+    least, most = floats.tensor_scale(low) * (1 - slip), floats.tensor_scale(high / (1 + slip)) * (1 + 2 * slip)
+    return floats.scales(low, most) * least, floats.scales(high, least) * most
+
+
+def _near_elements(x: Ball, scales: tuple[Array, Array], floats: ScaledFloats, to: Rounding) -> Ball:
+    """The exact x, with a radius that covers half a step between elements, or what saturation takes."""
+    (least, most), size = scales, x.size
+    clipped = np.minimum(size - floats.element.largest * least, floats.clipping * size)
+    rounding = np.maximum(floats.element.unit_roundoff * size, floats.least_step * most / 2)
+    error = np.minimum(np.maximum(rounding, clipped), size) + 3 * _slip(floats, to) * size
+    return Ball.around(x.value, x.reach + error + np.minimum(size, replace(to, dtype=DType.F32).tiny))
+
+
+def _as_elements(value: Array, x: Ball, format: QuantFormat, floats: ScaledFloats, to: Rounding) -> Ball:
+    """`quantized` for scaled floats. With a scale that is a power of two, an exact x leaves the chip no choice."""
+    least, most = scales = _scale_range(x, format, floats, to)
+    slip = _slip(floats, to)
+
+    def furthest(way: int) -> Array:
+        edge = x.value + way * (x.reach + slip * np.abs(x.value))
+        element = floats.nearest(np.asarray(edge / np.where(way * edge > 0, least, most)))
+        read = element * np.where(way * element > 0, most, least)
+        return np.asarray(way * (read - value) + slip * np.abs(read))
+
+    underflow = np.minimum(x.size, replace(to, dtype=DType.F32).tiny) if slip else 0
+    by_elements = np.maximum(furthest(1), furthest(-1)) + underflow
+    ball = Ball.around(
+        value, np.fmin(by_elements, np.abs(value - x.value) + _near_elements(x, scales, floats, to).radius)
+    )
+    if np.isfinite(value).all():
+        return ball
+    return ball.freed(np.isnan(value) & (format.largest((~np.isfinite(x.value) & np.isfinite(x.reach)) * 1.0) == 0))

@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 from pydantic import Field, field_validator, model_validator
 
 from numerics.dtypes import Array, DType
+from numerics.errors import unknown
 from numerics.fixed_point import WIDE_BITS, ShiftRounding
-from numerics.quant import QuantFormat
+from numerics.quant import NAMED_FORMATS, QuantFormat
 from numerics.settings import Choice, Settings, choice
 
 Function: TypeAlias = Literal["exp", "log", "sqrt", "tanh", "sigmoid", "erf", "erfc", "sin", "cos"]
@@ -158,8 +159,11 @@ class AttentionNumerics(Settings):
     @field_validator("queries", "keys_values", "weights")
     @classmethod
     def _stays_within_a_row(cls, format: QuantFormat) -> QuantFormat:
-        if format.scale_by in ("tensor", "channel"):
-            raise ValueError(f"a scale by {format.scale_by} would read slots that no row sees: scale by row or block")
+        scale_by = "tensor" if format.scale is DType.E4M3 else format.scale_by
+        if scale_by in ("tensor", "channel", "tile"):
+            raise ValueError(f"a scale by {scale_by} would read slots that no row sees: scale by row or block")
+        if format.sparsity:
+            raise ValueError("tiles are dense; sparse keys and values are declared in the contract's cache")
         return format
 
 
@@ -180,7 +184,8 @@ class Contract(Settings):
     """A chip's numerics, from which error bounds follow. `cache` is its KV cache, and `state` its recurrent state."""
 
     name: str
-    cache: Choice[Kept] = choice(Kept.F32)
+    cache: Choice[Kept | QuantFormat] = choice(Kept.F32)
+    """In a quantization format, rows are quantized as they are written. `mxfp4` and the like may be given by name."""
     state: Choice[Kept] = choice(Kept.F32)
     attention: AttentionNumerics | None = None
     """For the classes `PREFILL_ATTENTION` and `EXPANDED_ATTENTION`; `None` when they read plain values."""
@@ -192,13 +197,29 @@ class Contract(Settings):
     fixed_point: FixedPoint | None = None
     """Without it, the chip's kernels are given no op of the classes `QUANTIZED_PRODUCT` and `FIXED_POINT`."""
 
+    @field_validator("cache", mode="before")
+    @classmethod
+    def _is_known(cls, cache: object) -> object:
+        if isinstance(cache, str) and cache not in (names := [*Kept, *NAMED_FORMATS]):
+            raise ValueError(unknown("format", cache, map(str, names)))
+        return NAMED_FORMATS.get(cache, cache) if isinstance(cache, str) else cache
+
+    @field_validator("cache")
+    @classmethod
+    def _is_written_a_slot_at_a_time(cls, cache: Kept | QuantFormat) -> Kept | QuantFormat:
+        if isinstance(cache, QuantFormat) and cache.scale_by in ("channel", "tile"):
+            raise ValueError(f"a scale by {cache.scale_by} would span slots that are not written yet")
+        if isinstance(cache, QuantFormat) and cache.static:
+            raise ValueError("its scales come from the rows that are written, and cannot be static")
+        return cache
+
     def arithmetic(self, cls: str) -> Arithmetic:
         return self.classes.get(cls, self.default)
 
     def names(self, dtype: DType) -> bool:
         """Whether the chip computes in this type, or keeps its state in it."""
         each = self.default, *self.classes.values()
-        kept = self.cache.dtype, self.state.dtype
+        kept = self.cache.dtype if isinstance(self.cache, Kept) else None, self.state.dtype
         return dtype in kept or any(dtype in (a.operands, a.accumulator, a.result) for a in each)
 
 

@@ -14,7 +14,7 @@ from numerics.contract import Adder, Approximation, Arithmetic, AttentionNumeric
 from numerics.dtypes import Array, Bytes, DType
 from numerics.errors import ShimsError
 from numerics.formats import WeightFormat
-from numerics.quant import ONE_WORD, TWO_WORDS, QuantFormat
+from numerics.quant import MXFP4, MXFP6, MXFP8, NVFP4, ONE_WORD, TWO_WORDS, QuantFormat
 from numerics.tensor import Tensor
 from registry import ops
 from registry.ir.builder import GraphBuilder
@@ -110,6 +110,10 @@ _LAZY = {
 
 __all__ = [
     "ANY_LAYOUT",
+    "MXFP4",
+    "MXFP6",
+    "MXFP8",
+    "NVFP4",
     "ONE_WORD",
     "TWO_WORDS",
     "Adder",

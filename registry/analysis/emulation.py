@@ -66,7 +66,7 @@ def _reading(op: Op, unit: Unit, number: int) -> Rounding | None:
     type = op.operands[number].type
     if not type.dtype.is_float or number in op.overwrites().values():
         return None
-    if type.quant is None:
+    if not type.coded:
         rounding = unit.to(unit.arithmetic.operands)
         return None if rounding.keeps(type.dtype) else rounding
     return None if DType.F64 in (unit.arithmetic.accumulator, type.dtype) else Rounding(DType.F32)

@@ -10,6 +10,7 @@ from numerics import Array
 from registry.analysis.reference import values_of
 from registry.ir import Constant, Input, Node, State, TensorGraph, Value, walk
 from registry.ops import Op
+from registry.ops.moves import kept_in
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,15 @@ class Meter:
         return prod(self.shape(x))
 
     def nbytes(self, value: Value) -> float:
-        quant, size = value.type.quant, self.size(value)
+        """On a chip, which packs what is smaller than a byte. Weights that are not rounded stay as they are stored."""
+        quant, size, dtype = value.type.quant, self.size(value), value.type.dtype
+        if not isinstance(value, Constant):
+            plain = size * dtype.bits / 8
+        else:
+            plain = value.tensor.nbytes * dtype.bits / (8 * dtype.itemsize)
         if quant is None:
-            return value.tensor.nbytes if isinstance(value, Constant) else size * value.type.dtype.itemsize
-        if quant.cast is not None:
-            return size * quant.cast.itemsize
-        return size * (quant.bits * quant.words / 8 + (4 / quant.block if quant.scale_by == "block" else 0))
+            return plain
+        shape, plain_bits = self.shape(value), 8 * plain / max(1, size)
+        if kept_in(value) and len(shape) > 1:  # slots are written apart, so each has its own scale for the tensor
+            return shape[0] * quant.nbytes(shape[1:], plain_bits)
+        return quant.nbytes(shape, plain_bits)

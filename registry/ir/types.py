@@ -51,6 +51,11 @@ class TensorType:
         return f"{self.quant or self.dtype}{show(self.shape)}{f'@{self.layout}' if self.layout else ''}"
 
     @property
+    def coded(self) -> bool:
+        """Whether its format says how its values are rounded, so that a chip takes them as given. Sparsity does not."""
+        return self.quant is not None and self.quant.rounds
+
+    @property
     def capacity(self) -> tuple[int, ...]:
         """The shape at the largest row count."""
         return tuple(map(most, self.shape))

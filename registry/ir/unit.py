@@ -48,8 +48,8 @@ class Unit:
         return self.accumulator(approximate(exactly(np.asarray(x, np.float64)), x, self.error_of(function)))
 
     def read_back(self, values: Array, format: QuantFormat) -> Array:
-        """A cast rounds in the chip's way; an integer code is always the nearest."""
-        return format.round(values) if format.cast is None else self.to(format.cast)(values)
+        """A cast rounds in the chip's way; a scaled code or element is always the nearest."""
+        return format.read_back(values) if format.cast is None else self.to(format.cast)(format.pruned(values))
 
     def write(self, values: Array, type: TensorType) -> Array:
         """A result, rounded as it goes to memory."""
@@ -62,7 +62,7 @@ class Unit:
         x = widened(x, type)
         if not type.dtype.is_float:
             return x
-        return stored(x, self.accumulator if type.quant else self.to(self.arithmetic.operands))
+        return stored(x, self.accumulator if type.coded else self.to(self.arithmetic.operands))
 
     def bound_write(self, x: Ball, type: TensorType) -> Ball:
         if not type.dtype.is_float:

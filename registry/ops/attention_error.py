@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numerics import Approximation, Array, AttentionNumerics, Rounding
-from numerics.bounds import Ball, growth, half_step, largest_code
+from numerics.bounds import Ball, growth, largest_code, weight_error
 from numerics.summation import MOST_TERMS, matmul_error, rises, sum_error
 from registry.ops.activations import softmax
 
@@ -142,7 +142,7 @@ class RowError:
         else:
             tiles = np.arange(seen.start, seen.stop) // tile - seen.start // tile
             largest = np.maximum.reduceat(scaled, np.flatnonzero(np.diff(tiles, prepend=-1)), axis=-1)[..., tiles]
-            error = largest * (half_step(format) / format.top + growth(to, 6)) + largest_code(format) * to.tiny * one
+            error = weight_error(scaled, largest, format, to) + largest_code(format) * to.tiny * one
         return np.where(value_scales > 0, error / value_scales, weights)
 
 

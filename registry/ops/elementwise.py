@@ -10,7 +10,7 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from numerics import Array, DType, QuantFormat, Rounding, Tensor, stored_as
-from numerics.bounds import Ball, monotone, quantized, rounded, stored
+from numerics.bounds import Ball, monotone, pruned, quantized, rounded, stored
 from registry.ir import ClassId, Computed, Constant, GraphError, Node, TensorType, Value, broadcast
 from registry.ir.unit import Unit, exact
 
@@ -281,9 +281,12 @@ class Quantize(Computed):
         return unit.read_back(operands[0], self.format)
 
     def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
-        if self.format.cast is not None:
-            return _converted(value, operands[0], unit.to(self.format.cast))
-        return quantized(value, operands[0], self.format, unit.accumulator)
+        x, dense = pruned(operands[0], self.format), self.format.dense
+        if dense is None:
+            return x
+        if dense.cast is not None:
+            return _converted(value, x, unit.to(dense.cast))
+        return quantized(value, x, dense, unit.accumulator)
 
 
 def _converted(value: Array, x: Ball, to: Rounding) -> Ball:

@@ -166,13 +166,13 @@ def linear(x: Array, weight: Array) -> Array:
 def bound_on_codes(op: Computed, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball]:
     """`bound_launch` for a matmul, whose own bound covers the scales of quantized operands."""
     pairs = zip(operands, op.operands, strict=True)
-    read = [widened(ball, x.type) if x.type.quant else unit.bound_read(ball, x.type) for ball, x in pairs]
+    read = [widened(ball, x.type) if x.type.coded else unit.bound_read(ball, x.type) for ball, x in pairs]
     return (unit.bound_write(in_registers(op, unit, read), op.type),)
 
 
 def matmul_counts(op: Computed, multiply_adds: int) -> Counts:
     quant = op.operands[0].type.quant
-    words = 0 if quant is None or quant.cast is not None else quant.words * -(-quant.bits // 8)
+    words = quant.words * -(-quant.bits // 8) if quant and quant.integer else 0
     return Counts(2 * multiply_adds, multiply_adds, words)
 
 

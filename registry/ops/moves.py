@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from numerics import Array
+from numerics import Array, QuantFormat
 from numerics.bounds import Ball
-from registry.ir import ClassId, Computed, Dim, Rows, Shape, TensorType, Value, broadcast, most, show
+from registry.ir import ClassId, Computed, Dim, Input, Rows, Shape, State, TensorType, Value, broadcast, most, show
 from registry.ir.op import extent, fixed, in_registers
 from registry.ir.unit import Counts, Run, Unit, exact, share
 
@@ -202,7 +202,10 @@ class Gather(_Moving):
 
 
 class Scatter(_Moving):
-    """`target` with target[index[i]] = rows[i], in order. Floats take the target's type."""
+    """`target` with target[index[i]] = rows[i], in order. Floats take the target's type.
+
+    A quantized target, such as a KV cache, takes rows that are in its format already.
+    """
 
     target: Value
     index: Value
@@ -217,7 +220,9 @@ class Scatter(_Moving):
         self.require(index.dtype.is_integer and len(index.shape) == 1, "the index must be a vector of integers")
         self.require(rows.shape == index.shape + target.shape[1:], "needs one row of the target for each index")
         self.require(rows.dtype is target.dtype or (rows.dtype.is_float and target.dtype.is_float), "the dtypes differ")
-        return TensorType(target.shape, target.dtype)
+        kept = kept_in(self.target)
+        self.require(kept in (None, rows.quant), f"the rows must be in the target's format, {kept}")
+        return TensorType(target.shape, target.dtype, kept)
 
     def overwrites(self) -> Mapping[int, int]:
         return {0: 0}
@@ -250,6 +255,13 @@ def _scattered(target: Array, index: Array, rows: Array) -> Array:
     for at, row in zip(index, rows, strict=True):
         target[at] = row
     return target
+
+
+def kept_in(x: Value) -> QuantFormat | None:
+    """The quantization format of a tensor that lasts in one. Other quantized values are made for one reader."""
+    if isinstance(x, Relayout | Transfer):
+        return kept_in(x.x)
+    return x.type.quant if isinstance(x, State | Input | Scatter) else None
 
 
 Move: TypeAlias = Reshape | Transpose | Slice | Concat | Broadcast | LastRow | Copy | Relayout

@@ -196,7 +196,7 @@ class Plan:
         if array.shape != state.type.shape:
             raise RunError(f"state {name!r} has the shape {show(state.type.shape)}, not {show(array.shape)}")
         with self._loaded() as executor:
-            executor.write(state, array)
+            executor.write(state, state.type.quant.read_back(array) if state.type.quant else array)
 
     def reset(self) -> None:
         """Set every state to zeros."""

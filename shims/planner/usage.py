@@ -41,7 +41,7 @@ def memory(schedule: Schedule) -> Memory:
 def state_bytes(schedule: Schedule, state: State) -> int:
     """A chip with no link has no layouts, so there a value counts by its type."""
     if isinstance(schedule.chip.of(state).link, PaperLink):
-        return state.type.size * state.type.dtype.itemsize
+        return ceil(Meter.at_most(schedule.graph).nbytes(state))
     return schedule.places[state].buffer.nbytes
 
 

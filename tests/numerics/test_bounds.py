@@ -3,10 +3,10 @@ import pytest
 
 from numerics import ONE_WORD, TWO_WORDS, DType, Rounding
 from numerics.bounds import Ball, coded, monotone, quantized, rounded, stored
-from tests.support.numerics import FORMATS
+from tests.support.numerics import FORMATS, SCALED_FLOATS
 
 F32, F16 = Rounding(DType.F32), Rounding(DType.F16)
-CODES = [format for format in FORMATS if format.cast is None]
+CODES = [format for format in FORMATS if format.cast is None] + SCALED_FLOATS
 
 
 @pytest.fixture(autouse=True)

@@ -24,7 +24,7 @@ def four_bit_weights(op, operand):
 
 def test_values_count_in_the_formats_that_the_chip_declares():
     made = plan(layer(), Scripted(BASE, activation=four_bit_weights, contract=Contract(name="Narrow", cache="bf16")))
-    assert (made.memory.weights, made.memory.weights_read) == (1024 * 1024 // 2,) * 2
+    assert (made.memory.weights, made.memory.weights_read) == (1024 * (1024 // 2 + 4),) * 2  # a scale for each row
     assert made.memory.state == 64 * 1024 * 2
     assert 2 * 1024 * 4 < made.memory.arena < 3 * 1024 * 4
     assert "bf16[64, 1024], 131.1 kB" in str(made.stages["load"])

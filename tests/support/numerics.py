@@ -2,7 +2,19 @@
 
 import numpy as np
 
-from numerics import ONE_WORD, TWO_WORDS, Approximation, Arithmetic, AttentionNumerics, Contract, DType, QuantFormat
+from numerics import (
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    ONE_WORD,
+    TWO_WORDS,
+    Approximation,
+    Arithmetic,
+    AttentionNumerics,
+    Contract,
+    DType,
+    QuantFormat,
+)
 from numerics.dtypes import COMMON_DTYPES
 from registry import ops
 from registry.ir import Constant, TensorGraph
@@ -38,6 +50,20 @@ FORMATS = [
     QuantFormat(scale_by="block", block=5, zero_point=True, words=2),
     F16,
     QuantFormat(cast="e4m3"),
+]
+SCALED_FLOATS = [
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    QuantFormat(element="e4m3", scale_by="row"),
+    QuantFormat(element="e5m2", scale_by="tile", block=5),
+    QuantFormat(element="e3m2", scale_by="tensor", scale="e8m0"),
+]
+SPARSE = [
+    QuantFormat(sparsity=(2, 4)),
+    QuantFormat(cast="e5m2", sparsity=(2, 4)),
+    QuantFormat(scale_by="row", zero_point=True, sparsity=(1, 2)),
+    NVFP4.model_copy(update={"sparsity": (2, 4)}),
 ]
 FUNCTIONS = ("exp", "log", "sqrt", "tanh", "sigmoid", "erf", "erfc", "sin", "cos")
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from math import inf
 
 from registry.ir import Constant, Input, Node, Place, State, TensorGraph, Value, named
-from registry.ops import Copy, Op, is_view
+from registry.ops import Copy, Op, Relayout, is_view
+from registry.ops.moves import kept_in
 from shims.planner.passes.order import scheduled
 from shims.planner.record import Decision
 
@@ -32,9 +33,9 @@ def make_safe(
     With `apart`, no input is overwritten, and each output has memory of its own.
     """
 
-    def copy(value: Value, name: str, place: Place, reason: str) -> Copy:
+    def copy(value: Value, name: str, place: Place, reason: str, quantized: bool = False) -> Copy | Relayout:
         with named(name, Place(place.device)):
-            saved = copier(value)
+            saved = Relayout(value, value.type.layout) if quantized else copier(value)
         record.append(Decision.about(saved, "compile", "inserted", saved.cls.name, reason))
         return saved
 
@@ -43,7 +44,8 @@ def make_safe(
         for op in dict.fromkeys(op for op, _ in unsafe):
             reason = f"{op.mnemonic} would overwrite a value that must last"
             reading = op.reading(
-                copy(x, op.name, op.place, reason) if (op, i) in unsafe else x for i, x in enumerate(op.operands)
+                copy(x, op.name, op.place, reason, bool(kept_in(x))) if (op, i) in unsafe else x
+                for i, x in enumerate(op.operands)
             )
             new.update(zip(op.results, reading.results, strict=True))
         graph = scheduled(graph.replaced(new))
@@ -51,15 +53,15 @@ def make_safe(
     owner = owners(graph)
     late = {state for state, value in graph.updates.items() if owner.get(value, value) is not state}
 
-    def rescued(value: Value, name: str) -> Value:
+    def rescued(value: Value, name: str, quantized: bool = False) -> Value:
         changes = owner.get(value, value) in late
-        return copy(value, name, value.place, "its state is about to change") if changes else value
+        return copy(value, name, value.place, "its state is about to change", quantized) if changes else value
 
-    commits = {
-        state: copy(rescued(value, state.key), state.key, state.place, "the state's next value was computed elsewhere")
-        for state, value in graph.updates.items()
-        if state in late
-    }
+    def committed(state: State, value: Value) -> Value:
+        reason, quantized = "the state's next value was computed elsewhere", bool(state.type.quant)
+        return copy(rescued(value, state.key, quantized), state.key, state.place, reason, quantized)
+
+    commits = {state: committed(state, value) for state, value in graph.updates.items() if state in late}
     outputs = {name: rescued(value, name) for name, value in graph.outputs.items()}
     taken: set[Value] = set()
     for name, value in outputs.items() if apart else ():

@@ -1,11 +1,13 @@
 """Stage 1: check the graph, and bring it to one canonical form."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from numerics import EXACT, Contract
+from numerics import EXACT, Contract, Kept, QuantFormat
 from registry.ir import ClassId, Decomposable, Node, State, TensorGraph, TensorType, Value, named
-from registry.ops import as_op
+from registry.ops import Quantize, Scatter, as_op
 from registry.ops.elementwise import cast
+from registry.ops.moves import kept_in
 from shims.planner.chip import Chip
 from shims.planner.passes.folding import fold_constants
 from shims.planner.passes.simplify import Deduplicator, simplify
@@ -54,9 +56,9 @@ def keep_state(graph: TensorGraph, contract_of: Callable[[State], Contract | Non
     new: dict[Node, Node] = {}
     for state in graph.states:
         contract = contract_of(state) or EXACT
-        dtype = {"cache": contract.cache.dtype, "recurrent": contract.state.dtype}.get(state.role or "")
-        if dtype not in (None, state.type.dtype) and state.type.dtype.is_float:
-            new[state] = State(state.key, TensorType(state.type.shape, dtype or state.type.dtype), state.role)
+        kept = {"cache": contract.cache, "recurrent": contract.state}.get(state.role or "", Kept.EXACT)
+        if state.type.dtype.is_float and (type := _kept_as(state.type, kept)) != state.type:
+            new[state] = State(state.key, type, state.role)
     if not new:
         return graph
 
@@ -64,8 +66,14 @@ def keep_state(graph: TensorGraph, contract_of: Callable[[State], Contract | Non
         with named(value.name):
             return cast(new[value], value.type.dtype)
 
+    def quantized(value: Node, format: QuantFormat | None) -> Node:
+        with named(value.name):
+            return value if format is None or format == value.type.quant else Quantize(value, format)
+
     for node in graph.nodes:
-        if op := as_op(node):
+        if isinstance(node, Scatter) and (format := kept_in(new[node.target])):
+            new[node] = node.reading([new[node.target], new[node.index], quantized(as_declared(node.rows), format)])
+        elif op := as_op(node):
             new[node] = node.reading(
                 new[x] if number in op.reads_state or new[x].types == x.types else as_declared(x)
                 for number, x in enumerate(node.operands)
@@ -76,5 +84,14 @@ def keep_state(graph: TensorGraph, contract_of: Callable[[State], Contract | Non
     return TensorGraph(
         graph.inputs,
         {name: as_declared(value) for name, value in graph.outputs.items()},
-        {states[state]: cast(new[value], new[state].type.dtype) for state, value in graph.updates.items()},
+        {
+            states[state]: quantized(cast(new[value], new[state].type.dtype), new[state].type.quant)
+            for state, value in graph.updates.items()
+        },
     )
+
+
+def _kept_as(declared: TensorType, kept: Kept | QuantFormat) -> TensorType:
+    if isinstance(kept, QuantFormat):
+        return replace(declared, quant=kept)
+    return replace(declared, dtype=kept.dtype or declared.dtype)
