@@ -13,6 +13,12 @@ MAX_VALUES = 1 << 48
 """A file that gives one tensor more is damaged."""
 
 
+def require_writable(path: Path) -> None:
+    """For long work to fail at its start, and not at its end."""
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise ShimsError(f"cannot write {path}: it is a folder, or its folder does not exist or is read-only")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path`, and its permissions, once it has been written in full."""

@@ -1,6 +1,6 @@
 """chip-shims: will my model run on this chip, if not why, how far will its numbers drift, and how fast is it?
 
-`__all__` here and in `shims.vector`, `shims.onnx` and `shims.torch` is the whole public surface.
+`__all__` here and in `shims.vector`, `shims.onnx`, `shims.torch` and `shims.harness` is the whole public surface.
 """
 
 from shims import _shadow, _startup  # noqa: F401  # first, to explain a failure of the imports below
@@ -76,6 +76,7 @@ if TYPE_CHECKING:
     from shims.tools.check import CheckReport, check
     from shims.tools.chips import chip_table
     from shims.tools.conform import ConformReport, conform
+    from shims.tools.evaluate import EvalReport, evaluate
     from shims.tools.html import write_html
     from shims.tools.new import Scaffold, new
     from shims.tools.next import what_next
@@ -99,6 +100,7 @@ _LAZY = {
     "tools.check": ["CheckReport", "check"],
     "tools.chips": ["chip_table"],
     "tools.conform": ["ConformReport", "conform"],
+    "tools.evaluate": ["EvalReport", "evaluate"],
     "tools.html": ["write_html"],
     "tools.new": ["Scaffold", "new"],
     "tools.next": ["what_next"],
@@ -147,6 +149,7 @@ __all__ = [
     "Device",
     "Dim",
     "End",
+    "EvalReport",
     "Fits",
     "FixedPoint",
     "GemvForm",
@@ -212,6 +215,7 @@ __all__ = [
     "check",
     "chip_table",
     "conform",
+    "evaluate",
     "find_op",
     "load",
     "load_graph",

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import TypeAlias
 
 Advance: TypeAlias = Callable[[int], None]
-Listener: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
+Listener: TypeAlias = Callable[[str, int | None], AbstractContextManager[Advance]]
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
@@ -21,7 +21,7 @@ def listening(listener: Listener | None) -> Iterator[None]:
         _listener.reset(token)
 
 
-def task(label: str, total: int) -> AbstractContextManager[Advance]:
-    """`with task("packing weights", total) as advance: ...; advance(done)`"""
+def task(label: str, total: int | None) -> AbstractContextManager[Advance]:
+    """`with task("packing weights", total) as advance: ...; advance(done)`. A total of `None` is not known."""
     listener = _listener.get()
-    return listener(label, total) if listener and total else nullcontext(lambda _: None)
+    return listener(label, total) if listener and total != 0 else nullcontext(lambda _: None)

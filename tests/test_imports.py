@@ -39,7 +39,8 @@ def test_a_folder_of_data_by_that_name_does_no_harm(tmp_path):
     assert python("import shims", tmp_path).stderr == ""
 
 
-@pytest.mark.parametrize("extra", ["onnx", "torch"])
+@pytest.mark.parametrize("extra", ["onnx", "torch", "lm-eval"])
 def test_a_missing_extra_is_installed_from_a_clone(tmp_path, extra):
-    error = python(f"import sys; sys.modules['{extra}'] = None; import shims.{extra}", tmp_path).stderr
+    theirs, ours = ("lm_eval", "harness") if extra == "lm-eval" else (extra, extra)
+    error = python(f"import sys; sys.modules['{theirs}'] = None; import shims.{ours}", tmp_path).stderr
     assert error.endswith(f'In your clone of chip-shims, run: pip install ".[{extra}]"\n')

@@ -200,8 +200,8 @@ def _tokenizer(folder: Path) -> Tokenizer | None:
         backend = tokenizers.Tokenizer.from_str(read_text(path))
         backend.no_truncation()
         backend.no_padding()
-        eos_id = backend.token_to_id(config.eos_token) if config.eos_token else None
-        return Tokenizer(str(path), backend, _opening(backend), eos_id, _template(folder, config))
+        bos_id, eos_id = (backend.token_to_id(each) if each else None for each in (config.bos_token, config.eos_token))
+        return Tokenizer(str(path), backend, _opening(backend), eos_id, _template(folder, config), bos_id=bos_id)
 
 
 def _opening(backend: "tokenizers.Tokenizer") -> list[int]:

@@ -36,8 +36,11 @@ class Tokenizer:
         eos_id: int | None,
         template: ChatTemplate | None,
         twins: Mapping[int, str] | None = None,
+        bos_id: int | None = None,
     ) -> None:
         self.eos_id = eos_id
+        self.bos_id = bos_id
+        """The BOS token, whether or not `encode` starts a text with it."""
         self._source = source
         self._backend = backend
         self._opening = opening

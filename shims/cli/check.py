@@ -1,22 +1,18 @@
 """`shims check`: each launch against the reference semantics and the contract, and the drift from end to end."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated
 
 from typer import Exit, Option
 
-from numerics import ShimsError, unknown
-from shims.chips import catalog
-from shims.chips import knobs as knob_files
+from numerics import ShimsError
 from shims.cli import options
-from shims.protocol import Shim
+from shims.cli.sweep import swept
 from shims.tools import check as tool
 from shims.tools.baseline import against_baseline, read_baseline
 from shims.tools.html import write_html
 from shims.tools.resolve import resolve, trial_inputs
-from shims.tools.tune.space import every_value
 
 
 def check(
@@ -36,6 +32,7 @@ def check(
     update_baseline: options.UpdateBaseline = False,
     as_json: options.Json = False,
     html: options.Html = None,
+    text: options.TextFile = None,
     tokens: Annotated[int | None, Option(metavar="N", help="The length of a model's prompt: by default 128.")] = None,
     context: options.Context = None,
     rows: options.RowCount = None,
@@ -64,15 +61,16 @@ def check(
         run = partial(tool.check, shim=target.backed(target.chosen()), launch=launch)
         run = partial(run, max_kl=max_kl, max_drift=max_drift, worst_case_only=worst_case_only)
     else:
-        settings = _settings(target, sweep)
-        run = partial(tool.sweep, shims={label: target.backed(shim) for label, shim in settings.items()})
+        run = partial(tool.sweep, shims=swept(target, sweep))
 
     workload = resolve(source, model.weights, rows, context, model.shape, model.inputs)
     if model.weights is not None and sweep is None and launch is None:
         run = partial(run, original=resolve(source, None, rows, context, model.shape, model.inputs).model)
     seed, held = seed or 0, target.hold or ()
     inputs = trial_inputs(workload, seed)
-    report = run(workload.model, inputs=inputs, tokens=tokens, context=context, seed=seed, held=held, name=source)
+    report = run(
+        workload.model, inputs=inputs, text=text, tokens=tokens, context=context, seed=seed, held=held, name=source
+    )
 
     if baseline is not None and isinstance(report, tool.CheckReport):
         comparison = against_baseline(baseline, "check", report.findings(), update=update_baseline)
@@ -82,22 +80,3 @@ def check(
         write_html(html, workload.plans(target.backed(target.chosen()), held), report)
     if not report.ok:
         raise Exit(1)
-
-
-def _settings(target: options.ChipOptions, sweep: str) -> dict[str, Shim]:
-    """The chip at each value of the swept knob, with the other knobs as they were set."""
-    kind = catalog.find(target.chip)
-    name, equals, listed = sweep.partition("=")
-    name = name.strip().lower().replace("-", "_")
-    fields = kind.knobs.model_fields if kind.knobs else {}
-    if name not in fields:
-        raise ShimsError(unknown("knob", name, fields))
-    values = [value.strip() for value in listed.split(",")] if equals else _typed(fields[name].annotation)
-    if not values:
-        raise ShimsError(f"the knob {name} has no fixed set of values. List some, as in --sweep {name}=1,2")
-    labels = [f"{name}={value}" for value in values]
-    return {label: kind.build(knob_files.settings(target.knobs, [*(target.knob or ()), label])) for label in labels}
-
-
-def _typed(annotation: object) -> list[str]:
-    return [value if isinstance(value, str) else json.dumps(value) for value in every_value(annotation)]

@@ -40,6 +40,9 @@ Context: TypeAlias = Annotated[
 Data: TypeAlias = Annotated[
     Path, Option("--data", metavar="PATH", help="A folder of .npz files, one stacked .npz, or a language model's text.")
 ]
+TextFile: TypeAlias = Annotated[
+    Path | None, Option("--text", metavar="FILE", help="Your own text, for a language model. - reads stdin.")
+]
 Seed: TypeAlias = Annotated[int | None, Option("--seed", metavar="N", help="Seed for all that is random.")]
 Json: TypeAlias = Annotated[bool, Option("--json", help="Print versioned JSON instead of text.")]
 Baseline: TypeAlias = Annotated[

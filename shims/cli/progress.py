@@ -20,7 +20,7 @@ def on_stderr() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def lines(label: str, total: int) -> Iterator[Advance]:
+def lines(label: str, total: int | None) -> Iterator[Advance]:
     done, shown = 0, monotonic()
 
     def advance(amount: int) -> None:
@@ -28,7 +28,8 @@ def lines(label: str, total: int) -> Iterator[Advance]:
         done += amount
         if monotonic() - shown >= SECONDS_BETWEEN_LINES:
             shown = monotonic()
-            print(f"{printable(label)}: {done / total:.0%}", file=sys.stderr, flush=True)
+            progress = f"{done / total:.0%}" if total else f"{done:,} so far"
+            print(f"{printable(label)}: {progress}", file=sys.stderr, flush=True)
 
     print(f"{printable(label)}...", file=sys.stderr, flush=True)
     yield advance
@@ -41,7 +42,7 @@ class Bars:
         self._display: Progress | None = None
 
     @contextmanager
-    def task(self, label: str, total: int) -> Iterator[Advance]:
+    def task(self, label: str, total: int | None) -> Iterator[Advance]:
         display = self._display = self._display or _display()
         task = display.add_task(printable(label), total=total)
         try:

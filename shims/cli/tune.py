@@ -1,12 +1,12 @@
 """`shims tune`: the fastest knobs within an accuracy."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from numerics import ShimsError
+from numerics.files import require_writable
 from shims.chips.knobs import settings
 from shims.cli import options
 from shims.models.model import Model
@@ -33,8 +33,7 @@ def tune(
 
     Knobs that are given stay as they are.
     """
-    if output.is_dir() or not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
-        raise ShimsError(f"cannot write {output}: it is a folder, or its folder does not exist or is read-only")
+    require_writable(output)
     fixed, model = settings(target.knobs, target.knob or ()), resolve(source, weights, None, context).model
     if not isinstance(model, Model):
         raise ShimsError(f"{source} is a graph, which has no KL divergence. Compare knobs with: shims check --sweep")

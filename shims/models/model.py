@@ -69,6 +69,10 @@ class Model:
         """The tokens that the checkpoint says must never be generated."""
         return frozenset(id for id in self._checkpoint.load_suppressed_ids() if 0 <= id < self.config.vocab_size)
 
+    def as_stored(self) -> "Model":
+        """The same checkpoint, with no weight re-encoded."""
+        return Model(self._checkpoint, type(self._weights)(self._checkpoint, None))
+
     def context(self, wanted: int | None = None) -> int:
         """The context to plan for: as wanted, if the model allows it; by default 2048, or its maximum if less."""
         maximum = self.config.max_position_embeddings

@@ -14,7 +14,7 @@ API = ROOT / "docs" / "api"
 PACKAGES = ("numerics", "registry", "shims")
 NOTICE = "<!-- Generated from the docstrings by `make api`. Edit those, not this file. -->"
 
-MODULES = {"shims.ops": "ops", "shims.vector": "vector", "shims.onnx": "onnx", "shims.torch": "torch"}
+MODULES = {f"shims.{name}": name for name in ("ops", "vector", "onnx", "torch", "harness")}
 """Each has a page of its own."""
 
 TOPICS = {

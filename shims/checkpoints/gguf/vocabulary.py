@@ -61,7 +61,7 @@ def build(metadata: Metadata) -> Tokenizer | None:
             ]
         )
         opening = [bos] if add_bos and bos is not None else []
-        return Tokenizer(str(metadata.path), backend, opening, token_id(metadata, "eos"), template, twins)
+        return Tokenizer(str(metadata.path), backend, opening, token_id(metadata, "eos"), template, twins, bos)
 
 
 def _refuse_unknown_keys(metadata: Metadata) -> None:

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from numerics import ShimsError, unknown
 from registry.ir import TensorGraph, printable, without_layer
+from shims.decoding import Text
 from shims.models.model import Model
 from shims.planner.chip import as_names
 from shims.protocol import Shim
@@ -23,6 +24,7 @@ def check(
     shim: Shim,
     *,
     inputs: Mapping[str, ArrayLike] | None = None,
+    text: Text | None = None,
     tokens: int | None = None,
     context: int | None = None,
     seed: int = 0,
@@ -36,13 +38,13 @@ def check(
 ) -> CheckReport:
     """Hold each launch of the unchanged plan to its bound, on the operands that it really meets.
 
-    A graph runs once, on `inputs` or on random ones. A model takes `tokens` of sample text through its prefill
-    plan, and the next few through its decode plan. `launch` checks only the launches of that name, in which
-    `*` may stand for a layer's number. `max_kl` and `max_drift` are limits on the end-to-end figures.
-    `worst_case_only` leaves out the tests of likely errors. Given the `original` whose weights were re-encoded,
-    the report also says what that lost.
+    A graph runs once, on `inputs` or on random ones. A model takes the first `tokens` of `text` (a str, or the `Path`
+    of a file) or of a sample text through its prefill plan, and the next few through its decode plan. `launch` checks
+    only the launches of that name, in which `*` may stand for a layer's number. `max_kl` and `max_drift` are limits
+    on the end-to-end figures. `worst_case_only` leaves out the tests of likely errors. Given the `original` whose
+    weights were re-encoded, the report also says what that lost.
     """
-    trial, held = trial_of(subject, inputs, tokens, context, seed), as_names(held)
+    trial, held = trial_of(subject, inputs, tokens, context, seed, text), as_names(held)
     _check_limits(max_kl, max_drift, isinstance(subject, Model), launch)
     run = trial.on(shim, held)
     chosen = None if launch is None else _named(launch, run)
@@ -119,6 +121,7 @@ def sweep(
     shims: Mapping[str, Shim],
     *,
     inputs: Mapping[str, ArrayLike] | None = None,
+    text: Text | None = None,
     tokens: int | None = None,
     context: int | None = None,
     seed: int = 0,
@@ -126,7 +129,7 @@ def sweep(
     name: str | None = None,
 ) -> SweepReport:
     """End-to-end accuracy beside speed, for each of some chips or settings of one. `shims` gives each a label."""
-    trial, held = trial_of(subject, inputs, tokens, context, seed), as_names(held)
+    trial, held = trial_of(subject, inputs, tokens, context, seed, text), as_names(held)
 
     def measured(label: str, shim: Shim) -> Setting:
         try:

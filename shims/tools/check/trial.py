@@ -13,8 +13,11 @@ from numpy.typing import ArrayLike
 from numerics import Array, ShimsError, whole
 from registry.analysis.reference import Compute
 from registry.ir import TensorGraph, most
+from shims.decoding import Text, text_name
 from shims.models.decoder import Decoder
+from shims.models.logits import divergence, log_probabilities
 from shims.models.model import Model
+from shims.models.text import text_windows
 from shims.models.workload import GraphWorkload, sample_tokens
 from shims.planner.plan import Plan, plan
 from shims.planner.run.feed import InputChecker
@@ -37,13 +40,16 @@ def trial_of(
     tokens: int | None,
     context: int | None,
     seed: int,
+    text: Text | None = None,
 ) -> "ModelTrial | GraphTrial":
     if isinstance(subject, Model):
         if inputs is not None:
-            raise ShimsError(f"{subject.name} is a language model, which takes sample text and no other inputs")
-        return ModelTrial(subject, tokens, subject.context(context), whole("seed", seed, least=0))
+            raise ShimsError(f"{subject.name} is a language model, which takes text and no other inputs")
+        return ModelTrial(subject, tokens, subject.context(context), whole("seed", seed, least=0), text)
     if not isinstance(subject, TensorGraph):
         raise ShimsError(f"a check takes a Model or a TensorGraph, not {type(subject).__name__}")
+    if text is not None:
+        raise ShimsError("a graph takes inputs: only a language model reads a text")
     if tokens is not None or context is not None:
         raise ShimsError("a graph takes inputs: only a language model has tokens and a context")
     return GraphTrial(
@@ -107,14 +113,20 @@ class GraphRun:
 class ModelTrial:
     """A prompt for the wide plan, and then single tokens for the narrow one."""
 
-    def __init__(self, model: Model, tokens: int | None, context: int, seed: int) -> None:
+    def __init__(self, model: Model, tokens: int | None, context: int, seed: int, text: Text | None = None) -> None:
+        own = None if text is None else next(text_windows(model, text, context), np.empty(0, np.int32))
+        room = context if own is None else len(own)
         if tokens is None:
-            tokens = max(2, min(PROMPT_TOKENS, context - min(SINGLE_TOKENS, context // 2)))
+            tokens = max(2, min(PROMPT_TOKENS, room - min(SINGLE_TOKENS, room // 2)))
         self.name, self.model, self.context = model.name, model, context
         self.prompt = whole("tokens", tokens, least=2)
         if self.prompt >= context:
             raise ShimsError(f"{tokens} tokens, and one more for the narrow plan, do not fit a context of {context}")
-        self.tokens = sample_tokens(model, min(self.prompt + SINGLE_TOKENS, context), seed)
+        if text is not None and self.prompt >= room:
+            needs = f"{tokens} tokens and one more for the narrow plan, and it has {room}"
+            raise ShimsError(f"{text_name(text)} is too short: the check needs {needs}")
+        count = min(self.prompt + SINGLE_TOKENS, room)
+        self.tokens = sample_tokens(model, count, seed) if own is None else own[:count]
 
     def inputs(self, start: int, stop: int) -> dict[str, Array]:
         places = np.arange(start, stop, dtype=np.int32)
@@ -181,7 +193,7 @@ class ModelRun:
 def agreement(logits: Array, wanted: Array) -> Agreement:
     """Of rows of logits with those that they should have been."""
     with np.errstate(all="ignore"):
-        kl = np.mean([_kl(exact, np.asarray(got, np.float64)) for exact, got in zip(wanted, logits, strict=True)])
+        kl = np.mean([divergence(*map(log_probabilities, rows)) for rows in zip(wanted, logits, strict=True)])
     return Agreement(
         rows=len(logits),
         drift=unrounded.drift(logits, wanted),
@@ -189,11 +201,6 @@ def agreement(logits: Array, wanted: Array) -> Agreement:
         kl=max(float(kl), 0) if np.isfinite(kl) else np.inf,
         same_top=float(np.mean((logits.argmax(-1) == wanted.argmax(-1)) & ~np.isnan(logits).any(-1))),
     )
-
-
-def _kl(wanted: Array, got: Array) -> float:
-    log_p, log_q = (x - x.max() - np.log(np.exp(x - x.max()).sum()) for x in (wanted, got))
-    return float(np.exp(log_p) @ (log_p - log_q))
 
 
 def _timed(run: Callable[[], object]) -> float:

@@ -15,7 +15,8 @@ class Mean(Record):
 class RunningMean:
     """The mean of values that come in groups. Groups are taken to be independent, and the values in one are not.
 
-    With G groups of sums s and sizes n, the variance of the mean m is G / (G - 1) * sum((s - m n)^2) / sum(n)^2.
+    With groups of sums s and sizes n, the variance of the mean m is sum((s - m n)^2) / (sum(n)^2 - sum(n^2)). For
+    groups of one size, that is the usual variance of a mean of their means. A tiny group does not count as a whole one.
     """
 
     def __init__(self) -> None:
@@ -42,4 +43,4 @@ class RunningMean:
             return Mean(value=value)
         shift = self._centre - value
         squares = max(self._spread + self._weight * shift * shift, 0)
-        return Mean(value=value, error=math.sqrt(squares * self.groups / (self.groups - 1)) / self.count)
+        return Mean(value=value, error=math.sqrt(squares / (self.count**2 - self._weight)))

@@ -63,13 +63,15 @@ class Scores(Record):
 class Scorer:
     """Takes one sample at a time, and keeps none. Labels are classes along the last axis of `output`.
 
-    By default that is the only output, or the one called `logits`.
+    By default that is the only output, or the one called `logits`. With a metric, labels that are no such classes are
+    left to it.
     """
 
     def __init__(self, metric: Metric | None = None, output: str | None = None) -> None:
         if metric is not None and not callable(metric):
             raise ShimsError(f"a metric is a function of (outputs, baseline, sample), not {type(metric).__name__}")
         self._metric, self._output, self._samples = metric, output, 0
+        self._classes = True
         self._outputs: defaultdict[str, RunningFidelity] = defaultdict(RunningFidelity)
         self._scores: defaultdict[str, RunningScore] = defaultdict(RunningScore)
 
@@ -78,7 +80,9 @@ class Scorer:
         self._samples += 1
         for name, array in wanted.items():
             self._outputs[name].add(got[name], array)
-        if labels is not None:
+        if self._samples == 1 and self._metric and not self._output and labels is not None:
+            self._classes = self._are_classes(wanted, np.asarray(labels))
+        if labels is not None and self._classes:
             name = self._classified(wanted)
             ours, theirs = (label_ranks(each[name], np.asarray(labels), name) for each in (got, wanted))
             self._scores["top1"].add(ours < 1, theirs < 1)
@@ -94,13 +98,23 @@ class Scorer:
         outputs = {name: each.fidelity() for name, each in self._outputs.items()}
         return Scores(samples=self._samples, outputs=outputs, **{k: each.score() for k, each in self._scores.items()})
 
+    def _are_classes(self, outputs: Arrays, labels: Array) -> bool:
+        try:
+            name = self._classified(outputs)
+            label_ranks(outputs[name], labels, name)
+        except ShimsError:
+            return False
+        return True
+
     def _classified(self, outputs: Arrays) -> str:
         name = self._output or (next(iter(outputs)) if len(outputs) == 1 else "logits")
         if name in outputs:
             return name
         if self._output:
             raise ShimsError(unknown("output", name, outputs))
-        raise ShimsError(f"name the output that the labels are for, one of {', '.join(outputs)}")
+        raise ShimsError(
+            f"name the output that the labels are for, with --labels-for or labels_for=: {', '.join(outputs)}"
+        )
 
 
 class RunningFidelity:

@@ -12,7 +12,7 @@ from numerics.files import replacing
 from registry.ir import printable
 from shims.planner.plan import Plan
 from shims.tools.html import layer, plots
-from shims.tools.html.contents import AnyReport, contents
+from shims.tools.html.contents import AnyReport, Page, contents
 
 __all__ = ["write_html"]
 
@@ -24,6 +24,12 @@ def write_html(
     if not isinstance(path, str | os.PathLike) or not isinstance(plans, Mapping):
         given = ", ".join(type(each).__name__ for each in (path, plans))
         raise ShimsError(f"write_html takes a path, then plans by name, as in {{'main': plan}}, not ({given})")
+    if not isinstance(report, AnyReport | None):
+        raise ShimsError(f"write_html takes no {type(report).__name__}. An evaluation has report.write_html(path)")
+    write_page(path, contents(plans, report, title or (report.model if report else "plan")))
+
+
+def write_page(path: str | os.PathLike[str], page: Page) -> None:
     from jinja2 import Environment, StrictUndefined
 
     environment = Environment(
@@ -31,7 +37,7 @@ def write_html(
     )
     script = _asset("search.js")
     text = environment.from_string(_asset("page.html")).render(
-        page=contents(plans, report, title or (report.model if report else "plan")),
+        page=page,
         style=_asset("page.css"),
         script=script,
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),

@@ -50,10 +50,18 @@ def test_the_standard_error_of_groups_covers_the_truth_where_that_of_single_valu
         mean, values = running.mean(), np.concatenate(groups)
         covered["groups"] += abs(mean.value) < 2 * mean.error
         covered["values"] += abs(mean.value) < 2 * stats.sem(values)
-    residuals = np.array([(group - values.mean()).sum() for group in groups])
-    assert mean.error == pytest.approx(math.sqrt(30 / 29 * residuals @ residuals) / values.size)
     assert 0.9 < covered["groups"] / 300 < 0.99
     assert covered["values"] / 300 < 0.5
+
+
+def test_a_tiny_last_group_does_not_shrink_the_standard_error():
+    variances = []
+    for values in np.random.default_rng(0).standard_normal((2000, 101)):
+        running = RunningMean()
+        running.add(values[:100].sum(), 100)
+        running.add(values[100])
+        variances.append(running.mean().error ** 2)
+    assert np.mean(variances) == pytest.approx(1 / 101, rel=0.1)
 
 
 def test_one_group_has_no_standard_error():

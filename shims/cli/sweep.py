@@ -1,0 +1,30 @@
+"""`--sweep KNOB`, or `--sweep KNOB=A,B`: a chip for each value of a knob."""
+
+import json
+
+from numerics import ShimsError, unknown
+from shims.chips import catalog
+from shims.chips import knobs as knob_files
+from shims.cli import options
+from shims.protocol import Shim
+from shims.tools.tune.space import every_value
+
+
+def swept(target: options.SplitOptions, sweep: str) -> dict[str, Shim]:
+    """The chip at each value of the swept knob, with the other knobs as they were set."""
+    kind = catalog.find(target.chip)
+    name, equals, listed = sweep.partition("=")
+    name = name.strip().lower().replace("-", "_")
+    fields = kind.knobs.model_fields if kind.knobs else {}
+    if name not in fields:
+        raise ShimsError(unknown("knob", name, fields))
+    values = [value.strip() for value in listed.split(",")] if equals else _typed(fields[name].annotation)
+    if not values:
+        raise ShimsError(f"the knob {name} has no fixed set of values. List some, as in --sweep {name}=1,2")
+    labels = [f"{name}={value}" for value in values]
+    chips = (kind.build(knob_files.settings(target.knobs, [*(target.knob or ()), label])) for label in labels)
+    return dict(zip(labels, map(target.backed, chips), strict=True))
+
+
+def _typed(annotation: object) -> list[str]:
+    return [value if isinstance(value, str) else json.dumps(value) for value in every_value(annotation)]

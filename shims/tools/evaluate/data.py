@@ -1,0 +1,82 @@
+"""Any graph on the user's samples, against the same graph in float."""
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+
+from numerics import ShimsError
+from registry.ir import TensorGraph, show
+from shims.planner.plan import plan
+from shims.progress import task
+from shims.samples import Data, Sample, blaming, read_samples
+from shims.tools.evaluate.metrics import Arrays, Metric, Scorer
+from shims.tools.evaluate.report import DataOutcome, DataReport
+from shims.tools.evaluate.settings import Setting, float_chip, groups
+
+
+class DataRun:
+    """One setting's plan, and its scores so far."""
+
+    def __init__(self, setting: Setting, graph: TensorGraph, held: tuple[str, ...], scorer: Scorer) -> None:
+        self._setting, self._scorer = setting, scorer
+        with setting.trying():
+            self._plan = plan(graph, setting.shim, held=held)
+
+    def add(self, sample: Sample, wanted: Arrays) -> None:
+        if not self._setting.failure:
+            with self._setting.trying():
+                self._plan.reset()
+                got = self._plan.run(sample.inputs)
+        if not self._setting.failure:
+            labels = {} if sample.labels is None else {"labels": sample.labels}
+            self._scorer.add(got, wanted, {**labels, **sample.inputs}, sample.labels)
+
+    def outcome(self) -> DataOutcome:
+        if self._setting.failure:
+            return DataOutcome(**dict(self._setting.outcome()))
+        scores = self._scorer.scores()
+        lost = [f"{each.not_finite:,} values of {name}" for name, each in scores.outputs.items() if each.not_finite]
+        where = f"in {', '.join(lost)}" if lost else None
+        return DataOutcome(**dict(self._setting.outcome(self._plan, where)), scores=scores)
+
+
+def evaluate_data(
+    graph: TensorGraph,
+    original: TensorGraph,
+    settings: list[Setting],
+    data: Data,
+    limit: int | None,
+    metric: Metric | None,
+    labels_for: str | None,
+    held: tuple[str, ...],
+    name: str,
+) -> DataReport:
+    if _interface(original) != _interface(graph):
+        raise ShimsError(
+            f"the original must have the same inputs and outputs, but has {_interface(original)}, "
+            f"against {_interface(graph)}"
+        )
+    if not graph.outputs:
+        raise ShimsError(f"{name} has no outputs to evaluate")
+    baseline, outcomes, count = plan(original, float_chip()), [], 0
+    for group in [settings] if isinstance(data, Iterator) else groups(settings, graph):
+        runs = [DataRun(setting, graph, held, Scorer(metric, labels_for)) for setting in group]
+        count = 0
+        with task("evaluating", limit) as advance:
+            for sample in islice(read_samples(data, graph), limit):
+                with blaming(sample.name):
+                    baseline.reset()
+                    wanted = baseline.run(sample.inputs)
+                    for run in runs:
+                        run.add(sample, wanted)
+                count += 1
+                advance(1)
+        outcomes += [run.outcome() for run in runs]
+    source = os.fspath(data) if isinstance(data, str | os.PathLike) else "the data"
+    return DataReport(model=name, source=source, settings=outcomes, samples=count)
+
+
+def _interface(graph: TensorGraph) -> str:
+    inputs = sorted(f"{x.key}{show(x.type.shape)}" for x in graph.inputs)
+    outputs = sorted(f"{key}{show(x.type.shape)}" for key, x in graph.outputs.items())
+    return f"({', '.join(inputs)}) -> ({', '.join(outputs)})"

@@ -1,0 +1,96 @@
+"""The geometry of plots of figures with their errors, and of curves. Places run from 0 to 1."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from shims.tools.html.plots import MOST_TICKS
+
+Ticks: TypeAlias = Sequence[tuple[float, str]]
+
+
+class Axis:
+    """From one round number to another, around all the values that it can show. A linear one includes 0."""
+
+    def __init__(self, values: Iterable[float], log: bool = False, unit: str = "") -> None:
+        self._log = log
+        scaled = [self._scaled(value) for value in values if self.shows(value)]
+        low, high = (min(scaled, default=0), max(scaled, default=0)) if log else (min([0, *scaled]), max([0, *scaled]))
+        step = _round_step(max((high - low) / (MOST_TICKS - 2), log) or 1)
+        first = math.floor(low / step)
+        last = max(math.ceil(high / step), first + 1)
+        self._low, self._span = first * step, (last - first) * step
+        self.ticks: Ticks = [
+            ((count - first) / (last - first), f"1e{count * step:g}" if log else f"{count * step:g}{unit}")
+            for count in range(first, last + 1)
+        ]
+
+    def shows(self, value: float) -> bool:
+        return math.isfinite(value) and (value > 0 or not self._log)
+
+    def place(self, value: float) -> float:
+        """What it cannot show lies at its start."""
+        return (self._scaled(value) - self._low) / self._span if self.shows(value) else 0
+
+    def _scaled(self, value: float) -> float:
+        return math.log10(value) if self._log else value
+
+
+def _round_step(least: float) -> float:
+    power = 10.0 ** math.floor(math.log10(least))
+    return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least or factor == 10)
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    value: float
+    error: float | None
+    text: str
+    hue: int
+
+
+@dataclass(frozen=True)
+class Whisker:
+    label: str
+    text: str
+    hue: int
+    places: tuple[float, float, float] | None
+    """Of the value less its error, the value, and their sum; `None` if the axis cannot show it."""
+
+
+@dataclass(frozen=True)
+class Whiskers:
+    title: str
+    note: str
+    rows: Sequence[Whisker]
+    ticks: Ticks
+
+
+def whiskers(title: str, note: str, figures: Sequence[Figure], log: bool = False, unit: str = "") -> Whiskers:
+    spans = [(each.value - (each.error or 0), each.value, each.value + (each.error or 0)) for each in figures]
+    axis = Axis((value for span in spans for value in span), log, unit)
+    rows = []
+    for each, (low, value, high) in zip(figures, spans, strict=True):
+        places = (axis.place(low), axis.place(value), axis.place(high)) if axis.shows(value) else None
+        rows.append(Whisker(each.label, each.text, each.hue, places))
+    return Whiskers(title, note, rows, axis.ticks)
+
+
+@dataclass(frozen=True)
+class Curves:
+    title: str
+    lines: Mapping[str, Sequence[tuple[float, float]]]
+    x_ticks: Ticks
+    y_ticks: Ticks
+
+
+def curves(title: str, lines: Mapping[str, Sequence[tuple[float, float]]]) -> Curves:
+    """The y axis is logarithmic."""
+    across = Axis(x for points in lines.values() for x, _ in points)
+    up = Axis((y for points in lines.values() for _, y in points), log=True)
+    placed = {
+        label: [(across.place(x), up.place(y)) for x, y in points if up.shows(y)] for label, points in lines.items()
+    }
+    return Curves(title, placed, across.ticks, up.ticks)
