@@ -30,12 +30,16 @@ from registry.idioms.shapes import (
 )
 from registry.idioms.windows import Steps, check_groups, window_on
 from registry.ir import GraphError, Value
-from registry.ops import Affine, DequantizeLinear, IntLinear, QuantizeLinear, Round
+from registry.ops import Add, Affine, Cast, DequantizeLinear, IntLinear, QuantizeLinear, Round
 from registry.ops.elementwise import cast
 from registry.ops.windows import Window, patches
 
 Limits: TypeAlias = tuple[int, int] | None
 """The least and the greatest code, where those are not the dtype's."""
+
+UINT16 = 0, 65535
+"""No dtype has these limits. The ops get i16, with half the range taken off the codes and the zero point."""
+_HALF = 32768
 
 MOST_PRODUCTS = 4096
 """Each matrix of a batch of weights, and each group of a convolution, is a product of its own."""
@@ -48,6 +52,8 @@ def quantize(
 
     The scale and the zero point are for the tensor, for each place along `axis`, or for each `block` along it.
     """
+    if limits == UINT16:
+        return cast(quantize(x, scale, _signed(zero), DType.I16, axis, block), dtype) + _HALF
     return _affine(QuantizeLinear, cast(x, scale.type.dtype), scale, zero, dtype, axis, block, limits)
 
 
@@ -55,8 +61,20 @@ def dequantize(
     codes: Value, scale: Value, zero: Value | None, axis: int = 1, block: int = 0, limits: Limits = None
 ) -> Value:
     """(codes - zero) * scale, in the dtype of the scale."""
+    if limits == UINT16:
+        return dequantize(_signed(codes), scale, _signed(zero), axis, block)
     wide = widened(scale)
     return cast(_affine(DequantizeLinear, codes, wide, zero, wide.type.dtype, axis, block, limits), scale.type.dtype)
+
+
+def _signed(codes: Value | None) -> Value:
+    """16-bit codes without a sign, which a wider dtype holds, as i16. `None` is 0."""
+    match codes:
+        case None:
+            return full((), -_HALF, DType.I16)
+        case Add(Cast(signed), half) if signed.type.dtype is DType.I16 and not rank_of(half) and known(half) == _HALF:
+            return signed
+    return cast(codes - _HALF, DType.I16)
 
 
 def _affine(
@@ -77,6 +95,14 @@ def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     zero = cast(Round(-low / scale), DType.U8)
     (codes,) = _affine(QuantizeLinear, x, scale, zero, DType.U8, 0, 0, None).parts()
     return codes, scale, zero
+
+
+def requantized(sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero: Value) -> Value:
+    """The codes for the i32 sums of a product, by way of f32. The scales broadcast to the sums."""
+    sums, a_scale, b_scale, scale = (cast(each, DType.F32) for each in (sums, a_scale, b_scale, scale))
+    steps, one = sums * (a_scale * b_scale / scale), full((), 1, DType.F32)
+    (codes,) = _affine(QuantizeLinear, steps, one, zero, zero.type.dtype, 1, 0, None).parts()
+    return codes
 
 
 def _offset(zero: Value | None) -> Value | None:

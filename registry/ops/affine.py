@@ -83,6 +83,9 @@ class QuantizeLinear(_Affine):
     for each `block` along `axis`. `low` and `high` default to the dtype's. 4-bit codes are held one to a byte.
     """
 
+    exact: bool = False
+    """`x` is a matmul or a convolution that the model defines in integers, so no chip may take its sums in floats."""
+
     @property
     def code_type(self) -> DType:
         return self.dtype

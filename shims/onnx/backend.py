@@ -59,8 +59,9 @@ class Prepared(base.BackendRep):
         graph = planned.bound.graph
         results = planned.plan.run({x.key: arrays[x.key] for x in graph.inputs})
         with np.errstate(over="ignore"):  # an emulated op may give more precision than its type has
-            typed = [np.asarray(results[name], graph.outputs[name].type.dtype.numpy) for name in self._model.outputs]
-        outputs: tuple[Array, ...] = self._outputs(*typed)
+            typed = {name: np.asarray(results[name], y.type.dtype.numpy) for name, y in graph.outputs.items()}
+        typed |= {name: narrow.typed(typed[name]) for name, narrow in planned.bound.narrow.items()}
+        outputs: tuple[Array, ...] = self._outputs(*(typed[name] for name in self._model.outputs))
         return outputs
 
     def _planned_for(self, arrays: Mapping[str, Array]) -> _Planned:

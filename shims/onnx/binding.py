@@ -9,7 +9,7 @@ from onnx import ValueInfoProto
 from numerics import Array, DType, unknown, whole
 from registry.ir import TensorType, show
 from shims.onnx.errors import OnnxError, blaming
-from shims.onnx.tensors import check_size, dtype_of
+from shims.onnx.tensors import check_size, holder_of
 
 Shapes: TypeAlias = Mapping[str, int | Sequence[int] | Array]
 """The size of a named dimension, or the whole shape of an input."""
@@ -22,7 +22,7 @@ def element_type(info: ValueInfoProto) -> DType:
     if kind != "tensor_type":
         named = (kind or "unknown").removesuffix("_type").replace("_", " ")
         raise OnnxError(f"its type is {named}, and only tensors are supported")
-    return dtype_of(info.type.tensor_type.elem_type)
+    return holder_of(info.type.tensor_type.elem_type)
 
 
 def input_types(

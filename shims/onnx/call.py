@@ -16,8 +16,10 @@ from onnx import NodeProto, defs
 
 from numerics import Array, unknown
 from registry.ir import Value
+from registry.ir.fields import items
 from shims.onnx.errors import OnnxError
 from shims.onnx.folding import Folder
+from shims.onnx.narrow import Narrows
 
 Results: TypeAlias = Value | Sequence[Value]
 Converter: TypeAlias = Callable[..., Results]
@@ -36,6 +38,7 @@ class Call:
     """The opset in which the op took the meaning that it has in this file."""
     outputs: Sequence[str]
     folder: Folder
+    narrows: Narrows
     expanded: Callable[[], Sequence[Value]]
     """The results, as the standard spells them in other ops."""
 
@@ -79,6 +82,18 @@ def check(schema: defs.OpSchema, node: NodeProto, inputs: Sequence[Value | None]
         require(name in kinds or not wanted.required, f"its attribute {name} is missing")
         kind: Any = wanted.type
         require(kinds.get(name) in (None, kind.value), f"its attribute {name} must be {kind.name}")
+
+
+def check_signature(converter: Converter, inputs: Sequence[Value | None], attributes: Mapping[str, object]) -> None:
+    """As `check`, for an op that has no schema."""
+    signature = inspect.signature(converter)
+    try:
+        bound = signature.bind(*[None] * ("node" in signature.parameters), *inputs, **attributes)
+    except TypeError as error:
+        raise OnnxError(f"it cannot take these inputs and attributes: {error}") from None
+    for name, given in bound.arguments.items():
+        if signature.parameters[name].annotation is Value:
+            require(None not in items(given), f"its input {name} is missing")
 
 
 def convert(

@@ -11,12 +11,13 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 from numerics import Tensor
 from registry.ir import Constant, Value, current_name, named
 from shims.onnx import custom
-from shims.onnx.call import Call, check, convert, require
+from shims.onnx.call import Call, check, check_signature, convert, require
 from shims.onnx.errors import OnnxError, blaming
 from shims.onnx.folding import Folder
 from shims.onnx.functions import Functions, key_of, standard_body
+from shims.onnx.narrow import Narrows
 from shims.onnx.nodes import domain_of, label, opsets_of, ordered, schema_of, source_name
-from shims.onnx.ops import CONVERTERS
+from shims.onnx.ops import converter_of
 from shims.onnx.survey import MOST_NODES, objection
 from shims.onnx.tensors import Storage, check_size
 
@@ -52,8 +53,8 @@ class Scope:
 
 
 class Importer:
-    def __init__(self, functions: Functions, storage: Storage, folder: Folder) -> None:
-        self._functions, self._storage, self._folder = functions, storage, folder
+    def __init__(self, functions: Functions, storage: Storage, folder: Folder, narrows: Narrows) -> None:
+        self._functions, self._storage, self._folder, self._narrows = functions, storage, folder, narrows
         self._count = self._subgraphs = 0
 
     def run(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
@@ -80,18 +81,22 @@ class Importer:
         if domain and (theirs := custom.converter(domain, node.op_type)):
             arrays = {name: held.values() for name, held in attributes.items() if isinstance(held, Tensor)}
             return theirs(inputs, attributes | arrays)
-        assert schema is not None
-        check(schema, node, inputs)
+        converter = converter_of(domain, node.op_type)
+        if schema:
+            check(schema, node, inputs)
+        elif converter:
+            check_signature(converter, inputs, attributes)
 
         def expanded() -> Sequence[Value]:
+            assert schema is not None
             body = standard_body(schema, scope.opsets[domain], node, inputs)
             return self._call(body, node, inputs, replace(scope, standard=True), _defaults(schema))
 
-        if domain or node.op_type not in CONVERTERS:
+        if converter is None:
             return expanded()
         defaults = {attribute.name: self._attribute(attribute, scope) for attribute in _defaults(schema)}
-        call = Call(schema.since_version, node.output, self._folder, expanded)
-        return convert(CONVERTERS[node.op_type], call, inputs, attributes, defaults)
+        call = Call(schema.since_version if schema else 1, node.output, self._folder, self._narrows, expanded)
+        return self._narrows.through(node.op_type, inputs, convert(converter, call, inputs, attributes, defaults))
 
     def _call(
         self,
@@ -153,5 +158,6 @@ def _resolved(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> NodeP
 
 
 @cache
-def _defaults(schema: defs.OpSchema) -> list[AttributeProto]:
-    return [attribute.default_value for attribute in schema.attributes.values() if attribute.default_value.type]
+def _defaults(schema: defs.OpSchema | None) -> list[AttributeProto]:
+    formals = schema.attributes.values() if schema else ()
+    return [attribute.default_value for attribute in formals if attribute.default_value.type]

@@ -20,6 +20,7 @@ from shims.onnx.errors import OnnxError, blaming
 from shims.onnx.folding import Folder
 from shims.onnx.functions import functions_of
 from shims.onnx.importer import Importer, Scope
+from shims.onnx.narrow import NARROW, Narrow, Narrows
 from shims.onnx.nodes import label, opsets_of, reads
 from shims.onnx.survey import survey
 from shims.onnx.tensors import Storage
@@ -47,6 +48,8 @@ class Bound:
     graph: TensorGraph
     values: Mapping[str, Array]
     """The inputs whose values have gone into the graph."""
+    narrow: Mapping[str, Narrow]
+    """The outputs that the graph gives in a wider type than the model's."""
 
 
 class Model:
@@ -95,6 +98,8 @@ class Model:
                 raise OnnxError(f"{self.name}: {unknown('input', name, self.inputs)}")
             with blaming(f"{self.name}: input {name!r}"):
                 arrays[name] = converted("it", given, element_type(self._declared[name]))
+                if narrow := self._narrow(name):
+                    narrow.check(arrays[name])
         return arrays
 
     def open_shapes(self, shapes: Shapes) -> dict[str, list[int | None]]:
@@ -103,8 +108,11 @@ class Model:
             found = open_shapes(list(self._declared.values()), shapes)
         return {name: shape for name, shape in found.items() if name in self.inputs}
 
+    def _narrow(self, name: str) -> Narrow | None:
+        return NARROW.get(self._declared[name].type.tensor_type.elem_type)
+
     def bind(self, shapes: Shapes, arrays: Mapping[str, Array]) -> Bound:
-        graph, folder = self._proto.graph, Folder(arrays)
+        graph, folder, narrows = self._proto.graph, Folder(arrays), Narrows()
         with named(""), blaming(self.name):
             if not isinstance(shapes, Mapping):
                 raise OnnxError(f"shapes are given by name, as in {{'batch': 1}}, not as {shapes!r:.60}")
@@ -114,10 +122,13 @@ class Model:
             }
             types = input_types(taken, shapes, {name: array.shape for name, array in arrays.items()}, readers)
             inputs = {name: Input(name, type) for name, type in types.items()}
+            for name, x in inputs.items():
+                narrows.marked(x, self._narrow(name))
             scope = Scope({**self._weights, **inputs}, opsets_of(self._proto.opset_import))
-            Importer(functions_of(self._proto), self._storage, folder).run(graph.node, scope)
+            Importer(functions_of(self._proto), self._storage, folder, narrows).run(graph.node, scope)
             whole = TensorGraph(inputs.values(), {name: scope.result(name) for name in self.outputs})
+        narrow = {name: found for name, y in whole.outputs.items() if (found := narrows.of(y))}
         if folder.bound:
             outputs = whole.replaced({x: ix.constant(array, x.type.dtype) for x, array in folder.bound.items()}).outputs
             whole = TensorGraph([x for x in whole.inputs if x not in folder.bound], outputs)
-        return Bound(widened(whole), {x.key: array for x, array in folder.bound.items()})
+        return Bound(widened(whole), {x.key: array for x, array in folder.bound.items()}, narrow)

@@ -18,7 +18,7 @@ from shims.onnx.nodes import (
     schema_of,
     subgraphs,
 )
-from shims.onnx.ops import CONVERTERS, REFUSED
+from shims.onnx.ops import CONVERTERS, REFUSED, converter_of
 
 MOST_NODES = 500_000
 """Once functions are expanded and loops unrolled."""
@@ -70,7 +70,8 @@ def objection(node: NodeProto, opsets: Mapping[str, int]) -> str | None:
     """Why a node that is not one of the model's functions cannot be imported."""
     domain, schema = domain_of(node.domain), schema_of(node, opsets)
     if domain:
-        known = custom.converter(domain, node.op_type) or (schema and has_body(schema))
+        converter = custom.converter(domain, node.op_type) or converter_of(domain, node.op_type)
+        known = converter or (schema and has_body(schema))
         return None if known else "it is neither a function of the model nor a custom op that has been defined"
     if schema is None:
         return f"opset {opsets['']} has no such op" if "" in opsets else "the model names no opset"

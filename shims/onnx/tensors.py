@@ -12,6 +12,7 @@ from numerics import DType, Tensor, stored_as
 from registry.ir import TensorType
 from shims.checkpoints.files import Source
 from shims.onnx.errors import OnnxError, blaming
+from shims.onnx.narrow import NARROW
 from shims.onnx.wire import Span
 
 DTYPES: Mapping[int, DType] = {
@@ -40,8 +41,16 @@ def check_size(type: TensorType) -> None:
 def dtype_of(code: int) -> DType:
     if code not in DTYPES:
         name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
-        raise OnnxError(f"the element type {name} is not supported. Supported: {', '.join(DTYPES.values())}.")
+        if code in NARROW:
+            raise OnnxError(f"only QuantizeLinear can make {name}")
+        supported = ", ".join(map(str, [*DTYPES.values(), *NARROW.values()]))
+        raise OnnxError(f"the element type {name} is not supported. Supported: {supported}.")
     return DTYPES[code]
+
+
+def holder_of(code: int) -> DType:
+    """The dtype that holds the values of a stored tensor or an input."""
+    return NARROW[code].held_as if code in NARROW else dtype_of(code)
 
 
 def code_of(dtype: DType) -> int:
@@ -58,10 +67,10 @@ class Storage:
     def tensor(self, proto: TensorProto, span: Span | None = None) -> Tensor:
         """`span` is where its bytes lie in the model's own file, if they were left there."""
         with blaming(f"tensor {proto.name!r}" if proto.name else "its tensor"):
-            shape, dtype = tuple(proto.dims), dtype_of(proto.data_type)
+            shape, dtype, narrow = tuple(proto.dims), holder_of(proto.data_type), NARROW.get(proto.data_type)
             if min(shape, default=0) < 0:
                 raise OnnxError(f"its shape {list(shape)} has a negative size")
-            needed = prod(shape) * dtype.itemsize
+            needed = narrow.nbytes(shape) if narrow else prod(shape) * dtype.itemsize
             if proto.data_location == TensorProto.EXTERNAL:
                 entries = {entry.key: entry.value for entry in proto.external_data}
                 source, start = self._external(entries.get("location", "")), int(entries.get("offset", 0))
@@ -69,9 +78,11 @@ class Storage:
             elif span and self._source:
                 source, start, length = self._source, span[0], span[1] - span[0]
             else:
-                return _in_memory(proto, dtype)
+                return narrow.marked(_in_memory(proto, dtype)) if narrow else _in_memory(proto, dtype)
             if length != needed or start < 0:
                 raise OnnxError(f"it is given {length:,} bytes at offset {start:,}, but needs {needed:,}")
+            if narrow:
+                return narrow.unpacked(source.tensor(proto.name, (needed,), DType.U8, start), shape)
             return source.tensor(proto.name, shape, stored_as(dtype), start)
 
     def _external(self, location: str) -> Source:

@@ -8,6 +8,7 @@ from shims.onnx.ops import (
     elementwise,
     indexing,
     layers,
+    microsoft,
     quantized,
     recurrent,
     reductions,
@@ -20,6 +21,11 @@ from shims.onnx.ops import (
 _FAMILIES = control, elementwise, indexing, layers, quantized, recurrent, reductions, sampling, shapes, signals, windows
 
 CONVERTERS: Mapping[str, Converter] = {name: each for family in _FAMILIES for name, each in family.TABLE.items()}
+
+
+def converter_of(domain: str, op_type: str) -> Converter | None:
+    return {"": CONVERTERS, "com.microsoft": microsoft.TABLE}.get(domain, {}).get(op_type)
+
 
 _REASONS = {
     "the shape of its result depends on computed data": "NonMaxSuppression Unique ImageDecoder",

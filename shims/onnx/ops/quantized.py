@@ -1,17 +1,21 @@
-"""Quantizing, and matmuls of integers."""
+"""Quantizing, and the standard's ops on integers. One that has scales is a dequantize, a float op and a quantize."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from numerics import DType
 from registry import idioms as ix
+from registry import ops
+from registry.idioms.quantized import requantized
 from registry.ir import Value
-from shims.onnx.call import Converter, Flag, require
-from shims.onnx.ops.windows import sliding
+from shims.onnx.call import Call, Converter, Flag, require
+from shims.onnx.narrow import NARROW
+from shims.onnx.ops.windows import conv, sliding
 from shims.onnx.tensors import dtype_of
 
 
 def quantize(
+    node: Call,
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -22,16 +26,29 @@ def quantize(
     precision: int = 0,
     saturate: Flag = 1,
 ) -> Value:
-    dtype = zero.type.dtype if zero else dtype_of(output_dtype) if output_dtype else DType.U8
+    narrow = node.narrows.of(zero) if zero else NARROW.get(output_dtype)
+    asked = dtype_of(output_dtype) if output_dtype and not (zero or narrow) else DType.U8
+    dtype = narrow.held_as if narrow else zero.type.dtype if zero else asked
     require(dtype.is_integer, f"it quantizes only to integers, not to {dtype}")
     divided_as = dtype_of(precision) if precision else scale.type.dtype
-    return ix.quantize(ix.cast(x, divided_as), ix.cast(scale, divided_as), zero, dtype, axis, block_size)
+    x, scale = ix.cast(x, divided_as), ix.cast(scale, divided_as)
+    codes = ix.quantize(x, scale, zero, dtype, axis, block_size, narrow.limits if narrow else None)
+    return node.narrows.marked(codes, narrow)
 
 
 def dequantize(
-    x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    node: Call,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Value:
-    return ix.dequantize(x, ix.cast(scale, dtype_of(output_dtype)) if output_dtype else scale, zero, axis, block_size)
+    narrow = node.narrows.of(x)
+    scale = ix.cast(scale, dtype_of(output_dtype)) if output_dtype else scale
+    return ix.dequantize(x, scale, zero, axis, block_size, narrow.limits if narrow else None)
 
 
 def conv_integer(
@@ -43,8 +60,12 @@ def conv_integer(
 def linear_matmul(
     a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, scale: Value, zero: Value
 ) -> Value:
-    by_row = ix.unsqueeze(a_scale, 1) if len(ix.dims(a_scale)) == 1 and a_scale.type.size > 1 else a_scale
-    return _requantized(ix.int_matmul(a, b, a_zero, b_zero), by_row, b_scale, scale, zero)
+    """Scales by row, or for each matrix of a batch, suit no integer chip, so those are spelled out at once."""
+    by_column = all(x.type.size == 1 or ix.rank_of(x) == 1 < ix.rank_of(b) for x in (b_scale, b_zero))
+    if by_column and all(x.type.size == 1 for x in (a_scale, a_zero, scale, zero)):
+        return exactly(ix.matmul(real(a, a_scale, a_zero), real(b, b_scale, b_zero, -1)), scale, zero)
+    by_row = ix.unsqueeze(a_scale, 1) if ix.rank_of(a_scale) == 1 and a_scale.type.size > 1 else a_scale
+    return requantized(ix.int_matmul(a, b, a_zero, b_zero), by_row, b_scale, scale, zero)
 
 
 def linear_conv(
@@ -59,14 +80,21 @@ def linear_conv(
     bias: Value | None = None,
     **window: Any,
 ) -> Value:
-    sums, by_channel = conv_integer(x, weight, x_zero, weight_zero, **window), (-1, *[1] * (len(ix.dims(x)) - 2))
-    sums = sums if bias is None else sums + ix.reshape(bias, by_channel)
-    return _requantized(sums, x_scale, ix.reshape(weight_scale, by_channel), scale, zero)
+    require(x_scale.type.size == x_zero.type.size == 1, "its input must have one scale and one zero point")
+    shift = bias and real(bias, ix.cast(ix.reshape(x_scale, ()), DType.F32) * ix.cast(weight_scale, DType.F32), None, 0)
+    y = conv(real(x, x_scale, x_zero), real(weight, weight_scale, weight_zero, 0), shift, **window)
+    return exactly(y, scale, zero)
 
 
-def _requantized(sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero: Value) -> Value:
-    sums, a_scale, b_scale, scale = (ix.cast(each, DType.F32) for each in (sums, a_scale, b_scale, scale))
-    return ix.quantize(sums * (a_scale * b_scale / scale), ix.full((), 1, DType.F32), zero, zero.type.dtype)
+def real(codes: Value, scale: Value, zero: Value | None, axis: int = 1) -> Value:
+    return ix.dequantize(codes, ix.cast(scale, DType.F32), zero, axis)
+
+
+def exactly(product: Value, scale: Value, zero: Value) -> Value:
+    """The codes of a matmul or a convolution whose sums the file defines in integers."""
+    require(scale.type.size == zero.type.size == 1, "its result must have one scale and one zero point")
+    scale, zero = ix.reshape(ix.cast(scale, DType.F32), ()), ix.reshape(zero, ())
+    return ops.QuantizeLinear(product, scale, zero, zero.type.dtype, exact=True)
 
 
 TABLE: Mapping[str, Converter] = {

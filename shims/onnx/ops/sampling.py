@@ -44,7 +44,9 @@ def resize(
 ) -> Value:
     along = [ix.axis_of(x, axis) for axis in axes or range(len(ix.dims(x)))]
     old, kind, dtype = [ix.dims(x)[axis] for axis in along], chosen("mode", mode, _MODES), x.type.dtype
-    require(kind == "nearest" or dtype.is_float, f"it interpolates only floats, not {dtype}")
+    if rounds := kind != "nearest" and not dtype.is_float:
+        require(dtype in (DType.I8, DType.U8), f"it interpolates only floats and 8-bit codes, not {dtype}")
+        x = ix.cast(x, DType.F32)
     cropping = coordinate_transformation_mode == "tf_crop_and_resize"
     edges = node.known(roi, "region") if cropping and roi and roi.type.size else np.repeat([0, 1], len(old))
     region = edges.reshape(2, -1).T.tolist()
@@ -61,7 +63,8 @@ def resize(
             at = chosen("nearest_mode", nearest_mode, _ROUNDINGS)(at.astype(np.float64))
         stretch = max(1 / factor, 1) if antialias and kind != "nearest" else 1
         x = ix.resize(x, axis, at, kind, cubic_a=cubic_coeff_a, exclude_outside=bool(exclude_outside), stretch=stretch)
-    return ix.where(ix.constant(outside), extrapolation_value, x) if outside.any() else x
+    x = ix.where(ix.constant(outside), extrapolation_value, x) if outside.any() else x
+    return ix.cast(ops.Round(x), dtype) if rounds else x
 
 
 def _targets(

@@ -30,7 +30,8 @@ def constant(
 
 def constant_of_shape(node: Call, shape: Value, *, value: Tensor | None = None) -> Value:
     fill = ix.full((), 0, DType.F32) if value is None else ix.reshape(Constant(value), ())
-    return ix.broadcast_to(fill, node.ints(shape, "shape"))
+    filled = ix.broadcast_to(fill, node.ints(shape, "shape"))
+    return node.narrows.marked(filled, node.narrows.of(Constant(value)) if value else None)
 
 
 def range_(node: Call, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:

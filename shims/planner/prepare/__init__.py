@@ -32,7 +32,7 @@ def prepare(
 
 def with_final_weights(graph: TensorGraph) -> TensorGraph:
     """With constant products as `Linear`, and their weights folded, so that these can be stored in another format."""
-    return simplify(Passes(None, [])(spell_out_constants(graph)))
+    return simplify(Passes(None, [])(spell_out_constants(graph, [])))
 
 
 def calibrated_form(graph: TensorGraph) -> TensorGraph:
