@@ -56,6 +56,15 @@ def approximate(exact: Array, x: Array, by: Approximation) -> Array:
     return np.where(np.isfinite(moved), moved, exact)
 
 
+def exponential(x: Array, sigmoid: bool, by: Approximation) -> Array:
+    """exp or the sigmoid of f32 values, approximated and rounded to the nearest f32, in one compiled pass."""
+    from numerics import _elementwise
+
+    out = np.empty(x.shape, np.float32)
+    _elementwise.exponential(x.ravel(), out.reshape(-1), sigmoid, np.float32(RIPPLE), by.relative, by.absolute)
+    return out
+
+
 def _in_order(a: Array, b: Array, to: Rounding) -> Array:
     from numerics._sequential import product  # only these chips need numba
 

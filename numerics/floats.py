@@ -28,6 +28,8 @@ class Floats:
 
     def round(self, x: NDArray[Any], toward_zero: bool = False, saturate: bool = False) -> NDArray[Any]:
         """An f32 or f64 array, rounded once and still in its own type. NaN and infinity never become numbers."""
+        if is_large(x) and self.signed and not toward_zero and (fast := self._to_nearest(x)) is not None:
+            return fast
         shape, x = x.shape, np.atleast_1d(x)
         with np.errstate(all="ignore"):
             rounded = self.on_grid(x, toward_zero) if self.signed else self._powers(x, toward_zero)
@@ -47,6 +49,16 @@ class Floats:
         steps *= step
         return steps
 
+    def _to_nearest(self, x: NDArray[Any]) -> NDArray[Any] | None:
+        """In one compiled pass, unless a value is too large or not finite."""
+        from numerics._elementwise import to_nearest
+
+        out = np.empty(x.shape, np.float32)
+        limits = map(np.float32, (2.0**-self.fraction_bits, 2.0**self.least_exponent, self.largest))
+        if not to_nearest(x.ravel(), out.reshape(-1), *limits):
+            return None
+        return out if self.negative_zero else out + np.float32(0)
+
     def _powers(self, x: NDArray[Any], toward_zero: bool) -> NDArray[Any]:
         """Powers of two. A tie goes to the even code, which is an odd exponent."""
         fraction, exponent = np.frexp(np.maximum(x, 2.0**self.least_exponent))
@@ -61,6 +73,11 @@ class Floats:
             return endless
         clamped = np.isfinite(x) & (self.signed | (x >= 0))
         return np.where(clamped, np.copysign(self.largest, x), endless)
+
+
+def is_large(x: NDArray[Any]) -> bool:
+    """Whether this is an f32 array that repays loading numba for a compiled loop."""
+    return x.size >= 1 << 15 and x.dtype == np.float32
 
 
 def power_below(x: NDArray[Any]) -> NDArray[Any]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from numerics.contract import Arithmetic
 from numerics.dtypes import ROUNDED_BY_ARITHMETIC, Array, DType
+from numerics.floats import is_large
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,12 @@ class Rounding:
     def __call__(self, values: Array) -> Array:
         """The rounded values, in whichever NumPy type holds them with the least work."""
         values = np.asarray(values)
-        if self.keeps(DType.of(values.dtype)):
+        if _keeps_numpy(self, values.dtype):
             return values
         if values.itemsize < 4:
             values = values.astype(np.float32)
         with np.errstate(all="ignore"):
-            if self.dtype in ROUNDED_BY_ARITHMETIC:
+            if self.dtype in ROUNDED_BY_ARITHMETIC or (self.dtype.itemsize == 2 and is_large(values)):
                 rounded = self.dtype.floats.round(values, self.toward_zero, self.saturate).astype(
                     np.float32, copy=False
                 )
@@ -68,6 +69,11 @@ class Rounding:
             bits = stored.view(f"u{self.dtype.itemsize}")
             bits -= np.abs(stored.astype(np.float64)) > np.abs(values)
         return stored if self.dtype is DType.F64 else stored.astype(np.float32, copy=False)
+
+
+@cache
+def _keeps_numpy(to: Rounding, other: np.dtype[np.generic]) -> bool:
+    return _keeps(to, DType.of(other))
 
 
 @cache

@@ -7,11 +7,15 @@ from typing import Protocol
 import numpy as np
 
 from numerics import Approximation, Arithmetic, Array, AttentionNumerics, DType, QuantFormat, Rounding
-from numerics.arithmetic import approximate
+from numerics.arithmetic import approximate, exponential
 from numerics.bounds import Ball, stored
 from numerics.contract import Function
+from numerics.floats import is_large
 from registry.ir.node import Value
 from registry.ir.types import TensorType
+
+HOST = Rounding(DType.F32)
+"""How NumPy's own f32 arithmetic rounds."""
 
 
 def exact(values: Array, dtype: DType) -> Array:
@@ -43,8 +47,16 @@ class Unit:
     def error_of(self, function: Function) -> Approximation:
         return self.arithmetic.functions.get(function, Approximation())
 
+    def step(self, operation: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+        """A sum, difference, product, quotient or extreme of floats, rounded to the accumulator."""
+        if self.accumulator == HOST and a.dtype == b.dtype == np.float32:
+            return np.asarray(operation(a, b))
+        return self.accumulator(operation(np.asarray(a, np.float64), np.asarray(b, np.float64)))
+
     def apply(self, function: Function, exactly: Callable[[Array], Array], x: Array) -> Array:
         """A function with the error that the contract states for it, rounded to the accumulator."""
+        if function in ("exp", "sigmoid") and is_large(x) and self.accumulator == HOST:
+            return exponential(x, function == "sigmoid", self.error_of(function))
         return self.accumulator(approximate(exactly(np.asarray(x, np.float64)), x, self.error_of(function)))
 
     def read_back(self, values: Array, format: QuantFormat) -> Array:

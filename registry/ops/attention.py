@@ -200,7 +200,7 @@ def _blocks(first: Array, last: Array, values: Array) -> Iterator[tuple[Array, s
 
 def _exp(unit: Unit, x: Array, largest: Array) -> Array:
     """exp(x - largest)"""
-    return unit.apply("exp", np.exp, unit.accumulator(np.subtract(x, largest, dtype=np.float64)))
+    return unit.apply("exp", np.exp, unit.step(np.subtract, x, largest))
 
 
 def _online_softmax(

@@ -81,9 +81,7 @@ class _Arithmetic(Pointwise):
         return self.giving(dtype)
 
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
-        if unit.accumulator == Rounding(DType.F32) and all(x.dtype == np.float32 for x in operands):
-            return np.asarray(self._function(*operands))  # the host rounds as the unit does
-        return super().emulate(unit, operands)
+        return unit.step(self._function, *operands) if self.type.dtype.is_float else super().emulate(unit, operands)
 
     def _bound_floats(self, unit: Unit, value: Array, *operands: Ball) -> Ball:
         return beyond_finite(self._bound_finite(unit.accumulator, value, *operands), operands, unit.accumulator)
