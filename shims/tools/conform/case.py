@@ -1,6 +1,6 @@
 """A small graph with its inputs, and what can go wrong with it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
@@ -36,12 +36,12 @@ Fault: TypeAlias = Literal[
 
 
 class Broken(Exception):
-    """The chip has failed a case. `culprit` is a smaller case that may show the same."""
+    """The chip has failed a case. `culprit` is a smaller case that may show the same; `rules` are to blame."""
 
-    def __init__(self, fault: Fault, reason: str, culprit: "Case | None" = None) -> None:
+    def __init__(self, fault: Fault, reason: str, culprit: "Case | None" = None, rules: Iterable[str] = ()) -> None:
         super().__init__(reason)
         self.fault: Fault = fault
-        self.culprit = culprit
+        self.culprit, self.rules = culprit, frozenset(rules)
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,6 +41,8 @@ class Outcome:
     """The bound of some element allowed anything."""
     matches: Mapping[str, int] = field(default_factory=dict)
     """How often each of the chip's own rules proposed a rewrite."""
+    blamed: frozenset[str] = frozenset()
+    """Those that had a part in its failure."""
     culprit: Case | None = None
 
 
@@ -55,7 +57,7 @@ class CaseRunner:
         except Broken as broken:
             if isinstance(broken.__cause__, NoDevice):
                 raise broken.__cause__ from None
-            return Outcome("failed", str(broken), broken.fault, culprit=broken.culprit)
+            return Outcome("failed", str(broken), broken.fault, blamed=broken.rules, culprit=broken.culprit)
         except ShimsError as error:
             return Outcome("failed", str(error), "rule" if case.part == "rules" else "build")
 

@@ -19,7 +19,7 @@ from shims.tools.conform.rewrites import Match, watched
 
 def harvest(workload: Workload, chip: Chip, seed: int) -> Iterator[Case]:
     for name, source in workload.graphs.items():
-        watcher, matches = watched(chip)
+        watcher, matches, _ = watched(chip)
         stages = graph_stages(source, watcher, [], {})
         graph = next(stages)
         inputs, random = workload.inputs(source, seed), np.random.default_rng(seed)

@@ -17,6 +17,8 @@ class Ledger:
     findings: dict[str, Status] = field(default_factory=dict)
     classes: dict[str, Tally] = field(default_factory=dict)
     rules: Counter[str] = field(default_factory=Counter)
+    blamed: set[str] = field(default_factory=set)
+    """The rules that had a part in some failure."""
     failures: dict[str, tuple[Failure, Case | None]] = field(default_factory=dict)
     editions: dict[str, int] = field(default_factory=dict)
     """Of the case that each key names."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 
-from numerics import Contract
+from numerics import Contract, ShimsError
 from registry.analysis.reference import values_of
 from registry.analysis.verdict import judge
 from registry.ir import Node, RunError, TensorGraph, Value, call_text, walk
@@ -42,13 +42,18 @@ def own_rules(chip: Chip) -> list[Rule]:
     return [rule for rule in chip.table if rule not in SHARED_RULES[rule.stage] and rule.name not in chip.held]
 
 
-def watched(chip: Chip) -> tuple[Chip, list[Match]]:
-    """The same chip, and a list that gains every rewrite that its own rules propose."""
+def watched(chip: Chip) -> tuple[Chip, list[Match], set[str]]:
+    """The same chip, a list that gains every rewrite that its own rules propose, and a set of those that raise."""
     matches: list[Match] = []
+    raised: set[str] = set()
 
     def noting(rule: Rule) -> Rule:
         def propose(op: Op, g: RuleGraph) -> Rewrite:
-            rewrite = rule.propose(op, g)
+            try:
+                rewrite = rule.propose(op, g)
+            except Exception:
+                raised.add(rule.name)
+                raise
             if rewrite is not None and rewrite is not op:
                 matches.append(Match(rule.name, op, g, {op: rewrite} if isinstance(rewrite, Node) else rewrite))
             return rewrite
@@ -58,15 +63,18 @@ def watched(chip: Chip) -> tuple[Chip, list[Match]]:
 
     own, watcher = own_rules(chip), copy(chip)
     watcher.table = tuple(noting(rule) if rule in own else rule for rule in chip.table)
-    return watcher, matches
+    return watcher, matches, raised
 
 
 def check_rules(chip: Chip, graph: TensorGraph, case: Case, stage: RuleStage) -> Counter[str]:
     """How many rewrites of each of the stage's rules were checked."""
     checked: Counter[str] = Counter()
-    watcher, matches = watched(chip)
+    watcher, matches, raised = watched(chip)
     if any(rule.stage == stage for rule in own_rules(chip)):
-        (prepare if stage == "prepare" else optimize)(graph, watcher, [])
+        try:
+            (prepare if stage == "prepare" else optimize)(graph, watcher, [])
+        except ShimsError as error:
+            raise Broken("rule", str(error), rules=raised or (match.rule for match in matches)) from error
     for match in matches:
         boundary, old = match.boundary(), list(match.replacements)
         try:
@@ -81,6 +89,6 @@ def check_rules(chip: Chip, graph: TensorGraph, case: Case, stage: RuleStage) ->
         results = values_of(list(match.replacements.values()), known, case.rows)
         if not (verdict := judge(replaced, operands, results, case.rows, contract)).within:
             reason = f"the rule {match.rule} changes the meaning of {call_text(match.op)}: {verdict.reason}"
-            raise Broken("rule", reason, Case.cut("rules", case.note, old, known, case.rows))
+            raise Broken("rule", reason, Case.cut("rules", case.note, old, known, case.rows), [match.rule])
         checked[match.rule] += 1
     return checked

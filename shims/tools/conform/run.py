@@ -1,7 +1,6 @@
 """A conformance run, from choosing the cases to the report."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib import import_module
@@ -16,9 +15,9 @@ from shims.models.model import Model
 from shims.models.workload import GraphWorkload, ModelWorkload, Workload
 from shims.planner.chip import Chip, as_names
 from shims.planner.split import require_single
-from shims.protocol import Decompose, Linked, Native, Shim, implements
+from shims.protocol import Linked, Shim, implements
 from shims.tools.baseline import Comparison, Status, against_baseline, read_baseline
-from shims.tools.conform import casefile, coverage, typecheck
+from shims.tools.conform import casefile, coverage, reach, typecheck
 from shims.tools.conform.case import PARTS, Case, Part
 from shims.tools.conform.case_runner import CaseRunner, Outcome
 from shims.tools.conform.diagnosis import diagnosed
@@ -104,9 +103,9 @@ def conform(
         for part in chosen:
             if isinstance(part, ClassId) or (part == "rules" and ledger.rules):
                 _test(part, suite, chip, worker, ledger, max_elements, require_kernels)
-        untested = _untested(chip, chosen, ledger, generated=given is None)
+        untested = reach.untested(chip, chosen, ledger, generated=given is None)
         if not saved and source is None and max_cases is None:
-            _find_dead_ends(chip, ledger)
+            reach.find_dead_ends(chip, ledger)
         # A sample may leave out some of the cases on file, and those have not gone.
         redone = chosen if max_cases is None or update_baseline else ()
         comparison = None if baseline is None else _compared(ledger, baseline, redone, update_baseline, require_kernels)
@@ -169,12 +168,13 @@ def _test(
     def run(case: Case) -> Outcome:
         outcome = worker(case)
         ledger.rules.update(outcome.matches)
+        ledger.blamed |= outcome.blamed
         return replace(outcome, fault="emulated") if require_kernels and outcome.status == "emulated" else outcome
 
     def reached() -> bool:
         if part == "rules":
-            return not _unreached_rules(ledger, [outcome.reason for _, outcome in outcomes if outcome.fault])
-        return not _is_native(chip, part) or any(outcome.status != "refused" for _, outcome in outcomes)
+            return not reach.unreached_rules(ledger)
+        return not reach.is_native(chip, part) or any(outcome.status != "refused" for _, outcome in outcomes)
 
     fitting = list(cut(cases))
     with progress.task(f"testing {part}", len(fitting)) as advance:
@@ -186,48 +186,6 @@ def _test(
         if (outcome := run(extra)).status != "refused":
             outcomes.append((extra, outcome))
     ledger.enter(part, outcomes, skipped=len(cases) - len(fitting))
-
-
-def _is_native(chip: Chip, part: Part) -> bool:
-    try:
-        return isinstance(part, ClassId) and chip.supports(part) == Native()
-    except ShimsError:  # which each of its cases reports
-        return False
-
-
-def _unreached_rules(ledger: Ledger, failures: Sequence[str]) -> list[str]:
-    """Those with no rewrite that was right, and none that the reason for a failure names."""
-    unproved = (name for name, count in ledger.rules.items() if not count)
-    return [name for name in unproved if not any(re.search(rf"\b{re.escape(name)}\b", why) for why in failures)]
-
-
-def _untested(chip: Chip, parts: Sequence[Part], ledger: Ledger, generated: bool) -> list[str]:
-    """A rule that no generated case reaches is a failure. So is a class, if no other was reached either.
-
-    A chip may well refuse a whole class at some setting of its knobs.
-    """
-    rules = _unreached_rules(ledger, [each.reason for each, _ in ledger.failures.values() if each.part == "rules"])
-    reached = {part for part, tally in ledger.classes.items() if tally.accepted}
-    classes = [part for part in parts if _is_native(chip, part) and part not in reached]
-    classes = classes if generated else [part for part in classes if part in ledger.classes]
-    advice = "Test it with --from module:function, on a graph that"
-    for name in rules if generated else ():
-        reason = f"no case matched it. {advice} it matches; --hold {name} leaves it out here"
-        ledger.fail(Failure(part="rules", case=f"rule {name}", fault="untested", reason=reason))
-    for part in () if reached else classes:
-        reason = f"the chip calls it native, but no case of it ran. {advice} the chip accepts"
-        ledger.fail(Failure(part=part, case="every case", fault="untested", reason=reason))
-    return [*(f"rule {name}" for name in rules), *classes]
-
-
-def _find_dead_ends(chip: Chip, ledger: Ledger) -> None:
-    """Parts may be past a limit of the chip's, but not those of every op that a graph could hold."""
-    for cls in (cls for cls in ClassId if cls.kind == "composite"):
-        tally = ledger.classes.get(cls)
-        if tally and tally.refused and not tally.accepted and chip.supports(cls) == Decompose():
-            commonest = max(tally.refusals, key=tally.refusals.__getitem__)
-            reason = f"no op of this class ends in accepted parts: {commonest}"
-            ledger.fail(Failure(part=cls, case="every case", fault="decomposition", reason=reason))
 
 
 def _compared(ledger: Ledger, path: File, parts: Sequence[Part], update: bool, require_kernels: bool) -> Comparison:
