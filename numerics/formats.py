@@ -1,5 +1,6 @@
-"""How weights are stored: the float and block formats of GGUF, decoded and encoded."""
+"""How weights are stored: the float and block formats of GGUF, and scaled floats, decoded and encoded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import assert_never, overload
@@ -8,11 +9,10 @@ import numpy as np
 
 from numerics.dtypes import Array, Bytes, DType
 from numerics.errors import ShimsError, unknown
+from numerics.scaled_weights import E2M1_LEVELS, byte_values, finite_peak, fp8_rows, mxfp4_rows, nvfp4_rows
 
 NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 """What the codes of IQ4_NL and IQ4_XS stand for."""
-E2M1_LEVELS = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
-"""The 4-bit floats of MXFP4, doubled so that they are whole."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Fields:
     A level is `code - zero`, or `levels[code]` where there is such a table. `scale` and `floor` are f16, one for
     the block; a u8 scale e stands for 2 ** (e - 128). `sub_scale` and `sub_floor` are int8, one for each equal
     share of the block's codes.
+
+    In NVFP4 and FP8 the scale is f32. NVFP4's sub-scales are e4m3, and so are FP8's codes, which are their own levels.
     """
 
     codes: Array
@@ -35,9 +37,12 @@ class Fields:
     def values(self) -> Array:
         """As float32, `(blocks, shares, values)`."""
         step = _POWERS[self.scale] if self.scale.dtype == np.uint8 else self.scale.astype(np.float32)
-        levels = np.array(self.levels, np.int8)[self.codes] if self.levels else self.codes.view(np.int8) - self.zero
+        if self.codes.dtype.kind not in "iu":
+            levels = byte_values(DType.E4M3)[self.codes.view(np.uint8)]
+        else:
+            levels = np.array(self.levels, np.int8)[self.codes] if self.levels else self.codes.view(np.int8) - self.zero
         with np.errstate(invalid="ignore", over="ignore"):
-            step = step * (1 if self.sub_scale is None else self.sub_scale)
+            step = step * (1 if self.sub_scale is None else self.sub_scale.astype(np.float32))
             values: Array = step[..., None] * levels.reshape(*step.shape, levels.shape[1] // step.shape[1])
             if self.floor is not None and self.sub_floor is not None:
                 values -= (self.floor.astype(np.float32) * self.sub_floor)[..., None]
@@ -61,6 +66,8 @@ class WeightFormat(StrEnum):
     IQ4_NL = "iq4_nl"
     IQ4_XS = "iq4_xs"
     MXFP4 = "mxfp4"
+    NVFP4 = "nvfp4"
+    FP8 = "fp8"
 
     @staticmethod
     def of(name: str) -> "WeightFormat":
@@ -80,15 +87,16 @@ class WeightFormat(StrEnum):
 
     @property
     def encodable(self) -> bool:
-        return not self.quantized or self in (WeightFormat.Q8_0, WeightFormat.Q4_0)
+        return not self.quantized or self in (WeightFormat.Q8_0, WeightFormat.Q4_0, *_SCALED_FLOATS)
 
     def nbytes(self, values: int) -> int:
+        """Of a row. One of NVFP4 begins with the scale of its tensor."""
         block, size = _SIZES[self]
-        return values // block * size
+        return values // block * size + (4 if self is WeightFormat.NVFP4 and values else 0)
 
     def fields(self, stored: Bytes) -> Fields:
-        """The integer codes and the scales of stored blocks."""
-        b = np.ascontiguousarray(stored).reshape(-1, self.nbytes(self.block))
+        """The codes and the scales of stored rows."""
+        b = np.ascontiguousarray(stored[:, 4:] if self is WeightFormat.NVFP4 else stored).reshape(-1, _SIZES[self][1])
         match self:
             case WeightFormat.Q8_0:
                 return Fields(b[:, 2:].view(np.int8), 0, _half(b, 0))
@@ -128,6 +136,12 @@ class WeightFormat(StrEnum):
                 return Fields(codes, 0, _half(b, 0), sub_scale.view(np.int8) - 32, levels=NONLINEAR_LEVELS)
             case WeightFormat.MXFP4:
                 return Fields(_planes(b[:, 1:], bits=4, run=16), 0, b[:, :1], levels=E2M1_LEVELS)
+            case WeightFormat.NVFP4:
+                by_row = np.ascontiguousarray(stored[:, :4]).view(np.float32).reshape(-1, 1) / 2  # levels are doubled
+                scale, sub_scale = by_row.repeat(len(b) // max(1, len(by_row)), 0), b[:, :2].view(DType.E4M3.numpy)
+                return Fields(_planes(b[:, 2:], bits=4, run=16), 0, scale, sub_scale, levels=E2M1_LEVELS)
+            case WeightFormat.FP8:
+                return Fields(b[:, 4:].view(DType.E4M3.numpy), 0, b[:, :4].view(np.float32))
             case WeightFormat.F32 | WeightFormat.F16 | WeightFormat.BF16:
                 raise ShimsError(f"{self} is not a block format")
             case _:
@@ -140,7 +154,7 @@ class WeightFormat(StrEnum):
             return np.left_shift(stored.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         if not self.quantized:
             return stored.view(DType(self).numpy).astype(np.float32, copy=False)
-        shape = len(stored), stored.shape[1] // self.nbytes(self.block) * self.block
+        shape = len(stored), stored.shape[1] // _SIZES[self][1] * self.block
         return self.fields(stored).values().reshape(shape)
 
     @overload
@@ -156,6 +170,8 @@ class WeightFormat(StrEnum):
         with np.errstate(all="ignore"):
             if not self.quantized:
                 return np.ascontiguousarray(rows, DType(self).numpy).view(np.uint8)
+            if self in _SCALED_FLOATS and rows.size:
+                return _SCALED_FLOATS[self](np.ascontiguousarray(rows, np.float32))
             blocks = np.ascontiguousarray(rows, np.float32).reshape(-1, 32)
             stored = np.empty((len(blocks), self.nbytes(32)), np.uint8)
             for start in range(0, len(blocks), _BATCH):
@@ -190,7 +206,17 @@ _SIZES = {
     WeightFormat.IQ4_NL: (32, 18),
     WeightFormat.IQ4_XS: (256, 136),
     WeightFormat.MXFP4: (32, 17),
+    WeightFormat.NVFP4: (32, 18),
+    WeightFormat.FP8: (32, 36),
 }
+_SCALED_FLOATS: dict[WeightFormat, Callable[[Array], Bytes]] = {
+    WeightFormat.MXFP4: mxfp4_rows,
+    WeightFormat.NVFP4: lambda rows: nvfp4_rows(rows, finite_peak(rows)),
+    WeightFormat.FP8: fp8_rows,
+}
+
+GGUF_FORMATS = tuple(format for format in WeightFormat if format not in (WeightFormat.NVFP4, WeightFormat.FP8))
+"""Those that are stored just as GGUF stores them."""
 
 _POWERS = (2.0 ** np.arange(-128, 128)).astype(np.float32)
 

@@ -1,7 +1,7 @@
 """A lazy handle on constant data."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache
 from math import prod
 
@@ -9,6 +9,8 @@ import numpy as np
 
 from numerics.dtypes import Array, Bytes, DType
 from numerics.formats import WeightFormat
+from numerics.quant import NVFP4
+from numerics.scaled_weights import FP8_BY_ROW, finite_peak, nvfp4_rows
 
 PIECE = 1 << 18
 """Values handled at a time when a tensor is converted: small enough to stay in a core's cache."""
@@ -19,6 +21,12 @@ LITERAL_VALUES = 64
 def stored_as(dtype: DType) -> WeightFormat | DType:
     """The format of a tensor whose values have this type and are stored as they are."""
     return WeightFormat.F32 if dtype is DType.F32 else dtype
+
+
+def format_bits(format: WeightFormat, shape: tuple[int, ...]) -> float | None:
+    """`Tensor.bits` of matrices that are encoded in a format."""
+    quant = {WeightFormat.NVFP4: NVFP4, WeightFormat.FP8: FP8_BY_ROW}.get(format)
+    return 8 * quant.nbytes(shape[-2:]) / prod(shape[-2:]) if quant and prod(shape) else None
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,8 @@ class Tensor:
     format: WeightFormat | DType
     read: Callable[[int, int], Bytes] = field(compare=False, repr=False)
     identity: Hashable = field(default_factory=object, repr=False)
+    bits: float | None = field(default=None, compare=False, repr=False)
+    """What a value takes on a chip, if less than in these rows, which each repeat the scales that they share."""
 
     @staticmethod
     def of(array: Array) -> "Tensor":
@@ -66,7 +76,7 @@ class Tensor:
             pieces = [tensors[top // each].read(max(start - top, 0), min(stop - top, each)) for top in tops]
             return np.concatenate(pieces) if pieces else first.read(0, 0)
 
-        return Tensor((len(tensors), *first.shape), first.format, read, tuple(tensors))
+        return Tensor((len(tensors), *first.shape), first.format, read, tuple(tensors), first.bits)
 
     def at(self, index: int) -> "Tensor":
         """One matrix of a stack."""
@@ -75,7 +85,9 @@ class Tensor:
     def between(self, first: int, last: int) -> "Tensor":
         """The rows from `first` up to `last`, as a matrix."""
         shape, identity = (last - first, self.width), (self, first)
-        return Tensor(shape, self.format, lambda start, stop: self.read(first + start, first + stop), identity)
+        return replace(
+            self, shape=shape, read=lambda start, stop: self.read(first + start, first + stop), identity=identity
+        )
 
     @property
     def dtype(self) -> DType:
@@ -105,6 +117,12 @@ class Tensor:
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
+    @property
+    def chip_bytes(self) -> float:
+        """On a chip, which stores each scale once, and packs elements that are smaller than a byte."""
+        bits = self.bits or (self.format.bits if isinstance(self.format, DType) else None)
+        return self.nbytes if bits is None else round(prod(self.shape) * bits) / 8
+
     def pieces(self, multiple: int = 1) -> Iterator[tuple[int, int]]:
         """Ranges of rows, about `PIECE` values each, that start at multiples of `multiple`."""
         step = max(1, PIECE // max(1, self.width * multiple)) * multiple
@@ -129,10 +147,28 @@ class Tensor:
         if format is self.format:
             return self
         format.check_encodable(self.width)
-        return Tensor(self.shape, format, lambda start, stop: format.encode(self.decoded(start, stop)), (self, format))
+        if format is WeightFormat.NVFP4 and all(self.shape):
+            return self._in_nvfp4()
+        bits = format_bits(format, self.shape)
+        return Tensor(
+            self.shape, format, lambda start, stop: format.encode(self.decoded(start, stop)), (self, format), bits
+        )
+
+    def _in_nvfp4(self) -> "Tensor":
+        """Each matrix has one scale above those of its blocks, which takes a pass over it when it is first read."""
+        format, shape = WeightFormat.NVFP4, self.shape
+        if len(shape) > 2:
+            return replace(Tensor.stacked([self.at(n)._in_nvfp4() for n in range(prod(shape[:-2]))]), shape=shape)
+        peak = cache(lambda: max(finite_peak(self.decoded(start, stop)) for start, stop in self.pieces()))
+
+        def read(start: int, stop: int) -> Bytes:
+            rows = self.decoded(start, stop).astype(np.float32, copy=False)
+            return nvfp4_rows(rows, peak()) if rows.size else format.encode(rows)
+
+        return Tensor(shape, format, read, (self, format), format_bits(format, shape))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return stored_tensor, (self.shape, self.format, stored_bytes(self), isinstance(self.identity, bytes))
+        return stored_tensor, (self.shape, self.format, stored_bytes(self), isinstance(self.identity, bytes), self.bits)
 
     def __deepcopy__(self, memo: object = None) -> "Tensor":
         """It never changes, so a copy need not read it."""
@@ -147,11 +183,17 @@ def stored_bytes(tensor: Tensor) -> Bytes:
 
 
 def stored_tensor(
-    shape: tuple[int, ...], format: WeightFormat | DType, stored: Bytes, literal: bool | None = None
+    shape: tuple[int, ...],
+    format: WeightFormat | DType,
+    stored: Bytes,
+    literal: bool | None = None,
+    bits: float | None = None,
 ) -> Tensor:
     """A tensor whose rows are stored as these bytes. They identify a `literal`, which by default a small one is."""
     literal = stored.size <= LITERAL_VALUES if literal is None else literal
-    tensor = Tensor(shape, format, lambda start, stop: stored[start:stop], stored.tobytes() if literal else object())
+    tensor = Tensor(
+        shape, format, lambda start, stop: stored[start:stop], stored.tobytes() if literal else object(), bits
+    )
     if stored.dtype != np.uint8 or stored.shape != (tensor.rows, tensor.row_bytes):
         raise ValueError(f"{stored.dtype}{list(stored.shape)} is not how {format}{list(shape)} is stored")
     return tensor

@@ -77,10 +77,7 @@ class Meter:
     def nbytes(self, value: Value) -> float:
         """On a chip, which packs what is smaller than a byte. Weights that are not rounded stay as they are stored."""
         quant, size, dtype = value.type.quant, self.size(value), value.type.dtype
-        if not isinstance(value, Constant):
-            plain = size * dtype.bits / 8
-        else:
-            plain = value.tensor.nbytes * dtype.bits / (8 * dtype.itemsize)
+        plain = value.tensor.chip_bytes if isinstance(value, Constant) else size * dtype.bits / 8
         if quant is None:
             return plain
         shape, plain_bits = self.shape(value), 8 * plain / max(1, size)

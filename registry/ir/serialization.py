@@ -87,7 +87,8 @@ def encode(graph: TensorGraph) -> Encoded:
                 key = keys.setdefault(held, f"constant.{len(keys)}")
                 stored = format.value if isinstance(format, WeightFormat) else field(format, numbers)
                 literal = isinstance(held.identity, bytes)
-                return {"tensor": key, "shape": field(shape, numbers), "format": stored, "literal": literal}
+                bits = {} if held.bits is None else {"bits": held.bits}
+                return {"tensor": key, "shape": field(shape, numbers), "format": stored, "literal": literal, **bits}
             case tuple() | list():
                 return [field(item, numbers) for item in held]
             case Enum():
@@ -171,7 +172,10 @@ class _Decoder:
                 return float(text)
             case {"tensor": str(key), "shape": shape, "format": format, **rest}:
                 format = WeightFormat.of(format) if isinstance(format, str) else self.field(format, ())
-                return self.tensor(key, self.field(shape, ()), format, bool(rest.get("literal", True)))
+                tensor = self.tensor(key, self.field(shape, ()), format, bool(rest.get("literal", True)))
+                if (bits := rest.get("bits")) is not None and not (isinstance(bits, float) and 0 < bits <= 128):
+                    raise GraphError(f"the tensor {key!r:.80} cannot take {bits!r:.40} bits a value")
+                return replace(tensor, bits=bits)
         ((tag, held),) = _checked("a field", data, dict).items()
         kind = self._records[tag]
         if issubclass(kind, BaseModel):

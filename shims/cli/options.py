@@ -29,7 +29,7 @@ Weights: TypeAlias = Annotated[
     Option(
         "--weights",
         metavar="FORMAT",
-        help="Store the matrices as q8_0, q4_0, f16, bf16 or f32. A config alone takes any format.",
+        help="Store the matrices as q8_0, q4_0, mxfp4, nvfp4, fp8, f16, bf16 or f32. A config alone takes any format.",
     ),
 ]
 RowCount: TypeAlias = Annotated[int | None, Option("--rows", metavar="N", help="The number of rows in one run.")]

@@ -8,7 +8,7 @@ from functools import cached_property
 from numerics import ShimsError, WeightFormat, whole
 from registry.ir import Dim, Rows, TensorGraph, most
 from registry.ir.builder import GraphBuilder
-from shims.checkpoints import Checkpoint, Tokenizer, open_config, open_vetted
+from shims.checkpoints import Checkpoint, Tokenizer, fp8, open_config, open_vetted
 from shims.models.architectures import network_of
 from shims.models.config import Config
 from shims.models.decoder import Decoder
@@ -36,7 +36,7 @@ def load(source: str | os.PathLike[str], weights: str | None = None) -> "Model":
         return Model(config, AssumedWeights(config, format))
     if format:
         format.check_encodable(format.block)
-    checkpoint = open_vetted(source, network_of)
+    checkpoint = fp8.with_scales(open_vetted(source, lambda config: network_of(fp8.with_scales(config))))
     return Model(checkpoint, Weights(checkpoint, format))
 
 

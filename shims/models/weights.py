@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from numerics import Array, DType, Tensor, WeightFormat
+from numerics.tensor import format_bits
 from registry.ir import printable, show
 from shims.checkpoints import Checkpoint, CheckpointError
 
@@ -91,7 +92,9 @@ class AssumedWeights(Weights):
         stated = _STATED.get(str(config.get("dtype") or config.get("torch_dtype")), WeightFormat.F32)
         wanted = self._wanted(shape, reencode)
         format = wanted if wanted and _takes(shape, wanted) else stated
-        return self._taken.setdefault(name, Tensor(shape, format, lambda start, stop: self.require_values()))
+        return self._taken.setdefault(
+            name, Tensor(shape, format, lambda start, stop: self.require_values(), bits=format_bits(format, shape))
+        )
 
     def require_values(self) -> NoReturn:
         raise self._error("a config with no safetensors weights can be planned (shims plan, shims why), but not run")

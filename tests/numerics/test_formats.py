@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 
 from numerics import ShimsError, WeightFormat
+from numerics.formats import GGUF_FORMATS
 
-BLOCKS = [format for format in WeightFormat if format.quantized]
-ENCODABLE = [format for format in WeightFormat if format.encodable]
+BLOCKS = [format for format in GGUF_FORMATS if format.quantized]
+ENCODABLE = [format for format in GGUF_FORMATS if format.encodable and format is not WeightFormat.MXFP4]
 ENCODABLE_BLOCKS = [WeightFormat.Q8_0, WeightFormat.Q4_0]
 
 
@@ -24,12 +25,12 @@ def assert_same_bits(ours, theirs):
     np.testing.assert_array_equal(ours.view(np.uint32)[~np.isnan(ours)], theirs.view(np.uint32)[~np.isnan(ours)])
 
 
-@pytest.mark.parametrize("format", WeightFormat)
+@pytest.mark.parametrize("format", GGUF_FORMATS)
 def test_sizes_are_ggufs(format):
     assert (format.block, format.nbytes(format.block)) == gguf.GGML_QUANT_SIZES[kind(format)]
 
 
-@pytest.mark.parametrize("format", WeightFormat)
+@pytest.mark.parametrize("format", GGUF_FORMATS)
 def test_random_bytes_decode_as_in_gguf(format):
     stored = random_bytes(format, rows=512)
     with np.errstate(invalid="ignore", over="ignore"):

@@ -103,7 +103,7 @@ def write_gguf(folder, path, types="F32", *, metadata=None, tensors_per_part=0):
 
     `types` is the type of every matrix ("q8_0"), or a function from a matrix's Hugging Face name to its type.
     The model is transformers' and holds the file's weights as the gguf package decodes them. That package
-    cannot encode the K and IQ types, so matrices of those types get random blocks.
+    cannot encode NVFP4 and the K and IQ types, so matrices of those types get random blocks.
     """
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **_ORACLE).eval()
     random = np.random.default_rng(0)
@@ -112,7 +112,7 @@ def write_gguf(folder, path, types="F32", *, metadata=None, tensors_per_part=0):
         if values.ndim == 1 or "conv1d" in name:
             return values, gguf.GGMLQuantizationType.F32
         kind = gguf.GGMLQuantizationType[(types(name) if callable(types) else types).upper()]
-        encodable = not kind.name.endswith("_K") and not kind.name.startswith("IQ")
+        encodable = not kind.name.endswith("_K") and not kind.name.startswith(("IQ", "NV"))
         rows = gguf.quantize(values, kind) if encodable else random_blocks(kind.name, *values.shape, random)
         decoded = torch.tensor(gguf.dequantize(rows, kind))
         _saved_as(model, name).data[:] = decoded.T if ".c_" in name else decoded
@@ -137,6 +137,9 @@ def random_blocks(format, rows, width, random):
     blocks = random.integers(0, 256, (rows * width // block, size), np.uint8)
     if kind.name == "MXFP4":
         blocks[:, 0] = 125 - width.bit_length() // 2 + blocks[:, 0] % 3
+        return blocks.reshape(rows, -1)
+    if kind.name == "NVFP4":
+        blocks[:, :4] = 8 + blocks[:, :4] % 16
         return blocks.reshape(rows, -1)
     scales = {at: blocks[:, at : at + 2].view(np.float16) for at in _HALF_SCALES[kind.name]}
     for at, scale in scales.items():

@@ -6,7 +6,7 @@ from numerics import Tensor
 from shims.checkpoints.checkpoint import Checkpoint
 from shims.checkpoints.errors import CheckpointError
 from shims.checkpoints.files import parts
-from shims.checkpoints.gguf import special, vocabulary
+from shims.checkpoints.gguf import nvfp4, special, vocabulary
 from shims.checkpoints.gguf.architectures import translate
 from shims.checkpoints.gguf.metadata import Metadata
 from shims.checkpoints.gguf.reader import read_file
@@ -14,7 +14,7 @@ from shims.checkpoints.gguf.reader import read_file
 
 def open_gguf(name: str, path: Path) -> Checkpoint:
     metadata, stored = read_whole(path)
-    config, tensors = translate(metadata, stored)
+    config, tensors = translate(metadata, nvfp4.with_scales(metadata, stored))
     return Checkpoint(
         name,
         config,

@@ -147,4 +147,4 @@ def _pairs_apart(tensor: Tensor, width: int, rotated: int) -> Tensor:
         rows = reordered(tensor.read(first * width, last * width), last - first)
         return rows[start - first * width : stop - first * width]
 
-    return Tensor(tensor.shape, tensor.format, read, (tensor, "unpaired", width, rotated))
+    return Tensor(tensor.shape, tensor.format, read, (tensor, "unpaired", width, rotated), tensor.bits)

@@ -4,8 +4,10 @@ import struct
 from pathlib import Path
 
 from numerics import DType, Tensor, WeightFormat
+from numerics.formats import GGUF_FORMATS
 from shims.checkpoints.errors import UnknownFile
 from shims.checkpoints.files import Source
+from shims.checkpoints.gguf import nvfp4
 from shims.checkpoints.gguf.metadata import Metadata, Value
 
 MAX_HEADER_BYTES = 256 << 20
@@ -26,7 +28,7 @@ _TENSOR_TYPES = {
 }
 # fmt: on
 _FORMATS: dict[str, WeightFormat | DType] = {
-    **{format.name: format for format in WeightFormat},
+    **{format.name: format for format in (*GGUF_FORMATS, WeightFormat.NVFP4)},
     **{dtype.name: dtype for dtype in (DType.F64, DType.I8, DType.I16, DType.I32, DType.I64)},
 }
 
@@ -61,7 +63,10 @@ def read_file(path: Path) -> tuple[Metadata, dict[str, Tensor]]:
             raise source.error(f"tensor {name!r} appears twice")
         if offset % alignment:
             raise source.error(f"tensor {name!r} is at offset {offset}, which is not a multiple of {alignment}")
-        tensors[name] = source.tensor(name, shape, format, data + offset)
+        if format is WeightFormat.NVFP4:
+            tensors[name] = nvfp4.unscaled(source, name, shape, data + offset)
+        else:
+            tensors[name] = source.tensor(name, shape, format, data + offset)
     return metadata, tensors
 
 

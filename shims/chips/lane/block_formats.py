@@ -7,14 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from numerics import Array, WeightFormat
-from numerics.formats import E2M1_LEVELS, NONLINEAR_LEVELS, Fields
+from numerics.formats import NONLINEAR_LEVELS, Fields
+from numerics.scaled_weights import E2M1_LEVELS
 
-LINEAR, NONLINEAR, E2M1 = range(3)
+LINEAR, NONLINEAR, E2M1, FLOATS = range(4)
 TABLES = {NONLINEAR: NONLINEAR_LEVELS, E2M1: E2M1_LEVELS}
 
 
 class Codes(NamedTuple):
-    """A code of `bits` bits stands for itself less `zero`, or for an entry of one of the `TABLES`."""
+    """A code of `bits` bits stands for itself less `zero`, or for an entry of one of the `TABLES`.
+
+    Codes that are `FLOATS` are e4m3, under an f32 scale. They are multiplied by floats, never by integer codes.
+    """
 
     bits: int
     zero: int = 0
@@ -31,6 +35,8 @@ class Scales(NamedTuple):
     """Each half of the block has its own."""
     has_minimum: bool = False
     """With each scale comes a minimum."""
+    by_row: bool = False
+    """They are e4m3, to be multiplied by an f32 factor that the whole row shares."""
 
 
 class BlockFormat(NamedTuple):
@@ -52,7 +58,19 @@ BLOCK_FORMATS: Mapping[WeightFormat, BlockFormat] = {
     WeightFormat.IQ4_NL: BlockFormat(Codes(4, table=NONLINEAR), Scales(2)),
     WeightFormat.IQ4_XS: BlockFormat(Codes(4, table=NONLINEAR), Scales(1, nested=True)),
     WeightFormat.MXFP4: BlockFormat(Codes(4, table=E2M1), Scales(1)),
+    WeightFormat.NVFP4: BlockFormat(Codes(4, table=E2M1), Scales(2, halved=True, by_row=True)),
+    WeightFormat.FP8: BlockFormat(Codes(8, table=FLOATS), Scales(4)),
 }
+
+
+def has_integer_levels(format: WeightFormat) -> bool:
+    """Whether a matmul by such weights can be made of integer dot products."""
+    return format.quantized and BLOCK_FORMATS[format].codes.table != FLOATS
+
+
+def row_factors(fields: Fields, rows: int) -> Array:
+    """[rows, 1], where scales are `by_row`."""
+    return np.ascontiguousarray(fields.scale.reshape(rows, -1)[:, :1])
 
 
 def scale_planes(fields: Fields, scales: Scales) -> Array:

@@ -4,6 +4,7 @@ from numerics import ONE_WORD, TWO_WORDS, DType
 from registry import ops
 from registry.ir import Rows
 from registry.ops import Op
+from shims.chips.lane.block_formats import has_integer_levels
 from shims.chips.lane.shapes import GEMV_ROWS, gemm_shape, stored_format
 
 BLOCK = ONE_WORD.block
@@ -19,7 +20,7 @@ def dtypes(op: Op) -> str | None:
         if type.quant not in (None, ONE_WORD, TWO_WORDS):
             return f"its quantized forms are {ONE_WORD} and {TWO_WORDS}, not {type.quant}"
     gemm = gemm_shape(op)
-    first_plain = 1 if gemm and gemm.format.quantized else 0
+    first_plain = 1 if gemm and has_integer_levels(gemm.format) else 0
     if any(value.type.quant for value in op.operands[first_plain:]):
         return "only a product by block-quantized weights reads a quantized operand"
     return None

@@ -14,6 +14,7 @@ from registry.rewrites.rule import Rewrite, rule
 from shims.chips.lane import limits
 from shims.chips.lane.attention import ATTENTION_NUMERICS
 from shims.chips.lane.backend import Backend
+from shims.chips.lane.block_formats import has_integer_levels
 from shims.chips.lane.cpu.backend import CpuBackend
 from shims.chips.lane.knobs import CudaKnobs, Knobs, LaneKnobs, Q8MatKind
 from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, Latent, gemm_shape, mla_shape
@@ -110,9 +111,9 @@ class LaneShim(Generic[K]):
         return Refuse(why) if why else Fits()
 
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
-        """Only a matmul by block-quantized weights reads its rows quantized."""
+        """Only a matmul by weights with integer levels reads its rows quantized."""
         gemm = gemm_shape(consumer) if operand == 0 else None
-        return _ACTIVATIONS[self.knobs.activations] if gemm and gemm.format.quantized and gemm.k else None
+        return _ACTIVATIONS[self.knobs.activations] if gemm and has_integer_levels(gemm.format) and gemm.k else None
 
     def rules(self) -> Sequence[tuple[Position, ChipRule]]:
         return [(Before(FUSION[0]), latent_expanded), (After("gated_quant"), attention_quant)]
@@ -135,7 +136,7 @@ class LaneShim(Generic[K]):
 
     def on_tensor_cores(self, p: GemvForm) -> bool:
         """Whether the matmul takes the int8 tile kernel."""
-        quantized = p.format.quantized and self.knobs.activations is not Q8MatKind.DEQUANT
+        quantized = has_integer_levels(p.format) and self.knobs.activations is not Q8MatKind.DEQUANT
         return quantized and p.rows > GEMV_ROWS and not self.batch
 
     def latent_launches(self, l: Latent) -> tuple[Launch, Launch, Launch] | None:  # noqa: E741

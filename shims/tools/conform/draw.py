@@ -8,6 +8,7 @@ from typing import Concatenate, Literal, ParamSpec, TypeAlias, assert_never
 import numpy as np
 
 from numerics import Array, DType, Tensor, WeightFormat
+from numerics.formats import GGUF_FORMATS
 from numerics.tensor import stored_tensor
 from registry.ir import Constant, Dim, Input, Node, Rows, TensorType, Value
 from shims.planner.compile.arena import aligned
@@ -116,11 +117,11 @@ class Draw:
         return Constant(Tensor.computed(array.shape, dtype, lambda: array))
 
     def weight(self, rows: int, width: int, format: WeightFormat | None) -> Value:
-        """Stored in a format, or a run-time input. Blocks are random bytes, so that every code turns up."""
+        """Stored in a format, or a run-time input. GGUF's blocks are random bytes, so that every code turns up."""
         values = self.situation.values
         if format is None:
             return self.input((rows, width), values="positive" if values == "positive" else "normal")
-        if not format.quantized:
+        if not format.quantized or format not in GGUF_FORMATS:
             array = self.array((rows, width), DType.F32, values if values in ("positive", "zeros") else "normal")
             return Constant(stored_tensor((rows, width), format, format.encode(array)))
         stored = self.random.integers(256, size=(rows, format.nbytes(width)), dtype=np.uint8)

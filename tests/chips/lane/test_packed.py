@@ -5,6 +5,7 @@ import gguf
 import numpy as np
 import pytest
 
+from numerics.formats import GGUF_FORMATS
 from shims import (
     ONE_WORD,
     TWO_WORDS,
@@ -23,7 +24,7 @@ from tests.support.checkpoints import random_blocks
 from tests.support.kernels import EVERY_ISA, ISAS
 
 WORDS = {"two_pass_int8": TWO_WORDS, "int8_act": ONE_WORD, "dequant": None}
-BLOCK_FORMATS = [format for format in WeightFormat if format.quantized]
+BLOCK_FORMATS = [format for format in GGUF_FORMATS if format.quantized]
 COMMON_FORMATS = ["q8_0", "q4_0"]
 OWN_SPELLINGS = {
     "avx_vnni": [("iq4_nl", "int8_act")],

@@ -10,7 +10,16 @@ import numpy as np
 from numerics import Array, Bytes, DType, QuantFormat, Tensor, WeightFormat
 from numerics.formats import Fields
 from registry.ir import TensorType
-from shims.chips.lane.block_formats import BLOCK_FORMATS, LINEAR, Codes, Scales, code_units, scale_planes
+from shims.chips.lane.block_formats import (
+    BLOCK_FORMATS,
+    FLOATS,
+    LINEAR,
+    Codes,
+    Scales,
+    code_units,
+    row_factors,
+    scale_planes,
+)
 from shims.chips.lane.words import codes_and_scales
 from shims.planner.compile.arena import aligned
 from shims.runtime.layouts import Plain
@@ -99,7 +108,8 @@ class Interleaved:
     - the low 8, 4 or 2 bits of its codes, then any bits that are left. A field of w bits fills w units: the bytes
       of the first hold quad 0 in their lowest bits, quad 1 above it, and so on into the next unit.
 
-    Before each eight nested blocks comes a unit with their two f16 factors, each as a plane.
+    Before each eight nested blocks comes a unit with their two f16 factors, each as a plane. If scales are by
+    row, a group begins with a unit of its rows' f32 factors. Codes that are floats lie as [term, lane].
     """
 
     n: int
@@ -133,7 +143,8 @@ class Interleaved:
     def row_bytes(self) -> int:
         if self.format.quantized:
             codes, scales = BLOCK_FORMATS[self.format]
-            return self.k // BLOCK * (scales.nbytes + 4 * codes.bits) + scales.nested * (self.k // (8 * BLOCK) * 4)
+            factors = scales.nested * (self.k // (8 * BLOCK)) + (scales.by_row and self.k > 0)
+            return self.k // BLOCK * (scales.nbytes + 4 * codes.bits) + 4 * factors
         return self.format.nbytes(self.k)
 
     @property
@@ -166,8 +177,11 @@ class Interleaved:
         blocks = self.k // BLOCK
         planes = scale_planes(fields, scales)
         quads = np.ascontiguousarray(fields.codes).view(np.uint32).reshape(-1, 8)
-        parts = (planes, planes.itemsize), (code_units(quads, codes.bits), 4)
+        parts = (planes, planes.itemsize), (code_units(quads, codes.bits), 1 if codes.table == FLOATS else 4)
         packed = np.concatenate([self._across_lanes(part, rows, blocks, run) for part, run in parts], axis=2)
+        if scales.by_row:
+            leading = self._across_lanes(row_factors(fields, rows), rows, 1, 4)
+            return np.concatenate([leading, packed.reshape(len(packed), 1, -1)], axis=2)
         if not scales.nested:
             return packed
         factors = np.hstack([fields.scale, np.zeros_like(fields.scale) if fields.floor is None else fields.floor])

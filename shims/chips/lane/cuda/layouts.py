@@ -8,7 +8,7 @@ import numpy as np
 
 from numerics import Array, Bytes, DType, QuantFormat, Tensor, WeightFormat
 from registry.ir import TensorType
-from shims.chips.lane.block_formats import BLOCK_FORMATS, code_units, scale_planes
+from shims.chips.lane.block_formats import BLOCK_FORMATS, code_units, row_factors, scale_planes
 from shims.chips.lane.cuda.simt import Val
 from shims.chips.lane.limits import BLOCK
 from shims.chips.lane.words import codes_and_scales
@@ -36,7 +36,9 @@ def weight_pitch(k: N, format: WeightFormat) -> N:
     if not format.quantized:
         return rounded_up(k * format.nbytes(1), 16)
     codes, scales = BLOCK_FORMATS[format]
-    return rounded_up(k // BLOCK * (4 * codes.bits + scales.nbytes) + k // (8 * BLOCK) * (4 * scales.nested), 16)
+    return rounded_up(
+        k // BLOCK * (4 * codes.bits + scales.nbytes) + k // (8 * BLOCK) * (4 * scales.nested) + 4 * scales.by_row, 16
+    )
 
 
 def _side_by_side(planes: list[Array], pitch: int) -> Bytes:
@@ -90,7 +92,8 @@ class PlanarRows:
 
     A row of blocks is cut into planes, so that neighbouring lanes read neighbouring blocks with wide loads: the units
     of each block's low 8, 4 or 2 bits; the units of any bits that are left; if scales are nested, two f16 factors for
-    each eight blocks; and each block's scales. `block_formats` says how units and scales are ordered.
+    each eight blocks, or if they are by row, its f32 factor; and each block's scales.
+    `block_formats` says how units and scales are ordered.
     """
 
     rows: int
@@ -105,7 +108,9 @@ class PlanarRows:
         return self.rows * weight_pitch(self.k, self.format)
 
     def pieces(self, tensor: Tensor) -> Iterator[Bytes]:
-        for start, stop in tensor.pieces() if self.nbytes else ():
+        if self.nbytes and not self.k:  # only the rows' factors, which are never read
+            yield np.zeros(self.nbytes, np.uint8)
+        for start, stop in tensor.pieces() if self.nbytes and self.k else ():
             planes = [plane.reshape(stop - start, -1) for plane in self._planes(tensor.read(start, stop)) if plane.size]
             yield _side_by_side(planes, weight_pitch(self.k, self.format)).reshape(-1)
 
@@ -117,4 +122,5 @@ class PlanarRows:
         units = code_units(np.ascontiguousarray(fields.codes).view(np.uint32).reshape(-1, 8), codes.bits)
         minimum = np.zeros_like(fields.scale) if fields.floor is None else fields.floor
         factors = [np.hstack([fields.scale, minimum])] if scales.nested else []
+        factors += [row_factors(fields, len(stored))] if scales.by_row else []
         return [*np.hsplit(units, [low_bits(codes.bits)]), *factors, scale_planes(fields, scales)]

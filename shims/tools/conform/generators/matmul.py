@@ -8,6 +8,7 @@ from typing import get_args
 import numpy as np
 
 from numerics import Array, DType, QuantFormat, Tensor, WeightFormat
+from numerics.formats import GGUF_FORMATS
 from registry import ops
 from registry.ir import Constant, Node, TensorGraph, TensorType, Value
 from registry.ops.activations import Activation
@@ -15,7 +16,7 @@ from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Dra
 from shims.tools.conform.generators.rows import block
 from shims.tools.conform.generators.windows import PADDED, convolution
 
-FORMATS = (*WeightFormat, None)
+FORMATS = (*GGUF_FORMATS, None)
 USUAL = (WeightFormat.F32, WeightFormat.Q8_0)
 
 

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias, get_args
 
 from numerics import DType, WeightFormat
 from numerics.dtypes import COMMON_DTYPES
+from numerics.formats import GGUF_FORMATS
 from registry import ops
 from registry.ir import Node, Value
 from registry.ops.scatter_reduce import Combine
@@ -12,6 +13,7 @@ from shims.tools.conform.draw import BRIEF, FLOATS, THOROUGH, CaseGenerator, Dra
 
 Stray: TypeAlias = Literal["below", "above"]
 STRAYS: tuple[Stray, ...] = ("below", "above")
+USUAL_TABLES = (WeightFormat.F32, WeightFormat.F16, WeightFormat.BF16, WeightFormat.Q8_0, WeightFormat.Q4_0)
 
 
 def moves() -> Iterator[CaseGenerator]:
@@ -34,7 +36,7 @@ def moves() -> Iterator[CaseGenerator]:
 
 
 def gathers() -> Iterator[CaseGenerator]:
-    yield from (cases(depth(format.encodable), _embedding, format) for format in WeightFormat)
+    yield from (cases(depth(format in USUAL_TABLES), _embedding, format) for format in GGUF_FORMATS)
     yield from (cases(depth(dtype is DType.F32), _gather, dtype) for dtype in COMMON_DTYPES)
     yield from (
         cases(BRIEF, _gather, index=dtype) for dtype in COMMON_DTYPES if dtype.is_integer and dtype is not DType.I32

@@ -3,9 +3,10 @@
 A weight is scale * level - minimum. Its *level* is its code less the format's zero, or the code's entry in a table.
 """
 
-from shims.chips.lane.block_formats import E2M1, LINEAR, NONLINEAR, TABLES
+from shims.chips.lane.block_formats import E2M1, FLOATS, LINEAR, NONLINEAR, TABLES
 from shims.chips.lane.cpu.layouts import BLOCK, PackedFormat
 from shims.vector import (
+    E4M3,
     F16,
     F32,
     I8,
@@ -38,7 +39,7 @@ AHEAD = 8192
 @routine
 def block_at(group: Ptr, block: int, format: PackedFormat) -> Ptr:
     """Where a block begins. If scales are nested, each eight blocks come after their two f16 factors."""
-    factor_bytes = format.scales.nested * 4 * ((block >> 3) + 1)
+    factor_bytes = 4 * (format.scales.nested * ((block >> 3) + 1) + format.scales.by_row)
     return group + format.lanes * (block * (format.scales.nbytes + 4 * format.codes.bits) + factor_bytes)
 
 
@@ -54,6 +55,8 @@ def scale_and_minimum(group: Ptr, block: int, half: int, format: PackedFormat) -
     scales, lanes = format.scales, format.lanes
     header = block_at(group, block, format)
     none = zeros(F32, ONE, lanes)
+    if scales.by_row:
+        return load(view(group, F32), lanes) * load(view(header, E4M3) + half * lanes, lanes), none
     if not scales.nested and scales.nbytes == 1:  # the scale is 2 ** (exponent - 128)
         exponent = convert(load(view(header, U8), lanes), I32)
         return reinterpret(where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23), F32), none
@@ -98,6 +101,12 @@ def quad(header: Ptr, j: int, format: PackedFormat) -> Vec:
 @routine
 def decode_block(group: Ptr, block: int, format: PackedFormat, out: Ptr) -> None:
     """Writes a block's weights to out[32, lanes], exactly as its format decodes."""
+    if format.codes.table == FLOATS:
+        header, lanes = block_at(group, block, format), format.lanes
+        for term in range(BLOCK):
+            element = load(view(header, E4M3) + (format.scales.nbytes + term) * lanes, lanes)
+            store(out + term * lanes, element * load(view(header, F32), lanes))
+        return
     first_half = scale_and_minimum(group, block, 0, format)
     second_half = scale_and_minimum(group, block, 1, format)
     for j in range(BLOCK // 4):

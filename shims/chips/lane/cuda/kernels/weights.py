@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numerics import DType, WeightFormat
-from shims.chips.lane.block_formats import BLOCK_FORMATS, TABLES, Codes
+from shims.chips.lane.block_formats import BLOCK_FORMATS, FLOATS, TABLES, Codes
 from shims.chips.lane.cuda.layouts import low_bits, weight_pitch
 from shims.chips.lane.cuda.simt import F32, I32, Ptr, Val, fma, from_bits, permute, where, widened
 from shims.chips.lane.limits import BLOCK
@@ -52,6 +52,11 @@ class WeightRow:
         blocks = self.k // BLOCK
         outer = self.start + blocks * (4 * codes.bits)
         own = outer + (blocks // 8 * (4 * scales.nested) + block * scales.nbytes)
+        if scales.by_row:
+            by_row = outer.view(DType.F32)[0]
+            return [Factors(by_row * each, None) for each in (own + 4).view(DType.E4M3).load(2)]
+        if codes.table == FLOATS:
+            return [Factors(own.view(DType.F32)[0], None)]
         if not scales.nested:
             if scales.nbytes == 1:
                 return [Factors(_power_of_two(own[0]), None)]
@@ -69,6 +74,9 @@ class WeightRow:
         if not self.format.quantized:
             return (self.start.view(DType(self.format)) + at).load(4)
         block, quad = divmod(at // 4, QUADS)
+        if BLOCK_FORMATS[self.format].codes.table == FLOATS:
+            ((scale, _),) = self.factors(block)
+            return [element * scale for element in (self.start.view(DType.E4M3) + at).load(4)]
         levels = self._signed([_field(width, quad, units.__getitem__) for width, units in self._fields(block)])
         (scale, offset), *others = self.factors(block)
         for second in others:
