@@ -4,6 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import annotate, preserve_node_meta
 
 from numerics import ShimsError
+from shims.torch.aten import quantized
 from shims.torch.aten.corrected import corrected
 from shims.torch.aten.table import aten
 from shims.torch.schema import DTYPES, MEMORY_FORMATS, Call, Graph, Union, case
@@ -89,6 +91,8 @@ def _made(call: Call, known: dict[str, Any]) -> Any:
 
 def _operator(target: str) -> Any:
     parts = re.fullmatch(r"torch\.ops\.(\w+)\.(\w+)\.(\w+)", target)
+    if parts and parts[1] == quantized.NAMESPACE:
+        import_module(quantized.DEFINED_IN)
     op = parts and getattr(getattr(getattr(torch.ops, parts[1], None), parts[2], None), parts[3], None)
     if not isinstance(op, OpOverload):
         raise Unsupported(

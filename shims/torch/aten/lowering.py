@@ -15,6 +15,7 @@ from numerics import ShimsError
 from registry import idioms as ix
 from registry.ir import Node, Value
 from shims.torch import custom
+from shims.torch.aten import quantized
 from shims.torch.aten.corrected import CORRECTED
 from shims.torch.aten.table import TABLE, Lowered, aten
 from shims.torch.tensors import Unsupported, constant_of, torch_dtype
@@ -31,7 +32,8 @@ def lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Low
         if (entry := TABLE.get(op)) is None:
             if op.namespace not in ("aten", "prims") and (theirs := custom.lowering(op)):
                 return cast(Lowered, theirs(*args, **kwargs))
-            return _expanded(op, args, kwargs)
+            if op.namespace != quantized.NAMESPACE or (entry := quantized.BY_NAME.get(op._opname)) is None:
+                return _expanded(op, args, kwargs)
         positional, keywords = _parameters(op)
         rest = [kwargs.get(name, default) for name, default in positional[len(args) :]]
         results = entry(*args, *rest, **{name: kwargs.get(name, default) for name, default in keywords})
