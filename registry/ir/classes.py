@@ -62,6 +62,7 @@ class ClassId(StrEnum):
     ATTENTION_QUANT = "attention_quant", "fused"
     ELEMENTWISE_CHAIN = "elementwise_chain", "fused"
     PRODUCT_CHAIN = "product_chain", "fused"
+    FIXED_POINT_CHAIN = "fixed_point_chain", "fused", True
 
     # Custom ops share one class, and `fits` tells them apart.
     CUSTOM = "custom", "custom"

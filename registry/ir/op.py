@@ -149,6 +149,7 @@ class Fusion(Decomposable):
         parts = {part: part.work(run) for part in ops_between(self.operands, results)}
         read: dict[Value, float] = {}
         written: dict[Value, float] = {}
+        kept = {part.operands[n]: share for part, counts in parts.items() for n, share in counts.stored.items()}
         for part, counts in parts.items():
             for number, x in enumerate(part.operands):
                 read[x] = max(read.get(x, 0), counts.read.get(number, 1))
@@ -159,6 +160,7 @@ class Fusion(Decomposable):
             words=max((counts.words for counts in parts.values()), default=0),
             read={number: read.get(x, 0) for number, x in enumerate(self.operands)},
             written={number: written.get(y, 1) for number, y in enumerate(results)},
+            stored={number: kept[x] for number, x in enumerate(self.operands) if x in kept},
         )
 
 

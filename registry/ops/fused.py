@@ -1,10 +1,10 @@
 """Ops that rules build. Each has the reference semantics and the types of its decomposition."""
 
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from numerics import ONE_WORD, QuantFormat
-from registry.ir import ClassId, TensorGraph, TensorType, Value
+from registry.ir import ClassId, TensorGraph, TensorType, Value, walk
 from registry.ir.op import Fusion
 from registry.ops.activations import Activate, Activation
 from registry.ops.attention import Attending, Attention
@@ -13,6 +13,7 @@ from registry.ops.matmul import IntLinear, Linear
 from registry.ops.mla import ExpandedAttention
 from registry.ops.moves import Reshape, Scatter
 from registry.ops.norms import RmsNorm
+from registry.ops.quantized_products import QuantizedProduct
 from registry.ops.rope import Rotate
 from registry.ops.windows import Conv, Window
 
@@ -212,6 +213,36 @@ class ChainedProduct(Fusion):
         return results
 
 
+class FixedPointChain(Fusion):
+    """Rescales and elementwise ops on integers in one pass, perhaps straight from the sums of one quantized product.
+
+    `body` has an input for each operand, and one output.
+    """
+
+    inputs: tuple[Value, ...]
+    body: TensorGraph
+
+    cls = ClassId.FIXED_POINT_CHAIN
+
+    def parts(self) -> tuple[Value, ...]:
+        return self.body.applied(self.inputs)
+
+    def product(self) -> QuantizedProduct | None:
+        """On the chain's own operands."""
+        inner = self._inner_product()
+        return inner and cast(QuantizedProduct, inner.over(dict(zip(self.body.inputs, self.inputs, strict=True))))
+
+    def tail(self) -> tuple[list[Value], TensorGraph]:
+        """What follows the product: the operands that it reads, and a graph of the product's result and then those."""
+        product, outputs = cast(Value, self._inner_product()), list(self.body.outputs.values())
+        read = set(walk(outputs, stop=[product]))
+        pairs = [(inner, x) for inner, x in zip(self.body.inputs, self.inputs, strict=True) if inner in read]
+        return [x for _, x in pairs], TensorGraph.between([product, *(inner for inner, _ in pairs)], outputs)
+
+    def _inner_product(self) -> QuantizedProduct | None:
+        return next((op for op in self.body.ops if isinstance(op, QuantizedProduct)), None)
+
+
 Fused: TypeAlias = (
     AddNorm
     | NormQuant
@@ -225,4 +256,5 @@ Fused: TypeAlias = (
     | AttentionQuant
     | Chain
     | ChainedProduct
+    | FixedPointChain
 )

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from numerics import Array, DType, FixedPoint
 from numerics.fixed_point import code_range
@@ -50,7 +52,9 @@ class _Product(ExactOp):
         return Counts(2 * count, count, words=prod(operand.type.dtype.itemsize for operand in self.operands[:2]))
 
 
-class _Weighted(_Product):
+class Weighted(_Product):
+    """What the matmul and the convolution by weights share."""
+
     x: Value
     weight: Value
     bias: Value | None = None
@@ -80,10 +84,21 @@ class _Weighted(_Product):
 
     @property
     def _largest_products(self) -> int:
+        return self.terms * reach(self.x.type.dtype, self.x_zero) * self._largest_level
+
+    @property
+    def _largest_level(self) -> int:
         low, high = self.weight_range
-        weight = high - low if self.weight_zero else max(-low, high)
         step = reach(self.weight_step.type.dtype, 0) if self.weight_step else 1
-        return self.terms * reach(self.x.type.dtype, self.x_zero) * weight * step
+        return (high - low if self.weight_zero else max(-low, high)) * step
+
+    @property
+    def level_type(self) -> DType:
+        """The narrowest signed type that holds any of its `levels`."""
+        if not (self.weight_zero or self.weight_step) and self.weight.type.dtype is not DType.U8:
+            return self.weight.type.dtype
+        fitting = (dtype for dtype in (DType.I8, DType.I16, DType.I32) if self._largest_level <= code_range(dtype)[1])
+        return next(fitting, DType.I64)
 
     def checked(self, shape: Shape) -> TensorType:
         """Its type, once the fields that matmul and convolution share are found to be in order."""
@@ -118,17 +133,18 @@ class _Weighted(_Product):
             sums.clip(low, high, out=sums)
         return sums
 
-    def levels(self, given: dict[Value, Array]) -> Array:
-        """(weight - weight_zero) * weight_step in float64, from the values of those operands."""
+    def levels(self, given: dict[Value, Array], dtype: DTypeLike = np.float64) -> Array:
+        """(weight - weight_zero) * weight_step, from the values of those operands."""
         low, high = self.weight_range
         for codes in (given[x] for x in (self.weight, self.weight_zero) if x and self.weight_bits < 8):
             if (outside := codes[(codes < low) | (codes > high)]).size:
                 name = self.name or self.mnemonic
                 raise RunError(f"{name}: the code {outside[0]} does not fit a weight of {self.weight_bits} bits")
-        levels = given[self.weight].astype(np.float64)
+        levels = given[self.weight].astype(dtype)
         for factor, apply in ((self.weight_zero, np.subtract), (self.weight_step, np.multiply)):
             if factor:
-                apply(levels, given[factor][..., self._blocks] if self._by_block(factor) else given[factor], out=levels)
+                values = given[factor].astype(dtype)
+                apply(levels, values[..., self._blocks] if self._by_block(factor) else values, out=levels)
         return levels
 
     @property
@@ -171,7 +187,7 @@ class _Weighted(_Product):
         return replace(super().work(run), stored={1: self.weight_bits / 8})
 
 
-class QuantizedLinear(_Weighted):
+class QuantizedLinear(Weighted):
     """(x[..., k] - x_zero) by (weight[n, k] - weight_zero) * weight_step, transposed, plus bias[n].
 
     The codes are i8, u8 or i16; a weight of fewer `weight_bits` is held in a byte. `weight_zero` and `weight_step`
@@ -205,7 +221,7 @@ class QuantizedLinear(_Weighted):
         return (self._biased(sums),)
 
 
-class QuantizedConv(_Weighted):
+class QuantizedConv(Weighted):
     """As `QuantizedLinear`, with x[n, *spatial, channels] and weight[out, *window, channels / groups].
 
     The padding stands for `x_zero`.
@@ -282,6 +298,9 @@ class QuantizedMatMul(_Product):
         a = Reshape(centred(self.a, self.a_zero, self.dtype), (*rows, k, 1))
         b = Reshape(centred(self.b, self.b_zero, self.dtype), (*batch, 1, k, n))
         return (Reshape(Reduce(a * b, "sum", len(self.type.shape) - 1), self.type.shape),)
+
+
+QuantizedProduct: TypeAlias = QuantizedLinear | QuantizedConv | QuantizedMatMul
 
 
 def _largest(x: Value) -> int:

@@ -30,7 +30,7 @@ class ReferenceShim:
                 ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT
                 | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE | ClassId.ELEMENTWISE_CHAIN
                 | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT
-                | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN | ClassId.AFFINE
+                | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN | ClassId.FIXED_POINT_CHAIN | ClassId.AFFINE
             ):  # fmt: skip
                 return Decompose()
             case _:

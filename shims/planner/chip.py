@@ -11,7 +11,7 @@ from numerics import Contract, QuantFormat, ShimsError, unknown
 from numerics.contract import PRESUMED
 from numerics.dtypes import COMMON_DTYPES
 from registry.ir import ClassId, Decomposable, Launch, Node, Site, TensorGraph, call_text, walk
-from registry.ops import Chain, ChainedProduct, Custom, IntLinear, Op, Transfer, as_op
+from registry.ops import Chain, ChainedProduct, Custom, FixedPointChain, IntLinear, Op, Transfer, as_op
 from registry.ops.fixed_point import ExactOp
 from registry.ops.functions import Function
 from registry.rewrites.canonical import CANONICAL
@@ -198,10 +198,12 @@ class Chip:
         return f"a sum of {terms} products may overflow its contract's {bits} bits" if product.overflows(bits) else None
 
     def _beyond_fixed_point(self, op: Op) -> str | None:
-        if not isinstance(op, ExactOp):
+        if not isinstance(op, ExactOp | FixedPointChain):
             return None
-        if self.contract and self.contract.fixed_point:
-            return op.beyond(self.contract.fixed_point, self.contract.arithmetic(op.cls).integer_bits)
+        if self.contract and (unit := self.contract.fixed_point):
+            parts = [op] if isinstance(op, ExactOp) else walk(op.parts(), stop=op.operands)
+            bits = self.contract.arithmetic(op.cls).integer_bits
+            return next(filter(None, (part.beyond(unit, bits) for part in parts if isinstance(part, ExactOp))), None)
         if self.ask(self.link.lowers, op.cls):
             return f"its contract has no fixed_point, so its kernels may not know {op.mnemonic}"
         return None

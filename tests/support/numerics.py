@@ -163,6 +163,12 @@ def _chain(d):
     return ops.Chain((x, y), TensorGraph.between([x, y], [out]))
 
 
+def _rescaled(d):
+    x, weight, by, shift = d.given([[255, 0]], "u8"), d.given([[-9, 5]], "i8"), d.given([3], "i16"), d.given([7], "i8")
+    y = ops.Rescale(ops.QuantizedLinear(x, weight), by, shift, DType.I8)
+    return ops.FixedPointChain((x, weight, by, shift), TensorGraph.between((x, weight, by, shift), [y]))
+
+
 def _chained(d):
     y, bias = ops.Conv(d(2, 5, 4, 3), d(4, 3, 2, 3), WINDOW), d(4)
     body = TensorGraph.between([y, bias], [ops.Activate(y + bias, d.activation())])
@@ -247,6 +253,7 @@ CASES = {
     ops.QuantizedAveragePool: lambda d: ops.QuantizedAveragePool(d.given([[[3], [-8]]], "i8"), ops.Window((2,)), 1, 5),
     ops.QuantizeLinear: lambda d: ops.QuantizeLinear(d(3, 2), d(2), None, DType.I8, 1),
     ops.DequantizeLinear: lambda d: ops.DequantizeLinear(d.given([255, 0], "u8"), d(2, dtype="f32"), None, DType.F32),
+    ops.FixedPointChain: _rescaled,
     ops.ChainedProduct: _chained,
     ops.Custom: lambda d: (BY_PARTS, BY_MEANING)[d.rng.integers(2)](d(3, 5), d(3, 5), 0.1),
 }

@@ -71,7 +71,7 @@ class SimulatorShim:
                 return Decompose()
             case ClassId.NORM_QUANT | ClassId.GATED_QUANT | ClassId.ATTENTION_QUANT:
                 return Refuse("the simulator has no quantized forms")
-            case ClassId.QUANTIZED_PRODUCT | ClassId.FIXED_POINT | ClassId.AFFINE:
+            case ClassId.QUANTIZED_PRODUCT | ClassId.FIXED_POINT | ClassId.FIXED_POINT_CHAIN | ClassId.AFFINE:
                 return Decompose()
             case ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT:
                 return Decompose()

@@ -13,6 +13,7 @@ FUSION: tuple[Rule, ...] = (
     attention.rotate_write,
     attention.decode_attention,
     attention.prefill_attention,
+    products.fixed_point_chain,
     products.product_chain,
     rows.elementwise_chain,
     rows.norm_quant,

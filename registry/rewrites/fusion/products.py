@@ -8,6 +8,8 @@ from registry.ops import (
     Add,
     ChainedProduct,
     Conv,
+    Elementwise,
+    FixedPointChain,
     GatedLinear,
     IntLinear,
     Linear,
@@ -16,10 +18,12 @@ from registry.ops import (
     Mul,
     Op,
     Quantize,
+    Rescale,
 )
-from registry.rewrites.fusion.rows import chain_to
+from registry.ops.quantized_products import QuantizedProduct
+from registry.rewrites.fusion.rows import LONGEST_CHAIN, chain_to
 from registry.rewrites.graph import RuleGraph
-from registry.rewrites.matching import either_way, users_before
+from registry.rewrites.matching import cone, either_way, users_before
 from registry.rewrites.rule import Rewrite, rule
 
 MOST_MERGED = 6
@@ -86,6 +90,38 @@ def product_chain(op: Op, g: RuleGraph) -> Rewrite:
     results = TensorGraph.between(inputs, [op]).applied([start if value is last else value for value in inputs])
     extras = tuple(dict.fromkeys(value for value in (*terms, *inputs) if value is not last))
     return ChainedProduct(x, weight, window, extras, TensorGraph.between((bare, *extras), results))
+
+
+@rule(ClassId.FIXED_POINT_CHAIN, on=Rescale | Elementwise)
+def fixed_point_chain(op: Op, g: RuleGraph) -> Rewrite:
+    """rescale(rescale(product(x, weight) + bias) + rescale(residual)), or any such ops on integers, in one pass"""
+
+    def admits(node: Node) -> bool:
+        if not isinstance(node, Rescale | Elementwise) or node.type.shape != op.type.shape:
+            return False
+        return not any(x.type.dtype.is_float for x in (node, *node.operands))
+
+    if not admits(op):
+        return None
+    members = cone(op, g, admits, LONGEST_CHAIN)
+    products = [
+        x
+        for member in members
+        for x in member.operands
+        if isinstance(x, QuantizedProduct)
+        and x.type.shape == op.type.shape
+        and not g.leaves(x)
+        and all(user in members for user in g.users(x))
+    ]
+    if products:  # any other keeps its own rescale, and so writes codes and not sums
+        last, admitted = max(products, key=g.position.__getitem__), set(members)
+        apart = {x for x in members if isinstance(x, Rescale) and x.x in products and x.x is not last}
+        members = cone(op, g, lambda node: node in admitted and node not in apart)
+        members += [last] * all(user in members for user in g.users(last))
+    if len(members) < 2 or not any(isinstance(member, Rescale | QuantizedProduct) for member in members):
+        return None
+    inputs = tuple(dict.fromkeys(x for member in members for x in member.operands if x not in members))
+    return FixedPointChain(inputs, TensorGraph.between(inputs, [op]))
 
 
 @rule(ClassId.MERGED_PRODUCT)

@@ -69,7 +69,7 @@ class CubeShim:
                 | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ATTENTION_QUANT | ClassId.ELEMENTWISE_CHAIN
                 | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
-                | ClassId.QUANTIZED_PRODUCT | ClassId.FIXED_POINT | ClassId.AFFINE
+                | ClassId.QUANTIZED_PRODUCT | ClassId.FIXED_POINT | ClassId.FIXED_POINT_CHAIN | ClassId.AFFINE
                 | ClassId.LATENT_ATTENTION | ClassId.EXPANDED_ATTENTION | ClassId.PRODUCT_CHAIN
             ):  # fmt: skip
                 return Decompose()

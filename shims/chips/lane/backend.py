@@ -2,7 +2,7 @@
 
 from typing import Protocol, TypeVar
 
-from numerics import Arithmetic, AttentionNumerics
+from numerics import Arithmetic, AttentionNumerics, FixedPoint
 from registry.ir import ClassId, Launch
 from registry.ops import Op
 from shims.chips.lane.knobs import LaneKnobs, Q8MatKind
@@ -34,6 +34,7 @@ class Backend(Protocol[K_contra]):
     """The answers that differ between a CPU and a GPU. Only `link` may load numba."""
 
     arithmetic: Arithmetic
+    fixed_point: FixedPoint | None
     choices: tuple[str, ...]
     """The choices in its kernels that can be held."""
     decomposed: frozenset[ClassId]

@@ -92,7 +92,7 @@ class LaneShim(Generic[K]):
                 | ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT
                 | ClassId.ADD_NORM | ClassId.PRODUCT_EPILOGUE | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT
                 | ClassId.ROTATE_WRITE | ClassId.DECODE_ATTENTION | ClassId.ELEMENTWISE_CHAIN
-                | ClassId.QUANTIZED_PRODUCT | ClassId.FIXED_POINT
+                | ClassId.QUANTIZED_PRODUCT | ClassId.FIXED_POINT | ClassId.FIXED_POINT_CHAIN
                 | ClassId.SCATTER_REDUCE | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM
             ):  # fmt: skip
                 return Decompose() if cls in self._backend.decomposed else Native()
@@ -125,6 +125,7 @@ class LaneShim(Generic[K]):
             state=self.knobs.recurrent_state,
             attention=self.attention(self.knobs.activations),
             default=self._backend.arithmetic,
+            fixed_point=self._backend.fixed_point,
         )
 
     def link(self) -> Link:

@@ -93,9 +93,9 @@ def _resized(case: Case, old: Dim, size: int) -> Case | None:
                 return type(node)(done[x], resized(shape))
             case ops.Slice(x, axis, start, stop, step) if x.type.shape[axis] == old:
                 return ops.Slice(done[x], axis, min(start, size - 1), min(stop, size), step)
-            case ops.Chain(inputs, body):
+            case ops.Chain(inputs, body) | ops.FixedPointChain(inputs, body):
                 operands = tuple(done[x] for x in inputs)
-                return ops.Chain(operands, TensorGraph.between(operands, body.applied(operands)))
+                return type(node)(operands, TensorGraph.between(operands, body.applied(operands)))
             case ops.ChainedProduct(x, weight, window, extras, body):
                 left, right, operands = done[x], done[weight], tuple(done[extra] for extra in extras)
                 inputs = ops.ChainedProduct.product_of(left, right, window), *operands

@@ -26,6 +26,13 @@ class Kit(GraphBuilder):
         vars(self).update({name: self.input(name, array.shape, array.dtype) for name, array in INPUTS.items()})
         self.seeds = iter(range(99))
 
+    def sums(self):
+        codes = self.constant(np.int8(normal(32, 32, seed=next(self.seeds)) * 20))
+        return ops.QuantizedLinear(ops.Cast(self.x * 20, "i8"), codes, x_zero=3)
+
+    def rescaled(self, x, dtype="i8"):
+        return ops.Rescale(x, self.constant(np.int16([999])), self.constant(np.int8([14])), dtype)
+
     def weight(self, *shape, format=None):
         return self.constant(normal(*shape, seed=next(self.seeds)), format)
 
@@ -110,6 +117,12 @@ CASES = [
         "chained_product",
         lambda b: ops.Exp(ops.Conv(b.reshape(b.x, (3, 8, 4)), b.weight(6, 3, 2), ops.Window((3,))) + b.weight(6)),
         lambda b: b.activate(b.matmul(b.x, b.reshape(b.r, (32, -1))), "relu"),
+    ),
+    Case(
+        "fixed_point_chain",
+        "fixed_point_chain",
+        lambda b: b.rescaled(b.rescaled(b.sums(), "i32") + b.rescaled(b.sums(), "i32")),
+        lambda b: [sums := b.sums(), ops.Cast(b.rescaled(sums), "f32")],
     ),
     Case("rotate_write", "rotate_write", Kit.attend, lambda b: b.attend(key_sin=-b.sin)),
     Case("decode_attention", "decode_attention", Kit.attend, lambda b: b.softmax(b.x)),

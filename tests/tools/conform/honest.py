@@ -76,7 +76,7 @@ class Honest(HostLink):
                 return Decompose()
             case ClassId.PREFILL_ATTENTION | ClassId.ATTENTION_QUANT:
                 return Refuse("it has no tiles")
-            case ClassId.QUANTIZED_PRODUCT | ClassId.FIXED_POINT | ClassId.AFFINE:
+            case ClassId.QUANTIZED_PRODUCT | ClassId.FIXED_POINT | ClassId.FIXED_POINT_CHAIN | ClassId.AFFINE:
                 return Decompose()
             case ClassId.CONVOLUTION | ClassId.POOLING | ClassId.MASKED_ATTENTION | ClassId.INTEGER_PRODUCT:
                 return Decompose()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from numerics import FixedPoint
 from registry.ir import ClassId, Launch
 from registry.ops import Op
 from shims.chips.lane.backend import Lane
@@ -25,7 +26,8 @@ class NamedLaunch:
 class CpuBackend:
     arithmetic = elementwise.ARITHMETIC
     choices: tuple[str, ...] = ()
-    decomposed = frozenset({ClassId.QUANTIZED_PRODUCT, ClassId.FIXED_POINT})
+    fixed_point: FixedPoint | None = FixedPoint()
+    decomposed = frozenset[ClassId]()
 
     def __init__(self, knobs: Knobs, batch: bool) -> None:
         self.knobs, self.batch = knobs, batch

@@ -1,7 +1,11 @@
 """The limits of the CPU's kernels. Each function gives the reason why an op is past one, or `None`."""
 
+from numerics import DType
 from registry import ops
+from registry.ir import Constant, Node
+from registry.ir.op import ops_between
 from registry.ops import Op
+from registry.ops.quantized_products import Weighted
 from shims.chips.lane.limits import WIDEST_DELTA_KEY, dtypes, head_widths
 from shims.chips.lane.loops import as_matrix
 from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, gemm_shape
@@ -18,6 +22,10 @@ def limit(op: Op, batch: bool) -> str | None:
             return head_widths(op.queries.type.capacity[3], op.type.capacity[3]) or _mask(op)
         case ops.ChainedProduct():
             return _chain(op, batch)
+        case ops.QuantizedLinear() | ops.QuantizedConv() | ops.Rescale():
+            return _constants(op)
+        case ops.FixedPointChain():
+            return _fixed_point_chain(op)
         case ops.Custom():
             return op.refusal(*CUSTOM_KERNELS)
     return None
@@ -39,3 +47,23 @@ def _chain(op: ops.ChainedProduct, batch: bool) -> str | None:
     if any(as_matrix(extra.type, op.type) is None for extra in op.extras):
         return "an operand of the chain varies along some of the leading axes and not others"
     return dtypes(ops.Chain((op.product(), *op.extras), op.body))
+
+
+def _constants(op: Node) -> str | None:
+    if isinstance(op, ops.Rescale):
+        return None if isinstance(op.shift, Constant) else "its shift must be a constant"
+    if not isinstance(op, Weighted):
+        return None
+    weights = filter(None, (op.weight, op.weight_zero, op.weight_step))
+    if not all(isinstance(x, Constant) for x in weights) or op.operands.count(op.weight) > 1:
+        return "its weight, with any zero points and steps, must be constants of their own"
+    return "a weight times its step may pass 32 bits" if op.level_type is DType.I64 else None
+
+
+def _fixed_point_chain(op: ops.FixedPointChain) -> str | None:
+    product, others = op.product(), op.tail()[0] if op.product() else ()
+    if any(as_matrix(x.type, op.type) is None for x in others):
+        return "an operand of the chain varies along some of the leading axes and not others"
+    if isinstance(product, Weighted) and product.weight in others:
+        return "the chain reads the weight again"
+    return next(filter(None, map(_constants, ops_between(op.operands, op.parts()))), None)

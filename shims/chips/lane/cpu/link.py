@@ -15,7 +15,19 @@ from shims.chips.lane.attention import attention_kind
 from shims.chips.lane.backend import Lane
 from shims.chips.lane.cpu.layouts import Interleaved, Words
 from shims.chips.lane.cpu.limits import CUSTOM_KERNELS, in_registers
-from shims.chips.lane.cpu.lower import attention, dense, general, masked, mla, moe, packed, recurrent, rows, windows
+from shims.chips.lane.cpu.lower import (
+    attention,
+    dense,
+    general,
+    masked,
+    mla,
+    moe,
+    packed,
+    quantized,
+    recurrent,
+    rows,
+    windows,
+)
 from shims.chips.lane.knobs import Knobs
 from shims.chips.lane.shapes import MLA_WEIGHTS, GemvForm, gemm_shape, stored_format, weights_of
 from shims.runtime.launches import KernelLaunch
@@ -42,6 +54,8 @@ class CpuLink(HostLink):
         """A table is packed as a matmul would pack it, so that a tied embedding is held once."""
         if isinstance(consumer, LatentAttending) and operand in MLA_WEIGHTS:
             return mla.packing(consumer, operand)
+        if isinstance(consumer, quantized.Quantized):
+            return quantized.packing(consumer, operand, self.target)
         value = consumer.operands[operand]
         if isinstance(consumer, ops.ChainedProduct) and operand == 1:
             consumer = consumer.product()
@@ -65,6 +79,8 @@ class CpuLink(HostLink):
             return windows.scratch(op)
         if isinstance(op, ops.IntLinear):
             return dense.scratch(op)
+        if isinstance(op, quantized.Quantized):
+            return quantized.scratch(op, self.target)
         if isinstance(op, LatentAttending):
             return mla.scratch(op, self.lane.batch)
         if isinstance(op, ops.ScatterReduce):
@@ -83,6 +99,8 @@ class CpuLink(HostLink):
     def _launches(self, op: ops.Base | ops.Composite | ops.Recurrent | ops.Fused, at: Site) -> list[KernelLaunch]:
         if isinstance(op, ops.Elementwise | ops.Activate | ops.Chain):
             return general.elementwise(op, at)
+        if isinstance(op, quantized.Quantized):
+            return quantized.launches(op, at, self.target)
         if isinstance(op, ops.Move):
             return general.move(op, at)
         match op:
@@ -130,11 +148,6 @@ class CpuLink(HostLink):
                 return mla.absorbed(op, at, self.lane.batch)
             case ops.ExpandedAttention():
                 return mla.expanded(op, at, self.lane)
-            case (
-                ops.QuantizedLinear() | ops.QuantizedConv() | ops.QuantizedMatMul()
-                | ops.Rescale() | ops.Table() | ops.QuantizedAveragePool()
-            ):  # fmt: skip
-                raise ShimsError(f"the CPU lane decomposes {op.mnemonic}")
             case ops.QuantizeLinear() | ops.DequantizeLinear():
                 raise ShimsError(f"the CPU lane runs {op.mnemonic} as a chain of elementwise ops")
             case _:

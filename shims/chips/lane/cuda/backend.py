@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from numerics import FixedPoint
 from registry import ops
 from registry.ir import Launch
 from registry.ops import Op
@@ -27,6 +28,7 @@ RESIDENT_WARPS = 16
 class CudaBackend:
     arithmetic = formulas.ARITHMETIC
     choices: tuple[str, ...] = (SHARED_LOADS,)
+    fixed_point: FixedPoint | None = None
     decomposed = NO_KERNELS
 
     def __init__(self, knobs: CudaKnobs, held: Sequence[str]) -> None:

@@ -28,7 +28,7 @@ CUSTOM_KERNELS = ("cuda",)
 NO_KERNELS = frozenset({
     ClassId.CAUSAL_CONV, ClassId.GATED_DELTA, ClassId.CONVOLUTION, ClassId.POOLING, ClassId.MASKED_ATTENTION,
     ClassId.INTEGER_PRODUCT, ClassId.SCATTER_REDUCE, ClassId.PRODUCT_CHAIN,
-    ClassId.QUANTIZED_PRODUCT, ClassId.FIXED_POINT,
+    ClassId.QUANTIZED_PRODUCT, ClassId.FIXED_POINT, ClassId.FIXED_POINT_CHAIN,
 })  # fmt: skip
 
 
@@ -123,7 +123,7 @@ class CudaLink:
                 ops.CausalConv() | ops.GatedDelta() | ops.Conv() | ops.Pool() | ops.MaskedAttention()
                 | ops.IntLinear() | ops.ScatterReduce() | ops.ChainedProduct() | ops.Custom()
                 | ops.QuantizedLinear() | ops.QuantizedConv() | ops.QuantizedMatMul()
-                | ops.Rescale() | ops.Table() | ops.QuantizedAveragePool()
+                | ops.Rescale() | ops.Table() | ops.QuantizedAveragePool() | ops.FixedPointChain()
                 | ops.QuantizeLinear() | ops.DequantizeLinear()
             ):  # fmt: skip
                 raise ShimsError(f"{op.mnemonic} has no CUDA kernel")

@@ -100,6 +100,8 @@ def generators_of(cls: ClassId, formats: Callable[[], Sequence[QuantFormat]]) ->
             return integer.fixed_point()
         case ClassId.AFFINE:
             return elementwise.affine()
+        case ClassId.FIXED_POINT_CHAIN:
+            return integer.chains()
         case ClassId.PRODUCT_CHAIN:
             return matmul.chained()
         case ClassId.CUSTOM:

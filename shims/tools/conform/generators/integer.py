@@ -1,15 +1,20 @@
 """The ops of integer NPUs, on codes from all over their range, at its ends, and on the ties of each rounding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from numerics import Array, DType
+from numerics import Array, DType, FixedPoint
 from numerics.fixed_point import ShiftRounding, code_range, multiplier_and_shift
 from registry import ops
-from registry.ir import Dim, Node, TensorType, Value
+from registry.analysis.reference import values_of
+from registry.idioms.integer import Codes, Grid, add
+from registry.idioms.integer.codes import rescaled_by_channel
+from registry.ir import Dim, Node, TensorGraph, TensorType, Value, walk
 from registry.ops import Window
 from registry.ops.fixed_point import CODES, TABLE_ENTRIES, integers
 from shims.tools.conform.draw import FEW, MANY, CaseGenerator, Draw, Situation, cases, since
@@ -61,6 +66,32 @@ def fixed_point() -> Iterator[CaseGenerator]:
     yield cases(THOROUGH, average_pool, I8, PADDED)
     yield from (cases(BRIEF, average_pool, I8, window) for window in (Window((2, 2), strides=(2, 2)), *OTHERS[2:3]))
     yield from (cases(BRIEF, average_pool, dtype, PADDED) for dtype in (U8, I16))
+
+
+def chains() -> Iterator[CaseGenerator]:
+    for rounding in get_args(ShiftRounding):
+        yield cases(SUMS, _chain, partial(convolution, dtype=I8, window=PADDED), rounding, residual=True)
+        yield cases(BRIEF, _chain, partial(linear, dtype=I8), rounding)
+        yield cases(BRIEF, _chain, lambda d: codes(d, (d.rows, d.width()), I8), rounding, residual=True)
+    yield cases(BRIEF, _chain, partial(convolution, dtype=I8, window=PADDED, groups=None))
+    yield cases(BRIEF, _chain, partial(matmul, left=I8, right=I8))
+    yield cases(BRIEF, _chain, partial(linear, dtype=I16))
+
+
+def _chain(d: Draw, head: Callable[[Draw], Value], rounding: ShiftRounding = "single", residual: bool = False) -> Node:
+    """A product's rescale, and perhaps a sum with other codes."""
+    first, unit = head(d), FixedPoint(rounding=rounding)
+    dtype = I16 if first.type.dtype is I64 else I8
+    largest = max(1, np.abs(values_of([first], d.known, d.count)[0], dtype=np.float64).max(initial=0))
+    scales = 2 ** d.random.uniform(-2, 1, first.type.capacity[-1]) * code_range(dtype)[1] / max(largest, 128)
+    grids = [Grid(2 ** d.random.uniform(-0.5, 0.5), _zero(d, dtype), dtype) for _ in range(3)]
+    if d.situation.values == "ties":
+        scales, grids = 2 ** np.rint(np.log2(scales)), [replace(grid, scale=2**n) for n, grid in enumerate(grids)]
+    y = rescaled_by_channel(first, scales, 1, grids[0], unit)
+    if residual:
+        y = add(y, Codes(codes(d, first.type.shape, dtype), grids[1]), grids[2].clamped(0, np.inf), unit)
+    inputs = tuple(node for node in walk([y.value]) if not node.operands)
+    return ops.FixedPointChain(inputs, TensorGraph.between(inputs, [y.value]))
 
 
 def linear(d: Draw, dtype: DType, weights: Weights = "symmetric") -> ops.QuantizedLinear:

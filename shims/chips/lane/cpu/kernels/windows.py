@@ -4,7 +4,7 @@ from shims.chips.lane.cpu.kernels.dense import Arrays
 from shims.chips.lane.cpu.kernels.indexing import copy
 from shims.chips.lane.cpu.kernels.microkernel import list_rows
 from shims.chips.lane.cpu.kernels.reductions import RUN
-from shims.chips.lane.cpu.kernels.strided import Sizes, elements, offset, share
+from shims.chips.lane.cpu.kernels.strided import Size, Sizes, elements, offset, share
 from shims.target import Static
 from shims.vector import (
     F32,
@@ -44,6 +44,17 @@ def fill(out: Ptr, count: int, filler: Vec) -> None:
 
 
 @routine
+def source_of(line: int, shape: Sizes, width: int, padded: Sizes, before: Sizes) -> Size:
+    """Where in x a line of the padded result comes from, or -1 if it is all padding."""
+    rest, source, stride, inside = line, 0, width, True
+    for axis in range(len(shape) - 1, -1, -1):
+        place = rest % padded[axis] - before[axis]
+        inside &= 0 <= place < shape[axis]
+        rest, source, stride = rest // padded[axis], source + place * stride, stride * shape[axis]
+    return source if inside else -1
+
+
+@routine
 def pad(
     chunk: int,
     chunks: int,
@@ -60,13 +71,8 @@ def pad(
     """`shape` counts the lines of x, and `padded` those of the result. x begins `before` lines and `margin` in."""
     first, stop = share(chunk, chunks, elements(padded))
     for line in range(first, stop):
-        rest, source, stride, inside = line, 0, width, True
-        for axis in range(len(shape) - 1, -1, -1):
-            place = rest % padded[axis] - before[axis]
-            inside &= 0 <= place < shape[axis]
-            rest, source, stride = rest // padded[axis], source + place * stride, stride * shape[axis]
-        start = out + line * padded_width
-        if inside:
+        source, start = source_of(line, shape, width, padded, before), out + line * padded_width
+        if source >= 0:
             fill(start, margin, filler(ONE))
             copy(x + source, start + margin, width)
             fill(start + margin + width, padded_width - margin - width, filler(ONE))

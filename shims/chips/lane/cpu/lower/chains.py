@@ -11,12 +11,13 @@ from registry.ir import Constant, Input, Node, TensorGraph, TensorType, Value, w
 from registry.ops.activations import Activation
 from shims import vector
 from shims.chips.lane.cpu.elementwise import expression
+from shims.chips.lane.cpu.kernels import fixed_point
 from shims.chips.lane.cpu.kernels.strided import offset
 from shims.vector.values import lane_dtype
 
 
 def line_routine(body: TensorGraph, steps: Sequence[int]) -> vector.Routine:
-    """A `line` for `pointwise`. Its arrays are the body's inputs, `steps` apart in a line, then the output."""
+    """A `line` for `pointwise`. Its arrays are the body's inputs, `steps` apart in a line, the output and `ends_of`."""
     starts = [f"p{n} = arrays[{n}][0] + offset(index, shape, arrays[{n}][1])" for n in range(len(steps) + 1)]
     once: list[str] = []
     each: list[str] = []
@@ -24,7 +25,7 @@ def line_routine(body: TensorGraph, steps: Sequence[int]) -> vector.Routine:
         strided = f"gather(p{n} + at * arrays[{n}][2], arrays[{n}][2], last - at)"
         load = {0: f"spread(p{n})", 1: f"load_some(p{n} + at, last - at)"}.get(step, strided)
         (each if step else once).append(f"x{n} = {load}")
-    statements, result = _statements(body.inputs, *body.outputs.values())
+    statements, result = _statements(body)
     each += [*statements, f"store_some(p{len(steps)} + at, {result}, last - at)"]
     onward = [f"p{n} += arrays[{n}][1][-1]" for n in range(len(steps) + 1)]
     line = [*once, "for at in range(first, last, LANES):", *_indented(each), *onward]
@@ -33,10 +34,11 @@ def line_routine(body: TensorGraph, steps: Sequence[int]) -> vector.Routine:
     )
 
 
-def finish_routine(body: TensorGraph, steps: Sequence[tuple[int, int]]) -> vector.Routine:
+def finish_routine(body: TensorGraph, steps: Sequence[tuple[int, int]], sum_lanes: int = 1) -> vector.Routine:
     """An epilogue for some rows and columns. The body's inputs are the sums, then arrays that have these steps by row
-    and by column. The last array is the output. Sums lie in the dtype of their lanes, `stride` words from row to row.
-    That many columns on lies the next panel, whose part of each whole array is fetched meanwhile.
+    and by column, the output, and `ends_of`. Sums lie in the dtype of their lanes, `stride` words from row to row, and
+    each counts as `sum_lanes` columns. `stride` columns on lies the next panel, whose part of each whole array is
+    fetched meanwhile.
     """
     once: list[str] = []
     each = [f"x0 = load(view(sums + r * stride, {lane_dtype(body.inputs[0].type.dtype).name}) + at)"]
@@ -46,11 +48,26 @@ def finish_routine(body: TensorGraph, steps: Sequence[tuple[int, int]]) -> vecto
         (each if pitch else once).append(f"x{n + 1} = {load}")
         if pitch and step:
             each.append(f"prefetch({start} + column + at + stride)")
-    statements, result = _statements(body.inputs, *body.outputs.values())
-    each += [*statements, "out = arrays[-1][0] + (row + r) * arrays[-1][1] + column + at"]
+    statements, result = _statements(body)
+    each += [*statements, f"out = arrays[{len(steps)}][0] + (row + r) * arrays[{len(steps)}][1] + column + at"]
     each += ["prefetch(out + stride)", f"store_some(out, {result}, count - at)"]
     lines = ["for at in range(0, count, LANES):", *_indented([*once, "for r in range(rows):", *_indented(each)])]
+    if sum_lanes > 1:
+        lines.insert(0, f"column, count = column // {sum_lanes}, count // {sum_lanes}")
     return _routine("finish(sums, stride, arrays, row, rows, column, count)", tuple(lines))
+
+
+def ends_of(body: TensorGraph) -> tuple[fixed_point.Ends, ...]:
+    """Of each rescale. They come last among a routine's arrays, so that every layer of a model can share a kernel."""
+    return tuple(fixed_point.Ends(op.x_zero, op.zero, *op.limits) for op in _rescales(body))
+
+
+def _rescales(body: TensorGraph) -> list[ops.Rescale]:
+    return [op for op in body.ops if isinstance(op, ops.Rescale)]
+
+
+def conversion_routine(dtype: DType) -> vector.Routine:
+    return _routine("narrowed(x)", (f"return convert(x, {dtype.name})",))
 
 
 def constant_routine(value: float, dtype: DType) -> vector.Routine:
@@ -64,7 +81,7 @@ def constant_routine(value: float, dtype: DType) -> vector.Routine:
 @cache
 def activation_routine(kind: Activation) -> vector.Routine:
     x = Input("x", TensorType((), DType.F32))
-    statements, result = _statements([x], ops.Activate(x, kind))
+    statements, result = _statements(TensorGraph([x], {"y": ops.Activate(x, kind)}))
     return _routine(f"{kind}(x0)", (*statements, f"return {result}"))
 
 
@@ -72,8 +89,9 @@ def _indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def _statements(inputs: Sequence[Value], output: Value) -> tuple[list[str], str]:
-    names: dict[Node, str] = {x: f"x{n}" for n, x in enumerate(inputs)}
+def _statements(body: TensorGraph) -> tuple[list[str], str]:
+    (output,), rescales = body.outputs.values(), _rescales(body)
+    names: dict[Node, str] = {x: f"x{n}" for n, x in enumerate(body.inputs)}
     lines: list[str] = []
 
     def write(value: Value) -> None:
@@ -84,6 +102,12 @@ def _statements(inputs: Sequence[Value], output: Value) -> tuple[list[str], str]
                 continue
             if isinstance(node, Constant):  # a number in an activation's decomposition; a chain's own are inputs
                 code = f"filled({float(node.tensor.values())!r})"
+            elif isinstance(node, ops.Rescale):
+                x, multiplier, shift = (names[x] for x in node.operands)
+                ends = f"arrays[{rescales.index(node) - len(rescales)}]"
+                read = "from_wide" if node.x.type.dtype is DType.I64 else "from_codes"
+                scale = "round_once" if node.rounding == "single" else "round_twice"
+                code = f"convert({scale}({read}({x}, {ends}), {multiplier}, {shift}, {ends}), {node.dtype.name})"
             else:
                 code = expression(cast(ops.Elementwise, node), *(names[x] for x in node.operands))
             names[node] = f"v{len(lines)}"
@@ -96,6 +120,7 @@ def _statements(inputs: Sequence[Value], output: Value) -> tuple[list[str], str]
 @cache
 def _routine(head: str, lines: tuple[str, ...]) -> vector.Routine:
     scope: dict[str, Any] = {name: getattr(vector, name) for name in vector.__all__} | {
+        **{name: getattr(fixed_point, name) for name in ("from_codes", "from_wide", "round_once", "round_twice")},
         "offset": offset,
         "inf": math.inf,
         "__name__": __name__,

@@ -6,7 +6,7 @@ from typing import assert_never
 
 from numerics import DType
 from registry import ops
-from registry.ir import Buffer, Constant, Dim, Packing, Placed, Site, TensorType, most
+from registry.ir import Buffer, Constant, Dim, Packing, Placed, Rows, Site, TensorType, most
 from shims.chips.lane.cpu.kernels import dense, microkernel
 from shims.chips.lane.cpu.layouts import WORD, Interleaved, Quads
 from shims.chips.lane.cpu.lower import windows
@@ -15,7 +15,7 @@ from shims.chips.lane.cpu.lower.windows import Padding
 from shims.chips.lane.loops import Loops, chunks, count, strides
 from shims.chips.lane.shapes import GEMV_ROWS, stored_format
 from shims.planner.compile.arena import aligned
-from shims.runtime.launches import Arguments, KernelLaunch, Pointer
+from shims.runtime.launches import Arguments, Count, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain
 from shims.target import Target, compiled_in
 from shims.vector import LANES, Routine, fma
@@ -70,7 +70,7 @@ def scratch(op: ops.IntLinear) -> int:
 
 
 @dataclass(frozen=True)
-class _Weights:
+class Weights:
     pointer: Pointer
     pitch: int
     panel_of: Routine
@@ -79,28 +79,30 @@ class _Weights:
     small: Pointer = UNKNOWN
 
     @staticmethod
-    def of(weight: Placed) -> "_Weights":
+    def of(weight: Placed) -> "Weights":
         """Whose rows are outputs."""
         layout = weight.layout.matrices if isinstance(weight.layout, Quads) else weight.layout
         if not isinstance(layout, Interleaved):
-            return _Weights(Pointer.to(weight), prod(weight.type.capacity[1:]), microkernel.panel_of_rows)
-        return _Weights(Pointer(weight.buffer, layout.dtype), layout.k, microkernel.packed_panel, layout.lanes)
+            return Weights(Pointer.to(weight), prod(weight.type.capacity[1:]), microkernel.panel_of_rows)
+        return Weights(Pointer(weight.buffer, layout.dtype), layout.k, microkernel.packed_panel, layout.lanes)
 
 
 @dataclass(frozen=True)
-class _Matrices:
+class Matrices:
     """A matmul as `dense.gemm` sees it."""
 
     x: Pointer
     rows: Loops
     run: Dim
-    weights: _Weights
+    weights: Weights
     n: Dim
     most_rows: int
     runs: Loops = ONCE
     batch: Loops = ALONE
     most_matrices: int = 1
     multiply: tuple[Routine, ...] = (fma,)  # type: ignore[assignment]
+    sum_lanes: int = 1
+    """The lanes that a sum takes. To the kernel, each lane is an output."""
 
     def tiled(self, label: str, tile: tuple[int, int], epilogue: Epilogue) -> KernelLaunch:
         (high, lanes), k = tile, most(self.run) * prod(size.times for size in self.runs.shape)
@@ -108,9 +110,9 @@ class _Matrices:
             high -= 1  # the images of many models are multiples of 7 wide
         bands = -(-self.most_rows // dense.BAND)
         band = aligned(-(-self.most_rows // bands), high)
-        span = lanes * max(1, UNIT // max(1, band * k * lanes))
-        work = self.most_matrices * self.most_rows * most(self.n) * max(k, LANES)
-        parts = max(1, min(self.most_matrices * bands * -(-most(self.n) // span), 4 * work // UNIT, MOST_UNITS))
+        n, span = most(self.n) * self.sum_lanes, lanes * max(1, UNIT // max(1, band * k * lanes))
+        work = self.most_matrices * self.most_rows * n * max(k, LANES)
+        parts = max(1, min(self.most_matrices * bands * -(-n // span), 4 * work // UNIT, MOST_UNITS))
         shape = tile_argument(high, lanes, self.weights.group or lanes)
         arguments: Arguments = {
             **self._common(parts, span, epilogue),
@@ -137,7 +139,7 @@ class _Matrices:
         return KernelLaunch(dense.gemv, arguments, parts, label=f"thin[{line.__name__}]")
 
     def _long_sum(self, k: int) -> int:
-        return compiled_in(k > dense.LONGEST_SUM and self.multiply[0] not in BYTE_DOTS.values())
+        return compiled_in(k > dense.LONGEST_SUM and self.multiply == Matrices.multiply)
 
     def _common(self, parts: int, span: int, epilogue: Epilogue) -> Arguments:
         return epilogue.arguments() | {
@@ -146,7 +148,7 @@ class _Matrices:
             "x": self.x,
             "weights": self.weights.pointer,
             "pitch": self.weights.pitch,
-            "n": self.n,
+            "n": Count(self.sum_lanes, rows=True) if isinstance(self.n, Rows) else self.n * self.sum_lanes,
             "span": span,
         }
 
@@ -178,40 +180,44 @@ def _launches(gemm: Gemm, room: Buffer, target: Target) -> list[KernelLaunch]:
             assert_never(op)
 
 
-def _evenly(rows: tuple[Dim, ...], stride: int) -> Loops:
+def evenly(rows: tuple[Dim, ...], stride: int) -> Loops:
     return Loops((count(rows),), ((stride,),)).padded()
 
 
-def _linear(x: Placed, weight: Placed) -> _Matrices:
+def _linear(x: Placed, weight: Placed) -> Matrices:
     (n, k), (*rows, stride) = weight.type.shape, x.type.capacity
-    return _Matrices(Pointer.to(x), _evenly(x.type.shape[:-1], stride), k, _Weights.of(weight), n, prod(rows))
+    return Matrices(Pointer.to(x), evenly(x.type.shape[:-1], stride), k, Weights.of(weight), n, prod(rows))
 
 
-def _batched(op: ops.MatMul, a: Placed, b: Placed) -> _Matrices:
-    rank, (*batch, rows, n) = len(op.type.shape), op.type.capacity
-    starts = [strides(a.type, rank)[:-2], strides(b.type, rank)[:-2], [step // n for step in strides(op.type)[:-2]]]
-    loops = Loops.over(op.type.shape[:-2], *starts, [0] * len(batch)).padded()
-    lines = _evenly(a.type.shape[-2:-1], a.type.capacity[-1])
-    weights = _Weights(Pointer.to(b), n, microkernel.panel_of_columns)
-    matrices = _Matrices(Pointer.to(a), lines, a.type.shape[-1], weights, op.type.shape[-1], rows)
+def _batched(op: ops.MatMul, a: Placed, b: Placed) -> Matrices:
+    weights = Weights(Pointer.to(b), op.type.capacity[-1], microkernel.panel_of_columns)
+    return batched(op.type, Pointer.to(a), a.type, weights, b.type)
+
+
+def batched(out: TensorType, x: Pointer, a: TensorType, weights: Weights, b: TensorType) -> Matrices:
+    """a[..., m, k] by b[..., k, n], where the leading axes broadcast."""
+    rank, (*batch, rows, n) = len(out.shape), out.capacity
+    starts = [strides(a, rank)[:-2], strides(b, rank)[:-2], [step // n for step in strides(out)[:-2]]]
+    loops = Loops.over(out.shape[:-2], *starts, [0] * len(batch)).padded()
+    matrices = Matrices(x, evenly(a.shape[-2:-1], a.capacity[-1]), a.shape[-1], weights, out.shape[-1], rows)
     return replace(matrices, batch=loops, most_matrices=prod(batch))
 
 
-def _convolution(op: ops.Conv, x: Placed, weight: Placed) -> _Matrices:
+def _convolution(op: ops.Conv, x: Placed, weight: Placed) -> Matrices:
     """Each group is a matrix of the batch. Neighbouring taps are one run if nothing lies between their channels."""
-    weights, each, n = _Weights.of(weight), weight.type.capacity[-1], op.type.capacity[-1] // op.groups
+    weights, each, n = Weights.of(weight), weight.type.capacity[-1], op.type.capacity[-1] // op.groups
     runs, run, _ = Loops.over((*op.window.size, each), [*windows.gaps(op, x.type), 1]).lines()
     pitch = weights.pitch * (aligned(n, microkernel.WIDEST) if weights.group else n)
     groups = Loops.over((op.groups,), [each], [pitch], [0], [n]).padded()
     rows = windows.places(op, x.type)
-    return _Matrices(Pointer.to(x), rows, run.times, weights, n, prod(op.type.capacity[:-1]), runs, groups, op.groups)
+    return Matrices(Pointer.to(x), rows, run.times, weights, n, prod(op.type.capacity[:-1]), runs, groups, op.groups)
 
 
 def _integer(x: Placed, weight: Placed, epilogue: Epilogue, room: Buffer, target: Target) -> list[KernelLaunch]:
     padding, (n, k), signs = _whole_words(x.type), weight.type.capacity, (x.type.dtype, weight.type.dtype)
     (launches, x), words, multiply = padding.applied(x, 0, room), -(-k // WORD), [BYTE_DOTS[signs]]
     if isinstance(weight.layout, Quads):
-        weights = _Weights.of(weight)
+        weights = Weights.of(weight)
         if signs == (DType.U8, DType.I8) and not target.unsigned_dots:
             weights = replace(weights, small=Pointer(weight.buffer, DType.BOOL, weight.layout.matrices.nbytes))
             multiply.append(microkernel.unsigned_by_small)
@@ -219,8 +225,8 @@ def _integer(x: Placed, weight: Placed, epilogue: Epilogue, room: Buffer, target
         rest = room.part(padding.scratch, room.nbytes - padding.scratch)
         more, weight = _whole_words(weight.type).applied(weight, 0, rest)
         launches += more
-        weights = _Weights(Pointer(weight.buffer, DType.F32), words, microkernel.panel_of_rows)
-    rows, most_rows = _evenly(x.type.shape[:-1], words), prod(x.type.capacity[:-1])
-    matrices = _Matrices(Pointer(x.buffer, DType.F32), rows, words, weights, n, most_rows, multiply=tuple(multiply))
+        weights = Weights(Pointer(weight.buffer, DType.F32), words, microkernel.panel_of_rows)
+    rows, most_rows = evenly(x.type.shape[:-1], words), prod(x.type.capacity[:-1])
+    matrices = Matrices(Pointer(x.buffer, DType.F32), rows, words, weights, n, most_rows, multiply=tuple(multiply))
     tile = tile_of(target, spare=2 if target.unsigned_dots and signs[0] is not signs[1] else 6)
     return [*launches, matrices.tiled(f"dense[{signs[0]} by {signs[1]}]", tile, epilogue)]

@@ -10,7 +10,7 @@ from registry import ops
 from registry.ir import Input, Site, TensorGraph, TensorType
 from shims import vector
 from shims.chips.lane.cpu.kernels import indexing, reductions, strided
-from shims.chips.lane.cpu.lower.chains import constant_routine, line_routine
+from shims.chips.lane.cpu.lower.chains import constant_routine, ends_of, line_routine
 from shims.chips.lane.loops import Loops, Strided, chunks, copies, strides
 from shims.runtime.launches import Arguments, Count, KernelLaunch, Pointer
 from shims.runtime.layouts import Plain
@@ -26,7 +26,7 @@ def _pointwise(label: str, type: TensorType, body: TensorGraph, arrays: Sequence
         "chunks": parts,
         "shape": outer.shape,
         "width": width,
-        "arrays": tuple(zip((pointer for pointer, _ in arrays), outer.strides, steps, strict=True)),
+        "arrays": (*zip((pointer for pointer, _ in arrays), outer.strides, steps, strict=True), *ends_of(body)),
         "line": line_routine(body, steps[:-1]),
     }
     return KernelLaunch(strided.pointwise, arguments, parts, label=label)
@@ -53,9 +53,11 @@ def copy(type: TensorType, source: Strided, out: Strided) -> KernelLaunch:
     return _pointwise("copy", type, TensorGraph([element], {"x": element}), [source, out])
 
 
-def elementwise(op: ops.Elementwise | ops.Activate | ops.Chain, at: Site) -> list[KernelLaunch]:
+def elementwise(
+    op: ops.Elementwise | ops.Activate | ops.Chain | ops.Rescale | ops.FixedPointChain, at: Site
+) -> list[KernelLaunch]:
     inputs = tuple(dict.fromkeys(op.operands))
-    body = TensorGraph.between(inputs, op.parts() if isinstance(op, ops.Chain) else [op])
+    body = TensorGraph.between(inputs, op.parts() if isinstance(op, ops.Chain | ops.FixedPointChain) else [op])
     arrays = [
         (Pointer.to(placed), strides(placed.type, len(op.type.shape)))
         for placed in (*(at[x] for x in inputs), *at.results)

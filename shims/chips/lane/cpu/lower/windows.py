@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
+from numerics import DType
 from registry import ops
 from registry.ir import Buffer, Placed, Site, TensorType
 from shims.chips.lane.cpu.kernels import windows
@@ -20,6 +21,7 @@ from shims.target import Static
 from shims.vector import Routine
 
 Pads = Sequence[tuple[int, int]]
+Windowed = ops.Conv | ops.Pool | ops.QuantizedConv | ops.QuantizedAveragePool
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Padding:
 
     inner: TensorType
     pads: Pads
+    always: bool = False
+    """It is copied even if it has no pads."""
 
     @staticmethod
     def under(op: ops.Conv | ops.Pool) -> "Padding":
@@ -40,44 +44,48 @@ class Padding:
 
     @property
     def scratch(self) -> int:
-        return aligned(Plain.of(self.type).nbytes, ALIGNMENT) if self.type.shape != self.inner.shape else 0
+        return aligned(Plain.of(self.type).nbytes, ALIGNMENT) if self.always or any(map(any, self.pads)) else 0
 
     def applied(self, x: Placed, filler: float, room: Buffer) -> tuple[list[KernelLaunch], Placed]:
         """The launch that pads x into the room, and where the result lies. With no pads, x stays where it is."""
         if not self.scratch:
             return [], x
         out = Placed(self.type, room.part(0, self.scratch), Plain.of(self.type))
-        last = max(axis for axis, pads in enumerate(self.pads) if any(pads))
+        lines, parts = self.lines()
+        arguments: Arguments = {"x": x, "out": out, "filler": constant_routine(filler, self.type.dtype)}
+        return [KernelLaunch(windows.pad, lines | arguments, parts)], out
+
+    def lines(self) -> tuple[Arguments, int]:
+        """How a kernel goes through it, and in how many chunks. A line is all that follows the last padded axis."""
+        rank = len(self.pads)
+        last = max((axis for axis in range(rank) if any(self.pads[axis])), default=min(rank - 1, max(1, rank - 2)))
         inner, outer = self.inner.capacity, self.type.capacity
         lines = [count(self.type.shape[:1]), *map(Count, outer[1:last])][:last]
         spare, parts = max(3 - last, 0), chunks(self.type.size, prod(outer[:last]))
         arguments: Arguments = {
             "chunks": parts,
-            "x": x,
             "shape": (1,) * spare + inner[:last],
             "width": prod(inner[last:]),
-            "out": out,
             "padded": (1,) * spare + tuple(lines),
             "padded_width": prod(outer[last:]),
             "before": (0,) * spare + tuple(before for before, _ in self.pads[:last]),
             "margin": self.pads[last][0] * prod(inner[last + 1 :]),
-            "filler": constant_routine(filler, self.type.dtype),
         }
-        return [KernelLaunch(windows.pad, arguments, parts)], out
+        return arguments, parts
 
 
-def places(op: ops.Conv | ops.Pool, x: TensorType) -> Loops:
+def places(op: Windowed, x: TensorType) -> Loops:
     """Where the window begins in the padded x, for each row of the result."""
     steps = [step * stride for step, stride in zip(strides(x)[:-1], (1, *op.window.strides), strict=True)]
     return Loops.over(op.type.shape[:-1], steps).padded()
 
 
-def gaps(op: ops.Conv | ops.Pool, x: TensorType) -> list[int]:
+def gaps(op: Windowed, x: TensorType) -> list[int]:
     """Between the window's taps in the padded x, along each spatial axis."""
     return [step * gap for step, gap in zip(strides(x)[1:-1], op.window.dilations, strict=True)]
 
 
-def is_depthwise(op: ops.Conv) -> bool:
+def is_depthwise(op: ops.Conv | ops.QuantizedConv) -> bool:
     return 1 < op.groups == op.x.type.capacity[-1] == op.type.capacity[-1]
 
 
@@ -89,7 +97,8 @@ def scratch(op: ops.Conv | ops.Pool) -> int:
 def pool(op: ops.Pool, at: Site) -> list[KernelLaunch]:
     launches, x = Padding.under(op).applied(at[op.x], op.nothing, at.scratch)
     take, epilogue = windows.larger_tap if op.kind == "max" else windows.add_tap, Epilogue.adding((), at.results[0])
-    return [*launches, _slide("pool", op, x, Pointer(None, op.type.dtype), take, op.nothing, epilogue)]
+    unweighted, nothing = Pointer(None, op.type.dtype), (op.nothing, op.type.dtype)
+    return [*launches, slide("pool", op, x, unweighted, take, nothing, epilogue.arguments())]
 
 
 def depthwise(op: ops.Conv, x: Placed, weight: Placed, epilogue: Epilogue, room: Buffer) -> list[KernelLaunch]:
@@ -98,12 +107,17 @@ def depthwise(op: ops.Conv, x: Placed, weight: Placed, epilogue: Epilogue, room:
     launches, x = padding.applied(x, 0, room)
     turned = Pointer(room.part(padding.scratch, room.nbytes - padding.scratch), weight.type.dtype)
     turn = copy(TensorType((taps, channels), turned.dtype), (Pointer.to(weight), [1, taps]), (turned, [channels, 1]))
-    return [*launches, turn, _slide("depthwise", op, x, turned, windows.weigh_tap, 0, epilogue)]
+    return [
+        *launches,
+        turn,
+        slide("depthwise", op, x, turned, windows.weigh_tap, (0, op.type.dtype), epilogue.arguments()),
+    ]
 
 
-def _slide(
-    label: str, op: ops.Conv | ops.Pool, x: Placed, weights: Pointer, take: Routine, nothing: float, epilogue: Epilogue
+def slide(
+    label: str, op: Windowed, x: Placed, weights: Pointer, take: Routine, start: tuple[float, DType], finish: Arguments
 ) -> KernelLaunch:
+    """`start` is what each place holds before its first tap."""
     rows, (*between, gap) = places(op, x.type), gaps(op, x.type)
     lines = Loops.over(op.window.size[:-1], between).padded()
     parts = chunks(op.type.size * op.window.taps, prod(op.type.capacity[:-1]))
@@ -120,7 +134,7 @@ def _slide(
         "gap": gap,
         "weights": weights,
         "take": take,
-        "nothing": constant_routine(nothing, x.type.dtype),
+        "nothing": constant_routine(*start),
         "long_sum": Static(long_sum),
     }
-    return KernelLaunch(windows.slide, arguments | epilogue.arguments(), parts, label=label)
+    return KernelLaunch(windows.slide, arguments | finish, parts, label=label)

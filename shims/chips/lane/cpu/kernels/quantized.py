@@ -1,0 +1,125 @@
+"""What the GEMM and the sliding window need for codes with zero points.
+
+Codes are first *staged*: copied with their padding into the type that is multiplied, less a zero point. A word of the
+GEMM then holds four bytes, two shorts, or for 48-bit sums one i32. Those sums are i64, and so take two lanes each.
+"""
+
+from shims.chips.lane.cpu.kernels.microkernel import Tile
+from shims.chips.lane.cpu.kernels.strided import Sizes, elements, share
+from shims.chips.lane.cpu.kernels.windows import fill, source_of
+from shims.vector import (
+    F32,
+    I16,
+    I32,
+    I64,
+    LANES,
+    Ptr,
+    Routine,
+    Vec,
+    convert,
+    dot_shorts,
+    load,
+    load_some,
+    reinterpret,
+    routine,
+    store,
+    store_some,
+    view,
+    zeros,
+)
+
+
+@routine
+def stage(
+    chunk: int,
+    chunks: int,
+    x: Ptr,
+    shape: Sizes,
+    width: int,
+    out: Ptr,
+    padded: Sizes,
+    padded_width: int,
+    before: Sizes,
+    margin: int,
+    zero: int,
+    filler: int,
+    narrowed: Routine,
+) -> None:
+    """As `pad`, but it writes x - zero, `narrowed` to the type of the result."""
+    padding = narrowed(zeros(I32) + filler)
+    first, stop = share(chunk, chunks, elements(padded))
+    for line in range(first, stop):
+        source, start = source_of(line, shape, width, padded, before), out + line * padded_width
+        if source < 0:
+            fill(start, padded_width, padding)
+            continue
+        fill(start, margin, padding)
+        for at in range(0, width, LANES):
+            codes = convert(load_some(x + source + at, width - at), I32)
+            store_some(start + margin + at, narrowed(codes - zero), width - at)
+        fill(start + margin + width, padded_width - margin - width, padding)
+
+
+@routine
+def shorts_by_shorts(x: Vec, w: Vec, sums: Vec) -> Vec:
+    return reinterpret(dot_shorts(reinterpret(sums, I32), reinterpret(x, I32), reinterpret(w, I32)), F32)
+
+
+@routine
+def words_by_words(x: Vec, w: Vec, sums: Vec) -> Vec:
+    """Each i64 lane's lower half is the factor."""
+    product = (reinterpret(x, I64) << 32 >> 32) * (reinterpret(w, I64) << 32 >> 32)
+    return reinterpret(reinterpret(sums, I64) + product, F32)
+
+
+@routine
+def panel_of_shorts(w: Ptr, pitch: int, column: int, count: int, term: int, terms: int, room: Ptr, tile: Tile) -> Ptr:
+    """`Levels` in pairs, widened into `room`. That is done once for a band, and not for every tile."""
+    source, shorts = w + column * pitch + 2 * term * tile.lanes, view(room, I16)
+    for at in range(0, 2 * terms * tile.lanes, LANES):
+        store(shorts + at, convert(load(source + at), I16))
+    return room
+
+
+@routine
+def panel_of_words(w: Ptr, pitch: int, column: int, count: int, term: int, terms: int, room: Ptr, tile: Tile) -> Ptr:
+    """Single `Levels`, widened into `room`."""
+    source, total = w + column // 2 * pitch + term * (tile.lanes // 2), terms * (tile.lanes // 2)
+    for at in range(0, total, LANES):
+        store(view(room, I64) + at, convert(load_some(source + at, total - at), I64))
+    return room
+
+
+@routine
+def shorts_of_columns(w: Ptr, pitch: int, column: int, count: int, term: int, terms: int, room: Ptr, tile: Tile) -> Ptr:
+    """`count` outputs of the staged w[k, n]. Each two rows become one of pairs."""
+    for at in range(terms):
+        line = w + 2 * (term + at) * pitch + column
+        first = convert(load_some(line, count, tile.lanes), I32)
+        second = convert(load_some(line + pitch, count, tile.lanes), I32)
+        store(view(room, I32) + at * tile.lanes, first & 0xFFFF | second << 16)
+    return room
+
+
+@routine
+def words_of_columns(w: Ptr, pitch: int, column: int, count: int, term: int, terms: int, room: Ptr, tile: Tile) -> Ptr:
+    outputs = tile.lanes // 2
+    for at in range(terms):
+        line = load_some(w + (term + at) * pitch + column // 2, count // 2)
+        store_some(view(room, I64) + at * outputs, convert(line, I64), outputs)
+    return room
+
+
+@routine
+def add_codes(sums: Vec, codes: Vec, weights: Ptr, count: int) -> Vec:
+    return sums + convert(codes, I32)
+
+
+@routine
+def weigh_codes(sums: Vec, codes: Vec, weights: Ptr, count: int) -> Vec:
+    return sums + convert(codes, I32) * convert(load_some(weights, count), I32)
+
+
+@routine
+def weigh_wide(sums: Vec, codes: Vec, weights: Ptr, count: int) -> Vec:
+    return sums + convert(codes, I64) * convert(load_some(weights, count), I64)

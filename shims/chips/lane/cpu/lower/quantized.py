@@ -1,0 +1,224 @@
+"""Launches for the ops of integer NPUs: products of codes with zero points, tables and average pools."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import TypeAlias, cast
+
+from numerics import DType
+from numerics.fixed_point import code_range
+from registry import ops
+from registry.ir import Buffer, Input, Packing, Placed, Site, TensorGraph, TensorType, Value
+from registry.ir.op import ops_between
+from registry.ops.elementwise import cast as cast_to
+from registry.ops.quantized_products import QuantizedProduct, Weighted
+from shims.chips.lane.cpu.kernels import fixed_point, microkernel, quantized
+from shims.chips.lane.cpu.levels import Levels, Shifts
+from shims.chips.lane.cpu.lower import general, windows
+from shims.chips.lane.cpu.lower.chains import conversion_routine
+from shims.chips.lane.cpu.lower.dense import Matrices, Weights, batched, evenly, tile_of
+from shims.chips.lane.cpu.lower.epilogues import Epilogue
+from shims.chips.lane.cpu.lower.windows import Padding
+from shims.chips.lane.loops import Loops, chunks, count
+from shims.runtime.launches import Arguments, KernelLaunch, Pointer
+from shims.runtime.layouts import Plain
+from shims.target import Target
+from shims.vector import Routine
+
+Quantized: TypeAlias = QuantizedProduct | ops.Rescale | ops.Table | ops.QuantizedAveragePool | ops.FixedPointChain
+
+
+@dataclass(frozen=True)
+class _Method:
+    """How codes are multiplied."""
+
+    staged: DType
+    multiply: Routine
+    of_levels: Routine
+    of_columns: Routine | None = None
+    lanes: int = 1
+    """That each sum takes."""
+
+    @property
+    def together(self) -> int:
+        """The codes in a word."""
+        return 4 // self.staged.itemsize
+
+
+BYTES = _Method(DType.U8, microkernel.unsigned_by_signed, microkernel.packed_panel)
+"""x is raised to unsigned, and keeps its zero point, whose share the epilogue takes off."""
+SHORTS = _Method(DType.I16, quantized.shorts_by_shorts, quantized.panel_of_shorts, quantized.shorts_of_columns)
+WORDS = _Method(DType.I32, quantized.words_by_words, quantized.panel_of_words, quantized.words_of_columns, lanes=2)
+
+
+def _method(op: QuantizedProduct | Weighted, target: Target) -> _Method:
+    """Without an instruction for bytes, shorts are quicker: they need not be taken apart."""
+    x, other = (operand.type.dtype for operand in op.operands[:2])
+    levels = op.level_type if isinstance(op, Weighted) else DType.I16 if other.itemsize == 1 else DType.I32
+    if op.type.dtype is DType.I64 or x is DType.I16 or levels.itemsize > 2:
+        return WORDS
+    by_bytes = levels is DType.I8 and target.isa not in ("avx2", "portable")
+    return BYTES if by_bytes and not _is_depthwise(op) else SHORTS
+
+
+def _is_depthwise(op: QuantizedProduct | Weighted) -> bool:
+    return isinstance(op, ops.QuantizedConv) and windows.is_depthwise(op)
+
+
+def packing(op: Quantized, operand: int, target: Target) -> Packing:
+    value, product = op.operands[operand], _product_of(op)
+    if isinstance(product, Weighted) and value is product.weight and value is not product.x:
+        return _levels(product, target)
+    parts = ops_between(op.operands, op.parts()) if isinstance(op, ops.FixedPointChain) else [op]
+    shifts = any(isinstance(part, ops.Rescale) and part.shift is value for part in parts)
+    return (Shifts if shifts else Plain)(value.type, value.type.dtype)
+
+
+def _levels(op: Weighted, target: Target) -> Levels:
+    if _is_depthwise(op):
+        return Levels(op, 1, op.type.capacity[-1], 1)
+    method, groups = _method(op, target), op.groups if isinstance(op, ops.QuantizedConv) else 1
+    excess = code_range(op.x.type.dtype)[0] - op.x_zero if method is BYTES else None
+    return Levels(op, groups, tile_of(target)[1] // method.lanes, method.together, excess)
+
+
+def _product_of(op: Quantized) -> QuantizedProduct | None:
+    return op.product() if isinstance(op, ops.FixedPointChain) else op if isinstance(op, QuantizedProduct) else None
+
+
+@dataclass(frozen=True)
+class _Staging:
+    """An operand as the kernels read it: padded, less `zero`, and in another dtype."""
+
+    padding: Padding
+    zero: int
+    filler: int = 0
+
+    @staticmethod
+    def of(
+        x: Value, zero: int, dtype: DType, pads: Sequence[tuple[int, int]], groups: int = 1, multiple: int = 1
+    ) -> "_Staging":
+        """`pads` are for the axes before the channels. Each group's channels are padded to a multiple."""
+        *outer, each = x.type.shape
+        if extra := -(x.type.capacity[-1] // groups) % multiple:
+            outer, each, pads = [*outer, groups], x.type.capacity[-1] // groups, [*pads, (0, 0)]
+        padding = Padding(TensorType((*outer, each), dtype), [*pads, (0, extra)], always=True)
+        lowest = code_range(x.type.dtype)[0]
+        return _Staging(padding, lowest, zero - lowest) if dtype is DType.U8 else _Staging(padding, zero)
+
+    def launches(self, x: Placed, room: Buffer) -> list[KernelLaunch]:
+        dtype = self.padding.inner.dtype
+        lines, parts = self.padding.lines()
+        arguments: Arguments = {"x": x, "out": Pointer(room, dtype), "zero": self.zero, "filler": self.filler}
+        arguments["narrowed"] = conversion_routine(dtype)
+        return [KernelLaunch(quantized.stage, lines | arguments, parts)] if self.padding.scratch else []
+
+
+def _stagings(op: QuantizedProduct | ops.QuantizedAveragePool, target: Target) -> list[_Staging]:
+    if isinstance(op, ops.QuantizedAveragePool):
+        dtype = DType.I16 if op.x.type.dtype.itemsize == 1 else DType.I32
+        return [_Staging.of(op.x, op.x_zero, dtype, [(0, 0), *op.window.pads])]
+    method, unpadded = _method(op, target), [(0, 0)] * (len(op.operands[0].type.shape) - 1)
+    if isinstance(op, ops.QuantizedConv):
+        multiple = 1 if _is_depthwise(op) else method.together
+        return [_Staging.of(op.x, op.x_zero, method.staged, [(0, 0), *op.window.pads], op.groups, multiple)]
+    if isinstance(op, ops.QuantizedLinear):
+        return [_Staging.of(op.x, op.x_zero, method.staged, unpadded, 1, method.together)]
+    rows = [*[(0, 0)] * (len(op.b.type.shape) - 2), (0, -op.terms % method.together)]
+    a = _Staging.of(op.a, op.a_zero, method.staged, unpadded, 1, method.together)
+    return [a, _Staging.of(op.b, op.b_zero, method.staged, rows)]
+
+
+def scratch(op: Quantized, target: Target) -> int:
+    staged = op if isinstance(op, ops.QuantizedAveragePool) else _product_of(op)
+    return sum(staging.padding.scratch for staging in _stagings(staged, target)) if staged else 0
+
+
+def launches(op: Quantized, at: Site, target: Target) -> list[KernelLaunch]:
+    if isinstance(op, ops.Table):
+        return [_table(op, at)]
+    if isinstance(op, ops.QuantizedAveragePool):
+        return _average_pool(op, at, target)
+    if (product := _product_of(op)) is None:
+        return general.elementwise(cast(ops.Rescale | ops.FixedPointChain, op), at)
+
+    first, *others = _stagings(product, target)
+    result = first.launches(at[product.operands[0]], at.scratch)
+    x, method = first.padding.type, _method(product, target)
+    epilogue = _epilogue(op, product, at, wide=method is WORDS)
+    if isinstance(product, ops.QuantizedMatMul):
+        room = at.scratch.part(first.padding.scratch, others[0].padding.scratch)
+        result += others[0].launches(at[product.b], room)
+        weights = Weights(Pointer(room, method.staged), product.b.type.capacity[-1], cast(Routine, method.of_columns))
+        a = TensorType((*product.a.type.shape[:-1], -(-product.terms // method.together)), DType.F32)
+        matrices = batched(product.type, Pointer(at.scratch, DType.F32), a, weights, others[0].padding.type)
+    elif isinstance(product, ops.QuantizedConv) and _is_depthwise(product):
+        return [*result, _depthwise(product, x, at, epilogue, method)]
+    else:
+        matrices = _by_levels(product, x, at, method)
+
+    matrices = replace(matrices, multiply=(method.multiply,), sum_lanes=method.lanes)
+    label = f"{'convolve' if isinstance(product, ops.QuantizedConv) else 'dense'}[{method.staged}]"
+    return [*result, matrices.tiled(label, tile_of(target), replace(epilogue, sum_lanes=method.lanes))]
+
+
+def _by_levels(op: Weighted, x: TensorType, at: Site, method: _Method) -> Matrices:
+    """The staged x is counted in words. Each group is a matrix of the batch."""
+    levels, rank = cast(Levels, at[op.weight].layout), len(op.type.shape)
+    words, n = -(-op.weight.type.capacity[-1] // method.together), op.type.capacity[-1] // levels.groups
+    per_element = method.together if method is BYTES else 1  # bytes are read where they lie, as words
+    pointer = Pointer(at[op.weight].buffer, DType.F32 if method is BYTES else levels.dtype)
+    weights = Weights(pointer, levels.pitch // per_element, method.of_levels)
+    staged, most_rows = Pointer(at.scratch, DType.F32), prod(op.type.capacity[:-1])
+    if not isinstance(op, ops.QuantizedConv):
+        return Matrices(staged, evenly(op.type.shape[:-1], words), words, weights, n, most_rows)
+    image = TensorType((*x.shape[: rank - 1], levels.groups * words), DType.F32)
+    runs, run, _ = Loops.over((*op.window.size, words), [*windows.gaps(op, image), 1]).lines()
+    groups = Loops.over((op.groups,), [words], [levels.group_size // per_element], [0], [n * method.lanes]).padded()
+    return Matrices(staged, windows.places(op, image), run.times, weights, n, most_rows, runs, groups, op.groups)
+
+
+def _depthwise(op: ops.QuantizedConv, x: TensorType, at: Site, epilogue: Epilogue, method: _Method) -> KernelLaunch:
+    take, sums = (quantized.weigh_wide, DType.I64) if method is WORDS else (quantized.weigh_codes, DType.I32)
+    staged, weights = Placed(x, at.scratch, Plain.of(x)), Pointer(at[op.weight].buffer, op.level_type)
+    return windows.slide("depthwise", op, staged, weights, take, (0, sums), epilogue.arguments())
+
+
+def _epilogue(op: Quantized, product: QuantizedProduct, at: Site, wide: bool) -> Epilogue:
+    """From the bare sums: the bias and the zero point's share are added, and then comes the rest of a chain."""
+    sums = Input("sums", replace(product.type, dtype=DType.I64 if wide else DType.I32))
+    extras: dict[Value, Placed] = {}
+    total = cast_to(sums, product.type.dtype)
+    if isinstance(product, Weighted):
+        weight = at[product.weight]
+        if (levels := cast(Levels, weight.layout)).excess is not None:
+            share = Input("share", TensorType(product.type.shape[-1:], DType.I32))
+            room = weight.buffer.part(levels.level_bytes, levels.nbytes - levels.level_bytes)
+            extras[share] = Placed(share.type, room, Plain.of(share.type))
+            total += share
+        if product.bias:
+            extras[product.bias] = at[product.bias]
+            total += cast_to(product.bias, product.type.dtype)
+    if isinstance(op, ops.FixedPointChain):
+        others, tail = op.tail()
+        extras |= {x: at[x] for x in others}
+        (total,) = tail.applied([total, *others])
+    return Epilogue(TensorGraph.between([sums, *extras], [total]), list(extras.values()), at.results[0])
+
+
+def _table(op: ops.Table, at: Site) -> KernelLaunch:
+    parts, read = chunks(op.type.size), fixed_point.entry if op.type.dtype is DType.I8 else fixed_point.interpolated
+    arrays: Arguments = {"x": at[op.x], "count": count(op.type.shape), "table": at[op.table], "out": at.results[0]}
+    return KernelLaunch(fixed_point.look_up_all, {"chunks": parts, **arrays, "read": read}, parts, label="table")
+
+
+def _average_pool(op: ops.QuantizedAveragePool, at: Site, target: Target) -> list[KernelLaunch]:
+    (staging,), window, (_, *places, channels) = _stagings(op, target), op.window, op.type.capacity
+    x, before = staging.padding.type, [before for before, _ in window.pads]
+    axes = map(fixed_point.Axis, places, op.x.type.capacity[1:], window.size, window.strides, window.dilations, before)
+    ends = fixed_point.Ends(op.x_zero, op.zero, *code_range(op.type.dtype))
+    arrays = at.results[0], channels, ends, tuple(axes), conversion_routine(op.type.dtype)
+    finish: Arguments = {"arrays": arrays, "finish": fixed_point.finish_average}
+    staged, unweighted = Placed(x, at.scratch, Plain.of(x)), Pointer(None, DType.I8)
+    slide = windows.slide("average", op, staged, unweighted, quantized.add_codes, (0, DType.I32), finish)
+    return [*staging.launches(at[op.x], at.scratch), slide]
