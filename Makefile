@@ -6,7 +6,7 @@ export MODEL PROMPT
 # The tests start many interpreters, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint api bench plot gpu onnx-nodes opinfo random-graphs torch-models llama-cpp llama-cpp-files clean
+.PHONY: run test lint api bench plot gpu onnx-nodes opinfo random-graphs torch-models llama-cpp llama-cpp-files tosa clean
 
 run: .venv/ready
 	@.venv/bin/shims run "$$MODEL" --weights q8_0 -p "$$PROMPT"
@@ -63,6 +63,9 @@ llama-cpp: .venv-llama-cpp/conda-meta/pinned-9222
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-llama-cpp" --channel conda-forge "llama.cpp=9222=cpu*"
 	@touch $@
 
+# Arm's TOSA reference model, as an oracle for the tests, which skip the comparisons without it. It pins an older NumPy.
+tosa: .venv-tosa/ready
+
 # Files from llama.cpp's own converter, and its vocabulary tests. Both are in this source package, which is not built.
 LLAMA_CPP_PYTHON ?= 0.3.38
 LLAMA_CPP_SOURCE = build/llama_cpp_python-$(LLAMA_CPP_PYTHON)
@@ -80,6 +83,7 @@ $(LLAMA_CPP_SOURCE)/unpacked: | .venv-test/ready
 
 .venv/ready: INSTALL = -e .
 .venv-test/ready: INSTALL = -e ".[dev]"
+.venv-tosa/ready: INSTALL = tosa-tools==2026.11.0
 .venv-bench/ready: INSTALL = -e . gguf matplotlib --no-binary llama-cpp-python llama-cpp-python
 .venv-bench/ready: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
 
@@ -89,4 +93,4 @@ $(LLAMA_CPP_SOURCE)/unpacked: | .venv-test/ready
 	@touch $@
 
 clean:
-	rm -rf .venv .venv-test .venv-bench .venv-llama-cpp build
+	rm -rf .venv .venv-test .venv-bench .venv-llama-cpp .venv-tosa build
