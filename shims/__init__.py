@@ -73,6 +73,7 @@ from shims.target import Static
 if TYPE_CHECKING:
     from shims.chips.cube import CubeKnobs, CubeShim
     from shims.tools.assume import assume
+    from shims.tools.calibrate import calibrate
     from shims.tools.check import CheckReport, check
     from shims.tools.chips import chip_table
     from shims.tools.conform import ConformReport, conform
@@ -97,6 +98,7 @@ else:
 _LAZY = {
     "chips.cube": ["CubeKnobs", "CubeShim"],
     "tools.assume": ["assume"],
+    "tools.calibrate": ["calibrate"],
     "tools.check": ["CheckReport", "check"],
     "tools.chips": ["chip_table"],
     "tools.conform": ["ConformReport", "conform"],
@@ -212,6 +214,7 @@ __all__ = [
     "WhyReport",
     "assume",
     "c_function",
+    "calibrate",
     "check",
     "chip_table",
     "conform",

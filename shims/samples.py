@@ -23,6 +23,7 @@ Arrays: TypeAlias = Mapping[str, ArrayLike]
 Data: TypeAlias = str | os.PathLike[str] | Arrays | Iterable[Arrays | ArrayLike | tuple[Arrays | ArrayLike, ArrayLike]]
 """A folder of .npz files, one stacked .npz file, stacked arrays by name, or an iterable of samples."""
 
+_Stacks: TypeAlias = Mapping[str, Array | StoredArray]
 _Unchecked: TypeAlias = Iterator[tuple[str, Arrays]]
 
 
@@ -57,6 +58,18 @@ def read_samples(data: Data, graph: TensorGraph) -> Iterator[Sample]:
         yield Sample(name, inputs, labels[0] if labels else None)
     if name is None:
         raise SampleError(f"{data if isinstance(data, str | os.PathLike) else 'the data'} holds no samples")
+
+
+def sample_count(data: Data, graph: TensorGraph, limit: int | None) -> int | None:
+    """For a progress bar. It is `limit` where only reading them all would tell."""
+    if not isinstance(data, str | os.PathLike):
+        count = len(data) if isinstance(data, list | tuple) else None
+    elif Path(data).is_dir():
+        count = len(_files(Path(data)))
+    else:
+        with stored_arrays(Path(data)) as arrays, blaming(os.fspath(data)):
+            count = _stacking(arrays, graph)[0]
+    return min(filter(None, [count, limit]), default=None)
 
 
 def sample_shapes(path: Path, declared: Mapping[str, Sequence[int | None]]) -> dict[str, tuple[int, ...]]:
@@ -129,25 +142,10 @@ def _by_name(item: object, graph: TensorGraph, name: str) -> Arrays:
     return {graph.inputs[0].key: _array(name, item)}
 
 
-def _unstacked(source: str, arrays: Mapping[str, Array | StoredArray], graph: TensorGraph) -> _Unchecked:
-    """Samples lie along a new first axis, or are joined along the batch axis. Labels lie as the first input does."""
-    shapes = {x.key: x.type.shape for x in graph.inputs}
+def _unstacked(source: str, arrays: _Stacks, graph: TensorGraph) -> _Unchecked:
     with blaming(source):
-        if lacking := [key for key in shapes if key not in arrays]:
-            raise SampleError(f"the input {lacking[0]!r} is missing. It holds {', '.join(arrays) or 'nothing'}.")
-        if not shapes:
-            raise SampleError("the graph has no inputs")
-        steps = {key: _step(key, arrays[key].shape, shape) for key, shape in shapes.items()}
-        first = next(iter(shapes))
-        steps = {key: steps.get(key, steps[first]) for key in arrays}
-        counts = {key: -(-array.shape[0] // (steps[key] or 1)) if array.shape else 0 for key, array in arrays.items()}
-        for key, array in arrays.items():
-            if counts[key] != counts[first] or (key not in shapes and array.shape[:1] != arrays[first].shape[:1]):
-                raise SampleError(
-                    f"{key!r} has the shape {show(array.shape)} and {first!r} has {show(arrays[first].shape)},"
-                    " which are different numbers of samples"
-                )
-    for number in range(counts[first]):
+        count, steps = _stacking(arrays, graph)
+    for number in range(count):
         sample = {}
         for key, step in steps.items():
             rows = arrays[key][number * (step or 1) : (number + 1) * (step or 1)]
@@ -155,8 +153,27 @@ def _unstacked(source: str, arrays: Mapping[str, Array | StoredArray], graph: Te
         yield f"{source}, sample {number}", sample
 
 
+def _stacking(arrays: _Stacks, graph: TensorGraph) -> tuple[int, dict[str, int | None]]:
+    """The number of samples, and each array's step. Labels lie as the first input does."""
+    shapes = {x.key: x.type.shape for x in graph.inputs}
+    if lacking := [key for key in shapes if key not in arrays]:
+        raise SampleError(f"the input {lacking[0]!r} is missing. It holds {', '.join(arrays) or 'nothing'}.")
+    if not shapes:
+        raise SampleError("the graph has no inputs")
+    first = next(iter(shapes))
+    steps = {key: _step(key, arrays[key].shape, shape) for key, shape in shapes.items()}
+    counts = {key: -(-arrays[key].shape[0] // (step or 1)) for key, step in steps.items()}
+    for key, array in arrays.items():
+        if counts[key] != counts[first] if key in shapes else array.shape[:1] != arrays[first].shape[:1]:
+            raise SampleError(
+                f"{key!r} has the shape {show(array.shape)} and {first!r} has {show(arrays[first].shape)},"
+                " which are different numbers of samples"
+            )
+    return counts[first], {key: steps.get(key, steps[first]) for key in arrays}
+
+
 def _step(key: str, stacked: tuple[int, ...], shape: Shape) -> int | None:
-    """How much of the first axis one sample takes; `None` if that axis only counts the samples."""
+    """The length of a sample on the first axis, if batches are joined along it; `None` if it only counts samples."""
     if len(stacked) == len(shape) + 1:
         return None
     if len(stacked) != len(shape) or not shape or not shape[0]:

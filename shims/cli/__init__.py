@@ -16,7 +16,21 @@ from shims.cli.options import flattened
 from shims.cli.progress import on_stderr
 from shims.custom import define_ops
 
-COMMANDS = ("run", "plan", "why", "check", "eval", "conform", "profile", "tune", "warm", "cache", "chips", "new")
+COMMANDS = (
+    "run",
+    "plan",
+    "why",
+    "check",
+    "eval",
+    "calibrate",
+    "conform",
+    "profile",
+    "tune",
+    "warm",
+    "cache",
+    "chips",
+    "new",
+)
 
 FAILED = 1
 

@@ -43,6 +43,12 @@ Data: TypeAlias = Annotated[
 TextFile: TypeAlias = Annotated[
     Path | None, Option("--text", metavar="FILE", help="Your own text, for a language model. - reads stdin.")
 ]
+SampleCount: TypeAlias = Annotated[
+    int | None, Option("--samples", metavar="N", help="Read only the first N samples, or windows of a text.")
+]
+Window: TypeAlias = Annotated[
+    int | None, Option("--context", metavar="N", help="Tokens in a window of the text: by default 512.")
+]
 Seed: TypeAlias = Annotated[int | None, Option("--seed", metavar="N", help="Seed for all that is random.")]
 Json: TypeAlias = Annotated[bool, Option("--json", help="Print versioned JSON instead of text.")]
 Baseline: TypeAlias = Annotated[
@@ -54,6 +60,11 @@ WorstCaseOnly: TypeAlias = Annotated[
     bool, Option("--worst-case-only", help="Hold results only to the bound that is proved, not to the likely error.")
 ]
 Html: TypeAlias = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write one offline web page.")]
+
+
+def require_apart(output: Path, *read: Path) -> None:
+    if any(output.exists() and each.exists() and output.samefile(each) for each in read):
+        raise ShimsError(f"cannot write {output}: this command reads it. Name another file.")
 
 
 def chosen_chip(chip: str, knob: Sequence[str] | None, file: Path | None) -> Shim:

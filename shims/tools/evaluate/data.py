@@ -8,7 +8,7 @@ from numerics import ShimsError
 from registry.ir import TensorGraph, show
 from shims.planner.plan import plan
 from shims.progress import task
-from shims.samples import Data, Sample, blaming, read_samples
+from shims.samples import Data, Sample, blaming, read_samples, sample_count
 from shims.tools.evaluate.metrics import Arrays, Metric, Scorer
 from shims.tools.evaluate.report import DataOutcome, DataReport
 from shims.tools.evaluate.settings import Setting, float_chip, groups
@@ -62,7 +62,7 @@ def evaluate_data(
     for group in [settings] if isinstance(data, Iterator) else groups(settings, graph):
         runs = [DataRun(setting, graph, held, Scorer(metric, labels_for)) for setting in group]
         count = 0
-        with task("evaluating", limit) as advance:
+        with task("evaluating", sample_count(data, graph, limit)) as advance:
             for sample in islice(read_samples(data, graph), limit):
                 with blaming(sample.name):
                     baseline.reset()

@@ -1,0 +1,56 @@
+"""`shims calibrate`, and `--calibration`."""
+
+import numpy as np
+import pytest
+
+from shims import Calibration, Rows, load
+from shims.models.workload import sample_text
+from shims.planner.prepare import calibrated_form
+from shims.tools.calibrate.observer import Observer
+
+
+@pytest.fixture
+def data(project):
+    (project / "data").mkdir()
+    for number in range(3):
+        np.savez(project / "data" / f"{number}.npz", x=np.full((number + 1, 32), number - 0.5))
+    return project / "data"
+
+
+def test_it_writes_the_ranges(shims, data):
+    result = shims("calibrate", "mine:doubled", "--data", data, "-o", "c.json")
+    assert result.out == "2 values, by minmax over 3 samples\nUse it with: --calibration c.json\n"
+    assert [(each.low, each.high) for each in Calibration.load("c.json").values.values()] == [(-0.5, 1.5), (-1, 3)]
+
+
+def test_a_language_model_reads_a_text_and_its_ranges_serve_both_plans(shims, project, model):
+    (project / "story.txt").write_text(sample_text(), "utf-16")
+    words = "--data", "story.txt", "--context", 80, "--samples", 2, "--method", "mse", "-o", "c.json"
+    assert "by mse over 2 samples" in shims("calibrate", model, *words).out
+    calibration = Calibration.load("c.json")
+    for rows in 1, Rows(2, 16):
+        graph = calibrated_form(load(model).graph(rows, 32))
+        assert calibration.of(graph)[graph.outputs["logits"]].high > 0
+
+
+def test_a_failure_keeps_the_older_file_and_leaves_no_other(shims, project, data, monkeypatch):
+    (project / "c.json").write_text("older")
+    np.savez(data / "3.npz", x=np.full((1, 32), np.nan))
+    before, words = {*project.iterdir(), project / "__pycache__"}, ("calibrate", "mine:doubled", "--data", data)
+    result = shims(*words, "-o", "c.json")
+    assert result.status == 1
+    assert "3.npz: input 'x' holds NaN" in result.err
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Observer, "add", interrupt)
+    assert shims(*words, "-o", "c.json").status == 130
+    assert (project / "c.json").read_text() == "older"
+    assert set(project.iterdir()) <= before
+
+
+@pytest.mark.parametrize(("output", "message"), [("no/c.json", "does not exist"), ("all.npz", "this command reads it")])
+def test_an_output_that_cannot_be_written_is_refused_at_once(shims, output, message):
+    np.savez("all.npz", x=np.ones((4, 32)))
+    assert message in shims("calibrate", "mine:doubled", "--data", "all.npz", "-o", output).err
