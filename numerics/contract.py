@@ -196,6 +196,14 @@ class Contract(Settings):
     """Exceptions to `default`, by `ClassId`."""
     fixed_point: FixedPoint | None = None
     """Without it, the chip's kernels are given no op of the classes `QUANTIZED_PRODUCT` and `FIXED_POINT`."""
+    floats: bool = True
+    """False for a chip with no float arithmetic. Reports then describe its `fixed_point`, and no float types."""
+
+    @model_validator(mode="after")
+    def _computes_somehow(self) -> Self:
+        if not self.floats and self.fixed_point is None:
+            raise ValueError("a chip without floats needs fixed_point")
+        return self
 
     @field_validator("cache", mode="before")
     @classmethod

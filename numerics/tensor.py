@@ -44,6 +44,8 @@ class Tensor:
     identity: Hashable = field(default_factory=object, repr=False)
     bits: float | None = field(default=None, compare=False, repr=False)
     """What a value takes on a chip, if less than in these rows, which each repeat the scales that they share."""
+    costly: bool = field(default=False, compare=False, repr=False)
+    """However small it is, it is worked out from a weight, so planning must not read it."""
 
     @staticmethod
     def of(array: Array) -> "Tensor":

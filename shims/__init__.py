@@ -72,6 +72,7 @@ from shims.target import Static
 
 if TYPE_CHECKING:
     from shims.chips.cube import CubeKnobs, CubeShim
+    from shims.chips.integer import IntegerKnobs, IntegerShim
     from shims.tools.assume import assume
     from shims.tools.calibrate import calibrate
     from shims.tools.check import CheckReport, check
@@ -97,6 +98,7 @@ else:
 
 _LAZY = {
     "chips.cube": ["CubeKnobs", "CubeShim"],
+    "chips.integer": ["IntegerKnobs", "IntegerShim"],
     "tools.assume": ["assume"],
     "tools.calibrate": ["calibrate"],
     "tools.check": ["CheckReport", "check"],
@@ -160,6 +162,8 @@ __all__ = [
     "Holding",
     "HostDevice",
     "HostLink",
+    "IntegerKnobs",
+    "IntegerShim",
     "Kept",
     "KernelLaunch",
     "Knobs",

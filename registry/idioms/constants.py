@@ -40,6 +40,8 @@ def known(x: Value, most: int = FEW) -> Array | None:
         node = pending.pop()
         if not (node.operands or isinstance(node, Constant)) or len(seen) > MOST_STEPS:
             return None
+        if isinstance(node, Constant) and node.tensor.costly:
+            return None
         if any(type.size > most or any(isinstance(dim, Rows) for dim in type.shape) for type in node.types):
             return None
         fresh = [operand for operand in dict.fromkeys(node.operands) if operand not in seen]

@@ -23,6 +23,7 @@ SHIPPED = {
     "lane": ("shims.chips.lane", "LaneShim"),
     "reference": ("shims.chips.reference", "ReferenceShim"),
     "cube": ("shims.chips.cube", "CubeShim"),
+    "integer-npu": ("shims.chips.integer", "IntegerShim"),
     "cuda": ("shims.chips.lane", "LaneShim"),
 }
 OTHER_KNOBS = {"cuda": CudaKnobs}

@@ -14,7 +14,7 @@ from shims.models.config import Config
 from shims.models.decoder import Decoder
 from shims.models.scope import Chunk, Scope
 from shims.models.weights import AssumedWeights, Weights
-from shims.planner.split import Pins, with_fallback
+from shims.planner.split import CalibrationSource, Pins, with_calibration, with_fallback
 from shims.protocol import Shim
 
 DEFAULT_CONTEXT = 2048
@@ -113,13 +113,15 @@ class Model:
         slots: int | None = None,
         fallback: Shim | None = None,
         pin: Pins | None = None,
+        calibration: CalibrationSource = None,
     ) -> Decoder:
         """Plan the model for a chip. A batch's sequences share `slots` of KV cache, by default one context's worth.
 
         The other arguments are those of `plan`.
         """
         self._weights.require_values()
-        return Decoder(self, with_fallback(shim, fallback, pin), self.context(context), held, slots)
+        target = with_calibration(with_fallback(shim, fallback, pin), calibration)
+        return Decoder(self, target, self.context(context), held, slots)
 
     def _begin(self, rows: Dim, context: int, slots: int) -> tuple[Scope, Chunk]:
         b = GraphBuilder()

@@ -17,6 +17,7 @@ from shims.onnx.errors import OnnxError, blaming
 from shims.onnx.model import Bound, Model, ModelSource
 from shims.onnx.nodes import NEWEST_OPSET, domain_of, label
 from shims.planner.plan import Plan, plan
+from shims.planner.split import CalibrationSource, with_calibration
 from shims.protocol import Shim
 
 KEPT_PLANS = 16
@@ -87,13 +88,15 @@ class Backend(base.Backend):
         chip: Shim | str = "lane",
         fallback: Shim | str | None = None,
         shapes: Shapes | None = None,
+        calibration: CalibrationSource = None,
         **kwargs: Any,
     ) -> Prepared:
         for name in kwargs.keys() - {"rtol", "atol"}:  # ONNX's test runner passes its tolerances on
-            raise OnnxError(unknown("option", name, ["chip", "fallback", "shapes"]))
+            raise OnnxError(unknown("option", name, ["chip", "fallback", "shapes", "calibration"]))
         if not cls.supports_device(device):
             raise OnnxError(f"the device must be 'CPU', where the arrays lie, not {device!r}. Choose one with chip=.")
-        return Prepared(Model(model), _shim(chip), None if fallback is None else _shim(fallback), shapes or {})
+        target = with_calibration(_shim(chip), calibration)
+        return Prepared(Model(model), target, None if fallback is None else _shim(fallback), shapes or {})
 
     @classmethod
     def run_model(cls, model: ModelSource, inputs: Inputs, device: str = "CPU", **kwargs: Any) -> tuple[Array, ...]:

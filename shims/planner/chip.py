@@ -7,18 +7,33 @@ from traceback import walk_tb
 from typing import ParamSpec, TypeVar, assert_never
 from weakref import WeakKeyDictionary
 
-from numerics import Contract, QuantFormat, ShimsError, unknown
+import numpy as np
+
+from numerics import Contract, DType, QuantFormat, ShimsError, Tensor, unknown
 from numerics.contract import PRESUMED
 from numerics.dtypes import COMMON_DTYPES
-from registry.ir import ClassId, Decomposable, Launch, Node, Site, TensorGraph, call_text, walk
-from registry.ops import Chain, ChainedProduct, Custom, FixedPointChain, IntLinear, Op, Transfer, as_op
+from registry.ir import (
+    ClassId,
+    Constant,
+    Decomposable,
+    Input,
+    Launch,
+    Node,
+    Site,
+    TensorGraph,
+    TensorType,
+    call_text,
+    walk,
+)
+from registry.ops import Affine, Chain, ChainedProduct, Custom, FixedPointChain, IntLinear, Linear, Op, Transfer, as_op
 from registry.ops.fixed_point import ExactOp
 from registry.ops.functions import Function
 from registry.rewrites.canonical import CANONICAL
 from registry.rewrites.fusion import FUSION
 from registry.rewrites.rule import Rule, RuleStage
+from shims.planner.host import Host
 from shims.planner.record import PlanError, Refusal
-from shims.planner.split import Pin, Split
+from shims.planner.split import Pin, Split, WithCalibration
 from shims.protocol import (
     After,
     Before,
@@ -44,6 +59,8 @@ from shims.runtime.link import PaperLink
 P = ParamSpec("P")
 T = TypeVar("T")
 SHARED_RULES: Mapping[RuleStage, tuple[Rule, ...]] = {"optimize": FUSION, "prepare": CANONICAL}
+INTEGER_OPS = "integer_ops"
+"""The name under which the lowering to integer ops is recorded and held, as a rule is."""
 
 
 class NoAnswer(PlanError):
@@ -62,7 +79,8 @@ class Objection:
 class Chip:
     """One device's chip. The first also stands for the whole target: it knows the other devices, and the pins."""
 
-    def __init__(self, shim: Shim, held: Iterable[str] = (), index: int = 0) -> None:
+    def __init__(self, shim: Shim, held: Iterable[str] = (), index: int = 0, op_by_op: bool = False) -> None:
+        """A chip that is given ops `op_by_op`, and not whole models, is given no scales."""
         if isinstance(shim, type):
             raise PlanError(f"{shim.__name__} is a class: pass an instance of it")
         held = as_names(held)
@@ -70,6 +88,8 @@ class Chip:
         self.fallback = Chip(shim.fallback, index=index + 1) if isinstance(shim, Split) else None
         self.pins = shim.pins if isinstance(shim, Split) else ()
         shim = shim.chip if isinstance(shim, Split) else shim
+        self.calibration = shim.calibration if isinstance(shim, WithCalibration) else None
+        shim = shim.chip if isinstance(shim, WithCalibration) else shim
         if lacking := missing(shim, Shim):
             raise PlanError(f"{type(shim).__name__} is not a chip: it lacks {', '.join(lacking)}")
         self.name = type(shim).__name__
@@ -82,6 +102,14 @@ class Chip:
         for cls in self.contract.classes if self.contract else ():
             if cls not in list(ClassId):
                 raise PlanError(f"{self.name}: in its contract, {unknown('class', cls, ClassId)}")
+        self.fixed_point = self.contract.fixed_point if self.contract else None
+        may_be_static = index == 0 and not op_by_op and (self.fixed_point or self.calibration is not None)
+        self.static = self._static() if may_be_static else None
+        """The static format in which its matmuls read their rows, if they do."""
+        self.hosted = self.static is not None and self.fallback is None
+        """Whether its fallback is only the host, which quantizes its inputs and dequantizes its outputs."""
+        if self.hosted:
+            self.fallback = Chip(Host(), index=index + 1)
         self.table = self._table()
         held = check_held(held, (rule for chip in self.devices for rule in chip.table), choices)
         self.held = check_held(as_names(shim.held if implements(shim, Holding) else ()), self.table, choices)
@@ -102,6 +130,10 @@ class Chip:
     def pins_on(self, op: Op) -> list[Pin]:
         """The pins that cover an op. The first one counts."""
         return [pin for pin in self.pins if pin.covers(op)]
+
+    def pinned_away(self, op: Op) -> bool:
+        """Whether an op that has no place yet is bound for the fallback."""
+        return op.place.fallback or any(pin.fallback for pin in self.pins_on(op)[:1])
 
     @cached_property
     def rates(self) -> Rates | None:
@@ -166,6 +198,8 @@ class Chip:
                     fit = self._checked("fits", self._answer(op, self.shim.fits, op, g), Fits, Refuse, type(None))
                 except NoAnswer as silence:
                     return Objection(str(silence))
+                if isinstance(fit, Fits) and self.reads_static(op, g):
+                    return Objection("the chip reads its operands as static codes, but it has stayed in floats")
                 if isinstance(fit, Fits):
                     self._fits[op] = fit
                     return None
@@ -235,6 +269,24 @@ class Chip:
             about = f"operand {operand} of {call_text(consumer)}"
             raise PlanError(f"{self.name}: activation() answered {format} for {about}, which holds no floats")
         return format
+
+    def static_format(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
+        """The chip's answer for a float operand, if that is a static format."""
+        if isinstance(consumer, Affine) or not consumer.operands[operand].type.dtype.is_float:
+            return None
+        try:
+            format = self.activation(consumer, operand, g)
+        except NoAnswer:
+            return None
+        return format if format and format.static else None
+
+    def reads_static(self, op: Op, g: TensorGraph) -> bool:
+        return self.static is not None and any(self.static_format(op, n, g) for n in range(len(op.operands)))
+
+    def _static(self) -> QuantFormat | None:
+        x = Input("x", TensorType((1, 64), DType.F32))
+        matmul = Linear(x, Constant(Tensor.computed((64, 64), DType.F32, lambda: np.zeros((64, 64)))))
+        return self.static_format(matmul, 0, TensorGraph([x], {"y": matmul}))
 
     def lower(self, op: Op, at: Site) -> tuple[Launch, ...]:
         launches = self.ask(self.link.lower, op, at)
@@ -311,7 +363,7 @@ def as_names(held: Iterable[str]) -> tuple[str, ...]:
 
 
 def check_held(held: Iterable[str], table: Iterable[Rule], choices: Iterable[str] = ()) -> tuple[str, ...]:
-    names = list(dict.fromkeys([*(rule.name for rule in (*table, *CANONICAL)), *choices]))
+    names = list(dict.fromkeys([*(rule.name for rule in (*table, *CANONICAL)), INTEGER_OPS, *choices]))
     held = tuple(dict.fromkeys(held))
     for name in held:
         if name not in names:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from numerics import Contract
+from numerics import Contract, FixedPoint
 from registry.ir import Constant, Place, TensorGraph, printable, without_layer
 from registry.ir.text import folded, labels, op_text
 from registry.ops import Relayout, Transfer
@@ -55,8 +55,19 @@ def size(nbytes: float) -> str:
 def describe(contract: Contract | None) -> str:
     if contract is None:
         return "undeclared"
+    if not contract.floats:
+        return f"{contract.name}: no floats; {_fixed_point(contract)}"
     text = f"{contract.name}: {contract.default.accumulator} sums, {contract.cache} cache"
     return text + (f", tiled attention in {contract.attention.keys_values}" if contract.attention else "")
+
+
+def _fixed_point(contract: Contract) -> str:
+    unit = contract.fixed_point or FixedPoint()
+    rounding = unit.rounding if unit.multiplier_bits == 32 else "single"
+    return (
+        f"exact {contract.default.integer_bits}-bit sums, {unit.multiplier_bits}-bit multipliers"
+        f" with {rounding} rounding, tables of up to {unit.table_bits} bits"
+    )
 
 
 def summary(compiled: Compiled) -> str:
@@ -67,6 +78,11 @@ def summary(compiled: Compiled) -> str:
     facts = {
         "chip": chip.name + (f", for {rows.least} to {rows.most} rows" if rows else ""),
         "numerics": describe(chip.contract),
+        **(
+            {"integers": _fixed_point(chip.contract)}
+            if chip.contract and chip.contract.floats and compiled.lowered
+            else {}
+        ),
         **({"fallback": f"{chip.fallback.name}; {describe(chip.fallback.contract)}"} if chip.fallback else {}),
         "launches": f"{kernels} kernel, {emulated} emulated, from {len(compiled.graphs['prepare'].ops)} ops",
         "memory": f"weights {size(used.weights)}, state {size(used.state)}, arena {size(used.arena)}",
@@ -77,7 +93,7 @@ def summary(compiled: Compiled) -> str:
         counts.update(decision.subject for decision in compiled.decisions if decision.outcome == outcome)
         if counts:
             facts[outcome] = ", ".join(f"{subject} x{count}" for subject, count in counts.items())
-    return "\n".join(f"{name:<11}{fact}" for name, fact in facts.items())
+    return "\n".join(f"{name:<10} {fact}" for name, fact in facts.items())
 
 
 def placement_facts(schedule: Schedule) -> dict[str, str]:

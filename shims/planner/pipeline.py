@@ -13,7 +13,9 @@ from shims.planner.compile.storage import Storage
 from shims.planner.optimize import optimize
 from shims.planner.partition import partition
 from shims.planner.prepare import prepare
-from shims.planner.prepare.missed import with_missed_rules
+from shims.planner.prepare.integer import to_integers
+from shims.planner.prepare.integer.twice import note_requantized
+from shims.planner.prepare.missed import with_missed_rules, with_unlowered
 from shims.planner.record import Decision, PlanError
 
 STAGES = ("prepare", "partition", "optimize", "compile", "load", "execute")
@@ -25,6 +27,8 @@ class Compiled:
     """What each stage before `compile` left, by its name."""
     schedule: Schedule
     decisions: tuple[Decision, ...]
+    lowered: TensorGraph | None = None
+    """The graph as it was lowered to integer ops, if it was. From there on, no rule may change its results."""
 
 
 def graph_stages(
@@ -36,9 +40,10 @@ def graph_stages(
         partitioned = partition(prepared, chip, record, state_placement)
     except PlanError as error:
         if error.refusals:
-            raise with_missed_rules(error, graph, chip) from None
+            raise with_unlowered(with_missed_rules(error, graph, chip), record) from None
         raise
     yield partitioned
+    note_requantized(graph, partitioned, chip, record)
     yield optimize(partitioned, chip, record)
 
 
@@ -46,16 +51,19 @@ def run_pipeline(graph: TensorGraph, chip: Chip, storages: Sequence[Storage], ap
     """A state is kept as its own device's contract says, so the graph is prepared again if one has changed device."""
     state_placement = {key: device for device, storage in enumerate(storages) for key in storage.states}
     with _collector_paused():
+        lowering: list[Decision] = []
+        lowered = to_integers(graph, chip, lowering)
         while True:
-            record: list[Decision] = []
-            stages = graph_stages(graph, chip, record, state_placement)
+            record = list(lowering)
+            stages = graph_stages(lowered, chip, record, state_placement)
             prepared, partitioned = islice(stages, 2)
             if all(state.place.device == state_placement.get(state.key, 0) for state in partitioned.states):
                 break
             state_placement |= {state.key: state.place.device for state in partitioned.states}
         optimized = next(stages)
         schedule = compile_graph(optimized, chip, storages, record, apart)
-    return Compiled(dict(zip(STAGES, (prepared, partitioned, optimized), strict=False)), schedule, tuple(record))
+    graphs = dict(zip(STAGES, (prepared, partitioned, optimized), strict=False))
+    return Compiled(graphs, schedule, tuple(record), None if lowered is graph else lowered)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from shims.planner.run.borrow import Borrower
 from shims.planner.run.execute import Executor
 from shims.planner.run.feed import InputChecker, converted
 from shims.planner.run.load import DeviceContext, device_contexts
-from shims.planner.split import Pins, with_fallback
+from shims.planner.split import CalibrationSource, Pins, with_calibration, with_fallback
 from shims.planner.usage import Memory, Partition, Traffic, memory, partitions_of, traffic
 from shims.protocol import Device, Shim
 
@@ -55,17 +55,19 @@ def plan(
     held: Iterable[str] = (),
     share: "Plan | None" = None,
     borrow: bool = False,
+    calibration: CalibrationSource = None,
 ) -> "Plan":
     """Plan a graph for a chip. This compiles no kernel and reads no weight: the first run does.
 
     What the chip can run neither whole nor decomposed goes to `fallback`; `pin` places ops or classes by hand.
     `held` names rules that must not fire. With `share`, both plans use one copy of each weight, and
     states of the same name are one state. With `borrow`, inputs and outputs lie outside the arena, so that a chip
-    in the host's memory can read the caller's arrays and write the results with no copy.
+    in the host's memory can read the caller's arrays and write the results with no copy. A chip with static
+    formats takes its scales from `calibration`, which may be a file's path.
     """
     if not isinstance(graph, TensorGraph):
         raise PlanError(f"plan() takes a TensorGraph, not {type(graph).__name__}")
-    chip = Chip(with_fallback(shim, fallback, pin), held)
+    chip = Chip(with_calibration(with_fallback(shim, fallback, pin), calibration), held)
     if share is None:
         return Plan(graph, chip, device_contexts(chip), borrow)
     ours, theirs = chip.devices, share.schedule.chip.devices
@@ -102,6 +104,8 @@ class Plan:
         """The graph that runs: decomposed, fused and quantized."""
         self.schedule: Schedule = schedule
         """For tools: the steps, and where their values lie."""
+        self.lowered: TensorGraph | None = compiled.lowered
+        """For tools: the graph as it was lowered to integer ops, before any later rule; `None` if it was not."""
         self.stages: Mapping[str, explain.Stage] = explain.stages(compiled)
         self._chip, self._contexts = chip, contexts
         self._check = InputChecker(compiled.graphs["prepare"])

@@ -10,12 +10,19 @@ from registry.ir import call_text, printable, without_layer
 from registry.ops import Op
 
 Outcome: TypeAlias = Literal[
-    "fired", "held", "refused", "decomposed", "inserted", "emulated", "fell back", "moved", "pinned", "unanswered"
-]
+    "fired", "held", "refused", "decomposed", "inserted", "emulated", "fell back", "moved", "pinned", "unanswered",
+    "quantized", "requantized",
+]  # fmt: skip
 """An op `fell back` because the chip cannot run it, and was `moved` because the planner chose not to.
 
-It is `unanswered` if the chip took it, but is too old to say in which formats it reads its operands.
+It is `unanswered` if the chip took it, but is too old to say in which formats it reads its operands. A value is
+`quantized` to a static format, and `requantized` if it is rounded although it has been quantized already.
 """
+
+HOW_TO_CALIBRATE = (
+    "Make them with `shims calibrate MODEL --data DATA -o FILE` and pass --calibration FILE,"
+    " or in Python with shims.calibrate() and calibration=."
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class Decision:
     stage: str
     outcome: Outcome
     subject: str
-    """A rule's name, or a class."""
+    """A rule's name, a class, or a quantization format."""
     source: str
     """The op's source name."""
     op: str

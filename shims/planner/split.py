@@ -1,6 +1,8 @@
-"""Two chips as one, and pins that place ops on them by hand."""
+"""What goes with a chip: a second one, pins that place ops on either by hand, and a calibration."""
 
+import os
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TypeAlias
@@ -8,11 +10,13 @@ from typing import TypeAlias
 from numerics import Contract, QuantFormat, unknown
 from registry.ir import ClassId, TensorGraph
 from registry.ops import Op
+from shims.calibration import Calibration
 from shims.planner.record import PlanError
 from shims.protocol import ChipRule, Fits, Position, Refuse, Shim, Support
 
 Pins: TypeAlias = Mapping[str, str] | Mapping[ClassId, str]
 """`chip` or `fallback` for a class, or for the ops that a name covers: `layers.3`, `layers.*.mlp`, `lm_head:linear`."""
+CalibrationSource: TypeAlias = Calibration | str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -34,25 +38,10 @@ class Pin:
         return self.subject.name if isinstance(self.subject, ClassId) else repr(self.subject)
 
 
-class Split:
-    """A chip with another for what it cannot run. It goes wherever a chip goes, and answers as the first.
+class _StandIn:
+    """It goes wherever a chip goes, and answers as its `chip`."""
 
-    Where several pins cover an op, a name beats a class, and a longer name a shorter.
-    """
-
-    def __init__(self, chip: Shim, fallback: Shim, pin: Pins | None = None) -> None:
-        if isinstance(chip, Split) or isinstance(fallback, Split):
-            raise PlanError("a plan has one chip and at most one fallback")
-        self.chip, self.fallback = chip, fallback
-        pins = [Pin(_subject(subject), self._is_fallback(device)) for subject, device in (pin or {}).items()]
-        self.pins = tuple(sorted(pins, key=lambda pin: (isinstance(pin.subject, ClassId), -len(pin.subject))))
-
-    def _is_fallback(self, device: object) -> bool:
-        if device is self.chip or device is self.fallback:
-            return device is not self.chip
-        if device not in ("chip", "fallback"):
-            raise PlanError(unknown("place for a pin", device, ["chip", "fallback"]))
-        return device == "fallback"
+    chip: Shim
 
     def name(self) -> str:
         return self.chip.name()
@@ -73,12 +62,55 @@ class Split:
         return self.chip.numerics()
 
 
+class WithCalibration(_StandIn):
+    """A chip, and the calibration from which its static formats take their scales."""
+
+    def __init__(self, chip: Shim, calibration: Calibration) -> None:
+        self.chip, self.calibration = chip, calibration
+
+
+class Split(_StandIn):
+    """A chip with another for what it cannot run. It goes wherever a chip goes, and answers as the first.
+
+    Where several pins cover an op, a name beats a class, and a longer name a shorter.
+    """
+
+    def __init__(self, chip: Shim, fallback: Shim, pin: Pins | None = None) -> None:
+        if isinstance(chip, Split) or isinstance(fallback, Split):
+            raise PlanError("a plan has one chip and at most one fallback")
+        self.chip, self.fallback = chip, fallback
+        pins = [Pin(_subject(subject), self._is_fallback(device)) for subject, device in (pin or {}).items()]
+        self.pins = tuple(sorted(pins, key=lambda pin: (isinstance(pin.subject, ClassId), -len(pin.subject))))
+
+    def _is_fallback(self, device: object) -> bool:
+        if device is self.chip or device is self.fallback:
+            return device is not self.chip
+        if device not in ("chip", "fallback"):
+            raise PlanError(unknown("place for a pin", device, ["chip", "fallback"]))
+        return device == "fallback"
+
+
 def with_fallback(shim: Shim, fallback: Shim | None, pin: Pins | None) -> Shim:
     if fallback is not None:
         return Split(shim, fallback, pin)
     if pin:
         raise PlanError("a pin chooses between two chips, so it needs a fallback")
     return shim
+
+
+def with_calibration(shim: Shim, calibration: CalibrationSource) -> Shim:
+    """Of a `Split`, it is the first chip that takes it."""
+    if calibration is None:
+        return shim
+    if isinstance(shim, Split):
+        split = copy(shim)
+        split.chip = with_calibration(shim.chip, calibration)
+        return split
+    if isinstance(calibration, str | os.PathLike):
+        calibration = Calibration.load(calibration)
+    if not isinstance(calibration, Calibration):
+        raise PlanError(f"calibration is a Calibration or the path of one, not {type(calibration).__name__}")
+    return WithCalibration(shim.chip if isinstance(shim, WithCalibration) else shim, calibration)
 
 
 def require_single(shim: Shim, tool: str) -> None:

@@ -8,7 +8,7 @@ from numerics import Contract, QuantFormat, ShimsError, unknown
 from registry.ir import ClassId, TensorGraph, walk
 from registry.ops import Fused, Op, as_op
 from shims.planner.chip import Chip, as_names
-from shims.planner.split import Split
+from shims.planner.split import Split, WithCalibration
 from shims.protocol import ChipRule, Fits, Link, Native, Position, Rated, Refuse, Shim, Support, implements
 
 
@@ -17,10 +17,10 @@ def assume(shim: Shim, classes: Iterable[ClassId | str]) -> Shim:
 
     Of a `Split`, it is the first chip that gains them.
     """
-    if isinstance(shim, Split):
-        split = copy(shim)
-        split.chip = assume(shim.chip, classes)
-        return split
+    if isinstance(shim, Split | WithCalibration):
+        outer = copy(shim)
+        outer.chip = assume(shim.chip, classes)
+        return outer
     if not (assumed := tuple(dict.fromkeys(map(_class, as_names(classes))))):
         return shim
     chip = Chip(shim)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from numerics import EXACT, Contract, Kept, QuantFormat
-from registry.ir import ClassId, Decomposable, Node, State, TensorGraph, TensorType, Value, named
+from registry.ir import Node, State, TensorGraph, TensorType, named
 from registry.ops import Quantize, Scatter, as_op
 from registry.ops.elementwise import cast
 from registry.ops.moves import kept_in
@@ -13,10 +13,10 @@ from shims.planner.passes.folding import fold_constants
 from shims.planner.passes.simplify import Deduplicator, simplify
 from shims.planner.prepare.affine import spell_out, spell_out_constants
 from shims.planner.prepare.canonical import Passes, canonicalize
+from shims.planner.prepare.integer.form import calibrated_form
 from shims.planner.record import Decision
 
-WITH_INNER_RANGES = frozenset({ClassId.ATTENTION, ClassId.MASKED_ATTENTION, ClassId.LATENT_ATTENTION, ClassId.ROTATION})
-"""The classes whose ops hold values that need ranges of their own, such as the scores of attention."""
+__all__ = ["calibrated_form", "keep_state", "prepare", "with_final_weights"]
 
 
 def prepare(
@@ -33,22 +33,6 @@ def prepare(
 def with_final_weights(graph: TensorGraph) -> TensorGraph:
     """With constant products as `Linear`, and their weights folded, so that these can be stored in another format."""
     return simplify(Passes(None, [])(spell_out_constants(graph, [])))
-
-
-def calibrated_form(graph: TensorGraph) -> TensorGraph:
-    """The graph whose values a calibration names. No chip has a say in it, so one calibration serves them all.
-
-    Every canonical rule has run, and each op that integers cannot do in one piece has given way to its decomposition.
-    """
-    graph.check()
-    graph = simplify(Passes(None, [], whole=frozenset(ClassId))(graph))
-    while opened := [op for op in graph.ops if isinstance(op, Decomposable) and op.cls in WITH_INNER_RANGES]:
-        new: dict[Value, Value] = {}
-        for op in opened:
-            with named(f"{op.name}/{op.mnemonic}" if op.name else op.mnemonic):
-                new.update(zip(op.results, op.parts(), strict=True))
-        graph = simplify(graph.replaced(new))
-    return graph
 
 
 def keep_state(graph: TensorGraph, contract_of: Callable[[State], Contract | None]) -> TensorGraph:

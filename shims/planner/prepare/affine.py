@@ -15,7 +15,7 @@ def spell_out(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorG
     graph = spell_out_constants(graph, record)
     spelled = []
     for op in graph.ops:
-        if isinstance(op, Affine) and (objection := chip.objection(op, graph)):
+        if isinstance(op, Affine) and (objection := chip.objection(op, graph)) and not chip.hosted:
             record.append(Decision.about(op, "prepare", "decomposed", op.cls.name, objection.why))
             spelled.append(op)
     return _decomposed(graph, spelled)

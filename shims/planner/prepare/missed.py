@@ -1,9 +1,11 @@
 """Points from ops that cannot run to the chips' own prepare rules that would have replaced them."""
 
+from collections.abc import Iterable
+
 from registry.ir import TensorGraph, call_text
 from registry.ops import Op
 from registry.rewrites.graph import RuleGraph
-from shims.planner.chip import Chip
+from shims.planner.chip import INTEGER_OPS, Chip
 from shims.planner.passes.rules import Sweep
 from shims.planner.prepare.affine import spell_out
 from shims.planner.prepare.canonical import canonicalize, own_rules
@@ -22,6 +24,13 @@ def with_missed_rules(error: PlanError, graph: TensorGraph, chip: Chip) -> PlanE
             if any(_covers(op, source) for op in ops for source in refused):
                 missed[rule.name, decision.reason] = decision
     lines = [f"  A rule of the chip's own matches there, but did not fire: {decision}" for decision in missed.values()]
+    return PlanError("\n".join([str(error), *lines]), error.refusals)
+
+
+def with_unlowered(error: PlanError, record: Iterable[Decision]) -> PlanError:
+    """The error, with a line for each reason why ops were not lowered to integer ones."""
+    left = {each.reason or each.outcome: each for each in record if each.subject == INTEGER_OPS}
+    lines = [f"  It has stayed in floats: {each}" for each in left.values() if each.outcome != "fired"]
     return PlanError("\n".join([str(error), *lines]), error.refusals)
 
 

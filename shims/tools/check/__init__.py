@@ -10,6 +10,7 @@ from registry.ir import TensorGraph, printable, without_layer
 from shims.decoding import Text
 from shims.models.model import Model
 from shims.planner.chip import as_names
+from shims.planner.split import CalibrationSource, with_calibration
 from shims.protocol import Shim
 from shims.tools.check.launches import Inspector
 from shims.tools.check.report import Agreement, CheckReport, Fault, PlanCheck, Setting, SweepReport
@@ -35,6 +36,7 @@ def check(
     max_drift: float | None = None,
     worst_case_only: bool = False,
     original: Model | TensorGraph | None = None,
+    calibration: CalibrationSource = None,
 ) -> CheckReport:
     """Hold each launch of the unchanged plan to its bound, on the operands that it really meets.
 
@@ -42,10 +44,11 @@ def check(
     of a file) or of a sample text through its prefill plan, and the next few through its decode plan. `launch` checks
     only the launches of that name, in which `*` may stand for a layer's number. `max_kl` and `max_drift` are limits
     on the end-to-end figures. `worst_case_only` leaves out the tests of likely errors. Given the `original` whose
-    weights were re-encoded, the report also says what that lost.
+    weights were re-encoded, the report also says what that lost. `calibration` is that of `plan`.
     """
     trial, held = trial_of(subject, inputs, tokens, context, seed, text), as_names(held)
     _check_limits(max_kl, max_drift, isinstance(subject, Model), launch)
+    shim = with_calibration(shim, calibration)
     run = trial.on(shim, held)
     chosen = None if launch is None else _named(launch, run)
 

@@ -1,10 +1,12 @@
 """Finds the rules that change what a graph computes. Every launch of such a plan may well keep its contract."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from numerics import Array, DType, ShimsError
+from registry.analysis.reference import Compute
 from registry.ir import printable
-from shims.planner.chip import SHARED_RULES
+from shims.planner.chip import INTEGER_OPS, SHARED_RULES
 from shims.tools.check import unrounded
 from shims.tools.check.report import Fault
 from shims.tools.check.trial import GraphRun, ModelRun
@@ -18,17 +20,22 @@ UNSEEN = 4 * DType.F32.unit_roundoff
 def faulty_rules(
     run: GraphRun | ModelRun, planned: Sequence[Array], holding: Callable[[str], GraphRun | ModelRun]
 ) -> Iterator[Fault]:
-    """`planned` is what the plans' graphs give in float64, with nothing rounded or quantized."""
-    wanted = run.wanted()
+    """`planned` is what the plans' graphs give in float64, with nothing rounded or quantized.
+
+    Lowering to integer ops is meant to change them. So the rules after it are held to what it left.
+    """
+    written = partial(_as_lowered, run) if any(plan.lowered for plan in run.plans.values()) else run.wanted
+    wanted = written(None)
     if (change := _drift(planned, wanted)) <= UNSEEN:
         return
     allowed = UNSEEN
     for rounding in unrounded.as_typed, unrounded.tipped:
-        allowed = max(allowed, LEEWAY * _drift(run.wanted(rounding), wanted))
+        allowed = max(allowed, LEEWAY * _drift(written(rounding), wanted))
         if change <= allowed:
             return
     decisions = (each for plan in run.plans.values() for each in plan.decisions)
     sites = {each.subject: each.source or each.op for each in reversed([*decisions]) if each.outcome == "fired"}
+    sites.pop(INTEGER_OPS, None)
     for name, effect in _guilty(sites, lambda name: _effect(name, planned, holding), allowed).items():
         reason = f"in exact arithmetic it moves the outputs by {effect or change:.2g}, and rounding explains"
         yield Fault(key=f"rule {name}", reason=f"{reason} {allowed:.2g}. It first fired at {printable(sites[name])}")
@@ -64,6 +71,16 @@ def _outputs(run: GraphRun | ModelRun) -> Iterator[Array]:
     states: dict[str, Array] = {}
     for name, rows, inputs in run.feeds():
         yield from unrounded.outputs(run.plans[name].graph, inputs, rows, states).values()
+
+
+def _as_lowered(run: GraphRun | ModelRun, compute: Compute | None) -> list[Array]:
+    states: dict[str, Array] = {}
+    graphs = {name: plan.lowered or plan.graph for name, plan in run.plans.items()}
+    return [
+        output
+        for name, rows, inputs in run.feeds()
+        for output in unrounded.outputs(graphs[name], inputs, rows, states, compute or unrounded.unrounded).values()
+    ]
 
 
 def _drift(got: Iterable[Array], wanted: Iterable[Array]) -> float:

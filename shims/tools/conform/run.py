@@ -68,7 +68,7 @@ def conform(
     require_single(shim, TOOL)
     customs = [op if isinstance(op, CustomOp) else find_op(op) for op in ([ops] if isinstance(ops, str) else ops)]
     parts = [*as_names(parts or ()), ClassId.CUSTOM] if customs else parts
-    chip, chosen, seed = Chip(shim, held), _chosen(parts), whole("seed", seed, least=0)
+    chip, chosen, seed = Chip(shim, held, op_by_op=True), _chosen(parts), whole("seed", seed, least=0)
     max_cases = None if max_cases is None else whole("max_cases", max_cases, least=1)
     max_elements = None if max_elements is None else whole("max_elements", max_elements, least=1)
     saved = [casefile.load(Path(file)) for file in ([replay] if isinstance(replay, str | os.PathLike) else replay)]

@@ -14,6 +14,7 @@ from shims.planner.chip import Chip
 from shims.planner.compile import Step
 from shims.planner.cost import arithmetic_time
 from shims.planner.plan import Plan
+from shims.planner.split import CalibrationSource, with_calibration
 from shims.protocol import Device, Rates, Shim, Timing, implements
 from shims.runtime.host import HostDevice
 from shims.tools.check.trial import trial_of
@@ -35,6 +36,7 @@ def profile(
     seed: int = 0,
     held: Iterable[str] = (),
     name: str | None = None,
+    calibration: CalibrationSource = None,
 ) -> ProfileReport:
     """Time each launch within whole runs: `runs` of them, or about two seconds' worth for each plan.
 
@@ -43,7 +45,7 @@ def profile(
     """
     runs = None if runs is None else whole("runs", runs, least=1)
     trial = trial_of(subject, inputs, tokens, context, seed)
-    run = trial.on(shim, held)
+    run = trial.on(with_calibration(shim, calibration), held)
     first, feeds = next(iter(run.plans.values())), list(run.feeds())
     devices = [(chip, _device(run.plans.values(), chip.index)) for chip in first.schedule.chip.devices]
     limits = [_limits(chip, device) for chip, device in devices]

@@ -10,7 +10,7 @@ from shims.importing import blamed
 from shims.models.model import Model
 from shims.planner.chip import Chip, as_names
 from shims.planner.plan import Plan
-from shims.planner.split import require_single
+from shims.planner.split import CalibrationSource, require_single, with_calibration
 from shims.protocol import Shim
 from shims.tools.next import advice
 from shims.tools.survey import Scenario, Survey, scenarios, survey
@@ -32,6 +32,7 @@ def why(
     context: int | None = None,
     held: Iterable[str] = (),
     name: str | None = None,
+    calibration: CalibrationSource = None,
 ) -> WhyReport:
     """Every gap between a model and a chip, and what to write next. It works where `plan` fails.
 
@@ -43,6 +44,7 @@ def why(
     if required not in RUNGS:
         raise ShimsError(unknown("rung", required, RUNGS))
     require_single(shim, "why")
+    shim = with_calibration(shim, calibration)
     chip = Chip(shim, held)
     runs = scenarios(subject, context)
     errors: dict[str, str] = {}

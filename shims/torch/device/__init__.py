@@ -28,7 +28,7 @@ def register_device(shim: Shim, name: str = "lane", fallback: Literal["cpu"] | N
     _check_name(name)
     if fallback not in (None, "cpu"):
         raise DeviceError(f'fallback is None or "cpu", not {fallback!r}')
-    chip = Chip(shim)
+    chip = Chip(shim, op_by_op=True)
     if chip.fallback:
         raise DeviceError(f'a torch device is one chip, not {chip.name} with {chip.fallback.name}: use fallback="cpu"')
     session = Session(chip, name, fallback)  # all that can fail comes before what cannot be undone

@@ -1,0 +1,33 @@
+"""Puts on record where a chip rounds again what the model has quantized."""
+
+from contextlib import suppress
+
+from registry import ops
+from registry.ir import Node, TensorGraph
+from shims.planner.chip import Chip, NoAnswer
+from shims.planner.record import Decision
+
+
+def note_requantized(source: TensorGraph, placed: TensorGraph, chip: Chip, record: list[Decision]) -> None:
+    """In `placed` the dequantizes of `source` are spelled out or folded, but their readers keep their names."""
+    readers = _readers(source)
+    for op in (op for op in placed.ops if op.name in readers):
+        formats = []
+        with suppress(NoAnswer):
+            formats = [chip.of(op).activation(op, operand, placed) for operand in range(len(op.operands))]
+        if coded := dict.fromkeys(str(format) for format in formats if format and format.scale_by):
+            reason = f"the model has quantized it, but {chip.of(op).name} does not take those scales and rounds again"
+            record.append(Decision.about(op, "optimize", "requantized", " and ".join(coded), reason))
+
+
+def _readers(graph: TensorGraph) -> set[str]:
+    """The source names of the ops that compute with dequantized values, and those that their parts would have."""
+    dequantized: set[Node] = set()
+    names: set[str] = set()
+    for op in graph.ops:
+        reads = not dequantized.isdisjoint(op.operands)
+        if isinstance(op, ops.DequantizeLinear) or (reads and isinstance(op, ops.Move | ops.Cast)):
+            dequantized.add(op)
+        elif reads:
+            names.update([op.name, f"{op.name}/{op.mnemonic}" if op.name else op.mnemonic])
+    return names
