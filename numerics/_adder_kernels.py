@@ -6,20 +6,16 @@ the fastest cache.
 
 There are two paths, which give the same bits. The general one works in float64. The fast one is for significands of at
 most 12 bits, far from the ends of f32's range: their products are exact in f32, and one conversion to int32 cuts them.
-
-Everything that is compiled lies in this file, since numba's cache notices edits to no other.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple
 
 import numba
 import numpy as np
 from numba import types
 
+from numerics._jit import entry, read, step
 from numerics.dtypes import Array
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 WIDTH, HEIGHT, UNROLL = 64, 32, 4
 NONE = -8192
@@ -88,38 +84,17 @@ def scratch(width: int) -> Scratch:
     return Scratch(np.empty((HEIGHT, width), np.float32), *rows)
 
 
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}  # nothing is allocated, so no view need be counted
-
-
-def _step(function: F) -> F:
-    return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
-
-
-def _entry(*arguments: object) -> Callable[[F], F]:
-    def compiled(function: F) -> F:
-        try:
-            return cast(F, numba.njit([arguments], cache=True, **_OPTIONS)(function))
-        except Exception:  # no folder can be written, or an entry is damaged in any way at all
-            return cast(F, numba.njit([arguments], **_OPTIONS)(function))
-
-    return compiled
-
-
-def _read(dtype: object, rank: int) -> object:
-    return types.Array(dtype, rank, "C", readonly=True)
-
-
-@_step
+@step
 def _exponent(x: float) -> int:
     return int((np.float64(x).view(np.int64) >> 52) & 0x7FF) - 1023
 
 
-@_step
+@step
 def _power(exponent: int) -> float:
     return float(np.int64((exponent + 1023) << 52).view(np.float64))
 
 
-@_entry(_read(types.float32, 2), _read(types.float32, 2), types.int16[:, ::1], types.int16[::1])
+@entry(read(types.float32, 2), read(types.float32, 2), types.int16[:, ::1], types.int16[::1])
 def measure(values: Array, normals: Array, exponents: Array, least: Array) -> None:
     """The `exponents` and `least` of `Laid`, for [panel, element]. `normals` is as large, or holds one number."""
     alike = normals.size == 1
@@ -134,7 +109,7 @@ def measure(values: Array, normals: Array, exponents: Array, least: Array) -> No
         least[panel] = NONE if wide or high >= TAME else low
 
 
-@_step
+@step
 def _general(a: Array, ea: Array, b: Array, eb: Array, running: Array, s: Scratch, rule: Rule) -> None:
     """Adds one group of terms, a[t] * b[t, column], to a row of running sums."""
     greatest, up, cut = s.greatest, s.wide_up, s.wide_cut
@@ -164,7 +139,7 @@ def _general(a: Array, ea: Array, b: Array, eb: Array, running: Array, s: Scratc
         running[j] = rounded + 0.0  # a zero is positive
 
 
-@_step
+@step
 def _fast(a: Array, ea: Array, b: Array, eb: Array, running: Array, s: Scratch, rule: Rule) -> None:
     """As `_general`. UNROLL terms share each load and store of the scratch."""
     greatest, up, cut = s.greatest, s.up, s.cut
@@ -198,14 +173,14 @@ def _fast(a: Array, ea: Array, b: Array, eb: Array, running: Array, s: Scratch, 
         running[j] = np.float32(steps.view(np.float64)) * down
 
 
-@_step
+@step
 def _suits_fast(rule: Rule, width: int) -> bool:
     """Only the last group may be ragged, since zeros follow it; sums must fit an int32; the range must be f32's."""
     whole = width == WIDTH and rule.terms % UNROLL == 0 and rule.stretch % UNROLL == 0
     return whole and rule.terms << rule.fraction_bits + 2 <= 1 << 31 and rule.normal_exponent < FLOOR
 
 
-@_step
+@step
 def _tame(sums: Array) -> bool:
     """Whether the fast path can start from these."""
     wild = False
@@ -214,7 +189,7 @@ def _tame(sums: Array) -> bool:
     return not wild
 
 
-@_step
+@step
 def _promote(running: Array, scale: float, scales: Array, sums: Array, rule: Rule) -> None:
     for j in range(len(running)):
         total = sums[j] + running[j] * (scale * scales[j])
@@ -223,15 +198,15 @@ def _promote(running: Array, scale: float, scales: Array, sums: Array, rule: Rul
 
 
 _LAID = types.NamedTuple(
-    [_read(types.float32, 3), _read(types.int16, 3), _read(types.int16, 2), _read(types.float64, 4), types.int64], Laid
+    [read(types.float32, 3), read(types.int16, 3), read(types.int16, 2), read(types.float64, 4), types.int64], Laid
 )
 _RULE = numba.typeof(Rule(*(kind() for kind in Rule.__annotations__.values())))
 
 
-@_entry(
+@entry(
     _LAID,
     _LAID,
-    _read(types.int64, 2),
+    read(types.int64, 2),
     types.float32[:, :, :, ::1],
     _RULE,
     numba.typeof(scratch(1)),

@@ -4,7 +4,6 @@ import math
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +12,7 @@ import numpy as np
 
 from numerics.contract import Arithmetic
 from numerics.dtypes import Array, DType
-from numerics.rounding import Rounding
+from numerics.factors import Factor
 
 if TYPE_CHECKING:
     from numerics._adder_kernels import Laid, Rule
@@ -31,24 +30,6 @@ os.register_at_fork(
 )
 
 
-@dataclass(frozen=True)
-class Factor:
-    """One operand of a matmul as the adder sees it. Each row holds the terms of a sum."""
-
-    elements: Array
-    """f32[..., rows, k]"""
-    normal: Array | float
-    """A subnormal element has the exponent of this. It broadcasts to the elements."""
-    scales: Array | None = None
-    """[..., rows, runs]: what the sums are multiplied by, once they have left the adder."""
-    run: int | None = None
-    """How many terms share a scale, unless they all do."""
-
-    @staticmethod
-    def plain(values: Array, to: Rounding) -> "Factor":
-        return Factor(np.asarray(to(values), np.float32), to.dtype.smallest_normal)
-
-
 class Panels(NamedTuple):
     """A factor laid out for the kernels."""
 
@@ -57,6 +38,11 @@ class Panels(NamedTuple):
     shape: tuple[int, ...]
     scaled: bool
     run: int | None
+
+    def matrix(self, number: int) -> "Panels":
+        """One of a stack."""
+        arrays = (array[number : number + 1] for array in self.laid[:-1])
+        return self._replace(laid=_kernels().Laid(*arrays, self.laid.run), shape=self.shape[-2:])
 
 
 def result_bits(arithmetic: Arithmetic) -> int:

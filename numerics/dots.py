@@ -5,10 +5,11 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numerics.adder import Factor, matmul
+from numerics.adder import matmul
 from numerics.contract import Arithmetic
 from numerics.dtypes import Array, DType
 from numerics.errors import ShimsError
+from numerics.factors import Factor
 from numerics.rounding import Rounding
 
 

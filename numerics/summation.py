@@ -50,15 +50,21 @@ def sum_error(terms: Array, magnitude: Array, to: Rounding) -> SumError:
     return SumError(np.minimum(worst, lost + alike * step), step * math.sqrt(count / 3), alike)
 
 
+def sampled(shape: tuple[int, ...], terms: int, most: int = MOST_TERMS) -> tuple[Array, ...]:
+    """The indices of the sums that are examined, in a matmul's result."""
+    size = math.prod(shape)
+    rows = size // shape[-1]
+    count = rows * min(shape[-1], max(math.ceil(FEWEST_SUMS / rows), most // terms // rows))
+    edges = np.arange(count + 1) * size // count
+    chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+    chosen[-1] = size - 1  # where a kernel's last, partial tile is
+    return np.unravel_index(chosen, shape)
+
+
 def matmul_error(a: Array, b: Array, magnitude: Array, to: Rounding, most: int = MOST_TERMS) -> tuple[Array, Array]:
     """The bias and deviation of each sum in a[..., m, k] @ b[..., n, k].T. Both are NaN where it was not examined."""
     shape, terms = magnitude.shape, a.shape[-1]
-    rows = magnitude.size // shape[-1]
-    count = rows * min(shape[-1], max(math.ceil(FEWEST_SUMS / rows), most // terms // rows))
-    edges = np.arange(count + 1) * magnitude.size // count
-    chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-    chosen[-1] = magnitude.size - 1  # where a kernel's last, partial tile is
-    *batch, row, column = at = np.unravel_index(chosen, shape)
+    *batch, row, column = at = sampled(shape, terms, most)
     left, right = (np.broadcast_to(x, shape[:-2] + x.shape[-2:]) for x in (a, b))
     error = sum_error(left[*batch, row] * right[*batch, column], magnitude[at][:, None], to)
     bias, deviation = np.full((2, *shape), np.nan)

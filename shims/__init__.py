@@ -73,6 +73,7 @@ from shims.target import Static
 if TYPE_CHECKING:
     from shims.chips.cube import CubeKnobs, CubeShim
     from shims.chips.integer import IntegerKnobs, IntegerShim
+    from shims.chips.tensor_core import TensorCoreKnobs, TensorCoreShim
     from shims.tools.assume import assume
     from shims.tools.calibrate import calibrate
     from shims.tools.check import CheckReport, check
@@ -89,7 +90,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """The tools and the cube are imported when they are first asked for."""
+        """The tools and the other chips are imported when they are first asked for."""
         for module, names in _LAZY.items():
             if name in names:
                 return getattr(import_module(f"shims.{module}"), name)
@@ -99,6 +100,7 @@ else:
 _LAZY = {
     "chips.cube": ["CubeKnobs", "CubeShim"],
     "chips.integer": ["IntegerKnobs", "IntegerShim"],
+    "chips.tensor_core": ["TensorCoreKnobs", "TensorCoreShim"],
     "tools.assume": ["assume"],
     "tools.calibrate": ["calibrate"],
     "tools.check": ["CheckReport", "check"],
@@ -209,6 +211,8 @@ __all__ = [
     "Statistics",
     "Support",
     "Tensor",
+    "TensorCoreKnobs",
+    "TensorCoreShim",
     "TensorGraph",
     "TensorType",
     "Timing",

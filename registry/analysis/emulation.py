@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 
 from numerics import EXACT, Array, Contract, DType, Rounding
+from numerics.adder import Panels
 from registry.ir import Constant, Value
 from registry.ir.op import constant_values, each
 from registry.ir.unit import Unit, exact
@@ -36,6 +37,7 @@ class Emulator:
     def __init__(self, contract: Contract) -> None:
         self._contract, self._exact = contract, contract == EXACT
         self._constants: dict[Hashable, Array] = {}
+        self._prepared: dict[Hashable, Panels] = {}
 
     def __call__(self, op: Op, value: Callable[[Value], Array], rows: int) -> tuple[Array, ...]:
         """`value` gives the operands that are not constants. Those that it gives as writable may be written into."""
@@ -50,7 +52,7 @@ class Emulator:
         if self._exact:
             return op.evaluate(operands, rows)
         in_place = [op.operands[number] for number in op.overwrites().values() if stored[number].flags.writeable]
-        return _run(op, replace(unit, in_place=in_place), operands)
+        return _run(op, replace(unit, in_place=in_place, prepared=self._prepared), operands)
 
     def _constant(self, op: Op, unit: Unit, number: int) -> Array:
         x = cast(Constant, op.operands[number])

@@ -14,14 +14,17 @@ import numpy as np
 from numerics import Array, Contract, DType
 from numerics.bounds import DEVIATIONS, Ball
 from registry.analysis.bounds import analyse
+from registry.analysis.emulation import emulate
 from registry.analysis.likely import LikelyErrors, LikelyTest
 from registry.ir.unit import exact
 from registry.ops import Custom, Op
+from registry.ops.matrix_unit import fixes_its_bits
 
 UNDECLARED = "the chip declares no contract, so no bound can be given"
 
-Test: TypeAlias = Literal["worst case", "stray write", "launch"] | LikelyTest
-"""An element is beyond its worst-case bound; memory changed that is not the op's; or the launch did not finish."""
+Test: TypeAlias = Literal["worst case", "exact sums", "stray write", "launch"] | LikelyTest
+"""An element is beyond its worst-case bound; it has other bits than an adder that is declared exact gives it; memory
+changed that is not the op's; or the launch did not finish."""
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,18 @@ def judge(
         balls = analyse(op, operands, rows, contract)
     if len(results) != len(balls):
         return Verdict.broken("worst case", f"there are {len(results)} results, not {len(balls)}")
+    adder = contract and contract.arithmetic(op.cls).adder
+    demanded = (
+        emulate(op, operands, rows, contract) if contract and adder and adder.exact and fixes_its_bits(op) else ()
+    )
     verdicts = []
     with np.errstate(all="ignore"):
         for number, (result, ball, type) in enumerate(zip(results, balls, op.types, strict=True)):
             got = exact(result, type.dtype)
             verdict = _against_worst_case(number, got, ball, contract is not None)
+            if demanded and got.shape == ball.value.shape:
+                verdicts.append(_against_bits(verdict, got, demanded[number]))
+                continue
             if verdict.within and ball.likely and got.dtype == np.float64 and not worst_case_only:
                 verdict = _against_likely(verdict, got, ball)
             if verdict.within and math.isfinite(verdict.bound) and _allows_anything(ball, operands):
@@ -113,6 +123,21 @@ def _against_worst_case(number: int, got: Array, ball: Ball, declared: bool) -> 
         reason = f"{found}: off by {error:.3g}, {ratio:.3g} times the bound of {bound:.3g}" if error else "exact"
     failed: Test | None = None if ratio <= 1 else "worst case"
     return Verdict(not failed, reason, number, index, error, bound, ratio, failed, _finest(radius, ball.value))
+
+
+def _against_bits(verdict: Verdict, got: Array, wanted: Array) -> Verdict:
+    """This test leaves no other anything to find. A zero has a sign, but one NaN is as good as another."""
+    same = ((got == wanted) & (np.signbit(got) == np.signbit(wanted))) | (np.isnan(got) & np.isnan(wanted))
+    if same.all():
+        bound = verdict.bound if math.isfinite(verdict.bound) else verdict.error
+        reason = f"result {verdict.result} has the very bits of the declared adder"
+        return replace(verdict, within=True, failed=None, reason=reason, bound=bound, detects=0)
+    at = tuple(np.argwhere(~same)[0].tolist())
+    reason = (
+        f"result {verdict.result} fails the exact sums test: {same.size - same.sum()} of its {same.size} elements have "
+        f"other bits than the declared adder gives; at {list(at)} it is {got[at]:.9g}, not {wanted[at]:.9g}"
+    )
+    return replace(verdict, within=False, failed="exact sums", reason=reason, detects=0)
 
 
 def _against_likely(verdict: Verdict, got: Array, ball: Ball) -> Verdict:

@@ -1,12 +1,13 @@
 """What an op is told when it is emulated, bounded or counted."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
 
 from numerics import Approximation, Arithmetic, Array, AttentionNumerics, DType, QuantFormat, Rounding
+from numerics.adder import Panels
 from numerics.arithmetic import approximate, exponential
 from numerics.bounds import Ball, stored
 from numerics.contract import Function
@@ -36,6 +37,8 @@ class Unit:
     rows: int
     in_place: Collection[Value] = ()
     """The operands whose arrays an emulation may write into."""
+    prepared: dict[Hashable, Panels] | None = None
+    """Constant weights as they have been laid out for an adder, if they are kept from one launch to the next."""
 
     def to(self, dtype: DType) -> Rounding:
         return Rounding.of(self.arithmetic, dtype)

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from numerics import Array, AttentionNumerics, DType, Tensor
 from numerics.arithmetic import dot, total
-from numerics.bounds import Ball, coded
+from numerics.bounds import Ball, coded, stored
 from numerics.summation import MOST_TERMS
 from registry.ir import ClassId, Constant, Decomposable, TensorType, Value
 from registry.ir.op import fixed
 from registry.ir.unit import Counts, Run, Unit
 from registry.ops.activations import Softmax, softmax
+from registry.ops.attention_adder import AttentionMatmuls, adding
 from registry.ops.attention_error import RowError, capped_error, soft_capped, spread
 from registry.ops.elementwise import And, Less, Not, Where, alike, cast
 from registry.ops.functions import Tanh
@@ -111,6 +113,8 @@ class Attention(Attending):
 
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
         """Whole, or in tiles of keys with an online softmax."""
+        if unit.arithmetic.adder:
+            return self._emulate_by_adder(unit, operands)
         queries, keys, values, start, stop = self.needed(operands)
         to, tiles = unit.accumulator, unit.tiles
         rows, heads, width = queries.shape
@@ -131,23 +135,36 @@ class Attention(Attending):
         out = np.zeros((rows, groups, sharing, out_width), carrier)
         for block, seen in _blocks(first, last, values):
             count = len(block) * sharing
-            scores = self._scores(unit, queries[:, block].reshape(groups, count, width), keys[:, seen])
-            hidden = np.arange(seen.start, seen.stop) >= last[block].repeat(sharing)[:, None]
-            np.copyto(scores, -np.inf, where=hidden)
+            sums = dot(queries[:, block].reshape(groups, count, width), keys[:, seen].swapaxes(1, 2), to)
+            scores = self._scores(unit, sums, seen, last[block].repeat(sharing))
             if tiles is None:
-                weights = stored = _exp(unit, scores, scores.max(-1, keepdims=True))
+                weights = kept = _exp(unit, scores, scores.max(-1, keepdims=True))
             else:
-                weights, stored = _online_softmax(unit, tiles, scores, value_scales[..., seen], seen, slots)
-            mixed = to(dot(stored, values[:, seen], to).astype(np.float64) / total(weights, 2, to))
+                weights, kept = _online_softmax(unit, tiles, scores, value_scales[..., seen], seen, slots)
+            mixed = to(dot(kept, values[:, seen], to).astype(np.float64) / total(weights, 2, to))
             out[block] = mixed.reshape(groups, len(block), sharing, out_width).swapaxes(0, 1)
         return out.reshape(rows, heads, out_width)
 
-    def _scores(self, unit: Unit, queries: Array, keys: Array) -> Array:
+    def _emulate_by_adder(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        queries, keys, values, start, stop = self.needed(operands)
+        (rows, heads, _), (slots, groups, out_width) = queries.shape, self.values.type.capacity
+        first, last, sharing = np.maximum(start, 0), np.minimum(stop, slots), heads // groups
+        matmuls = AttentionMatmuls(unit, queries, keys, values)
+        out = np.zeros((rows, groups, sharing, out_width), np.float32)
+        for block, seen in _blocks(first, last, matmuls.values.elements):
+            scores = self._scores(unit, matmuls.scores(block, seen), seen, last[block].repeat(sharing))
+            mixed = matmuls.mixed(scores, seen, partial(_exp, unit))
+            out[block] = mixed.reshape(groups, len(block), sharing, out_width).swapaxes(0, 1)
+        return out.reshape(rows, heads, out_width)
+
+    def _scores(self, unit: Unit, sums: Array, seen: slice, stops: Array) -> Array:
+        """From the sums of queries by keys, [groups, rows, slots]. Those from a row's stop on are -inf."""
         to = unit.accumulator
-        scores = to(dot(queries, keys.swapaxes(1, 2), to) * np.float64(self.scale))
-        if self.cap is None:
-            return scores
-        return to(unit.apply("tanh", np.tanh, to(scores / np.float64(self.cap))) * np.float64(self.cap))
+        scores = to(sums * np.float64(self.scale))
+        if self.cap is not None:
+            scores = to(unit.apply("tanh", np.tanh, to(scores / np.float64(self.cap))) * np.float64(self.cap))
+        np.copyto(scores, -np.inf, where=np.arange(seen.start, seen.stop) >= stops[:, None])
+        return scores
 
     def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
         """Each row is bounded from the slots that it sees, and from no others."""
@@ -163,11 +180,13 @@ class Attention(Attending):
                 value_scales = tiles.keys_values.scales(values.value).transpose(1, 2, 0)
             queries = coded(queries, tiles.queries, accumulator)
             keys, values = (coded(x, tiles.keys_values, accumulator) for x in (keys, values))
+        elif unit.arithmetic.adder:  # nothing wider enters it, even from within a composite op
+            queries, keys, values = (stored(x, unit.to(unit.arithmetic.operands)) for x in (queries, keys, values))
 
         q = spread(queries).reshape(3, rows, groups, heads // groups, width)
         k, v = spread(keys).transpose(0, 2, 3, 1), spread(values).transpose(0, 2, 1, 3)
         out = value.reshape(rows, groups, heads // groups, out_width)
-        row = RowError(self.scale, accumulator, unit.error_of("exp"), tiles, MOST_TERMS // max(1, rows))
+        row = RowError(self.scale, accumulator, unit.error_of("exp"), tiles, MOST_TERMS // max(1, rows), adding(unit))
         errors = np.zeros((3, *out.shape))
         for r in np.flatnonzero(first < last) if value.size else ():
             seen = slice(int(first[r]), int(last[r]))

@@ -11,6 +11,7 @@ from numerics import Approximation, Array, AttentionNumerics, Rounding
 from numerics.bounds import Ball, growth, largest_code, weight_error
 from numerics.summation import MOST_TERMS, matmul_error, rises, sum_error
 from registry.ops.activations import softmax
+from registry.ops.attention_adder import AdderErrors
 
 RESCALINGS = 32
 """Scores in random order set about ln(n) new maxima. More than this many follow a pattern, and so may their errors."""
@@ -51,6 +52,7 @@ class RowError:
     exp: Approximation
     tiles: AttentionNumerics | None
     most_terms: int = MOST_TERMS
+    adder: AdderErrors | None = None
 
     def scores(self, queries: Array, keys: Array) -> Scores:
         (q, q_radius, q_size), (k, k_radius, k_size) = queries, keys
@@ -61,6 +63,8 @@ class RowError:
         # Six roundings: the product, two scales, the op's own scale and its rounding, and a change of base.
         noise = growth(to, 6, width) * magnitude
         slip = scale * (q_radius @ k_size + q_size @ k_radius + noise) + underflow
+        if self.adder:
+            slip = slip + scale * (1 + growth(to, 6)) * self.adder.of_scores(q_size, k_size)
         peak = magnitude * max(scale, 1) + slip
         return Scores(q @ k * self.scale, np.where(2 * peak <= to.dtype.largest, slip, np.inf), scale * noise)
 
@@ -75,6 +79,7 @@ class RowError:
         radius = partial(self._radius, scores.exact, values=values, value_scales=value_scales, seen=seen, out=size)
         worst = radius(scores.slip, passes=passes, terms=count + passes)
         adding_up = scores.noise + passes * self.exp.relative + growth(to, 2 * passes, count)
+        adding_up = adding_up + (self.adder.scattered_unit if self.adder else 0)
         if (adding_up < scores.slip / 2).mean() > 0.9:  # the rounding of operands outweighs all that could be saved
             return np.stack([worst, *np.zeros((2, *worst.shape))])
 
@@ -87,7 +92,10 @@ class RowError:
         # Equal keys have equal errors in their scores. Other keys' errors are independent, as are a few rescalings.
         steady_slip = np.maximum(scores.slip - scores.noise * np.maximum(1 - total.alike / count, 0), 0)
         steady_passes = min(passes, 2 + max(0, rises(scores.exact) - RESCALINGS))
-        bias += radius(steady_slip, passes=steady_passes, terms=0)
+        bias += radius(steady_slip, passes=steady_passes, terms=0, likely=True)
+        if self.adder:
+            steady, by_weights = self.adder.of_rounded_weights(scores.exact, exact_values, size)
+            bias, by_sums = bias + steady, np.hypot(by_sums, by_weights)
         by_scores = _scattered(weights * scores.noise, exact_values, out)
         by_rescaling = math.sqrt(min(passes, RESCALINGS) / 3) * (self.exp.relative + growth(to, 2)) * (magnitude + size)
         return np.stack([worst, worst - bias, np.hypot(np.hypot(by_sums, by_scores), by_rescaling)])
@@ -102,6 +110,7 @@ class RowError:
         out: Array,
         passes: int,
         terms: int,
+        likely: bool = False,
     ) -> Array:
         """With so many exponentials in each weight, and so many additions.
 
@@ -123,9 +132,14 @@ class RowError:
         change = most - weights
         summing = growth(to, 4, terms)
         storing = self._storing(most, one, value_scales, seen)
-        error = (change + storing + summing * (most + storing)) @ v_size + most @ v_radius
+        adding, of_total = np.zeros(()), 0.0
+        if self.adder:
+            storing = storing + self.adder.of_weights(most, one, likely)
+            adding, of_total = self.adder.of_mixing(most + storing, one, v_size, value_scales)
+        error = (change + storing + summing * (most + storing)) @ v_size + most @ v_radius + adding
         error += out * change.sum(-1, keepdims=True) + 2 * (count + passes) * to.tiny * one
         radius = error / total
+        summing += of_total
         radius += (out + radius) * (summing / (1 - summing) if summing < 1 else math.inf) + to.tiny
         peak = 2 * count * np.maximum(v_size.max(-2, keepdims=True), 1)
         return np.where(peak <= to.dtype.largest, radius, np.inf)

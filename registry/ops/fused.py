@@ -10,6 +10,7 @@ from registry.ops.activations import Activate, Activation
 from registry.ops.attention import Attending, Attention
 from registry.ops.elementwise import Quantize
 from registry.ops.matmul import IntLinear, Linear
+from registry.ops.matrix_unit import Accumulating
 from registry.ops.mla import ExpandedAttention
 from registry.ops.moves import Reshape, Scatter
 from registry.ops.norms import RmsNorm
@@ -58,7 +59,7 @@ class NormQuant(Fusion):
         return total, Quantize(norm, self.format)
 
 
-class LinearEpilogue(Fusion):
+class LinearEpilogue(Accumulating):
     """linear(x, weight) + bias + residual"""
 
     x: Value
@@ -76,7 +77,7 @@ class LinearEpilogue(Fusion):
         return (_plus(product, self.bias, self.residual),)
 
 
-class MergedLinear(Fusion):
+class MergedLinear(Accumulating):
     """A result for each weight: linear(x, weight) + bias, as in a fused QKV projection."""
 
     x: Value
@@ -186,7 +187,7 @@ class Chain(Fusion):
         return self.body.applied(self.inputs)
 
 
-class ChainedProduct(Fusion):
+class ChainedProduct(Accumulating):
     """A matmul, or with a window a convolution, then elementwise ops. `body` takes its result, then the extras."""
 
     x: Value

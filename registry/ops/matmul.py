@@ -1,6 +1,5 @@
 """Matrix products, of floats and of 8-bit integers."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
@@ -10,12 +9,14 @@ import numpy as np
 from numerics import Array, DType, WeightFormat
 from numerics.arithmetic import dot
 from numerics.bounds import Ball, largest_code, summed
+from numerics.factors import COLUMNS, ROWS, Terms
 from numerics.summation import FEW, matmul_error, tightened
 from numerics.tensor import PIECE
 from registry.ir import ClassId, Computed, Constant, Decomposable, Shape, TensorType, Value, broadcast
 from registry.ir.op import fixed, in_registers
 from registry.ir.unit import Counts, Run, Unit, widened
 from registry.ops.elementwise import Cast
+from registry.ops.matrix_unit import Multiplying
 from registry.ops.moves import Reshape
 from registry.ops.reductions import Reduce
 
@@ -25,7 +26,7 @@ STEPS = 4
 LARGEST = {DType.I8: 128, DType.U8: 255}
 
 
-class _Product(Computed):
+class _Product(Multiplying):
     cls = ClassId.PRODUCT
 
     def giving(self, shape: Shape) -> TensorType:
@@ -33,12 +34,20 @@ class _Product(Computed):
         self.require(len(dtypes) == 1 and next(iter(dtypes)).is_float, "needs floats of one dtype")
         return TensorType(shape, dtypes.pop())
 
-    @abstractmethod
     def _as_rows(self, a: Array, b: Array) -> tuple[Array, Array]:
-        """Its operands as matrices whose rows hold the terms of a sum."""
+        left, right = self.terms()
+        return left.as_rows(a), right.as_rows(b)
+
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        if unit.arithmetic.adder:
+            return self.emulate_by_adder(unit, operands)
+        a, b = self._as_rows(*operands)
+        return self.arranged(dot(a, b.swapaxes(-1, -2), unit.accumulator), unit.rows)
 
     def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
         """Block weights may be multiplied as codes, with their scales applied after."""
+        if unit.arithmetic.adder:
+            return self.bound_by_adder(unit, value, operands)
         (a, b), (left, right) = operands, self.operands
 
         def times(x: Array, y: Array) -> Array:
@@ -83,13 +92,8 @@ class Linear(_Product):
     def reference(self, operands: Sequence[Array], rows: int) -> Array:
         return linear(*operands)
 
-    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
-        x, weight = operands
-        flat = x.reshape(prod(x.shape[:-1]), x.shape[-1])
-        return dot(flat, weight.T, unit.accumulator).reshape(self.type.at(unit.rows))
-
-    def _as_rows(self, a: Array, b: Array) -> tuple[Array, Array]:
-        return a.reshape(prod(a.shape[:-1]), a.shape[-1]), b
+    def terms(self) -> tuple[Terms, Terms]:
+        return Terms(as_rows=lambda x: x.reshape(prod(x.shape[:-1]), x.shape[-1])), ROWS
 
 
 class MatMul(_Product):
@@ -108,11 +112,8 @@ class MatMul(_Product):
     def reference(self, operands: Sequence[Array], rows: int) -> Array:
         return np.asarray(operands[0] @ operands[1])
 
-    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
-        return dot(operands[0], operands[1], unit.accumulator)
-
-    def _as_rows(self, a: Array, b: Array) -> tuple[Array, Array]:
-        return a, b.swapaxes(-1, -2)
+    def terms(self) -> tuple[Terms, Terms]:
+        return ROWS, COLUMNS
 
 
 class IntLinear(Decomposable):
@@ -163,8 +164,10 @@ def linear(x: Array, weight: Array) -> Array:
     return out
 
 
-def bound_on_codes(op: Computed, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball]:
+def bound_on_codes(op: Multiplying, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball]:
     """`bound_launch` for a matmul, whose own bound covers the scales of quantized operands."""
+    if unit.arithmetic.adder:
+        return op.bound_launch_by_adder(unit, operands)
     pairs = zip(operands, op.operands, strict=True)
     read = [widened(ball, x.type) if x.type.coded else unit.bound_read(ball, x.type) for ball, x in pairs]
     return (unit.bound_write(in_registers(op, unit, read), op.type),)

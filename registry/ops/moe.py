@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 
 from numerics import Array, DType, Tensor
+from numerics.adder import matmul
+from numerics.adder_error import Errors, matmul_errors
 from numerics.arithmetic import dot
 from numerics.bounds import Ball, Likely, stored
+from numerics.factors import ROWS, Terms
 from registry.ir import ClassId, Constant, Decomposable, Input, TensorType, Value
 from registry.ir.op import fixed
 from registry.ir.unit import Counts, Run, Unit, share
 from registry.ops.elementwise import And, Cast, Equal, Less, Or, Where, alike
 from registry.ops.matmul import Linear, MatMul, bound_on_codes, linear, matmul_counts
+from registry.ops.matrix_unit import Multiplying
 from registry.ops.moves import Gather, Reshape, Transpose
 from registry.ops.reductions import Reduce
 
@@ -82,7 +87,7 @@ class TopK(Decomposable):
         return Counts(self.k * run.size(self.x))
 
 
-class ExpertLinear(Decomposable):
+class ExpertLinear(Multiplying, Decomposable):
     """MoE: each row by its chosen[rows, picks] matrices from weights[experts, n, k], giving [rows, picks, n].
 
     x is [rows, k], or [rows, picks, k] with a vector for each choice. The matrices that no row chose are not read.
@@ -115,11 +120,33 @@ class ExpertLinear(Decomposable):
     def reference(self, operands: Sequence[Array], rows: int) -> Array:
         return _by_experts(linear, *operands)
 
+    def terms(self) -> tuple[Terms, Terms]:
+        return ROWS, ROWS
+
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        if unit.arithmetic.adder:
+            return self.emulate_by_adder(unit, operands)
         return _by_experts(lambda vectors, matrix: dot(vectors, matrix.T, unit.accumulator), *operands)
+
+    def emulate_by_adder(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        x, weights = self._factor(unit, 0, operands[0]), self._columns(unit, operands[1])
+        out = np.empty(self.type.at(unit.rows), np.float32)
+        for expert, read, written in _routes(operands[2], x.elements.ndim):
+            out[written] = matmul(x.moved(itemgetter(read)), weights.matrix(expert), unit.arithmetic)
+        return out
+
+    def bound_by_adder(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
+        (x, weights), errors = self._operands(unit, operands), np.zeros((len(Errors._fields), *value.shape))
+        for expert, read, written in _routes(operands[2].value, x.value.ndim):
+            own = matmul_errors(x.chosen(read), weights.chosen(expert), unit.arithmetic)
+            for field, part in zip(errors, own, strict=True):
+                field[written] = part
+        return Errors(*errors).around(value)
 
     def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
         """Each expert's rows have the bound of an ordinary matmul."""
+        if unit.arithmetic.adder:
+            return self.bound_by_adder(unit, value, operands)
         x, weights, chosen = operands
         radius, overflows = np.zeros(value.shape), np.zeros(value.shape, bool)
         excess, deviation = np.zeros((2, *value.shape))

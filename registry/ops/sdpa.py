@@ -7,12 +7,13 @@ from math import inf
 import numpy as np
 
 from numerics import Array
-from numerics.bounds import Ball, growth
+from numerics.bounds import Ball, growth, stored
 from registry.ir import ClassId, Decomposable, TensorType, Value, broadcast
 from registry.ir.op import fixed
 from registry.ir.unit import Counts, Run, Unit
 from registry.ops.activations import Softmax
 from registry.ops.attention import counting
+from registry.ops.attention_adder import adding
 from registry.ops.attention_error import RowError, Scores, spread
 from registry.ops.elementwise import Equal, Less, Where, alike
 from registry.ops.matmul import MatMul
@@ -78,12 +79,13 @@ class MaskedAttention(Decomposable):
         if not (slots and value.size):
             return Ball(value)
         to, shape = unit.accumulator, (batch, groups, heads // groups * rows)
-        row = RowError(self.scale, to, unit.error_of("exp"), None)
+        row = RowError(self.scale, to, unit.error_of("exp"), None, adder=adding(unit))
 
         def by_group(x: Array) -> Array:
             return np.broadcast_to(x, (batch, heads, rows, slots)).reshape(*shape, slots)
 
-        q, k, v = (spread(x).transpose(0, 1, 3, 2, 4) for x in operands[:3])
+        read = (stored(x, unit.to(unit.arithmetic.operands)) if row.adder else x for x in operands[:3])
+        q, k, v = (spread(x).transpose(0, 1, 3, 2, 4) for x in read)
         scores, slip, noise = row.scores(q.reshape(3, *shape, width), k.swapaxes(3, 4))
         mask = Ball(np.zeros(())) if self.mask is None else operands[3]
         added = by_group(np.where(self.causal & ~np.tri(rows, slots, dtype=bool), -np.inf, mask.value))

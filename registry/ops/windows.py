@@ -1,5 +1,6 @@
 """Ops that slide a window over x[n, *spatial, channels]. Channels come last, so that a patch is a few runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf, prod
 from operator import index
@@ -9,11 +10,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from numerics import Array, DType
+from numerics.bounds import Ball
+from numerics.factors import Terms
 from registry.ir import ClassId, Computed, Decomposable, GraphError, Shape, TensorType, Value
-from registry.ir.op import fixed
-from registry.ir.unit import Counts, Run
+from registry.ir.op import Results, fixed
+from registry.ir.unit import Counts, Run, Unit
 from registry.ops.elementwise import scalar
 from registry.ops.matmul import Linear, MatMul, matmul_counts
+from registry.ops.matrix_unit import Multiplying
 from registry.ops.moves import Broadcast, Concat, Reshape, Slice, Transpose
 from registry.ops.reductions import Reduce
 
@@ -117,7 +121,7 @@ def patches(x: Value, window: Window, filler: float) -> Value:
     return x
 
 
-class Conv(Decomposable):
+class Conv(Multiplying, Decomposable):
     """x[n, *spatial, channels] by weight[out, *window, channels / groups], over zero padding."""
 
     x: Value
@@ -144,6 +148,30 @@ class Conv(Decomposable):
         weights = Transpose(Reshape(self.weight, (groups, out // groups, taps * each)), (0, 2, 1))
         products = MatMul(Reshape(by_group, (n, groups, count, taps * each)), weights)
         return (Reshape(Transpose(products, (0, 2, 1, 3)), self.type.shape),)
+
+    def terms(self) -> tuple[Terms, Terms]:
+        """A matrix for each group. The terms come in the weight's order: tap by tap, and in each the channels."""
+        (out, *_, each), taps, groups = self.weight.type.capacity, self.window.taps, self.groups
+
+        def under(x: Array) -> Array:
+            count = len(x) * prod(self.type.capacity[1:-1])
+            by_group = taps_of(x, self.window).reshape(count, taps, groups, each).transpose(2, 0, 1, 3)
+            return by_group.reshape(groups, count, taps * each)
+
+        axes = tuple(range(-len(self.window.size) - 1, 0))
+        return Terms(axes, under), Terms(axes, lambda weight: weight.reshape(groups, out // groups, taps * each))
+
+    def arranged(self, sums: Array, rows: int) -> Array:
+        return super().arranged(sums.swapaxes(0, 1), rows)
+
+    def emulate(self, unit: Unit, operands: Sequence[Array]) -> Results:
+        return (self.emulate_by_adder if unit.arithmetic.adder else super().emulate)(unit, operands)
+
+    def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
+        return (self.bound_by_adder if unit.arithmetic.adder else super().bound)(unit, value, operands)
+
+    def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
+        return (self.bound_launch_by_adder if unit.arithmetic.adder else super().bound_launch)(unit, operands)
 
     def work(self, run: Run) -> Counts:
         return matmul_counts(self, run.size(self) * prod(self.weight.type.capacity[1:]))

@@ -25,7 +25,10 @@ SHIPPED = {
     "cube": ("shims.chips.cube", "CubeShim"),
     "integer-npu": ("shims.chips.integer", "IntegerShim"),
     "cuda": ("shims.chips.lane", "LaneShim"),
+    "tensor-core": ("shims.chips.tensor_core", "TensorCoreShim"),
 }
+RESERVED = ("lane", "reference", "cube", "cuda")
+"""The names that have always been shipped. Another may already be an installed chip's, which then keeps it."""
 OTHER_KNOBS = {"cuda": CudaKnobs}
 """For a name under which a class takes knobs other than the first that it declares."""
 
@@ -50,9 +53,13 @@ class ChipKind:
             return self.cls(**{first.name: knobs}) if first.kind is first.KEYWORD_ONLY else self.cls(knobs)
 
 
+def installed() -> list[str]:
+    return sorted(metadata.entry_points(group=GROUP).names)
+
+
 def registered() -> list[str]:
     """The names of the shipped chips, then of the installed ones. This imports none of them."""
-    return list(dict.fromkeys([*SHIPPED, *sorted(metadata.entry_points(group=GROUP).names)]))
+    return list(dict.fromkeys([*SHIPPED, *installed()]))
 
 
 def find(name: str) -> ChipKind:
@@ -67,7 +74,7 @@ def find(name: str) -> ChipKind:
 
 
 def _class(name: str) -> object:
-    if name in SHIPPED:
+    if name in RESERVED or (name in SHIPPED and name not in installed()):
         module, attribute = SHIPPED[name]
         return getattr(import_module(module), attribute)
     if ":" in name:

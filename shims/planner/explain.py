@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from numerics import Contract, FixedPoint
-from registry.ir import Constant, Place, TensorGraph, printable, without_layer
+from numerics import Arithmetic, Contract, FixedPoint
+from registry.ir import ClassId, Constant, Place, TensorGraph, printable, without_layer
 from registry.ir.text import folded, labels, op_text
 from registry.ops import Relayout, Transfer
 from shims.planner.compile import Schedule, Step
@@ -45,6 +45,14 @@ def stages(compiled: Compiled) -> dict[str, Stage]:
     return {stage.name: stage for stage in early + late}
 
 
+_MULTIPLYING = (
+    ClassId.CONVOLUTION, ClassId.EXPERT_PRODUCT, ClassId.PRODUCT_EPILOGUE, ClassId.MERGED_PRODUCT,
+    ClassId.GATED_PRODUCT, ClassId.GATED_QUANT, ClassId.PRODUCT_CHAIN,
+    *(cls for cls in ClassId if "ATTENTION" in cls.name),
+)  # fmt: skip
+"""The other classes in which an adder has a part."""
+
+
 def size(nbytes: float) -> str:
     for unit, scale in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
         if nbytes >= scale:
@@ -57,8 +65,31 @@ def describe(contract: Contract | None) -> str:
         return "undeclared"
     if not contract.floats:
         return f"{contract.name}: no floats; {_fixed_point(contract)}"
-    text = f"{contract.name}: {contract.default.accumulator} sums, {contract.cache} cache"
+    sums = "".join(f"{adder}; " for adder in adders(contract)) or f"{contract.default.accumulator} sums, "
+    text = f"{contract.name}: {sums}{contract.cache} cache"
     return text + (f", tiled attention in {contract.attention.keys_values}" if contract.attention else "")
+
+
+def adders(contract: Contract) -> list[str]:
+    """How its matmuls add, and how each other class does that differs. It is empty if none has an adder."""
+
+    def sums(arithmetic: Arithmetic) -> str:
+        if arithmetic.adder is None:
+            return f"in {arithmetic.accumulator}, as IEEE 754 does"
+        return f"{arithmetic.operands} products into {arithmetic.accumulator}, {arithmetic.adder}"
+
+    matmuls = contract.arithmetic(ClassId.PRODUCT)
+    ways: dict[str, list[str]] = {sums(matmuls): []}
+    for cls in _MULTIPLYING:
+        if (own := contract.arithmetic(cls)).adder or (cls in contract.classes and matmuls.adder):
+            ways.setdefault(sums(own), []).append(cls.name)
+    if matmuls.adder is None and len(ways) == 1:
+        return []
+    first, *others = ways
+    return [
+        f"matmuls add {first}",
+        *(f"{', '.join(ways[way])} add{'s' * (len(ways[way]) == 1)} {way}" for way in others),
+    ]
 
 
 def _fixed_point(contract: Contract) -> str:

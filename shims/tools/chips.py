@@ -10,6 +10,7 @@ from registry.ir import ClassId, printable
 from shims.chips import catalog
 from shims.importing import blamed
 from shims.planner.chip import Chip, as_names
+from shims.planner.explain import adders
 from shims.planner.split import Split
 from shims.protocol import Decompose, Native, Refuse, Shim
 from shims.report import Record, Report
@@ -32,6 +33,8 @@ class ChipRecord(Record):
     answers: Mapping[ClassId, Answer] = {}
     error: str | None = None
     """Why it cannot be loaded or asked."""
+    adders: tuple[str, ...] = ()
+    """How its matrix units add, if its contract says."""
 
 
 class ChipsReport(Report):
@@ -47,7 +50,9 @@ class ChipsReport(Report):
     def __str__(self) -> str:
         heading, rows, reasons = self._grid()
         names = [f"{chip.label}: {chip.name}" for chip in self.chips if chip.name not in (None, chip.label)]
-        sections = [table(heading, rows, "<" * len(heading)) if heading[1:] else [], reasons, names, self._errors()]
+        sums = [f"{chip.label}: {adder}" for chip in self.chips for adder in chip.adders]
+        grid = table(heading, rows, "<" * len(heading)) if heading[1:] else []
+        sections = [grid, reasons, names, sums, self._errors()]
         return "\n\n".join(filter(None, ("\n".join(map(printable, section)) for section in sections)))
 
     def markdown(self) -> str:
@@ -96,7 +101,9 @@ def _record(label: str, given: str | Shim) -> ChipRecord:
         shim = catalog.find(given).build() if isinstance(given, str) else given
         with blamed("it cannot be asked"):
             chip = Chip(shim)
-            return ChipRecord(label=label, name=chip.name, answers={cls: _answer(chip, cls) for cls in ClassId})
+            answers = {cls: _answer(chip, cls) for cls in ClassId}
+            sums = adders(chip.contract) if chip.contract else ()
+            return ChipRecord(label=label, name=chip.name, answers=answers, adders=tuple(sums))
     except ShimsError as error:
         return ChipRecord(label=label, error=str(error))
 

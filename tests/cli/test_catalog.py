@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from shims import Knobs, LaneShim, ReferenceShim, ShimsError
+from shims import Knobs, LaneShim, ReferenceShim, ShimsError, TensorCoreShim
 from shims.chips import catalog, knobs
 
 TOML = '# for the board\nversion = 1\nwidth = 16\nlabel = "é"\n'
@@ -37,6 +37,14 @@ def test_the_shipped_chips():
     assert lane.build({"activations": "dequant"}).name() == LaneShim(Knobs(activations="dequant")).name()
     with pytest.raises(ShimsError, match=r"unknown knob 'threads'\. Valid: none"):
         reference.build({"threads": 1})
+
+
+def test_an_installed_chip_keeps_a_name_that_was_shipped_later(install):
+    assert catalog.find("tensor-core").cls is TensorCoreShim
+    later = [name for name in catalog.SHIPPED if name not in catalog.RESERVED]
+    install("mine", *(f"{name} = mine:Dialled" for name in catalog.SHIPPED))
+    assert [name for name in catalog.SHIPPED if catalog.find(name).cls.__name__ == "Dialled"] == later
+    assert catalog.find("shims:TensorCoreShim").cls is TensorCoreShim
 
 
 def test_a_broken_plug_in_harms_only_itself(install, project):

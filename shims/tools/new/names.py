@@ -41,7 +41,7 @@ def check_namespace(name: str, folder: Path) -> None:
 
 def _owner(name: str, folder: Path) -> str | None:
     module = module_name(name)
-    if module in {chip.lower().replace("-", "_") for chip in catalog.registered()}:
+    if module in {chip.lower().replace("-", "_") for chip in (*catalog.RESERVED, *catalog.installed())}:
         return "a registered chip"
     if keyword.iskeyword(module):
         return "a Python keyword"

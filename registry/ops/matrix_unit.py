@@ -1,0 +1,111 @@
+"""What matmuls, convolutions and MoE matmuls share where the contract has an adder."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from numerics import Array, DType, WeightFormat
+from numerics.adder import Panels, columns, matmul
+from numerics.adder_error import Errors, Operand, Worst, matmul_errors
+from numerics.bounds import Ball
+from numerics.factors import Factor, Terms
+from registry.ir import Computed, Constant, Value
+from registry.ir.op import Fusion, constant_ball, in_registers, interpret
+from registry.ir.unit import Unit, widened
+from registry.ops.elementwise import Add
+
+
+class Multiplying(Computed):
+    """An op whose results are the sums of products of its first two operands."""
+
+    @abstractmethod
+    def terms(self) -> tuple[Terms, Terms]:
+        """Where the terms lie in each of the two."""
+
+    def arranged(self, sums: Array, rows: int) -> Array:
+        """The sums of each row of the first operand with each row of the second, in the result's shape."""
+        return sums.reshape(self.type.at(rows))
+
+    @property
+    def length(self) -> int:
+        """The terms of a sum, at most."""
+        return int(np.prod([self.operands[1].type.capacity[axis] for axis in self.terms()[1].axes]))
+
+    def emulate_by_adder(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        sums = matmul(self._factor(unit, 0, operands[0]), self._columns(unit, operands[1]), unit.arithmetic)
+        return self.arranged(sums, unit.rows)
+
+    def bound_by_adder(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
+        errors = matmul_errors(*self._operands(unit, operands), unit.arithmetic)
+        return Errors(*(self.arranged(field, unit.rows) for field in errors)).around(value)
+
+    def bound_launch_by_adder(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball]:
+        """Its own bound covers the rounding of its operands, since nothing enters an adder without it."""
+        given = [widened(ball, x.type) for ball, x in zip(operands, self.operands, strict=True)]
+        return (unit.bound_write(in_registers(self, unit, given), self.type),)
+
+    def _factor(self, unit: Unit, number: int, values: Array) -> Factor:
+        format = self.operands[number].type.quant
+        return Factor.of(values, format, unit.to(unit.arithmetic.operands), self.terms()[number])
+
+    def _columns(self, unit: Unit, values: Array) -> Panels:
+        """The second operand, laid out. A constant one is laid out once for all of a plan's runs."""
+        weight = self.operands[1]
+        if unit.prepared is None or not isinstance(weight, Constant):
+            return columns(self._factor(unit, 1, values))
+        key = type(self).__name__, self.groups, weight.tensor, weight.type, unit.to(unit.arithmetic.operands)
+        if key not in unit.prepared:
+            unit.prepared[key] = columns(self._factor(unit, 1, values))
+        return unit.prepared[key]
+
+    @property
+    def groups(self) -> int:
+        """Into how many matrices a convolution cuts its weight."""
+        return 1
+
+    def _operands(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Operand, Operand]:
+        to = unit.to(unit.arithmetic.operands)
+        a, b = (
+            Operand.of(ball, x.type.quant, to, terms, _in_blocks(x))
+            for ball, x, terms in zip(operands[:2], self.operands[:2], self.terms(), strict=True)
+        )
+        return a, b
+
+
+class Accumulating(Fusion):
+    """A matmul with an epilogue. A kernel may start the adder's running sum from whatever is added to the matmul."""
+
+    def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
+        if unit.arithmetic.adder is None:
+            return super().bound_launch(unit, operands)
+        lengths: dict[Value, int] = {}  # of the sums so far
+
+        def step(part: Computed, given: Sequence[Ball]) -> tuple[Ball, ...]:
+            balls = part.bound_launch(unit, given)
+            if isinstance(part, Multiplying):
+                lengths[part] = part.length
+            elif isinstance(part, Add) and (part.operands[0] in lengths or part.operands[1] in lengths):
+                first = part.operands[0] in lengths
+                lengths[part], addend = lengths[part.operands[not first]], given[first]
+                worst = Worst(unit.arithmetic, lengths[part], None, breaks=1)
+                return (balls[0].widened(worst.by_running * addend.size),)
+            return balls
+
+        return interpret(self.parts(), dict(zip(self.operands, operands, strict=True)), step, constant_ball)
+
+
+def fixes_its_bits(op: Computed) -> bool:
+    """Whether an adder that takes its terms first to last leaves a kernel no freedom in the op's results.
+
+    Kernels differ in where they add a bias, in how they take a softmax, and in how they round a sum that they multiply
+    by scales other than powers of two.
+    """
+    results = op.parts() if isinstance(op, Accumulating) else (op,)
+    formats = (x.type.quant for x in op.operands if x.type.quant and x.type.quant.scale_by)
+    return all(isinstance(y, Multiplying) for y in results) and all(each.scale is DType.E8M0 for each in formats)
+
+
+def _in_blocks(x: Value) -> bool:
+    """A kernel may multiply the codes of such a weight, and never round the values that they stand for."""
+    return isinstance(x, Constant) and isinstance(x.tensor.format, WeightFormat) and x.tensor.format.quantized
