@@ -10,6 +10,7 @@ import numpy as np
 from numerics import Array
 from registry.analysis.reference import values_of
 from registry.ir import ClassId, Constant, Input, Node, Rows, TensorGraph, TensorType, Value, call_text, named, walk
+from registry.ops.moves import kept_in
 
 Part: TypeAlias = ClassId | Literal["coverage", "rules"]
 """The parts of a conformance run: the chip's answers as a whole, each class, and the chip's own rules."""
@@ -46,7 +47,7 @@ class Broken(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """The graph has no state and no quantized operand. In a class's case it is one op."""
+    """The graph has no state. Only a KV cache and its new rows are quantized. In a class's case it is one op."""
 
     part: Part
     note: str
@@ -62,12 +63,15 @@ class Case:
         """The ops that lead from constants and `known` values to `outputs`, out of a larger graph."""
         new: dict[Node, Node] = {}
         inputs: dict[Input, Array] = {}
+        nodes = list(walk(outputs, reads=lambda node: () if node in known else node.operands))
+        cache_formats = {kept_in(node) for node in nodes if node in known}
         with named(""), np.errstate(over="ignore"):
-            for node in walk(outputs, reads=lambda node: () if node in known else node.operands):
+            for node in nodes:
                 if isinstance(node, Constant):
                     new[node] = Constant(node.tensor)
                 elif node in known:
-                    new[node] = x = Input(f"x{len(inputs)}", TensorType(node.type.shape, node.type.dtype))
+                    quant = node.type.quant if node.type.quant in cache_formats else None
+                    new[node] = x = Input(f"x{len(inputs)}", TensorType(node.type.shape, node.type.dtype, quant))
                     inputs[x] = np.array(known[node], x.type.dtype.numpy)
                 else:
                     new[node] = node.over(new)

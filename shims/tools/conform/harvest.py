@@ -31,6 +31,7 @@ def harvest(workload: Workload, chip: Chip, seed: int) -> Iterator[Case]:
         for state in graph.states:
             shape = state.type.capacity
             held = random.standard_normal(shape, np.float32) if state.role else np.zeros(shape)
+            held = state.type.quant.read_back(held) if state.type.quant else held
             known[state] = held.astype(state.type.dtype.numpy)
         try:
             *_, graph = stages

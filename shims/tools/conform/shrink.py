@@ -84,7 +84,7 @@ def _resized(case: Case, old: Dim, size: int) -> Case | None:
     def rebuilt(node: Node) -> Node:
         match node:
             case Input(key, declared):
-                x = Input(key, TensorType(resized(declared.shape), declared.dtype))
+                x = Input(key, TensorType(resized(declared.shape), declared.dtype, declared.quant))
                 known[x] = np.asarray(case.inputs[key][tuple(map(slice, x.type.at(rows)))])
                 return x
             case Constant(tensor):

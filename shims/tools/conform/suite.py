@@ -11,7 +11,7 @@ from zlib import crc32
 
 import numpy as np
 
-from numerics import ONE_WORD, TWO_WORDS, DType, QuantFormat, ShimsError
+from numerics import ONE_WORD, TWO_WORDS, DType, Kept, QuantFormat, ShimsError
 from registry.ir import ClassId, Input, TensorGraph
 from registry.ops import Op
 from shims.custom import CustomOp
@@ -21,6 +21,7 @@ from shims.protocol import ANY_LAYOUT, Native
 from shims.tools.conform.case import Case, Part
 from shims.tools.conform.draw import FEW, MANY, SMALL, THOROUGH, CaseGenerator, Draw, Situation
 from shims.tools.conform.generators import generators_of
+from shims.tools.conform.generators.caches import in_own_format
 from shims.tools.conform.generators.custom import customs
 from shims.tools.conform.graphs import rule_test_graphs
 
@@ -34,7 +35,9 @@ class Suite:
     def __init__(self, chip: Chip, seed: int, most: int | None, ops: Sequence[CustomOp] = ()) -> None:
         """With `most`, each part has only that many cases, chosen by the seed. `ops` narrows the custom class."""
         self._seed, self._most, self._ops = seed, most, ops
-        self._formats = cache(lambda: tuple(dict.fromkeys([*_formats_asked(chip), *COMMON_FORMATS])))
+        self._kept = chip.contract.cache if chip.contract else Kept.EXACT
+        own = [self._kept] if isinstance(self._kept, QuantFormat) else []
+        self._formats = cache(lambda: tuple(dict.fromkeys([*_formats_asked(chip), *own, *COMMON_FORMATS])))
 
     def cases(self, part: Part) -> list[Case]:
         return list(self._cases(part, self._most))
@@ -48,7 +51,8 @@ class Suite:
             for op in self._ops or every_op():
                 yield from _drawn(part, customs([op]), self._seed, most)
         elif isinstance(part, ClassId):
-            yield from _drawn(part, generators_of(part, self._formats), self._seed, most)
+            usual = list(generators_of(part, self._formats))
+            yield from _drawn(part, [*usual, *in_own_format(part, usual, self._kept)], self._seed, most)
         else:
             every = (each for cls in ClassId for each in generators_of(cls, self._formats))
             singles = [CaseGenerator(each.build, [each.situations[0], *SMALL]) for each in every]
