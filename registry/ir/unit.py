@@ -82,7 +82,8 @@ class Unit:
     def bound_write(self, x: Ball, type: TensorType) -> Ball:
         if not type.dtype.is_float:
             return x
-        return stored(x if type.quant else stored(x, self.to(self.arithmetic.result)), self.to(type.dtype))
+        x = stored(x if type.quant else stored(x, self.to(self.arithmetic.result)), self.to(type.dtype))
+        return x if type.dtype.floats.nan else x.freed(~np.isfinite(x.value))  # memory of this type cannot say so
 
 
 class Run(Protocol):

@@ -16,6 +16,7 @@ from shims.planner.compile.arena import aligned
 P = ParamSpec("P")
 FLOATS = (DType.F32, DType.F16, DType.BF16, DType.F64, DType.E4M3)
 NARROW = (DType.F16, DType.BF16, DType.E4M3)
+SCALED_WEIGHTS = tuple(format for format in WeightFormat if format not in GGUF_FORMATS)
 
 Values: TypeAlias = Literal[
     "normal", "positive", "spread", "zeros", "tiny", "small", "huge", "level", "offset", "ties", "nonfinite"
@@ -121,7 +122,7 @@ class Draw:
         values = self.situation.values
         if format is None:
             return self.input((rows, width), values="positive" if values == "positive" else "normal")
-        if not format.quantized or format not in GGUF_FORMATS:
+        if not format.quantized or format in SCALED_WEIGHTS:
             array = self.array((rows, width), DType.F32, values if values in ("positive", "zeros") else "normal")
             return Constant(stored_tensor((rows, width), format, format.encode(array)))
         stored = self.random.integers(256, size=(rows, format.nbytes(width)), dtype=np.uint8)
@@ -158,6 +159,7 @@ class Draw:
         else:
             flat = self._floats(size, values)
             flat = np.where(np.isfinite(flat), np.clip(flat, -dtype.largest, dtype.largest), flat)
+            flat = dtype.round(flat) if dtype is DType.TF32 else flat  # which NumPy holds in f32
         return flat.astype(dtype.numpy).reshape(shape)
 
     def _floats(self, size: int, values: Values) -> Array:

@@ -71,3 +71,13 @@ def test_the_cache_is_written_and_read_in_the_chips_own_format(cache, cls):
 
 def test_a_fault_in_writing_a_quantized_cache_is_caught():
     assert in_own_format(Forgetting(MXFP4), ClassId.SCATTER) == ["failed"] * 3
+
+
+def test_kernels_meet_only_the_types_that_their_contract_names():
+    chip = Chip(Scaling(MXFP4, "e2m1"))
+    casts = [case for case in Suite(chip, 0, None).cases(ClassId.ELEMENTWISE) if case.edition > 1]
+    statuses = {
+        dtype: {CaseRunner(chip)(case).status for case in casts if any(x.type.dtype == dtype for x in case.graph.nodes)}
+        for dtype in ("e2m1", "e5m2", "tf32")
+    }
+    assert statuses == {"e2m1": {"kernel"}, "e5m2": {"refused"}, "tf32": {"refused"}}

@@ -27,6 +27,8 @@ def singles() -> Iterator[CaseGenerator]:
                 yield cases(since(2, situations) if newer else situations, _single, kind, dtype)
     pairs = [pair for dtype in COMMON_DTYPES for hub in (DType.F32, DType.I32) for pair in ((hub, dtype), (dtype, hub))]
     yield from (cases(BRIEF, _cast, source, to) for source, to in dict.fromkeys(pairs) if source is not to)
+    for dtype in (dtype for dtype in DType if dtype not in COMMON_DTYPES):
+        yield from (cases(since(2, BRIEF), _cast, *pair) for pair in ((DType.F32, dtype), (dtype, DType.F32)))
     yield from (cases(THOROUGH, _broadcast, ops.Sub, pattern) for pattern in PATTERNS)
     yield cases(BRIEF, _broadcast, ops.Where, ("r1", "w", "3rw"))
     yield cases(BRIEF, _broadcast, ops.Add, ("r", "r"))
