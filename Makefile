@@ -6,7 +6,7 @@ export MODEL PROMPT
 # The tests start many interpreters, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint api bench plot gpu onnx-nodes opinfo random-graphs torch-models llama-cpp llama-cpp-files tosa clean
+.PHONY: run test lint api bench plot gpu onnx-nodes opinfo random-graphs torch-models llama-cpp llama-cpp-files tosa integer-resnet clean
 
 run: .venv/ready
 	@.venv/bin/shims run "$$MODEL" --weights q8_0 -p "$$PROMPT"
@@ -94,3 +94,7 @@ $(LLAMA_CPP_SOURCE)/unpacked: | .venv-test/ready
 
 clean:
 	rm -rf .venv .venv-test .venv-bench .venv-llama-cpp .venv-tosa build
+
+# ResNet-50 on the integer NPU, from a QDQ file and by calibration, against onnxruntime's static quantizer.
+integer-resnet: .venv-test/ready
+	.venv-test/bin/python -m benchmarks.integer_resnet
