@@ -24,7 +24,7 @@ from registry.idioms.logic import (
 )
 from registry.idioms.shapes import dims, expand
 from registry.ir import GraphError, Value
-from registry.ops import Abs, And, Exp, Floor, Gather, Log, Not, Or, Round, Sqrt
+from registry.ops import Abs, And, Either, Exp, Floor, Gather, Log, Not, Or, Round, Sqrt
 from registry.ops.elementwise import alike, cast
 
 MOST_MULTIPLIED = 64
@@ -151,12 +151,12 @@ def power(x: Value, exponent: Operand) -> Value:
     real = cast(exponent, wide.type.dtype)
     if dtype.is_float:
         return cast(_float_power(wide, real), dtype)
-    near = _snapped(_float_power(wide, real), 32)  # so that 16 ** 0.25 is not cut down to 1
-    inexact = cast(where(equal(real, 0.5), Sqrt(wide), near), dtype)
+    near = snapped(_float_power(wide, real), 32)  # so that 16 ** 0.25 is not cut down to 1
+    inexact = cast(Either(where(equal(real, 0.5), Sqrt(wide), near), near, "a large root may be rounded up"), dtype)
     return where(equal(Floor(real), real), _integer_power(x, cast(exponent, DType.I64)), inexact)
 
 
-def _snapped(x: Value, roundings: int) -> Value:
+def snapped(x: Value, roundings: int) -> Value:
     """The nearest whole number, where it is no more than so many roundings away."""
     return where(less(Abs(Round(x) - x), Abs(x) * (roundings * x.type.dtype.unit_roundoff)), Round(x), x)
 

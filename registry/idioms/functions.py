@@ -8,12 +8,12 @@ from typing import Concatenate, ParamSpec
 import numpy as np
 
 from numerics import DType
-from registry.idioms.arithmetic import by_squaring, widened
+from registry.idioms.arithmetic import by_squaring, snapped, widened
 from registry.idioms.constants import constant, full
 from registry.idioms.logic import Operand, clamp, equal, greater, less, maximum, minimum, signbit, where
 from registry.idioms.shapes import axis_of
 from registry.ir import Value
-from registry.ops import Abs, Activate, Cos, Exp, Gather, Log, Reduce, Round, Sin, Softmax, Sqrt, Tanh
+from registry.ops import Abs, Activate, Cos, Either, Exp, Gather, Log, Reduce, Round, Sin, Softmax, Sqrt, Tanh
 from registry.ops.elementwise import alike, cast
 
 P = ParamSpec("P")
@@ -122,9 +122,11 @@ def log10(x: Value) -> Value:
 def _logarithm(x: Value, base: int) -> Value:
     """The nearest power of the base is divided out, so that it gives a whole number and its neighbours do not."""
     most = int(math.log(x.type.dtype.largest / 4, base))
-    whole = clamp(Round(Log(x) / math.log(base)), -most, most)
+    rough = Log(x) / math.log(base)
+    whole = clamp(Round(rough), -most, most)
     power = by_squaring(full((), base, x.type.dtype), Abs(whole), most.bit_length())
-    return whole + Log(where(less(whole, 0), x * power, x / power)) / math.log(base)
+    fine = whole + Log(where(less(whole, 0), x * power, x / power)) / math.log(base)
+    return Either(fine, snapped(rough, 4), "a neighbour of a large power gives a whole number too")
 
 
 @rounded_once

@@ -25,7 +25,7 @@ from registry.idioms.shapes import (
     unsqueeze,
 )
 from registry.ir import Constant, GraphError, Value
-from registry.ops import Add, And, Gather, Scatter, ScatterReduce, TopK
+from registry.ops import Add, And, Either, Gather, Scatter, ScatterReduce, TopK
 from registry.ops.elementwise import cast
 from registry.ops.scatter_reduce import Combine as Combine
 
@@ -166,7 +166,8 @@ def _ranked_floats(x: Value, k: int, largest: bool) -> Value:
     grade = where(isnan(x), 2, cast(equal(x, np.inf), DType.F32))
     by_grade = _ranked([grade], k, largest)
     by_value = _ranked([x if largest else where(isnan(x), np.inf, x)], k, largest)
-    return where(equal(take_along_axis(grade, by_grade, -1, wrap=False), 0), by_value, by_grade)
+    order = where(equal(take_along_axis(grade, by_grade, -1, wrap=False), 0), by_value, by_grade)
+    return Either(order, by_value, "NaN and +inf count as equal")
 
 
 def _digits(x: Value) -> list[Value]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import groupby
 from math import prod
 from typing import TypeAlias
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from numerics import Array, DType
 from registry.idioms.arithmetic import widened
-from registry.idioms.constants import check_table, constant, full
+from registry.idioms.constants import check_table, constant
 from registry.idioms.indexing import take, take_along_axis
 from registry.idioms.logic import where
 from registry.idioms.reductions import argmax, reduce_mean, reduce_sum
@@ -20,16 +21,18 @@ from registry.idioms.shapes import (
     broadcast_to,
     dims,
     flatten,
+    flip,
     moveaxis,
     rank_of,
+    repeat,
     reshape,
-    select,
     sliced,
-    stack,
+    tile,
     transpose,
+    unsqueeze,
 )
 from registry.ir import GraphError, Value
-from registry.ops import Add, Conv, Pool
+from registry.ops import Add, Conv, DequantizeLinear, Either, Pool
 from registry.ops.elementwise import cast
 from registry.ops.windows import Pooling, Window
 
@@ -87,38 +90,88 @@ def conv_transpose(
     output_padding: Sequence[int] | None = None,
     groups: int = 1,
 ) -> Value:
-    """By weight[channels, out / groups, *size]. `pads` crop the result.
-
-    Each input meets each tap of the window, and the products are added up where they land. So no zero that is not in
-    `x` is multiplied, which would make NaN of an infinite weight.
-    """
+    """By weight[channels, out / groups, *size]. `pads` crop the result."""
     window = window_on(x, dims(weight)[2:], strides, dilations, None)
-    (n, channels, *_), (rows, out, *_), rank = dims(x), dims(weight), len(window.size)
-    if channels != rows or groups < 1 or channels % groups:
+    channels, rank = dims(x)[1], len(window.size)
+    if channels != dims(weight)[0] or groups < 1 or channels % groups:
         raise GraphError(f"cannot convolve {x.type} by the transpose of {weight.type} in {groups} groups")
+    y = _by_phases(x, weight, window, groups)
+    if not isinstance(weight, DequantizeLinear):
+        y = Either(_by_taps(x, weight, window, groups), y, "an infinite weight spreads NaN")
+    ends = zip(pads or [(0, 0)] * rank, output_padding or [0] * rank, strict=True)
+    cropped = pad(y, [(0, 0), (0, 0), *((-before, more - after) for (before, after), more in ends)])
+    return cropped if bias is None else cropped + along(bias, 1, rank + 2)
+
+
+def _by_taps(x: Value, weight: Value, window: Window, groups: int) -> Value:
+    """Each input meets each tap of the window, and the products are added up where they land.
+
+    So no zero that is not in `x` is multiplied, which would make NaN of an infinite weight.
+    """
+    (n, channels, *places), out, rank = dims(x), dims(weight)[1], len(window.size)
     by_tap = transpose(reshape(widened(weight), [groups, channels // groups, out, window.taps]), [0, 3, 2, 1])
     kernel = reshape(by_tap, [groups * window.taps * out, channels // groups, *[1] * rank])
-    y = moveaxis(conv(widened(x), kernel, groups=groups), 1, -1)
-    y = reshape(y, [n, *dims(x)[2:], groups, *window.size, out])
+    y = reshape(moveaxis(conv(widened(x), kernel, groups=groups), 1, -1), [n, *places, groups, *window.size, out])
     for axis, (stride, gap) in enumerate(zip(window.strides, window.dilations, strict=True), 1):
-        y = _overlapped([select(y, rank + 2, tap) for tap in range(window.size[axis - 1])], axis, stride, gap)
-    y = moveaxis(cast(flatten(y, -2), x.type.dtype), -1, 1)
-    ends = zip(pads or [(0, 0)] * rank, output_padding or [0] * rank, strict=True)
-    y = pad(y, [(0, 0), (0, 0), *((-before, more - after) for (before, after), more in ends)])
-    return y if bias is None else y + along(bias, 1, rank + 2)
+        y = _overlapped(y, axis, rank + 2, stride, gap)
+    return moveaxis(cast(flatten(y, -2), x.type.dtype), -1, 1)
 
 
-def _overlapped(taps: Sequence[Value], axis: int, stride: int, gap: int) -> Value:
-    """The sum in which place `i` of tap `t` lands at i * stride + t * gap. Each phase of the stride is added apart."""
-    reach, shape = (len(taps) - 1) * gap, dims(taps[0])
-    phases: list[list[Value]] = [[] for _ in range(stride)]
-    for number, tap in enumerate(taps):
-        delay, phase = divmod(number * gap, stride)
-        pads = [(delay, reach // stride - delay) if other == axis else (0, 0) for other in range(len(shape))]
-        phases[phase].append(pad(tap, pads))
-    zeros = full(dims(phases[0][0]), 0, taps[0].type.dtype)
-    woven = stack([reduce(Add, terms) if terms else zeros for terms in phases], axis + 1)
-    return sliced(flatten(woven, axis, axis + 1), axis, 0, (shape[axis] - 1) * stride + reach + 1)
+def _overlapped(y: Value, axis: int, tap_axis: int, stride: int, gap: int) -> Value:
+    """The sum in which tap `t` of place `i` lands at i * stride + t * gap. The taps within one stride go together."""
+    places, taps = dims(y)[axis], dims(y)[tap_axis]
+    length, terms = (places - 1) * stride + (taps - 1) * gap + 1, []
+    for _, group in groupby(range(taps), lambda tap: tap * gap // stride):
+        first, *rest = group
+        run = _spread(moveaxis(sliced(y, tap_axis, first, first + 1 + len(rest)), tap_axis, axis + 1), axis + 1, gap)
+        woven = flatten(_placed(run, axis + 1, 0, stride), axis, axis + 1)
+        terms.append(_placed(woven, axis, first * gap, length))
+    return reduce(Add, terms)
+
+
+def _by_phases(x: Value, weight: Value, window: Window, groups: int) -> Value:
+    """Along an axis whose stride divides the window, each phase of the stride is a channel of a plain convolution.
+
+    Along any other, zeros go between the inputs.
+    """
+    n, out, rank = dims(x)[0], dims(weight)[1], len(window.size)
+    axes = zip(window.size, window.strides, window.dilations, strict=True)
+    phases = [stride if size % stride == 0 and gap == 1 else 1 for size, stride, gap in axes]
+    taps = [size // phase for size, phase in zip(window.size, phases, strict=True)]
+    for axis, (stride, phase) in enumerate(zip(window.strides, phases, strict=True), 2):
+        x = _spread(x, axis, stride // phase)
+    kernel = _phased(weight, groups, taps, phases)
+    reaches = [(count - 1) * gap for count, gap in zip(taps, window.dilations, strict=True)]
+    y = conv(x, kernel, dilations=window.dilations, pads=[(reach, reach) for reach in reaches], groups=groups)
+    places = dims(y)[2:]
+    woven = [0, 1, *(axis for at in range(2, rank + 2) for axis in (at + rank, at))]
+    y = transpose(reshape(y, [n, groups * out, *phases, *places]), woven)
+    return reshape(y, [n, groups * out, *np.multiply(places, phases)])
+
+
+def _phased(weight: Value, groups: int, taps: Sequence[int], phases: Sequence[int]) -> Value:
+    """The plain convolution's weight. Codes with a scale for the tensor or for each output channel keep that."""
+    (channels, out, *_), rank = dims(weight), len(taps)
+    if isinstance(weight, DequantizeLinear) and (weight.by_tensor or (weight.axis, weight.block) == (1, 0)):
+        scale, *zero = (tile(repeat(x, prod(phases), 0), [groups]) if rank_of(x) else x for x in weight.operands[1:])
+        codes = _phased(weight.x, groups, taps, phases)
+        return replace(weight, x=codes, scale=scale, zero=zero[0] if zero else None, axis=0)
+    split = reshape(weight, [groups, channels // groups, out, *np.transpose([taps, phases]).flat])
+    by_phase = transpose(split, [0, 2, *range(4, 2 * rank + 3, 2), 1, *range(3, 2 * rank + 3, 2)])
+    return flip(reshape(by_phase, [groups * out * prod(phases), channels // groups, *taps]), range(2, rank + 2))
+
+
+def _spread(x: Value, axis: int, stride: int) -> Value:
+    """With zeros between its elements, which then lie `stride` apart."""
+    if stride == 1 or dims(x)[axis] == 1:
+        return x
+    return sliced(flatten(_placed(unsqueeze(x, axis + 1), axis + 1, 0, stride), axis, axis + 1), axis, 0, 1 - stride)
+
+
+def _placed(x: Value, axis: int, start: int, length: int) -> Value:
+    """At `start` among `length` zeros."""
+    after = length - start - dims(x)[axis]
+    return pad(x, [(start, after) if other == axis else (0, 0) for other in range(rank_of(x))])
 
 
 def _rounded(window: Window, x: Value, ceil_mode: bool) -> Window:

@@ -176,6 +176,20 @@ class Transfer(Copy):
         return replace(self.x.type, layout=None)
 
 
+class Either(Copy):
+    """`x`, or `otherwise` where no chip can run the ops of `x`. The planner chooses; no chip is asked about this op.
+
+    The second spelling needs fewer kinds of op, and differs only as `loss` says, which the plan records.
+    """
+
+    otherwise: Value
+    loss: str
+
+    def infer(self) -> TensorType:
+        self.require(self.x.type == self.otherwise.type, "the two spellings must have one type")
+        return self.x.type
+
+
 class Gather(_Moving):
     """table[index]. An index outside the table is an error, a negative one too."""
 

@@ -56,7 +56,7 @@ def backend(
     def backward(graph: fx.GraphModule, inputs: Sequence[object]) -> Program:
         return Program(graph, (), target, "the backward pass")
 
-    with corrected():
+    with corrected:
         run: Callable[..., Any] = aot_autograd(fw_compiler=forward, bw_compiler=backward, partition_fn=_partition)(
             module, example_inputs
         )

@@ -31,7 +31,7 @@ def export(
     if not isinstance(module, torch.nn.Module):
         raise ShimsError(f"export() takes a torch.nn.Module, not a {type(module).__name__}")
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-    with blamed("torch.export cannot trace the module"), torch.no_grad(), corrected():
+    with blamed("torch.export cannot trace the module"), torch.no_grad(), corrected:
         # Torch would take two inputs that have one tensor for their example to be one input.
         examples = pytree.tree_map_only(torch.Tensor, torch.clone, (args, dict(kwargs or {})))
         program = torch.export.export(module, *examples)

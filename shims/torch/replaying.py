@@ -59,7 +59,7 @@ def functional(run: Callable[..., object], tensors: Sequence[torch.Tensor]) -> f
     Composite ops come apart only after they are functionalized, so where their parts write, it takes a second pass.
     """
     without_mkldnn = torch.backends.mkldnn.flags(False, None, None, None)  # or an LSTM is one opaque kernel
-    with preserve_node_meta(), without_mkldnn, corrected():
+    with preserve_node_meta(), without_mkldnn, corrected:
         traced: fx.GraphModule = make_fx(torch.func.functionalize(run))(*tensors)
         if any(map(_writes_within, traced.graph.nodes)):
             traced = make_fx(torch.func.functionalize(fx.Interpreter(traced).run))(*tensors)

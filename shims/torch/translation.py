@@ -137,7 +137,7 @@ def _translated(node: fx.Node, known: Known) -> Any:
 
 
 def _asserted(condition: Value, message: str = "a condition") -> Value:
-    return asserted(ix.not_equal(ix.reshape(condition, (1,)), 0), message)
+    return asserted(ix.equal(ix.reshape(condition, (1,)), 0), message)
 
 
 def _by_storage(node: fx.Node, op: OpOverload, args: Any, kwargs: Any) -> Any:

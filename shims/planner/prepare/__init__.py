@@ -14,6 +14,7 @@ from shims.planner.passes.simplify import Deduplicator, simplify
 from shims.planner.prepare.affine import spell_out, spell_out_constants
 from shims.planner.prepare.canonical import Passes, canonicalize
 from shims.planner.prepare.integer.form import calibrated_form
+from shims.planner.prepare.spellings import choose_spellings
 from shims.planner.record import Decision
 
 __all__ = ["calibrated_form", "keep_state", "prepare", "with_final_weights"]
@@ -24,6 +25,7 @@ def prepare(
 ) -> TensorGraph:
     """`state_placement` gives the device of each state that already has one."""
     graph.check()
+    graph = choose_spellings(graph, chip, record)
     graph = keep_state(graph, lambda state: chip.devices[(state_placement or {}).get(state.key, 0)].contract)
     graph = canonicalize(spell_out(graph, chip, record), chip, record)
     folded = fold_constants(graph)

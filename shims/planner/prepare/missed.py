@@ -9,6 +9,7 @@ from shims.planner.chip import INTEGER_OPS, Chip
 from shims.planner.passes.rules import Sweep
 from shims.planner.prepare.affine import spell_out
 from shims.planner.prepare.canonical import canonicalize, own_rules
+from shims.planner.prepare.spellings import choose_spellings
 from shims.planner.record import Decision, PlanError
 
 
@@ -16,7 +17,8 @@ def with_missed_rules(error: PlanError, graph: TensorGraph, chip: Chip) -> PlanE
     """The error, with a line for each rule that matched at one of its ops, and each reason why that did not fire."""
     if not (rules := list(own_rules(chip))):
         return error
-    unfolded = RuleGraph(canonicalize(spell_out(graph, chip, []), chip, []))  # as the rules last saw it
+    spelled = spell_out(choose_spellings(graph, chip, []), chip, [])
+    unfolded = RuleGraph(canonicalize(spelled, chip, []))  # as the rules last saw it
     refused = {_source(refusal.op) for refusal in error.refusals}
     missed: dict[tuple[str, str], Decision] = {}
     for _, owner, rule in rules:

@@ -16,14 +16,14 @@ def require_alike(*operands: Value | None) -> None:
     require(len(dtypes) == 1, f"its operands must have one dtype, not {' and '.join(dtypes)}")
 
 
-def asserted(condition: Value, message: str) -> Value:
-    """Zeros of the condition's shape. Computing them fails the run unless it holds everywhere."""
+def asserted(wrong: Value, message: str) -> Value:
+    """Zeros of the shape of `wrong`. Computing them fails the run if it holds anywhere."""
     with named(f"{current_name()} asserts {message!r}"):
-        return ops.Gather(ix.constant([0], DType.I32), ix.cast(ops.Not(condition), DType.I32))
+        return ops.Gather(ix.constant([0], DType.I32), ix.cast(wrong, DType.I32))
 
 
-def checked(x: Value, condition: Value, message: str) -> Value:
-    """`x`, for whoever reads it once the condition has held. The condition broadcasts to its shape."""
-    if (holds := ix.known(condition)) is not None and holds.all():
+def checked(x: Value, wrong: Value, message: str) -> Value:
+    """`x`, for whoever reads it once `wrong`, which broadcasts to its shape, has been false everywhere."""
+    if (found := ix.known(wrong)) is not None and not found.any():
         return x
-    return x + ix.cast(asserted(condition, message), x.type.dtype)
+    return ops.Either(x + ix.cast(asserted(wrong, message), x.type.dtype), x, f"no {message} is raised")

@@ -1,18 +1,19 @@
 """Our decompositions of the ops for which torch's own differ from eager mode."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
+from numerics.locks import fork_safe_lock
 from shims.torch.aten.table import aten
 
+Kernels: TypeAlias = dict[DispatchKey, Callable[..., Any]]
 Scales: TypeAlias = Sequence[float | None]
 MEAN, SUM = 1, 2
 """Torch's codes for the reductions of a loss."""
@@ -48,8 +49,9 @@ def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[
         raise ValueError(f"scores {list(x.shape)} and labels {list(target.shape)} must be the same rows of classes")
     scores, labels = (each.reshape(each.shape or (1,)) for each in (x, target))
     classes = scores.shape[-1]
-    counted = (labels == -1).cumsum(-1) == 0
-    is_label = ((labels[..., None] == torch.arange(classes, device=x.device)) & counted[..., None]).any(-2)
+    places = torch.arange(classes, device=x.device)
+    counted = places < torch.where(labels == -1, places, classes).amin(-1, keepdim=True)
+    is_label = ((labels[..., None] == places) & counted[..., None]).any(-2)
     margins = 1 - scores.gather(-1, torch.where(counted, labels, 0))[..., None] + scores[..., None, :]
     violated = counted[..., None] & ~is_label[..., None, :] & (margins > 0)
     losses = torch.where(violated, margins, 0).sum((-2, -1)) / classes
@@ -102,13 +104,35 @@ CORRECTED: dict[OpOverload, Callable[..., Any]] = {
 }
 
 
-@contextmanager
-def corrected() -> Iterator[None]:
-    """Torch's tracing takes some of these ops apart before a backend sees them. Within this, it does so our way."""
-    with ExitStack() as stack:
-        for op, ours in CORRECTED.items():
-            keys = op.py_kernels.keys() - {torch._C.DispatchKey.Meta}
-            stack.callback(op._dispatch_cache.clear)
-            stack.enter_context(patch.dict(op.py_kernels, dict.fromkeys(keys, ours)))
-            op._dispatch_cache.clear()
-        yield
+class _Correction:
+    """Torch's tracing takes some of these ops apart before a backend sees them. Within this, it does so our way.
+
+    Torch's tables are the whole process's, so the first thread to enter changes them, and the last to leave undoes it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._entered = fork_safe_lock(), 0
+        self._theirs: dict[OpOverload, Kernels] = {}
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._entered += 1
+            if self._entered == 1:
+                for op, ours in CORRECTED.items():
+                    self._theirs[op] = {key: each for key, each in op.py_kernels.items() if key != DispatchKey.Meta}
+                    _install(op, dict.fromkeys(self._theirs[op], ours))
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._entered -= 1
+            if not self._entered:
+                for op, kernels in self._theirs.items():
+                    _install(op, kernels)
+
+
+def _install(op: OpOverload, kernels: Kernels) -> None:
+    op.py_kernels.update(kernels)
+    op._dispatch_cache.clear()
+
+
+corrected = _Correction()

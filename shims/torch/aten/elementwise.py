@@ -33,7 +33,7 @@ def dividing(function: Function) -> Function:
     """Integers raise when divided by zero."""
 
     def entry(a: Value, b: Value) -> Value:
-        return function(a, checked(b, ix.not_equal(b, 0), "ZeroDivisionError") if b.type.dtype.is_integer else b)
+        return function(a, checked(b, ix.equal(b, 0), "ZeroDivisionError") if b.type.dtype.is_integer else b)
 
     return entry
 
@@ -80,10 +80,18 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Value:
     return arithmetic(dividing(ix.floor_divide if rounding_mode == "floor" else ix.trunc_divide))(a, b)
 
 
+def _power_of_two(exponent: Value) -> Value:
+    return ops.Either(ix.exp2(exponent), _inexact_power_of_two(exponent), "a large power of 2 is not exact")
+
+
+def _inexact_power_of_two(exponent: Value) -> Value:
+    return ix.power(ix.full((), 2, exponent.type.dtype), exponent)
+
+
 @lowers(aten.pow)
 def power(x: Operand, exponent: Operand) -> Value:
     if isinstance(exponent, Node) and x == 2 and (dtype := result_dtype(x, exponent)).is_float:
-        return arithmetic(ix.exp2)(ix.cast(exponent, dtype))
+        return arithmetic(_power_of_two)(ix.cast(exponent, dtype))
     if isinstance(exponent, Node):
         return arithmetic(ix.power)(x, exponent)
     dtype = result_dtype(x, exponent)
@@ -95,12 +103,14 @@ def power(x: Operand, exponent: Operand) -> Value:
 def ldexp(x: Value, exponent: Value) -> Value:
     """Floats shift by integers in two steps, since the power alone may overflow where the product does not."""
     if not (x.type.dtype.is_float and exponent.type.dtype.is_integer):
-        return arithmetic(lambda x, exponent: x * ix.exp2(exponent), floats=True)(x, exponent)
+        return arithmetic(lambda x, exponent: x * _power_of_two(exponent), floats=True)(x, exponent)
     dtype = computed_in(x.type.dtype)
     most = 2046 if dtype is DType.F64 else 254
-    whole = ix.clamp(ix.cast(exponent, dtype), -most, most)
+    wide, shift = converted(x, dtype), ix.cast(exponent, dtype)
+    whole = ix.clamp(shift, -most, most)
     half = ix.trunc(whole * 0.5)
-    return ix.cast(converted(x, dtype) * ix.exp2(half) * ix.exp2(whole - half), x.type.dtype)
+    twice, once = wide * ix.exp2(half) * ix.exp2(whole - half), wide * _inexact_power_of_two(shift)
+    return ix.cast(ops.Either(twice, once, "a large power of 2 is not exact, and may overflow"), x.type.dtype)
 
 
 @lowers(aten.clamp)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from numerics import Array, DType
+from numerics import DType
 from registry import idioms as ix
 from registry import ops
-from registry.analysis.reference import values_of
+from registry.idioms.constants import evaluated
 from registry.ir import Value
 from shims.torch.aten.corrected import unless_whole
 from shims.torch.aten.layers import scores
@@ -67,15 +67,19 @@ def max_pool_backward(gradient: Value, x: Value, *rest: Value) -> Value:
 
 def _spread_back(gradient: Value, sizes: Sequence[int], forward: Callable[[int, Value], Value]) -> Value:
     """For an op that is linear along each of the last two axes: its matrices, which it makes of unit vectors."""
-    wide = widened(gradient)
-    for axis, size in enumerate(sizes[-2:]):
-        (matrix,) = values_of([forward(axis, ix.unsqueeze(ix.eye(size, size, 0, wide.type.dtype), 0))], {})
-        wide = _sparse_product(matrix[0], wide, ix.axis_of(wide, axis - 2))
-    return ix.cast(wide, gradient.type.dtype)
+    wide, rank = widened(gradient), ix.rank_of(gradient)
+    down, across = (
+        ix.squeeze(forward(axis, ix.unsqueeze(ix.eye(size, size, 0, wide.type.dtype), 0)), 0)
+        for axis, size in enumerate(sizes[-2:])
+    )
+    sparse = _sparse_product(across, _sparse_product(down, wide, rank - 2), rank - 1)
+    dense = ix.matmul(down, ix.linear(wide, across))
+    return ix.cast(ops.Either(sparse, dense, "an infinite gradient makes NaN of its plane"), gradient.type.dtype)
 
 
-def _sparse_product(matrix: Array, x: Value, axis: int) -> Value:
-    """matrix @ x along an axis. Its zeros are left out, since they would spread an infinity as NaN."""
+def _sparse_product(constant: Value, x: Value, axis: int) -> Value:
+    """constant @ x along an axis. Its zeros are left out, since they would spread an infinity as NaN."""
+    (matrix,) = evaluated([constant], {})
     most = np.count_nonzero(matrix, 1).max(initial=0)
     columns = np.argsort(matrix == 0, 1, kind="stable")[:, :most]
     factors = np.take_along_axis(matrix, columns, 1).reshape(columns.shape + (1,) * (ix.rank_of(x) - axis - 1))

@@ -9,6 +9,7 @@ import torch
 from numerics import DType
 from registry import idioms as ix
 from registry.ir import Node, Value
+from registry.ops import Either
 from registry.ops.elementwise import scalar
 from shims.torch.aten.checks import require
 from shims.torch.tensors import HALVES, Unsupported, dtype_of, torch_dtype, widened
@@ -37,9 +38,10 @@ def as_float(dtype: DType) -> DType:
 def converted(x: Operand, dtype: DType) -> Value:
     """A number that an integer type cannot hold wraps around, and E4M3 saturates."""
     if dtype is DType.E4M3 and not (isinstance(x, Node) and x.type.dtype is dtype):
-        return ix.cast(ix.clamp(converted(x, DType.F32), -dtype.largest, dtype.largest), dtype)
+        saturated = ix.cast(ix.clamp(converted(x, DType.F32), -dtype.largest, dtype.largest), dtype)
+        return Either(saturated, ix.cast(x, dtype), "an overflow gives NaN") if isinstance(x, Node) else saturated
     if isinstance(x, Node) and x.type.dtype.is_float and dtype.is_integer and dtype.itemsize < 4:
-        return ix.cast(ix.cast(x, DType.I32), dtype)
+        return Either(ix.cast(ix.cast(x, DType.I32), dtype), ix.cast(x, dtype), "an overflow saturates")
     if isinstance(x, Node):
         return ix.cast(widened(x) if dtype is DType.F32 else x, dtype)
     _claim(x)

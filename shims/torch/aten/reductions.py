@@ -108,7 +108,8 @@ def deviation(x: Value, axes: Axes, *, correction: float | None, keepdim: bool) 
     unit = ix.where(ix.less(top, 2.0**-30), 2.0**-76, ix.full((), 1, x.type.dtype))
     unit = ix.where(ix.greater(top, 2.0**50), 2.0**76, unit)
     scaled = ops.Sqrt(variance(x / unit, axes, correction=correction, keepdim=keepdim))
-    return scaled * ix.reshape(unit, ix.dims(scaled))
+    plain = ops.Sqrt(variance(x, axes, correction=correction, keepdim=keepdim))
+    return ops.Either(scaled * ix.reshape(unit, ix.dims(scaled)), plain, "the squares may overflow")
 
 
 @lowers(aten.std_mean.correction)

@@ -18,7 +18,7 @@ def calibrated_form(graph: TensorGraph) -> TensorGraph:
     Every canonical rule has run, and each op that integers cannot do in one piece has given way to its decomposition.
     """
     graph.check()
-    graph = simplify(Passes(None, [], whole=frozenset(ClassId))(_in_f32(graph)))
+    graph = simplify(Passes(None, [], whole=frozenset(ClassId))(_in_f32(_plainly(graph))))
     while True:
         g, new = RuleGraph(graph), dict[Value, Value]()
         for op in graph.ops:
@@ -27,6 +27,12 @@ def calibrated_form(graph: TensorGraph) -> TensorGraph:
         if not new:
             return graph
         graph = simplify(graph.replaced(new))
+
+
+def _plainly(graph: TensorGraph) -> TensorGraph:
+    """With the simpler of two spellings of floats. The other minds infinities and last bits, which codes lack."""
+    twofold = [op for op in graph.ops if isinstance(op, ops.Either) and op.type.dtype.is_float]
+    return graph.replaced({op: op.otherwise for op in twofold}) if twofold else graph
 
 
 def _opened(op: ops.Op, g: RuleGraph) -> tuple[Value, ...]:

@@ -1,0 +1,30 @@
+"""Chooses between the two spellings of each `Either`, before any rule runs."""
+
+from registry.ir import TensorGraph, Value
+from registry.ops import Either, as_op
+from registry.rewrites.graph import RuleGraph
+from registry.rewrites.matching import cone
+from shims.planner.chip import Chip
+from shims.planner.record import Decision
+
+
+def choose_spellings(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
+    """The first, unless only the second can run."""
+    g, chosen = RuleGraph(graph), dict[Value, Value]()
+    for op in graph.ops:
+        if isinstance(op, Either):
+            chosen[op] = op.x
+            if (why := _obstacle(op.x, chip, g)) and not _obstacle(op.otherwise, chip, g):
+                chosen[op] = op.otherwise
+                record.append(Decision.about(op, "prepare", "refused", "first spelling", f"{why}; so {op.loss}"))
+    return graph.replaced(chosen) if chosen else graph
+
+
+def _obstacle(spelling: Value, chip: Chip, g: RuleGraph) -> str | None:
+    """Why no device can run one of the ops that this spelling alone needs."""
+    if len(g.users(spelling)) > 1:
+        return None
+    for op in map(as_op, cone(spelling, g, lambda node: node not in g.constants and not isinstance(node, Either))):
+        if op and op not in g.constants and all(reasons := [each.obstacle(op, g) for each in chip.devices]):
+            return f"{chip.name} cannot run {op.mnemonic}: {reasons[0]}"
+    return None
