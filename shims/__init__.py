@@ -83,6 +83,7 @@ if TYPE_CHECKING:
     from shims.tools.html import write_html
     from shims.tools.new import Scaffold, new
     from shims.tools.next import what_next
+    from shims.tools.probe import ProbeReport, probe
     from shims.tools.profile import ProfileReport, profile
     from shims.tools.tune import TuneReport, tune
     from shims.tools.warm import warm
@@ -110,6 +111,7 @@ _LAZY = {
     "tools.html": ["write_html"],
     "tools.new": ["Scaffold", "new"],
     "tools.next": ["what_next"],
+    "tools.probe": ["ProbeReport", "probe"],
     "tools.profile": ["ProfileReport", "profile"],
     "tools.tune": ["TuneReport", "tune"],
     "tools.warm": ["warm"],
@@ -187,6 +189,7 @@ __all__ = [
     "PlanError",
     "Pointer",
     "Position",
+    "ProbeReport",
     "ProfileReport",
     "PythonLaunch",
     "Q8MatKind",
@@ -234,6 +237,7 @@ __all__ = [
     "new",
     "ops",
     "plan",
+    "probe",
     "profile",
     "rule",
     "tune",

@@ -24,6 +24,7 @@ COMMANDS = (
     "eval",
     "calibrate",
     "conform",
+    "probe",
     "profile",
     "tune",
     "warm",
