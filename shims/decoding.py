@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -23,7 +24,7 @@ def decoded(data: bytes) -> str:
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        raise ShimsError(_not_text(error.start)) from None
+        raise ShimsError(f"not UTF-8 or UTF-16 text, at byte {error.start}. Save it as UTF-8") from None
 
 
 def text_name(text: Text) -> str:
@@ -74,14 +75,11 @@ def _decoding(file: BinaryIO) -> Iterator[str]:
         try:
             piece = decoder.decode(data, final=not data)
         except UnicodeDecodeError as error:
-            raise ShimsError(_not_text(read - len(error.object) + error.start)) from None
-        if "\0" in piece:
-            raise ShimsError("a binary file, not text: it holds a NUL character")
+            at = read - len(error.object) + error.start
+            raise ShimsError(f"not UTF-8 or UTF-16, at byte {at}: a binary file, or text to save as UTF-8") from None
+        if control := re.search("[\0-\6]" if read <= PIECE else "\0", piece):  # a long corpus may hold a stray one
+            raise ShimsError(f"a binary file, not text: it holds the control character U+{ord(control[0]):04X}")
         yield piece
         if not data:
             return
         data = file.read(PIECE)
-
-
-def _not_text(byte: int) -> str:
-    return f"not UTF-8 or UTF-16 text, at byte {byte}. Save it as UTF-8"

@@ -33,12 +33,13 @@ def test_a_str_an_iterable_and_stdin(monkeypatch):
         (b"", "text is empty"),
         (b"\xef\xbb\xbf", "text is empty"),
         (b"GGUF\3\0\0\0", "text: a binary file"),
+        (bytes(range(128)), "text: a binary file"),
         (np.random.default_rng(0).bytes(999), "text: not UTF-8"),
         (b"a" * PIECE + b"caf\xe9 au lait", f"at byte {PIECE + 3}"),
         (b"cut \xe2\x82", "at byte 4"),
         (None, "text: No such file"),
     ],
-    ids=["empty", "bom", "binary", "random", "latin-1", "truncated", "missing"],
+    ids=["empty", "bom", "binary", "like utf-16", "random", "latin-1", "truncated", "missing"],
 )
 def test_what_is_not_a_text_is_refused(tmp_path, data, cause):
     if data is not None:
