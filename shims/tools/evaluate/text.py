@@ -78,6 +78,8 @@ def notes(report: TextReport | DataReport) -> Iterator[str]:
         for name, output in outputs.items():
             if output.left_out:
                 yield f"{output.left_out:,} values of {name} are NaN or infinite in float too, and are left out."
+        if _scores(report).rows:
+            yield "+- is one standard error across items."
     elif report.windows == 1:
         yield "One window gives no standard error. A longer text or a shorter context gives more."
     else:
