@@ -241,7 +241,8 @@ class Decoder:
         return self._batch.run(dict(zip(("tokens", "positions", "slots"), columns, strict=True)))["logits"]
 
     def _feed(self, tokens: Array, position: int, first_slot: int = 0, all_logits: bool = False) -> Array:
-        self.load()
+        if not all_logits:  # scoring a text may never need the kernels of either plan
+            self.load()
         widest = max(map(most, self._chunks.values()))
         places = np.arange(position, position + len(tokens), dtype=np.int32)
         pieces = []

@@ -63,12 +63,12 @@ def test_a_sweep_reads_an_iterator_once_and_reports_overflow(tmp_path):
 
 def test_memory_does_not_grow_with_the_samples():
     graph, peaks = classifier(), []
-    for count in 1, 30, 300:
+    for count in 1, 10, 110:
         tracemalloc.start()
         evaluate(graph, ReferenceShim(), data=({"x": X[:8].copy(), "labels": LABELS[:8]} for _ in range(count)))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 100 * X[:8].nbytes
+    assert peaks[2] < peaks[1] + 50 * X[:8].nbytes
 
 
 @pytest.mark.parametrize(

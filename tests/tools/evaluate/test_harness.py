@@ -13,7 +13,7 @@ from shims import ShimsError
 from shims.harness import ShimsLM
 from tests.support.checkpoints import CORPUS
 
-CONTEXT = 48
+CONTEXT = 64
 DOCUMENTS = [
     {"question": "The sky is", "choices": [" blue", " the long ones", " déjà vu"], "answer": 0, "text": CORPUS},
     {"question": CORPUS, "choices": ["1", "2", " to go"], "answer": 2, "text": "The air scatters light."},
@@ -45,6 +45,7 @@ def responses(tmp_path_factory):
     def run(model, **options):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+            patch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)  # it runs pip, for seconds
             found = simple_evaluate(model, tasks=list(TASKS), task_manager=manager, bootstrap_iters=0, **options)
         return {
             name: [answer for sample in samples for (answer,) in sample["resps"]]
@@ -59,7 +60,7 @@ def test_every_kind_of_request_gets_the_harnesss_own_answer(request, responses, 
     folder, oracle = request.getfixturevalue(checkpoint)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     wanted = responses(HFLM(oracle, tokenizer=tokenizer, max_length=CONTEXT, device="cpu"))
-    arguments = f"pretrained={folder},max_length={CONTEXT},activations=dequant,cache_precision=f32"
+    arguments = f"pretrained={folder},max_length={CONTEXT},chip=reference"
     got = responses("shims", model_args=arguments, batch_size=4, device="cpu")
 
     assert got["answer"] == wanted["answer"] and any(got["answer"])
@@ -87,7 +88,7 @@ def test_a_greedy_continuation_is_known_and_a_stop_string_ends_an_answer(tiny):
 
 def test_bad_requests_are_named(tiny):
     model = ShimsLM(tiny[0], "reference", max_length=CONTEXT)
-    with pytest.raises(ShimsError, match="does not fit max_length=48"):
+    with pytest.raises(ShimsError, match="does not fit max_length=64"):
         model.loglikelihood(asking("The", CORPUS))
     with pytest.raises(ShimsError, match="leaves no room for a prompt"):
         model.generate_until(asking("The", {}))
