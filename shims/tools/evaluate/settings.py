@@ -12,8 +12,8 @@ from shims.protocol import Shim
 from shims.runtime.machine import usable_memory
 from shims.tools.evaluate.report import Outcome
 
-BYTES_A_VALUE = 8
-"""The most that a weight or a state takes on the host: emulation may hold it in float64."""
+BYTES_A_VALUE = 16
+"""The most that a weight or a state takes on the host: emulation may hold it in float64, and again for an adder."""
 
 
 def float_chip() -> Shim:
