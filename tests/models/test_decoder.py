@@ -231,11 +231,11 @@ def test_a_child_forked_while_another_thread_generates(tiny, decoder, monkeypatc
     expected = list(load(tiny[0]).decoder(ReferenceShim(), context=64).generate("The sky", 3))
     inside, forked, work = Event(), Event(), getattr(*busy_in)
 
-    def held_up(*arguments):
+    def held_up(*arguments, **options):
         if not inside.is_set():
             inside.set()
             forked.wait()
-        return work(*arguments)
+        return work(*arguments, **options)
 
     def answer():
         assert list(decoder.generate("The sky", 3)) == expected
