@@ -1,5 +1,6 @@
 """Any graph on samples, against NumPy and scikit-learn."""
 
+import gc
 import math
 import tracemalloc
 
@@ -62,13 +63,19 @@ def test_a_sweep_reads_an_iterator_once_and_reports_overflow(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_samples():
-    graph, peaks = classifier(), []
-    for count in 1, 10, 110:
-        tracemalloc.start()
-        evaluate(graph, ReferenceShim(), data=({"x": X[:8].copy(), "labels": LABELS[:8]} for _ in range(count)))
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 50 * X[:8].nbytes
+    held = []
+
+    def samples():
+        for number in range(111):
+            if number in (10, 110):
+                gc.collect()
+                held.append(tracemalloc.get_traced_memory()[0])
+            yield {"x": X[:8].copy(), "labels": LABELS[:8]}
+
+    tracemalloc.start()
+    evaluate(classifier(), ReferenceShim(), data=samples())
+    tracemalloc.stop()
+    assert held[1] - held[0] < 10 * X[:8].nbytes
 
 
 @pytest.mark.parametrize(
