@@ -140,6 +140,18 @@ def _general(a: Array, ea: Array, b: Array, eb: Array, running: Array, s: Scratc
 
 
 @step
+def _close(running: Array, s: Scratch, result_bits: int, nearest: bool) -> None:
+    """The end of a group on the fast path. With the running sum, the total may not fit an int32, so it is a float64."""
+    up, cut, dropped = s.up, s.cut, 52 - result_bits
+    for j in range(WIDTH):
+        bits = np.float64(np.float64(cut[j]) + np.float64(np.int32(running[j] * up[j]))).view(np.int64)
+        if nearest:
+            bits += (1 << dropped - 1) - 1 + (np.int64(np.uint64(bits) >> np.uint64(dropped)) & 1)
+        down = np.int32((254 << 23) - np.float32(up[j]).view(np.int32)).view(np.float32)
+        running[j] = np.float32(np.int64(bits & -1 << dropped).view(np.float64)) * down
+
+
+@step
 def _fast(a: Array, ea: Array, b: Array, eb: Array, running: Array, s: Scratch, rule: Rule) -> None:
     """As `_general`. UNROLL terms share each load and store of the scratch."""
     greatest, up, cut = s.greatest, s.up, s.cut
@@ -164,13 +176,10 @@ def _fast(a: Array, ea: Array, b: Array, eb: Array, running: Array, s: Scratch, 
             one = np.int32(a0 * rows[j] * by) + np.int32(a1 * rows[j + WIDTH] * by)
             other = np.int32(a2 * rows[j + 2 * WIDTH] * by) + np.int32(a3 * rows[j + 3 * WIDTH] * by)
             cut[j] += one + other
-    dropped = 52 - rule.result_bits
-    kept, half, odd = -1 << dropped, ((1 << dropped - 1) - 1) * rule.nearest, int(rule.nearest)
-    for j in range(WIDTH):
-        bits = np.float64(np.float64(cut[j]) + np.float64(np.int32(running[j] * up[j]))).view(np.int64)
-        steps = np.int64((bits + half + (np.int64(np.uint64(bits) >> np.uint64(dropped)) & odd)) & kept)
-        down = np.int32((254 << 23) - np.float32(up[j]).view(np.int32)).view(np.float32)
-        running[j] = np.float32(steps.view(np.float64)) * down
+    if rule.nearest:  # apart, so that the usual case has a shorter loop
+        _close(running, s, rule.result_bits, True)
+    else:
+        _close(running, s, rule.result_bits, False)
 
 
 @step

@@ -65,6 +65,7 @@ def matmul(a: Factor, b: Factor | Panels, arithmetic: Arithmetic, start: Array |
     """start + a[..., m, k] @ b[..., n, k].T, as f32. `start` is in the accumulator's type."""
     left, right = _panels(a, 1), b if isinstance(b, Panels) else columns(b)
     (m, k), n = left.shape[-2:], right.shape[-2]
+    assert right.shape[-1] == k, "the kernels check no index"
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2], () if start is None else start.shape[:-2])
     pairs = np.stack([_numbered(x.shape[:-2], batch) for x in (left, right)], axis=1)
     panels, width = right.laid.values.shape[1], right.width

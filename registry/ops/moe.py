@@ -124,6 +124,7 @@ class ExpertLinear(Multiplying, Decomposable):
         return ROWS, ROWS
 
     def emulate(self, unit: Unit, operands: Sequence[Array]) -> Array:
+        self.check_indices(operands)
         if unit.arithmetic.adder:
             return self.emulate_by_adder(unit, operands)
         return _by_experts(lambda vectors, matrix: dot(vectors, matrix.T, unit.accumulator), *operands)

@@ -7,6 +7,7 @@ from numerics import MXFP4, MXFP8, NVFP4, ONE_WORD, AttentionNumerics, DType, Qu
 from registry import ops
 from registry.analysis.emulation import Emulator, emulate
 from registry.analysis.verdict import judge
+from registry.ir import RunError
 from registry.ops import matrix_unit
 from tests.support.adders import gpu, random_arithmetic, under
 from tests.support.numerics import CASES, TILES, WINDOW, Operands
@@ -109,6 +110,13 @@ def test_ops_give_the_sums_of_dot():
     np.testing.assert_array_equal(emulated(d, experts, arithmetic)[0][:, 0], wanted[[1, 0, 1], [0, 1, 2]])
     conv = ops.Conv(d.given(a.reshape(3, 5, 10)), d.given(b[0].reshape(9, 5, 10)), ops.Window((5,)))
     np.testing.assert_array_equal(emulated(d, conv, arithmetic)[0][:, 0], wanted[0])
+
+
+@pytest.mark.parametrize("expert", [-1, 2])
+def test_an_expert_out_of_range_never_reaches_the_kernel(expert):
+    d = Operands(np.random.default_rng(0))
+    with pytest.raises(RunError, match="out of range"):
+        emulated(d, ops.ExpertLinear(d(1, 8), d(2, 9, 8), d.given([[expert]], "i32")), gpu("h100", "f16"))
 
 
 def test_attention_takes_both_matmuls_through_the_adder():
