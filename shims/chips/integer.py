@@ -65,7 +65,7 @@ class IntegerShim:
                 | ClassId.MOVE | ClassId.GATHER | ClassId.SCATTER
             ):  # fmt: skip
                 return Native()
-            case ClassId.SCATTER_REDUCE | ClassId.TOP_K | ClassId.PRODUCT_CHAIN | ClassId.CUSTOM:
+            case ClassId.SCATTER_REDUCE | ClassId.CUSTOM:
                 return Decompose()
             case (
                 ClassId.PRODUCT | ClassId.CONVOLUTION | ClassId.QUANTIZE | ClassId.AFFINE | ClassId.ACTIVATION
@@ -74,7 +74,7 @@ class IntegerShim:
                 | ClassId.GATED_DELTA | ClassId.ADD_NORM | ClassId.NORM_QUANT | ClassId.PRODUCT_EPILOGUE
                 | ClassId.MERGED_PRODUCT | ClassId.GATED_PRODUCT | ClassId.GATED_QUANT | ClassId.ROTATE_WRITE
                 | ClassId.DECODE_ATTENTION | ClassId.PREFILL_ATTENTION | ClassId.EXPANDED_ATTENTION
-                | ClassId.ATTENTION_QUANT
+                | ClassId.ATTENTION_QUANT | ClassId.PRODUCT_CHAIN | ClassId.TOP_K
             ):  # fmt: skip
                 return NO_FLOATS
             case _:

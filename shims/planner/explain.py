@@ -11,6 +11,7 @@ from registry.ir.text import folded, labels, op_text
 from registry.ops import Relayout, Transfer
 from shims.planner.compile import Schedule, Step
 from shims.planner.cost import duration, estimate
+from shims.planner.host import HOST_CONTRACT
 from shims.planner.pipeline import STAGES, Compiled
 from shims.planner.record import Decision, Outcome
 from shims.planner.usage import arena_bytes, memory, partitions_of, state_bytes, traffic
@@ -63,6 +64,8 @@ def size(nbytes: float) -> str:
 def describe(contract: Contract | None) -> str:
     if contract is None:
         return "undeclared"
+    if contract == HOST_CONTRACT:
+        return "it only quantizes inputs and dequantizes outputs"
     if not contract.floats:
         return f"{contract.name}: no floats; {_fixed_point(contract)}"
     sums = "".join(f"{adder}; " for adder in adders(contract)) or f"{contract.default.accumulator} sums, "

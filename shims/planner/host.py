@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 
-from numerics import Contract, Kept, QuantFormat
-from registry.ir import ClassId, TensorGraph
-from registry.ops import Affine, Cast, Op
+import numpy as np
+
+from numerics import Array, Contract, Kept, QuantFormat
+from registry.analysis.emulation import emulate
+from registry.ir import ClassId, Launch, Rows, Site, TensorGraph
+from registry.ops import Affine, Cast, DequantizeLinear, Op, QuantizeLinear
+from shims.runtime.launches import PythonLaunch
 from shims.protocol import ChipRule, Fits, Link, Native, Position, Refuse, Support
 from shims.runtime.link import HostLink
 
-ONLY_EDGES = Refuse("it only quantizes and dequantizes. Pass fallback=, or --fallback lane, to run the op in floats")
+HOST_CONTRACT = Contract(name="Host", cache=Kept.EXACT, state=Kept.EXACT)
+ONLY_EDGES = Refuse("it only quantizes and dequantizes, so name a fallback")
 
 
 class Host:
@@ -31,7 +36,35 @@ class Host:
         return ()
 
     def numerics(self) -> Contract | None:
-        return Contract(name="Host", cache=Kept.EXACT, state=Kept.EXACT)
+        return HOST_CONTRACT
 
     def link(self) -> Link:
-        return HostLink()
+        return _Driver()
+
+
+class _Driver(HostLink):
+    def lowers(self, cls: ClassId) -> bool:
+        return True
+
+    def lower(self, op: Op, at: Site) -> Sequence[Launch]:
+        match op:
+            case QuantizeLinear(by_tensor=True) if op.dtype.is_integer and op.dtype.itemsize < 4:
+                return [PythonLaunch(quantize, (op.limits, *at.results, *at.operands))]
+            case DequantizeLinear(by_tensor=True):
+                return [PythonLaunch(dequantize, (*at.results, *at.operands))]
+        return [PythonLaunch(convert, (op, Rows(1, 1), *at.results, *at.operands))]
+
+
+def quantize(limits: tuple[int, int], out: Array, x: Array, scale: Array, zero: Array | int = 0) -> None:
+    if np.isnan(x).any():
+        raise ValueError("it holds a NaN, which no integer code stands for")
+    with np.errstate(over="ignore"):
+        out[...] = (np.rint(x / scale) + zero).clip(*limits)
+
+
+def dequantize(out: Array, codes: Array, scale: Array, zero: Array | int = 0) -> None:
+    out[...] = (codes.astype(out.dtype) - np.asarray(zero, out.dtype)) * scale
+
+
+def convert(op: Op, rows: int, out: Array, *operands: Array) -> None:
+    (out[...],) = emulate(op, operands, rows, HOST_CONTRACT)

@@ -10,7 +10,7 @@ from shims import progress
 from shims.models.model import Model
 from shims.planner.chip import as_names
 from shims.planner.explain import size
-from shims.planner.split import require_single
+from shims.planner.split import require_single, with_calibration
 from shims.protocol import Native, Shim
 from shims.report import Record
 from shims.tools.assume import assume
@@ -122,7 +122,8 @@ def _lack(cls: ClassId, lacking: Sequence[ClassId], surveys: Sequence[Survey], c
     unblocks, opens, gains = 0, set[ClassId](), []
     for before in (each for each in surveys if cls in each.chip.met):
         try:
-            after = survey(before.scenario, assume(before.chip.shim, [cls]), before.chip.held)
+            assumed = with_calibration(assume(before.chip.shim, [cls]), before.chip.calibration)
+            after = survey(before.scenario, assumed, before.chip.held)
         except ShimsError as error:
             return Lack(cls=cls, saves=saves, gain=0, error=str(error))
         name, cost = before.scenario.name, _cost(after)
@@ -144,7 +145,7 @@ def _emulated(surveys: Sequence[Survey]) -> tuple[Emulated, ...]:
     for each in surveys:
         meter = each.scenario.meter()
         operations, nbytes = Counter[tuple[str, ClassId] | None](), Counter[tuple[str, ClassId] | None]()
-        for step in each.plan.schedule.steps:
+        for step in each.steps:
             kind = (step.op.mnemonic, step.op.cls) if step.emulated and step.op not in each.chip.refusals else None
             work = meter.op(step.op)
             operations[kind] += work.operations

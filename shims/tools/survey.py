@@ -13,6 +13,7 @@ from registry.rewrites.canonical import CANONICAL
 from shims.models.model import DEFAULT_CONTEXT, Model
 from shims.models.workload import GraphWorkload
 from shims.planner.chip import Chip, Objection
+from shims.planner.compile import Step
 from shims.planner.plan import Plan
 from shims.planner.record import PlanError, Refusal
 from shims.planner.run.load import device_contexts
@@ -95,6 +96,11 @@ class Survey:
     scenario: Scenario
     chip: Surveyor
     plan: Plan
+
+    @property
+    def steps(self) -> list[Step]:
+        """Those of the chip itself, without what the host does around one that has static formats."""
+        return [step for step in self.plan.schedule.steps if not step.crosses and not step.op.place.fallback]
 
 
 def survey(scenario: Scenario, shim: Shim, held: Iterable[str] = ()) -> Survey:

@@ -2,7 +2,7 @@
 
 from numerics import QuantFormat
 from registry.ir import Constant, Node, Place, TensorGraph, Value, named
-from registry.ops import Op, Quantize
+from registry.ops import Affine, Op, Quantize
 from shims.planner.chip import Chip, NoAnswer
 from shims.planner.optimize.layouts import assign_layouts
 from shims.planner.optimize.transfers import insert_transfers
@@ -34,6 +34,8 @@ def insert_quantizes(graph: TensorGraph, chip: Chip, record: list[Decision]) -> 
             reason = f"in activation(), {silence}, so it reads plain values"
             unanswered[op] = Decision.about(op, "optimize", "unanswered", op.cls.name, reason)
             return value
+        if format and format.static and isinstance(op, Affine):
+            return value  # it makes those very codes
         if format and format.static:
             raise _unscaled(chip.of(op), op, format)
         if format is None or format == value.type.quant:

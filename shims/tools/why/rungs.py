@@ -53,7 +53,7 @@ def cases_of(found: Survey) -> dict[str, Alike]:
     """In the order in which they first run. A refusal counts once, however many stages met it."""
     cases: dict[str, Alike] = {}
     refusals = found.chip.refusals
-    for step in found.plan.schedule.steps:
+    for step in found.steps:
         alike = cases.setdefault(call_text(step.op), Alike())
         alike.ops.append(step.op)
         alike.steps.append(step)
