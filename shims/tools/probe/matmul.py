@@ -119,6 +119,9 @@ def _fits(readings: Readings, operands: Operands, returns: DType, evidence: Sequ
         yield Fit([accumulators, *common], short)
     if adder and readings.terms == 1:
         yield Fit(adder, evidence)
+    if adder and readings.aligned is None and readings.kept < DType.F32.floats.fraction_bits:
+        alignment, running_sum, *rest = adder  # either may have lost the bits, and the one asked first takes the blame
+        yield Fit([running_sum, alignment, *rest], evidence)
 
 
 def _trials(arithmetic: Arithmetic, tables: Sequence[Sums]) -> tuple[Trial, ...]:

@@ -73,6 +73,13 @@ def test_the_other_fields_are_recovered(secret):
     assert probe(hidden(secret)).arithmetic == secret
 
 
+def test_a_narrow_running_sum_is_not_taken_for_narrow_alignment_in_a_group_of_two():
+    secret = Arithmetic(operands="e4m3", accumulator="f16", adder=Adder(terms=2, fraction_bits=38, result_bits=4))
+    report = probe(hidden(secret), "e4m3")
+    assert report.fit == "exact"
+    assert_alike(secret, report.arithmetic)
+
+
 def test_what_narrow_operands_hide_is_said():
     report = probe(hidden(Arithmetic(operands="e2m1", adder=H100)), "e2m1")
     assert report.fit == "exact" and "f64" in report.undetermined["accumulator"]
