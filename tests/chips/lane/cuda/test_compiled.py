@@ -87,6 +87,8 @@ CASES = {
     "gemv q4_0, one word": (products(1, "q4_0"), "int8_act", "dp4a"),
     "gemv q6_k": (products(1, "q6_k"), "two_pass_int8", "dp4a"),
     "gemv f16": (products(1, "f16"), "two_pass_int8", "fma.rn"),
+    "gemv fp8": (products(1, "fp8"), "two_pass_int8", "fma.rn"),
+    "gemv nvfp4": (products(1, "nvfp4"), "two_pass_int8", "dp4a"),
     "mma q8_0, one word": (products(WIDE, "q8_0"), "int8_act", INT8_MMA),
     "mma q6_k": (products(WIDE, "q6_k"), "two_pass_int8", "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8"),
     "tile q4_0": (products(WIDE, "q4_0"), "dequant", "fma.rn"),
