@@ -112,7 +112,9 @@ def main():
     print(lane.name())
     for name, made in plans.items():
         weights, speed = made.memory.weights / 1e6, best["f32"] / best[name]
-        print(f"{name:14} {1e3 * best[name]:6.1f} ms  {speed:4.2f}x  {len(made.launches):3} launches  {weights:5.1f} MB")
+        print(
+            f"{name:14} {1e3 * best[name]:6.1f} ms  {speed:4.2f}x  {len(made.launches):3} launches  {weights:5.1f} MB"
+        )
 
 
 if __name__ == "__main__":

@@ -84,10 +84,10 @@ class Weighted(_Product):
 
     @property
     def _largest_products(self) -> int:
-        return self.terms * reach(self.x.type.dtype, self.x_zero) * self._largest_level
+        return self.terms * reach(self.x.type.dtype, self.x_zero) * self.largest_level
 
     @property
-    def _largest_level(self) -> int:
+    def largest_level(self) -> int:
         low, high = self.weight_range
         step = reach(self.weight_step.type.dtype, 0) if self.weight_step else 1
         return (high - low if self.weight_zero else max(-low, high)) * step
@@ -97,7 +97,7 @@ class Weighted(_Product):
         """The narrowest signed type that holds any of its `levels`."""
         if not (self.weight_zero or self.weight_step) and self.weight.type.dtype is not DType.U8:
             return self.weight.type.dtype
-        fitting = (dtype for dtype in (DType.I8, DType.I16, DType.I32) if self._largest_level <= code_range(dtype)[1])
+        fitting = (dtype for dtype in (DType.I8, DType.I16, DType.I32) if self.largest_level <= code_range(dtype)[1])
         return next(fitting, DType.I64)
 
     def checked(self, shape: Shape) -> TensorType:

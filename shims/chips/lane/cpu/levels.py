@@ -21,21 +21,21 @@ class Levels:
     """(weight - weight_zero) * weight_step, in the narrowest type that holds any such.
 
     Each group of a convolution lies as [outputs / lanes, words, lanes, `together` terms], with every tap's channels
-    padded to whole words. A depthwise one, with `lanes` as its channels, so lies as [tap, channel]. With an `excess`,
-    an i32 for each output follows: what the sum gains if every code of x is too large by that.
+    padded to whole words. A depthwise one, with `lanes` as its channels, so lies as [tap, channel]. With a `shortfall`,
+    a term for each output follows, in the type of the sums: what they lack if each code of x is short by that.
     """
 
     op: Weighted = field(compare=False)
     groups: int
     lanes: int
     together: int
-    excess: int | None = None
+    shortfall: int | None = None
     factors: object = field(init=False)
     """What tells it from another packing of the same codes."""
 
     def __post_init__(self) -> None:
         tensors = (x and cast(Constant, x).tensor for x in (self.op.weight_zero, self.op.weight_step))
-        vars(self)["factors"] = *tensors, self.op.block, self.op.weight_bits
+        vars(self)["factors"] = *tensors, self.op.block, self.op.weight_bits, self.op.dtype
 
     def __str__(self) -> str:
         return f"{self.dtype} in groups of {self.lanes} rows"
@@ -60,7 +60,7 @@ class Levels:
 
     @property
     def nbytes(self) -> int:
-        return self.level_bytes + (0 if self.excess is None else self._outputs * DType.I32.itemsize)
+        return self.level_bytes + (0 if self.shortfall is None else self._outputs * self.op.dtype.itemsize)
 
     @property
     def _outputs(self) -> int:
@@ -80,8 +80,10 @@ class Levels:
         )
         if rows.size:
             yield _bytes(rows.reshape(-1, self.lanes, self.pitch // self.together, self.together).swapaxes(1, 2))
-        if self.excess is not None:
-            yield _bytes(levels.sum(tuple(range(1, levels.ndim)), np.int32) * np.int32(self.excess))
+        if self.shortfall is not None:
+            yield _bytes(
+                (levels.sum(tuple(range(1, levels.ndim)), np.int64) * self.shortfall).astype(self.op.dtype.numpy)
+            )
 
 
 class Shifts(Plain):

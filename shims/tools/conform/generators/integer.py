@@ -47,7 +47,9 @@ def products() -> Iterator[CaseGenerator]:
     yield cases(SUMS, linear, I8)
     yield cases(SUMS, convolution, I8, PADDED)
     yield cases(SUMS, matmul, I8, I8)
-    yield from (cases(BRIEF, linear, dtype) for dtype in (U8, I16))
+    yield cases(SUMS, linear, I16)
+    yield cases(BRIEF, linear, U8)
+    yield cases(BRIEF, linear, I16, "zero points")
     yield from (cases(BRIEF, linear, I8, weights) for weights in ("zero points", "4 bits", "blocks"))
     yield from (cases(BRIEF, convolution, I8, window) for window in OTHERS)
     yield from (cases(BRIEF, convolution, dtype, PADDED, groups=groups) for dtype in CODES for groups in (3, None))
@@ -156,7 +158,8 @@ def _weighted(
     step = integers(_between(d, factors, -128, 127), I8) if block else None
     sums = I64 if x is I16 else I32
     bias = integers(_between(d, shape[:1], *code_range(sums, 40 if x is I16 else 24)), sums)
-    return weight, bias if d.random.random() < 0.8 else None, _zero(d, x), zero, step, block, bits, sums, None
+    x_zero = int(_between(d, (1,), *code_range(x))[0]) if weights == "zero points" else _zero(d, x)
+    return weight, bias if d.random.random() < 0.8 else None, x_zero, zero, step, block, bits, sums, None
 
 
 def codes(d: Draw, shape: Sequence[Dim], dtype: DType) -> Value:

@@ -47,6 +47,7 @@ SPAN = 1024
 LONGEST_SUM = 1 << 15
 """A longer sum of floats starts from zero every `DEPTH` terms, and those totals are added with compensation."""
 BAND_ROOM = BAND * WIDEST
+SUMS_ROOM = 2 * BAND_ROOM
 PANEL_ROOM = DEPTH * WIDEST
 STRETCH = 4 * LANES
 WIDE = Static(STRETCH)
@@ -81,7 +82,10 @@ class Method(NamedTuple):
     """If it points to a true value, the weights are small enough for a second, quicker `multiply`."""
     tile: Tile
     long_sum: int
-    """Compiled in: whether its sums are of floats, and longer than `LONGEST_SUM`."""
+    """Compiled in: whether each panel's sums start from zero, and are added to the earlier ones by `carry`."""
+    carry: Routine
+    depth: int
+    """The most terms of a panel, up to `DEPTH`."""
 
 
 class Band(NamedTuple):
@@ -97,19 +101,19 @@ class Band(NamedTuple):
 
 
 @routine
-def list_runs(starts: Ptr, done: int, runs: Runs) -> tuple[int, int]:
+def list_runs(starts: Ptr, done: int, runs: Runs, depth: int) -> tuple[int, int]:
     """Lists where the next panel's terms lie: several whole runs, or a part of one. Gives how many, and how long."""
     first, along = divmod(done, max(runs.length, 1))
-    taken = max(1, min(DEPTH // max(runs.length, 1), elements(runs.shape) - first, MOST_RUNS))
+    taken = max(1, min(depth // max(runs.length, 1), elements(runs.shape) - first, MOST_RUNS))
     for run in range(taken):
         starts[run] = offset(first + run, runs.shape, runs.strides) + along
-    return taken, min(DEPTH, runs.length - along)
+    return taken, min(depth, runs.length - along)
 
 
 @routine
-def with_earlier(sums: Vec, held: Ptr, lost: Ptr, done: int, tile: Tile) -> Vec:
-    """A panel's sums plus those that are `held`, if any terms are `done`. `lost` keeps the compensation."""
-    lanes, rest = tile.lanes, zeros(F32, tile.rows, tile.lanes)
+def with_earlier(sums: Vec, held: Ptr, done: int, tile: Tile) -> Vec:
+    """A panel's sums plus those that are `held`, if any terms are `done`. The compensation lies `BAND_ROOM` on."""
+    lanes, rest, lost = tile.lanes, zeros(F32, tile.rows, tile.lanes), held + BAND_ROOM
     if done:
         earlier = load_rows(held, lanes, lanes, tile.rows, lanes)
         sums, rest = add_compensated(earlier, load_rows(lost, lanes, lanes, tile.rows, lanes), sums)
@@ -124,8 +128,7 @@ def multiply_strip(
     """Works out `count` outputs of a band, a panel after another. Meanwhile it prefetches the next strip's weights."""
     tile, lanes = method.tile, method.tile.lanes
     starts = stack(I64, MOST_RUNS)
-    partial = stack(F32, BAND_ROOM)
-    lost = stack(F32, BAND_ROOM)
+    partial = stack(F32, SUMS_ROOM)
     room = stack(F32, PANEL_ROOM)
     k = elements(runs.shape) * runs.length
     quickly = len(method.multiply) > 1 and not is_null(method.small) and method.small[0]
@@ -135,7 +138,7 @@ def multiply_strip(
 
     done = 0
     while True:  # once even if k is 0
-        taken, terms = list_runs(starts, done, runs)
+        taken, terms = list_runs(starts, done, runs, method.depth)
         panel = method.panel_of(band.weights, band.pitch, column, count, done, taken * terms, room, tile)
         reached = done + taken * terms
         for row in range(0, band.height, tile.rows):
@@ -151,7 +154,7 @@ def multiply_strip(
                     sums = microkernel(sums, operands, terms, ahead, pace, method.multiply[0], tile)
                 ahead += terms * pace
             if method.long_sum:
-                sums = with_earlier(sums, held, lost + row * lanes, done, tile)
+                sums = method.carry(sums, held, done, tile)
             store_rows(held, lanes, sums, lanes)
             if reached == k:
                 height = min(tile.rows, band.height - row)

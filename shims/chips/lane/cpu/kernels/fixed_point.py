@@ -1,4 +1,4 @@
-"""TOSA's rescale, table and average, on vectors. Scaling is done in 64 bits, so it is exact."""
+"""TOSA's rescale, table and average, on vectors. All are exact."""
 
 from typing import NamedTuple
 
@@ -11,9 +11,11 @@ from shims.vector import (
     Routine,
     Vec,
     convert,
+    largest,
     load,
     maximum,
     minimum,
+    reinterpret,
     routine,
     store_some,
     view,
@@ -22,6 +24,7 @@ from shims.vector import (
 )
 
 WIDEST = 2 ** (WIDE_BITS - 1)
+LOWER = 2**32 - 1
 FRACTIONS = 2**FRACTION_BITS
 
 
@@ -46,33 +49,40 @@ class Axis(NamedTuple):
 
 
 @routine
-def from_codes(x: Vec, ends: Ends) -> Vec:
-    """Up to 32 bits, which lets the multiply after it be one of 32 by 32."""
-    return convert(convert(x, I32) - ends.x_zero, I64)
+def rescale(x: Vec, multiplier: Vec, shift: Vec, ends: Ends, x_room: int, room: int, double: bool) -> Vec:
+    """Of up to 32 bits, to i32. x less its zero point has `x_room` bits to spare in an i32, and the multiplier `room`.
+
+    With both raised by that, all but the largest scales leave the result in the upper half of the product.
+    """
+    steps, factor, bits = convert(x, I32) - ends.x_zero, convert(multiplier, I32), convert(shift, I32)
+    nudge = where(bits > 31, where(steps < 0, -1, zeros(I32) + 1), 0) if double else zeros(I32)
+    if -largest(-bits) + x_room + room <= 32:
+        return _shifted(convert(steps, I64) * convert(factor, I64) + (convert(nudge, I64) << 30), bits, ends)
+    upper = _upper_halves(steps << x_room, factor << room, nudge, 30 + x_room)
+    halves = upper >> minimum(bits + (x_room + room - 33), 31)
+    return minimum(maximum(halves + 1 >> 1, ends.low - ends.zero), ends.high - ends.zero) + ends.zero
 
 
 @routine
-def from_wide(x: Vec, ends: Ends) -> Vec:
-    return minimum(maximum(x, -WIDEST), WIDEST - 1)
+def rescale_wide(x: Vec, multiplier: Vec, shift: Vec, ends: Ends) -> Vec:
+    """Of 48 bits, to i32."""
+    return _shifted(minimum(maximum(x, -WIDEST), WIDEST - 1) * convert(multiplier, I64), shift, ends)
 
 
 @routine
-def round_once(x: Vec, multiplier: Vec, shift: Vec, ends: Ends) -> Vec:
-    """Gives i64 between the ends."""
-    return _shifted(x * convert(multiplier, I64), convert(shift, I64), ends)
-
-
-@routine
-def round_twice(x: Vec, multiplier: Vec, shift: Vec, ends: Ends) -> Vec:
-    wide = convert(shift, I64)
-    nudge = convert(wide > 31, I64) << 30
-    return _shifted(x * convert(multiplier, I64) + where(x < 0, -nudge, nudge), wide, ends)
+def _upper_halves(a: Vec, b: Vec, c: Vec, shift: int) -> Vec:
+    """Of a * b + (c << shift) in 64 bits. The even lanes go apart from the odd ones, so that none has to move."""
+    x, y, z = reinterpret(a, I64), reinterpret(b, I64), reinterpret(c, I64)
+    even = (x << 32 >> 32) * (y << 32 >> 32) + (z << 32 >> 32 << shift)
+    odd = (x >> 32) * (y >> 32) + (z >> 32 << shift)
+    return reinterpret(even >> 32 & LOWER | odd & ~LOWER, I32)
 
 
 @routine
 def _shifted(product: Vec, shift: Vec, ends: Ends) -> Vec:
-    steps = (product + (1 << shift >> 1)) >> shift
-    return minimum(maximum(steps, ends.low - ends.zero), ends.high - ends.zero) + ends.zero
+    bits = convert(shift, I64)
+    steps = (product + (1 << bits >> 1)) >> bits
+    return convert(minimum(maximum(steps, ends.low - ends.zero), ends.high - ends.zero), I32) + ends.zero
 
 
 @routine

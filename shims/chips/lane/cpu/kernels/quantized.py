@@ -1,9 +1,10 @@
 """What the GEMM and the sliding window need for codes with zero points.
 
 Codes are first *staged*: copied with their padding into the type that is multiplied, less a zero point. A word of the
-GEMM then holds four bytes, two shorts, or for 48-bit sums one i32. Those sums are i64, and so take two lanes each.
+GEMM then holds four bytes, two shorts, or one i32. The sums of those last are i64, and so take two lanes each.
 """
 
+from shims.chips.lane.cpu.kernels.dense import BAND_ROOM
 from shims.chips.lane.cpu.kernels.microkernel import Tile
 from shims.chips.lane.cpu.kernels.strided import Sizes, elements, share
 from shims.chips.lane.cpu.kernels.windows import fill, source_of
@@ -19,10 +20,12 @@ from shims.vector import (
     convert,
     dot_shorts,
     load,
+    load_rows,
     load_some,
     reinterpret,
     routine,
     store,
+    store_rows,
     store_some,
     view,
     zeros,
@@ -50,14 +53,17 @@ def stage(
     first, stop = share(chunk, chunks, elements(padded))
     for line in range(first, stop):
         source, start = source_of(line, shape, width, padded, before), out + line * padded_width
-        if source < 0:
+        if padded_width < LANES:  # a pixel's few channels, for which masked moves are slow
+            for at in range(padded_width):
+                start[at] = x[source + at - margin] - zero if source >= 0 and 0 <= at - margin < width else filler
+        elif source < 0:
             fill(start, padded_width, padding)
-            continue
-        fill(start, margin, padding)
-        for at in range(0, width, LANES):
-            codes = convert(load_some(x + source + at, width - at), I32)
-            store_some(start + margin + at, narrowed(codes - zero), width - at)
-        fill(start + margin + width, padded_width - margin - width, padding)
+        else:
+            fill(start, margin, padding)
+            for at in range(0, width, LANES):
+                codes = convert(load_some(x + source + at, width - at), I32)
+                store_some(start + margin + at, narrowed(codes - zero), width - at)
+            fill(start + margin + width, padded_width - margin - width, padding)
 
 
 @routine
@@ -70,6 +76,24 @@ def words_by_words(x: Vec, w: Vec, sums: Vec) -> Vec:
     """Each i64 lane's lower half is the factor."""
     product = (reinterpret(x, I64) << 32 >> 32) * (reinterpret(w, I64) << 32 >> 32)
     return reinterpret(reinterpret(sums, I64) + product, F32)
+
+
+@routine
+def carry_split(sums: Vec, held: Ptr, done: int, tile: Tile) -> Vec:
+    """Adds up 48 bits from panels of 32. Their lower halves are summed in `held`, and the upper ones `BAND_ROOM` on."""
+    lanes, lower, upper = tile.lanes, view(held, I32), view(held + BAND_ROOM, I32)
+    low, high = reinterpret(sums, I32) & 0xFFFF, reinterpret(sums, I32) >> 16
+    if done:
+        low += load_rows(lower, lanes, lanes, tile.rows, lanes)
+        high += load_rows(upper, lanes, lanes, tile.rows, lanes) + (low >> 16)
+    store_rows(upper, lanes, high, lanes)
+    return reinterpret(low & 0xFFFF, F32)
+
+
+@routine
+def joined(held: Ptr) -> Vec:
+    """What `carry_split` has added up."""
+    return convert(load(view(held + BAND_ROOM, I32)), I64) << 16 | convert(load(view(held, I32)), I64)
 
 
 @routine

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, cast
+from typing import Any, Literal, TypeAlias, cast
 
 from numerics import DType
 from registry import ops
@@ -11,9 +11,12 @@ from registry.ir import Constant, Input, Node, TensorGraph, TensorType, Value, w
 from registry.ops.activations import Activation
 from shims import vector
 from shims.chips.lane.cpu.elementwise import expression
-from shims.chips.lane.cpu.kernels import fixed_point
+from shims.chips.lane.cpu.kernels import fixed_point, quantized
 from shims.chips.lane.cpu.kernels.strided import offset
 from shims.vector.values import lane_dtype
+
+Sums: TypeAlias = Literal["plain", "paired", "split"]
+"""How a GEMM holds each sum: in a lane; as an i64 in two, which it counts as two columns; or as `carry_split` does."""
 
 
 def line_routine(body: TensorGraph, steps: Sequence[int]) -> vector.Routine:
@@ -34,14 +37,14 @@ def line_routine(body: TensorGraph, steps: Sequence[int]) -> vector.Routine:
     )
 
 
-def finish_routine(body: TensorGraph, steps: Sequence[tuple[int, int]], sum_lanes: int = 1) -> vector.Routine:
+def finish_routine(body: TensorGraph, steps: Sequence[tuple[int, int]], sums: Sums = "plain") -> vector.Routine:
     """An epilogue for some rows and columns. The body's inputs are the sums, then arrays that have these steps by row
-    and by column, the output, and `ends_of`. Sums lie in the dtype of their lanes, `stride` words from row to row, and
-    each counts as `sum_lanes` columns. `stride` columns on lies the next panel, whose part of each whole array is
-    fetched meanwhile.
+    and by column, the output, and `ends_of`. Sums lie in the dtype of their lanes, `stride` words from row to row.
+    That many columns on lies the next panel, whose part of each whole array is fetched meanwhile.
     """
     once: list[str] = []
-    each = [f"x0 = load(view(sums + r * stride, {lane_dtype(body.inputs[0].type.dtype).name}) + at)"]
+    plain = f"load(view(sums + r * stride, {lane_dtype(body.inputs[0].type.dtype).name}) + at)"
+    each = [f"x0 = {'joined(sums + r * stride + at)' if sums == 'split' else plain}"]
     for n, (pitch, step) in enumerate(steps):
         start = f"arrays[{n}][0]" + f" + (row + r) * arrays[{n}][1]" * bool(pitch)
         load = f"load_some({start} + column + at, count - at)" if step else f"spread({start})"
@@ -52,8 +55,8 @@ def finish_routine(body: TensorGraph, steps: Sequence[tuple[int, int]], sum_lane
     each += [*statements, f"out = arrays[{len(steps)}][0] + (row + r) * arrays[{len(steps)}][1] + column + at"]
     each += ["prefetch(out + stride)", f"store_some(out, {result}, count - at)"]
     lines = ["for at in range(0, count, LANES):", *_indented([*once, "for r in range(rows):", *_indented(each)])]
-    if sum_lanes > 1:
-        lines.insert(0, f"column, count = column // {sum_lanes}, count // {sum_lanes}")
+    if sums == "paired":
+        lines.insert(0, "column, count = column // 2, count // 2")
     return _routine("finish(sums, stride, arrays, row, rows, column, count)", tuple(lines))
 
 
@@ -103,11 +106,8 @@ def _statements(body: TensorGraph) -> tuple[list[str], str]:
             if isinstance(node, Constant):  # a number in an activation's decomposition; a chain's own are inputs
                 code = f"filled({float(node.tensor.values())!r})"
             elif isinstance(node, ops.Rescale):
-                x, multiplier, shift = (names[x] for x in node.operands)
                 ends = f"arrays[{rescales.index(node) - len(rescales)}]"
-                read = "from_wide" if node.x.type.dtype is DType.I64 else "from_codes"
-                scale = "round_once" if node.rounding == "single" else "round_twice"
-                code = f"convert({scale}({read}({x}, {ends}), {multiplier}, {shift}, {ends}), {node.dtype.name})"
+                code = _rescale(node, ", ".join([*(names[x] for x in node.operands), ends]))
             else:
                 code = expression(cast(ops.Elementwise, node), *(names[x] for x in node.operands))
             names[node] = f"v{len(lines)}"
@@ -117,10 +117,19 @@ def _statements(body: TensorGraph) -> tuple[list[str], str]:
     return lines, names[output]
 
 
+def _rescale(op: ops.Rescale, arguments: str) -> str:
+    if op.x.type.dtype is DType.I64:
+        return f"convert(rescale_wide({arguments}), {op.dtype.name})"
+    x_room, room = max(0, 31 - 8 * op.x.type.dtype.itemsize), 32 - op.multiplier_bits
+    return f"convert(rescale({arguments}, {x_room}, {room}, {op.rounding == 'double'}), {op.dtype.name})"
+
+
 @cache
 def _routine(head: str, lines: tuple[str, ...]) -> vector.Routine:
     scope: dict[str, Any] = {name: getattr(vector, name) for name in vector.__all__} | {
-        **{name: getattr(fixed_point, name) for name in ("from_codes", "from_wide", "round_once", "round_twice")},
+        "rescale": fixed_point.rescale,
+        "rescale_wide": fixed_point.rescale_wide,
+        "joined": quantized.joined,
         "offset": offset,
         "inf": math.inf,
         "__name__": __name__,

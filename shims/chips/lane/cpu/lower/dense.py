@@ -101,8 +101,9 @@ class Matrices:
     batch: Loops = ALONE
     most_matrices: int = 1
     multiply: tuple[Routine, ...] = (fma,)  # type: ignore[assignment]
-    sum_lanes: int = 1
-    """The lanes that a sum takes. To the kernel, each lane is an output."""
+    carry: Routine | None = None
+    depth: int = dense.DEPTH
+    """With a `carry`, the sums leave the registers after at most so many terms."""
 
     def tiled(self, label: str, tile: tuple[int, int], epilogue: Epilogue) -> KernelLaunch:
         (high, lanes), k = tile, most(self.run) * prod(size.times for size in self.runs.shape)
@@ -110,17 +111,19 @@ class Matrices:
             high -= 1  # the images of many models are multiples of 7 wide
         bands = -(-self.most_rows // dense.BAND)
         band = aligned(-(-self.most_rows // bands), high)
-        n, span = most(self.n) * self.sum_lanes, lanes * max(1, UNIT // max(1, band * k * lanes))
+        n = most(self.n) * _lanes_of_a_sum(epilogue)
+        span = lanes * max(1, UNIT // max(1, band * k * lanes))
         work = self.most_matrices * self.most_rows * n * max(k, LANES)
         parts = max(1, min(self.most_matrices * bands * -(-n // span), 4 * work // UNIT, MOST_UNITS))
         shape = tile_argument(high, lanes, self.weights.group or lanes)
+        summing = self._long_sum(k), self.carry or dense.with_earlier, self.depth
         arguments: Arguments = {
             **self._common(parts, span, epilogue),
             "shape": self.rows.shape,
             "strides": self.rows.strides[0],
             "runs": dense.Runs(self.runs.shape, self.runs.strides[0], self.run),
             "band_rows": band,
-            "method": dense.Method(self.weights.panel_of, self.multiply, self.weights.small, shape, self._long_sum(k)),
+            "method": dense.Method(self.weights.panel_of, self.multiply, self.weights.small, shape, *summing),
         }
         return KernelLaunch(dense.gemm, arguments, parts, label=label)
 
@@ -139,18 +142,24 @@ class Matrices:
         return KernelLaunch(dense.gemv, arguments, parts, label=f"thin[{line.__name__}]")
 
     def _long_sum(self, k: int) -> int:
-        return compiled_in(k > dense.LONGEST_SUM and self.multiply == Matrices.multiply)
+        return compiled_in(bool(self.carry) or (k > dense.LONGEST_SUM and self.multiply == Matrices.multiply))
 
     def _common(self, parts: int, span: int, epilogue: Epilogue) -> Arguments:
+        lanes = _lanes_of_a_sum(epilogue)
         return epilogue.arguments() | {
             "chunks": parts,
             "batch": dense.Batch(self.batch.shape, *self.batch.strides),
             "x": self.x,
             "weights": self.weights.pointer,
             "pitch": self.weights.pitch,
-            "n": Count(self.sum_lanes, rows=True) if isinstance(self.n, Rows) else self.n * self.sum_lanes,
+            "n": Count(lanes, rows=True) if isinstance(self.n, Rows) else self.n * lanes,
             "span": span,
         }
+
+
+def _lanes_of_a_sum(epilogue: Epilogue) -> int:
+    """To the kernel, each lane is an output."""
+    return 2 if epilogue.sums == "paired" else 1
 
 
 def matmul(op: Dense, at: Site, target: Target) -> list[KernelLaunch]:

@@ -6,7 +6,7 @@ from typing import TypeAlias, assert_never, cast
 
 from registry import ops
 from registry.ir import Input, Placed, Site, TensorGraph, Value
-from shims.chips.lane.cpu.lower.chains import ends_of, finish_routine
+from shims.chips.lane.cpu.lower.chains import Sums, ends_of, finish_routine
 from shims.chips.lane.loops import as_matrix
 from shims.runtime.launches import Arguments, Pointer
 
@@ -21,7 +21,7 @@ class Epilogue:
     body: TensorGraph
     extras: Sequence[Placed]
     out: Placed
-    sum_lanes: int = 1
+    sums: Sums = "plain"
 
     @staticmethod
     def of(function: Callable[..., Value], extras: Sequence[Placed], out: Placed) -> "Epilogue":
@@ -36,7 +36,7 @@ class Epilogue:
         steps = [cast(tuple[int, int], as_matrix(extra.type, self.out.type)) for extra in self.extras]
         pitches = (*(pitch for pitch, _ in steps), self.out.type.capacity[-1])
         arrays = (*zip(map(Pointer.to, (*self.extras, self.out)), pitches, strict=True), *ends_of(self.body))
-        return {"arrays": arrays, "finish": finish_routine(self.body, steps, self.sum_lanes)}
+        return {"arrays": arrays, "finish": finish_routine(self.body, steps, self.sums)}
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from registry.ir.op import ops_between
 from registry.ops.elementwise import cast as cast_to
 from registry.ops.quantized_products import QuantizedProduct, Weighted
 from shims.chips.lane.cpu.kernels import fixed_point, microkernel, quantized
+from shims.chips.lane.cpu.kernels.dense import DEPTH
 from shims.chips.lane.cpu.levels import Levels, Shifts
 from shims.chips.lane.cpu.lower import general, windows
-from shims.chips.lane.cpu.lower.chains import conversion_routine
+from shims.chips.lane.cpu.lower.chains import Sums, conversion_routine
 from shims.chips.lane.cpu.lower.dense import Matrices, Weights, batched, evenly, tile_of
 from shims.chips.lane.cpu.lower.epilogues import Epilogue
 from shims.chips.lane.cpu.lower.windows import Padding
@@ -36,8 +37,7 @@ class _Method:
     multiply: Routine
     of_levels: Routine
     of_columns: Routine | None = None
-    lanes: int = 1
-    """That each sum takes."""
+    sums: Sums = "plain"
 
     @property
     def together(self) -> int:
@@ -45,19 +45,24 @@ class _Method:
         return 4 // self.staged.itemsize
 
 
+BY_SHORTS = ("avx2", "portable")
+"""These have no exact instruction for bytes, and would take them apart for every tile."""
 BYTES = _Method(DType.U8, microkernel.unsigned_by_signed, microkernel.packed_panel)
 """x is raised to unsigned, and keeps its zero point, whose share the epilogue takes off."""
 SHORTS = _Method(DType.I16, quantized.shorts_by_shorts, quantized.panel_of_shorts, quantized.shorts_of_columns)
-WORDS = _Method(DType.I32, quantized.words_by_words, quantized.panel_of_words, quantized.words_of_columns, lanes=2)
+LONG_SHORTS = replace(SHORTS, sums="split")
+"""16-bit codes by bytes, in panels so short that their sums fit 32 bits. As with bytes, x keeps its zero point."""
+WORDS = _Method(DType.I32, quantized.words_by_words, quantized.panel_of_words, quantized.words_of_columns, "paired")
 
 
 def _method(op: QuantizedProduct | Weighted, target: Target) -> _Method:
-    """Without an instruction for bytes, shorts are quicker: they need not be taken apart."""
     x, other = (operand.type.dtype for operand in op.operands[:2])
     levels = op.level_type if isinstance(op, Weighted) else DType.I16 if other.itemsize == 1 else DType.I32
+    if x is DType.I16 and isinstance(op, Weighted) and op.largest_level <= 255 and not _is_depthwise(op):
+        return LONG_SHORTS
     if op.type.dtype is DType.I64 or x is DType.I16 or levels.itemsize > 2:
         return WORDS
-    by_bytes = levels is DType.I8 and target.isa not in ("avx2", "portable")
+    by_bytes = levels is DType.I8 and target.isa not in BY_SHORTS
     return BYTES if by_bytes and not _is_depthwise(op) else SHORTS
 
 
@@ -78,8 +83,14 @@ def _levels(op: Weighted, target: Target) -> Levels:
     if _is_depthwise(op):
         return Levels(op, 1, op.type.capacity[-1], 1)
     method, groups = _method(op, target), op.groups if isinstance(op, ops.QuantizedConv) else 1
-    excess = code_range(op.x.type.dtype)[0] - op.x_zero if method is BYTES else None
-    return Levels(op, groups, tile_of(target)[1] // method.lanes, method.together, excess)
+    lanes, taken = tile_of(target)[1] // (2 if method is WORDS else 1), _taken_off(op.x, op.x_zero, method.staged)
+    return Levels(op, groups, lanes, method.together, taken - op.x_zero if method in (BYTES, LONG_SHORTS) else None)
+
+
+def _taken_off(x: Value, zero: int, staged: DType) -> int:
+    """The zero point, if the staged type has room for that. Otherwise just what brings the codes into its range."""
+    wider = staged.itemsize > x.type.dtype.itemsize
+    return zero if wider else code_range(x.type.dtype)[0] - code_range(staged)[0]
 
 
 def _product_of(op: Quantized) -> QuantizedProduct | None:
@@ -92,7 +103,7 @@ class _Staging:
 
     padding: Padding
     zero: int
-    filler: int = 0
+    filler: int
 
     @staticmethod
     def of(
@@ -103,8 +114,8 @@ class _Staging:
         if extra := -(x.type.capacity[-1] // groups) % multiple:
             outer, each, pads = [*outer, groups], x.type.capacity[-1] // groups, [*pads, (0, 0)]
         padding = Padding(TensorType((*outer, each), dtype), [*pads, (0, extra)], always=True)
-        lowest = code_range(x.type.dtype)[0]
-        return _Staging(padding, lowest, zero - lowest) if dtype is DType.U8 else _Staging(padding, zero)
+        taken = _taken_off(x, zero, dtype)
+        return _Staging(padding, taken, zero - taken)
 
     def launches(self, x: Placed, room: Buffer) -> list[KernelLaunch]:
         dtype = self.padding.inner.dtype
@@ -145,7 +156,7 @@ def launches(op: Quantized, at: Site, target: Target) -> list[KernelLaunch]:
     first, *others = _stagings(product, target)
     result = first.launches(at[product.operands[0]], at.scratch)
     x, method = first.padding.type, _method(product, target)
-    epilogue = _epilogue(op, product, at, wide=method is WORDS)
+    epilogue = _epilogue(op, product, at, wide=method.sums != "plain")
     if isinstance(product, ops.QuantizedMatMul):
         room = at.scratch.part(first.padding.scratch, others[0].padding.scratch)
         result += others[0].launches(at[product.b], room)
@@ -156,10 +167,13 @@ def launches(op: Quantized, at: Site, target: Target) -> list[KernelLaunch]:
         return [*result, _depthwise(product, x, at, epilogue, method)]
     else:
         matrices = _by_levels(product, x, at, method)
+        if method is LONG_SHORTS:
+            depth = min(DEPTH, (2**31 - 1) // (2 * 2**15 * product.largest_level))
+            matrices = replace(matrices, carry=quantized.carry_split, depth=depth)
 
-    matrices = replace(matrices, multiply=(method.multiply,), sum_lanes=method.lanes)
+    matrices = replace(matrices, multiply=(method.multiply,))
     label = f"{'convolve' if isinstance(product, ops.QuantizedConv) else 'dense'}[{method.staged}]"
-    return [*result, matrices.tiled(label, tile_of(target), replace(epilogue, sum_lanes=method.lanes))]
+    return [*result, matrices.tiled(label, tile_of(target), replace(epilogue, sums=method.sums))]
 
 
 def _by_levels(op: Weighted, x: TensorType, at: Site, method: _Method) -> Matrices:
@@ -174,7 +188,9 @@ def _by_levels(op: Weighted, x: TensorType, at: Site, method: _Method) -> Matric
         return Matrices(staged, evenly(op.type.shape[:-1], words), words, weights, n, most_rows)
     image = TensorType((*x.shape[: rank - 1], levels.groups * words), DType.F32)
     runs, run, _ = Loops.over((*op.window.size, words), [*windows.gaps(op, image), 1]).lines()
-    groups = Loops.over((op.groups,), [words], [levels.group_size // per_element], [0], [n * method.lanes]).padded()
+    groups = Loops.over(
+        (op.groups,), [words], [levels.group_size // per_element], [0], [n * (2 if method is WORDS else 1)]
+    ).padded()
     return Matrices(staged, windows.places(op, image), run.times, weights, n, most_rows, runs, groups, op.groups)
 
 
@@ -191,8 +207,8 @@ def _epilogue(op: Quantized, product: QuantizedProduct, at: Site, wide: bool) ->
     total = cast_to(sums, product.type.dtype)
     if isinstance(product, Weighted):
         weight = at[product.weight]
-        if (levels := cast(Levels, weight.layout)).excess is not None:
-            share = Input("share", TensorType(product.type.shape[-1:], DType.I32))
+        if (levels := cast(Levels, weight.layout)).shortfall is not None:
+            share = Input("share", TensorType(product.type.shape[-1:], product.type.dtype))
             room = weight.buffer.part(levels.level_bytes, levels.nbytes - levels.level_bytes)
             extras[share] = Placed(share.type, room, Plain.of(share.type))
             total += share
