@@ -1,14 +1,15 @@
 """Ops that rules build. Each has the reference semantics and the types of its decomposition."""
 
 from collections.abc import Mapping
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 from numerics import ONE_WORD, QuantFormat
-from registry.ir import ClassId, TensorGraph, TensorType, Value, walk
-from registry.ir.op import Fusion
+from registry.ir import ClassId, TensorGraph, TensorType, Value
+from registry.ir.op import Computed, Fusion, ops_between
 from registry.ops.activations import Activate, Activation
 from registry.ops.attention import Attending, Attention
-from registry.ops.elementwise import Quantize
+from registry.ops.elementwise import Pointwise, Quantize
+from registry.ops.fixed_point import Rescale
 from registry.ops.matmul import IntLinear, Linear
 from registry.ops.matrix_unit import Accumulating
 from registry.ops.mla import ExpandedAttention
@@ -225,23 +226,24 @@ class FixedPointChain(Fusion):
 
     cls = ClassId.FIXED_POINT_CHAIN
 
+    def infer(self) -> TensorType:
+        steps = self.steps()
+        products = [step for step in steps if isinstance(step, QuantizedProduct)]
+        others = (step for step in steps if step not in products[:1])
+        self.require(steps and all(isinstance(step, Rescale | Pointwise) for step in others), "needs such ops only")
+        self.require(all(step.type.shape == steps[-1].type.shape for step in steps), "its ops need one shape")
+        self.require(all(set(first.operands).isdisjoint(steps) for first in products), "a product must come first")
+        return steps[-1].type
+
     def parts(self) -> tuple[Value, ...]:
         return self.body.applied(self.inputs)
 
+    def steps(self) -> list[Computed]:
+        """Its decomposition, operands first."""
+        return ops_between(self.inputs, self.parts())
+
     def product(self) -> QuantizedProduct | None:
-        """On the chain's own operands."""
-        inner = self._inner_product()
-        return inner and cast(QuantizedProduct, inner.over(dict(zip(self.body.inputs, self.inputs, strict=True))))
-
-    def tail(self) -> tuple[list[Value], TensorGraph]:
-        """What follows the product: the operands that it reads, and a graph of the product's result and then those."""
-        product, outputs = cast(Value, self._inner_product()), list(self.body.outputs.values())
-        read = set(walk(outputs, stop=[product]))
-        pairs = [(inner, x) for inner, x in zip(self.body.inputs, self.inputs, strict=True) if inner in read]
-        return [x for _, x in pairs], TensorGraph.between([product, *(inner for inner, _ in pairs)], outputs)
-
-    def _inner_product(self) -> QuantizedProduct | None:
-        return next((op for op in self.body.ops if isinstance(op, QuantizedProduct)), None)
+        return next((step for step in self.steps() if isinstance(step, QuantizedProduct)), None)
 
 
 Fused: TypeAlias = (

@@ -235,7 +235,7 @@ class Chip:
         if not isinstance(op, ExactOp | FixedPointChain):
             return None
         if self.contract and (unit := self.contract.fixed_point):
-            parts = [op] if isinstance(op, ExactOp) else walk(op.parts(), stop=op.operands)
+            parts = [op] if isinstance(op, ExactOp) else op.steps()
             bits = self.contract.arithmetic(op.cls).integer_bits
             return next(filter(None, (part.beyond(unit, bits) for part in parts if isinstance(part, ExactOp))), None)
         if self.ask(self.link.lowers, op.cls):

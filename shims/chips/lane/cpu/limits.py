@@ -3,9 +3,8 @@
 from numerics import DType
 from registry import ops
 from registry.ir import Constant, Node
-from registry.ir.op import ops_between
 from registry.ops import Op
-from registry.ops.quantized_products import Weighted
+from registry.ops.quantized_products import QuantizedProduct, Weighted
 from shims.chips.lane.limits import WIDEST_DELTA_KEY, dtypes, head_widths
 from shims.chips.lane.loops import as_matrix
 from shims.chips.lane.shapes import GEMV_ROWS, GemvForm, gemm_shape
@@ -61,9 +60,11 @@ def _constants(op: Node) -> str | None:
 
 
 def _fixed_point_chain(op: ops.FixedPointChain) -> str | None:
-    product, others = op.product(), op.tail()[0] if op.product() else ()
-    if any(as_matrix(x.type, op.type) is None for x in others):
-        return "an operand of the chain varies along some of the leading axes and not others"
-    if isinstance(product, Weighted) and product.weight in others:
-        return "the chain reads the weight again"
-    return next(filter(None, map(_constants, ops_between(op.operands, op.parts()))), None)
+    steps = op.steps()
+    if product := next((step for step in steps if isinstance(step, QuantizedProduct)), None):
+        others = [x for step in steps if step is not product for x in step.operands if x not in steps]
+        if any(as_matrix(x.type, op.type) is None for x in others):
+            return "an operand of the chain varies along some of the leading axes and not others"
+        if isinstance(product, Weighted) and product.weight in others:
+            return "the chain reads the weight again"
+    return next(filter(None, map(_constants, steps)), None)

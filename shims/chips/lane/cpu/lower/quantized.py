@@ -9,7 +9,6 @@ from numerics import DType
 from numerics.fixed_point import code_range
 from registry import ops
 from registry.ir import Buffer, Input, Packing, Placed, Site, TensorGraph, TensorType, Value
-from registry.ir.op import ops_between
 from registry.ops.elementwise import cast as cast_to
 from registry.ops.quantized_products import QuantizedProduct, Weighted
 from shims.chips.lane.cpu.kernels import fixed_point, microkernel, quantized
@@ -74,7 +73,7 @@ def packing(op: Quantized, operand: int, target: Target) -> Packing:
     value, product = op.operands[operand], _product_of(op)
     if isinstance(product, Weighted) and value is product.weight and value is not product.x:
         return _levels(product, target)
-    parts = ops_between(op.operands, op.parts()) if isinstance(op, ops.FixedPointChain) else [op]
+    parts = op.steps() if isinstance(op, ops.FixedPointChain) else [op]
     shifts = any(isinstance(part, ops.Rescale) and part.shift is value for part in parts)
     return (Shifts if shifts else Plain)(value.type, value.type.dtype)
 
@@ -201,25 +200,33 @@ def _depthwise(op: ops.QuantizedConv, x: TensorType, at: Site, epilogue: Epilogu
 
 
 def _epilogue(op: Quantized, product: QuantizedProduct, at: Site, wide: bool) -> Epilogue:
-    """From the bare sums: the bias and the zero point's share are added, and then comes the rest of a chain."""
+    """From the bare sums: the bias and the zero point's share are added, and then comes the rest of a chain.
+
+    Each use of an operand is an array of its own, so that layers share a kernel whichever constants they share.
+    """
     sums = Input("sums", replace(product.type, dtype=DType.I64 if wide else DType.I32))
-    extras: dict[Value, Placed] = {}
+    extras: dict[Input, Placed] = {}
+
+    def read(placed: Placed) -> Value:
+        extras[x := Input(str(len(extras)), placed.type)] = placed
+        return x
+
     total = cast_to(sums, product.type.dtype)
     if isinstance(product, Weighted):
         weight = at[product.weight]
         if (levels := cast(Levels, weight.layout)).shortfall is not None:
-            share = Input("share", TensorType(product.type.shape[-1:], product.type.dtype))
+            share = TensorType(product.type.shape[-1:], product.type.dtype)
             room = weight.buffer.part(levels.level_bytes, levels.nbytes - levels.level_bytes)
-            extras[share] = Placed(share.type, room, Plain.of(share.type))
-            total += share
+            total += read(Placed(share, room, Plain.of(share)))
         if product.bias:
-            extras[product.bias] = at[product.bias]
-            total += cast_to(product.bias, product.type.dtype)
+            total += cast_to(read(at[product.bias]), product.type.dtype)
     if isinstance(op, ops.FixedPointChain):
-        others, tail = op.tail()
-        extras |= {x: at[x] for x in others}
-        (total,) = tail.applied([total, *others])
-    return Epilogue(TensorGraph.between([sums, *extras], [total]), list(extras.values()), at.results[0])
+        new: dict[Value, Value] = {}
+        for part in op.steps():
+            is_product = isinstance(part, QuantizedProduct)
+            new[part] = total if is_product else part.reading(new.get(x) or read(at[x]) for x in part.operands)
+        total = [*new.values()][-1]
+    return Epilogue(TensorGraph([sums, *extras], {"y": total}), list(extras.values()), at.results[0])
 
 
 def _table(op: ops.Table, at: Site) -> KernelLaunch:
