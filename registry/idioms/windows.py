@@ -95,12 +95,16 @@ def conv_transpose(
     channels, rank = dims(x)[1], len(window.size)
     if channels != dims(weight)[0] or groups < 1 or channels % groups:
         raise GraphError(f"cannot convolve {x.type} by the transpose of {weight.type} in {groups} groups")
-    y = _by_phases(x, weight, window, groups)
-    if not isinstance(weight, DequantizeLinear):
-        y = Either(_by_taps(x, weight, window, groups), y, "an infinite weight spreads NaN")
     ends = zip(pads or [(0, 0)] * rank, output_padding or [0] * rank, strict=True)
-    cropped = pad(y, [(0, 0), (0, 0), *((-before, more - after) for (before, after), more in ends)])
-    return cropped if bias is None else cropped + along(bias, 1, rank + 2)
+    margins = [(0, 0), (0, 0), *((-before, more - after) for (before, after), more in ends)]
+    if not isinstance(weight, DequantizeLinear):
+        exact, plain = _by_taps(x, weight, window, groups), _by_phases(x, weight, None, window, groups)
+        y = pad(Either(exact, plain, "an infinite weight spreads NaN"), margins)
+    elif max(map(max, margins)) <= 0:  # with the bias in its sums, an integer chip rounds once
+        return pad(_by_phases(x, weight, bias, window, groups), margins)
+    else:
+        y = pad(_by_phases(x, weight, None, window, groups), margins)
+    return y if bias is None else y + along(bias, 1, rank + 2)
 
 
 def _by_taps(x: Value, weight: Value, window: Window, groups: int) -> Value:
@@ -129,7 +133,7 @@ def _overlapped(y: Value, axis: int, tap_axis: int, stride: int, gap: int) -> Va
     return reduce(Add, terms)
 
 
-def _by_phases(x: Value, weight: Value, window: Window, groups: int) -> Value:
+def _by_phases(x: Value, weight: Value, bias: Value | None, window: Window, groups: int) -> Value:
     """Along an axis whose stride divides the window, each phase of the stride is a channel of a plain convolution.
 
     Along any other, zeros go between the inputs.
@@ -142,7 +146,8 @@ def _by_phases(x: Value, weight: Value, window: Window, groups: int) -> Value:
         x = _spread(x, axis, stride // phase)
     kernel = _phased(weight, groups, taps, phases)
     reaches = [(count - 1) * gap for count, gap in zip(taps, window.dilations, strict=True)]
-    y = conv(x, kernel, dilations=window.dilations, pads=[(reach, reach) for reach in reaches], groups=groups)
+    bias = bias and repeat(bias, prod(phases), 0)
+    y = conv(x, kernel, bias, dilations=window.dilations, pads=[(reach, reach) for reach in reaches], groups=groups)
     places = dims(y)[2:]
     woven = [0, 1, *(axis for at in range(2, rank + 2) for axis in (at + rank, at))]
     y = transpose(reshape(y, [n, groups * out, *phases, *places]), woven)

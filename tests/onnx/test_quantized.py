@@ -8,13 +8,15 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from onnxruntime.quantization import quantize_static
 
-from shims import ops, plan
+from shims import LaneShim, ops, plan
 from shims.chips.reference import ReferenceShim
 from shims.onnx import Backend, OnnxError, load
 from tests.onnx.models import normal, one_node, parsed, peer
-from tests.onnx.quantizing import INPUTS, SETTINGS, quantized
+from tests.onnx.quantizing import INPUTS, SETTINGS, Samples, quantized
 from tests.support.graphs import mnemonics
+from tests.support.integer import PaperNpu
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +34,38 @@ def test_a_file_gives_onnxruntimes_results(file, setting):
     ours = Backend.run_model(path, INPUTS, chip="reference")
     for name, theirs in zip(["y", "logits"], peer(path, INPUTS), strict=True):
         assert np.abs(ours[name] - theirs).max() < (4.01 if "16" in setting else 1.01) * step_of(path, name)
+
+
+def floats_in(made):
+    return [op.mnemonic for op in made.graph.ops if any(x.type.dtype.is_float for x in (op, *op.operands))]
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_file_becomes_integer_ops(file, setting):
+    path = file(setting)
+    made = plan(load(path), PaperNpu())
+    assert floats_in(made) == ["quantize_linear", "dequantize_linear", "dequantize_linear"]
+    assert set(floats_in(plan(load(path), LaneShim()))) == {"chain", "softmax"}
+    ours = made.run(INPUTS)
+    for name, theirs in zip(["y", "logits"], peer(path, INPUTS), strict=True):
+        assert np.abs(ours[name] - theirs).max() < (8.01 if "16" in setting else 2.01) * step_of(path, name)
+
+
+@pytest.mark.parametrize(
+    ("last", "size"),
+    [
+        ("Conv (c, v, b)", 3),
+        ("ConvTranspose <strides = [2, 2], pads = [1, 1, 1, 1]> (c, v, b)", 4),
+        ("ConvTranspose <strides = [2, 2]> (c, v, b)", 3),
+    ],
+)
+def test_an_image_comes_out_of_integer_ops(last, size, tmp_path):
+    text = f"net (float[2, 3, 12, 12] x) => (float[2, 4, h, w] y) {{ c = Conv (x, u)\n y = {last} }}"
+    onnx.save(parsed(text, 21, u=normal(4, 3, 1, 1), v=normal(4, 4, size, size), b=normal(4)), tmp_path / "float.onnx")
+    quantize_static(tmp_path / "float.onnx", path := tmp_path / "int8.onnx", Samples(INPUTS), per_channel=True)
+    (theirs,) = peer(path, INPUTS)
+    for chip in PaperNpu(), ReferenceShim():
+        assert np.abs(plan(load(path), chip).run(INPUTS)["y"] - theirs).max() < 1.01 * step_of(path, "y")
 
 
 @pytest.mark.parametrize("setting", [name for name in SETTINGS if "qoperator" in name])

@@ -14,6 +14,7 @@ from torchao.testing.pt2e import _xnnpack_quantizer as xnnpack
 import shims.torch
 from shims import ShimsError, ops, plan
 from shims.chips.reference import ReferenceShim
+from tests.support.integer import PaperNpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:XNNPACKQuantizer is deprecated")
 
@@ -57,6 +58,11 @@ def converted(name):
     return convert_pt2e(prepared)
 
 
+@cache
+def exported(name):
+    return shims.torch.export(converted(name), X)
+
+
 def assert_as_eager(found, model):
     """One 8-bit code that rounds the other way would fail this."""
     with torch.no_grad():
@@ -65,10 +71,19 @@ def assert_as_eager(found, model):
 
 @pytest.mark.parametrize("name", QUANTIZERS)
 def test_an_exported_model_keeps_its_scales(name):
-    graph = shims.torch.export(converted(name), X)
+    graph = exported(name)
     bits = {op.bits for op in graph.ops if isinstance(op, ops.Affine)}
     assert bits == {"int4 by channel": {4, 8}, "uint16 in int32": {8, 16}}.get(name, {8})
     assert_as_eager(plan(graph, ReferenceShim()).run({"x": X.numpy()})["output"], converted(name))
+
+
+@pytest.mark.parametrize("name", ["int4 by channel", "uint16 in int32"])
+def test_an_exported_model_becomes_integer_ops(name):
+    """Its biases are floats, and are rounded to the scale of the sums."""
+    graph = exported(name)
+    made, step = plan(graph, PaperNpu()), graph.outputs["output"].scale.tensor.values()
+    assert [op.mnemonic for op in made.graph.ops if op.type.dtype.is_float] == ["dequantize_linear"]
+    np.testing.assert_allclose(made.run({"x": X.numpy()})["output"], converted(name)(X).detach(), atol=2.01 * step)
 
 
 def test_a_file_is_read(tmp_path):

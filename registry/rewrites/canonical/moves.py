@@ -12,9 +12,11 @@ from registry.ops import (
     Broadcast,
     Concat,
     Conv,
+    DequantizeLinear,
     IntLinear,
     Linear,
     Op,
+    QuantizeLinear,
     Reduce,
     Reshape,
     Slice,
@@ -68,7 +70,9 @@ def sink_transpose(op: Op, g: RuleGraph) -> Rewrite:
         return None
     x, order, last = moved[0].x, moved[0].order, rank_of(moved[0]) - 1
     match op:
-        case _ if isinstance(op, Affine):
+        case DequantizeLinear() if not isinstance(x, QuantizeLinear):
+            return None  # integer ops have made these codes, and their chip may have no floats to transpose
+        case QuantizeLinear() | DequantizeLinear():
             return Transpose(on_transposed(op, x, _inverse(order)), order) if op.x is moved[0] else None
         case Reshape():
             return _reshaped_first(x, order, dims(op))
