@@ -7,9 +7,9 @@ import numpy as np
 from numerics import Array, Contract, Kept, QuantFormat
 from registry.analysis.emulation import emulate
 from registry.ir import ClassId, Launch, Rows, Site, TensorGraph
-from registry.ops import Affine, Cast, DequantizeLinear, Op, QuantizeLinear
-from shims.runtime.launches import PythonLaunch
+from registry.ops import Affine, Cast, DequantizeLinear, Move, Op, QuantizeLinear
 from shims.protocol import ChipRule, Fits, Link, Native, Position, Refuse, Support
+from shims.runtime.launches import PythonLaunch
 from shims.runtime.link import HostLink
 
 HOST_CONTRACT = Contract(name="Host", cache=Kept.EXACT, state=Kept.EXACT)
@@ -23,11 +23,12 @@ class Host:
         return "host"
 
     def supports(self, cls: ClassId) -> Support:
-        return Native() if cls in (ClassId.AFFINE, ClassId.ELEMENTWISE) else ONLY_EDGES
+        return Native() if cls in (ClassId.AFFINE, ClassId.ELEMENTWISE, ClassId.MOVE) else ONLY_EDGES
 
     def fits(self, op: Op, g: TensorGraph) -> Fits | Refuse:
-        widens = isinstance(op, Cast) and op.dtype.is_float and op.x.type.dtype.is_float
-        return Fits() if isinstance(op, Affine) or widens else ONLY_EDGES
+        """It also changes the order and the width of the floats that it converts."""
+        rearranges = isinstance(op, Move | Cast) and all(x.type.dtype.is_float for x in (op, *op.operands))
+        return Fits() if isinstance(op, Affine) or rearranges else ONLY_EDGES
 
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
         return None

@@ -100,17 +100,21 @@ def with_fallback(shim: Shim, fallback: Shim | None, pin: Pins | None) -> Shim:
 
 def with_calibration(shim: Shim, calibration: CalibrationSource) -> Shim:
     """Of a `Split`, it is the first chip that takes it."""
-    if calibration is None:
+    if (calibration := loaded(calibration)) is None:
         return shim
     if isinstance(shim, Split):
         split = copy(shim)
         split.chip = with_calibration(shim.chip, calibration)
         return split
-    if isinstance(calibration, str | os.PathLike):
-        calibration = Calibration.load(calibration)
-    if not isinstance(calibration, Calibration):
-        raise PlanError(f"calibration is a Calibration or the path of one, not {type(calibration).__name__}")
     return WithCalibration(shim.chip if isinstance(shim, WithCalibration) else shim, calibration)
+
+
+def loaded(calibration: CalibrationSource) -> Calibration | None:
+    if isinstance(calibration, str | os.PathLike):
+        return Calibration.load(calibration)
+    if not isinstance(calibration, Calibration | None):
+        raise PlanError(f"calibration is a Calibration or the path of one, not {type(calibration).__name__}")
+    return calibration
 
 
 def require_single(shim: Shim, tool: str) -> None:

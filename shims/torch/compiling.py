@@ -1,6 +1,7 @@
 """The `torch.compile` backend. Torch's AOT autograd takes care of aliases, in-place updates and gradients."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,15 +13,16 @@ from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload
 
 from numerics import ShimsError, unknown
+from shims.calibration import Calibration
 from shims.chips import catalog
-from shims.planner.split import with_fallback
+from shims.planner.split import loaded, with_calibration, with_fallback
 from shims.protocol import Shim, missing
 from shims.torch.aliasing import guarded
 from shims.torch.aten.corrected import corrected
 from shims.torch.outs import check_outs
 from shims.torch.program import Program, Target
 
-OPTIONS = ("chip", "knobs", "fallback", "weights")
+OPTIONS = ("chip", "knobs", "fallback", "weights", "calibration")
 WEIGHTS = ("packed", "fed")
 
 
@@ -35,7 +37,8 @@ def backend(
 
     - `chip`: a name or a shim, by default the lane, and `knobs`: settings for a chip that is named;
     - `fallback`: `"torch"`, or a second chip;
-    - `weights`: `"packed"` once, or `"fed"` anew at each call.
+    - `weights`: `"packed"` once, or `"fed"` anew at each call;
+    - `calibration`: for a chip with static formats, one that was made for `export(module, ...)`, or its path.
     """
     options = options or {}
     if mode is not None:
@@ -45,13 +48,16 @@ def backend(
     if (weights := options.get("weights", "packed")) not in WEIGHTS:
         raise ShimsError(unknown("weights", weights, WEIGHTS))
     target = _target(options.get("chip", "lane"), options.get("knobs"), options.get("fallback"))
+    calibration = loaded(options.get("calibration"))
 
     check_outs(module.graph)
     written: set[int] = set()
 
     def forward(graph: fx.GraphModule, inputs: Sequence[object]) -> Program:
         written.update(_written(len(example_inputs)))
-        return Program(graph, _steady(inputs) if weights == "packed" else (), target, "the graph")
+        renamed = calibration and _for_inputs(calibration, module, graph, inputs)
+        calibrated = replace(target, shim=with_calibration(target.shim, renamed))
+        return Program(graph, _steady(inputs) if weights == "packed" else (), calibrated, "the graph")
 
     def backward(graph: fx.GraphModule, inputs: Sequence[object]) -> Program:
         return Program(graph, (), target, "the backward pass")
@@ -81,6 +87,25 @@ def _chip(chip: Any, knobs: object) -> Shim:
     if isinstance(shim, type) or missing(shim, Shim):
         raise ShimsError(f'{chip!r:.60} is not a chip: give a name such as "lane", or a shim such as LaneShim(Knobs())')
     return shim
+
+
+def _for_inputs(
+    calibration: Calibration, caller: fx.GraphModule, traced: fx.GraphModule, inputs: Sequence[object]
+) -> Calibration:
+    """With the names that torch has given the inputs. They go by `forward`'s parameters, unless there is only one."""
+    steady, pairs = (
+        _steady(inputs),
+        zip(*(g.graph.find_nodes(op="placeholder") for g in (caller, traced)), strict=False),
+    )
+    floats = {
+        str(given.target).removeprefix("L_").removesuffix("_") + ":input": f"{node.name}:input"
+        for place, ((given, node), x) in enumerate(zip(pairs, inputs, strict=False))
+        if place not in steady and isinstance(x, torch.Tensor) and x.is_floating_point()
+    }
+    known = [name for name in calibration.values if name.endswith(":input")]
+    names = dict(zip(known, floats.values(), strict=True)) if len(known) == len(floats) == 1 else floats
+    values = {names.get(name, name): entry for name, entry in calibration.values.items()}
+    return calibration.model_copy(update={"values": values})
 
 
 def _written(count: int) -> Collection[int]:

@@ -9,9 +9,10 @@ from shims.planner.prepare import calibrated_form
 
 
 class PaperNpu(IntegerShim):
-    """The integer NPU, emulated, so that no kernel is compiled."""
+    """The integer NPU, emulated, so that no kernel is compiled. Its ops stay apart, so that tests can see them."""
 
     link = None
+    held = ("fixed_point_chain", "elementwise_chain")
 
     def __init__(self, **knobs):
         super().__init__(IntegerKnobs(**knobs))
@@ -21,7 +22,8 @@ def min_max(graph, *samples):
     """It leaves out what is huge, as a mask's elements are."""
     form = calibrated_form(graph)
     names = value_names(form)
-    seen = [values_of(list(names), {x: np.asarray(sample[x.key]) for x in form.inputs}) for sample in samples]
+    zeros = {x: np.zeros(x.type.shape) for x in form.states}
+    seen = [values_of(list(names), zeros | {x: np.asarray(each[x.key]) for x in form.inputs}) for each in samples]
     entries = {}
     for name, *arrays in zip(names.values(), *seen, strict=True):
         values = np.concatenate([array.ravel() for array in arrays])

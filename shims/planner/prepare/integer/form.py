@@ -7,6 +7,7 @@ from registry.ops.elementwise import cast
 from registry.rewrites.graph import RuleGraph
 from shims.planner.passes.simplify import simplify
 from shims.planner.prepare.canonical import Passes
+from shims.planner.prepare.integer.grids import is_narrow
 
 WITH_INNER_RANGES = frozenset({ClassId.ATTENTION, ClassId.MASKED_ATTENTION, ClassId.LATENT_ATTENTION, ClassId.ROTATION})
 """The classes whose ops hold values that need ranges of their own, such as the scores of attention."""
@@ -47,10 +48,6 @@ def _opened(op: ops.Op, g: RuleGraph) -> tuple[Value, ...]:
 
 def _in_f32(graph: TensorGraph) -> TensorGraph:
     """With narrow floats only at its edges. Codes take their place, and a scale needs the range of f32."""
-
-    def is_narrow(dtype: DType) -> bool:
-        return dtype.is_float and dtype.itemsize < 4
-
     if not any(is_narrow(type.dtype) for op in graph.ops for type in op.types) or graph.states:
         return graph
     new: dict[Node, Node] = {}

@@ -23,6 +23,11 @@ MASK_GRID = Grid(2.0**-6, 0, DType.I16)
 """For what is added to scores before a softmax. It is fine enough for a position bias, and saturates at -512."""
 
 
+def is_narrow(dtype: DType) -> bool:
+    """Whether it is a float type that could not hold a scale."""
+    return dtype.is_float and dtype.itemsize < 4
+
+
 def reals(constant: Value) -> Array:
     """The values of a constant expression, in float64."""
     return values_of([constant], {})[0]

@@ -2,6 +2,7 @@
 
 from registry import ops
 from registry.ops import Op
+from shims.planner.prepare.integer.grids import is_narrow
 from shims.planner.prepare.integer.groups import Group, Groups
 from shims.planner.prepare.integer.patterns import elementwise, matmuls, rows, selections
 
@@ -9,6 +10,8 @@ from shims.planner.prepare.integer.patterns import elementwise, matmuls, rows, s
 def group_of(op: Op, m: Groups) -> Group | None:
     """The group that ends in this op. `None` if integers cannot do it."""
     if len(op.types) > 1 or not all(x.type.size for x in (op, *op.operands)):
+        return None
+    if any(is_narrow(x.type.dtype) for x in (op, *op.operands)):
         return None
     match op:
         case ops.QuantizeLinear():
