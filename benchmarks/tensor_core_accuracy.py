@@ -16,7 +16,7 @@ SETTINGS = {
     "f16": TensorCoreKnobs(operands="f16"),
     "bf16": TensorCoreKnobs(operands="bf16"),
     "fp8": TensorCoreKnobs(operands="e4m3"),
-    "fp8, sums moved to f32": TensorCoreKnobs(operands="e4m3", promote_every=128),
+    "fp8 (sums moved to f32)": TensorCoreKnobs(operands="e4m3", promote_every=128),
     "MXFP8": TensorCoreKnobs(operands="mxfp8"),
     "NVFP4": TensorCoreKnobs(operands="nvfp4"),
     "MXFP4": TensorCoreKnobs(operands="mxfp4"),
