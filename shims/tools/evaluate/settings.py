@@ -37,7 +37,7 @@ class Setting:
         except ShimsError as error:
             if self.alone:
                 raise
-            self.failure = f"it did not run: {error}"
+            self.failure = " ".join(f"it did not run: {error}".split())
 
     def outcome(self, plan: Plan | None = None, not_finite: str | None = None) -> Outcome:
         """`not_finite` says where it gave NaN or infinity, if it did."""
