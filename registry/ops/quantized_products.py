@@ -143,9 +143,12 @@ class Weighted(_Product):
         levels = given[self.weight].astype(dtype)
         for factor, apply in ((self.weight_zero, np.subtract), (self.weight_step, np.multiply)):
             if factor:
-                values = given[factor].astype(dtype)
-                apply(levels, values[..., self._blocks] if self._by_block(factor) else values, out=levels)
+                apply(levels, self.spread(factor, given[factor].astype(dtype)), out=levels)
         return levels
+
+    def spread(self, factor: Value, values: Array) -> Array:
+        """The values of the zero points or the steps, in a shape that broadcasts to the weight's."""
+        return values[..., self._blocks] if self._by_block(factor) else values
 
     @property
     def _blocks(self) -> Array:

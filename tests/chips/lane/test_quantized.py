@@ -88,3 +88,14 @@ def test_conformance_catches_a_kernel_with_the_other_rounding(declared, done):
     assert report.failures and all(
         "rescale" in str(failure) and "must be exact" in str(failure) for failure in report.failures
     )
+
+
+@pytest.mark.parametrize(("dtype", "channels", "block"), [(I8, 63, 0), (I16, 63, 0), (I8, 64, 32)])
+def test_weights_of_4_bits_take_half_a_byte(dtype, channels, block):
+    shape, window = (128, 3, 3, channels), ops.Window((3, 3), pads=((1, 1), (1, 1)))
+    factors = (*shape[:-1], channels // block) if block else shape[:1]
+    codes, zero = constant(RANDOM.integers(16, size=shape), DType.U8), RANDOM.integers(16, size=factors)
+    weights = Weights(codes, RANDOM.uniform(1e-3, 1e-2, factors), zero, block, bits=4)
+    x = RANDOM.integers(*code_range(dtype), (1, 3, 4, 2 * channels), dtype.numpy)
+    made = checked(LaneShim(), lambda x: integer.sums(Codes(x, Grid(1, 9, dtype)), weights, None, window)[0], x)
+    assert made.memory.weights < (0.7 if block else 0.55) * codes.type.size

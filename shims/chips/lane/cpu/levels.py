@@ -9,11 +9,16 @@ import numpy as np
 
 from numerics import Array, Bytes, DType, Tensor
 from numerics.fixed_point import SHIFTS
-from registry.ir import Constant
+from registry.ir import Constant, Value
 from registry.ir.op import check_indices
 from registry.ops.quantized_products import Weighted
 from shims.planner.compile.arena import aligned
 from shims.runtime.layouts import Plain
+
+BLOCK_HEAD = 3
+"""The bytes of one output's zero point and step, in `Nibbles`."""
+SLACK = 64
+"""A whole vector may be read at the last of them."""
 
 
 @dataclass(frozen=True)
@@ -69,21 +74,85 @@ class Levels:
     def pieces(self, tensor: Tensor) -> Iterator[Bytes]:
         factors = filter(None, (self.op.weight_zero, self.op.weight_step))
         given = {x: cast(Constant, x).tensor.values() for x in factors} | {self.op.weight: tensor.values()}
-        levels, n, (_, *taps, each) = (
-            self.op.levels(given, self.dtype.numpy),
-            self._outputs // self.groups,
-            tensor.shape,
-        )
-        rows = np.pad(
-            levels.reshape(self.groups, n, prod(taps), each),
-            [(0, 0), (0, -n % self.lanes), (0, 0), (0, -each % self.together)],
-        )
-        if rows.size:
-            yield _bytes(rows.reshape(-1, self.lanes, self.pitch // self.together, self.together).swapaxes(1, 2))
+        levels = self.op.levels(given, self.op.level_type.numpy)
+        if self.level_bytes:
+            yield self._packed(levels, given)
         if self.shortfall is not None:
-            yield _bytes(
-                (levels.sum(tuple(range(1, levels.ndim)), np.int64) * self.shortfall).astype(self.op.dtype.numpy)
-            )
+            sums = levels.sum(tuple(range(1, levels.ndim)), np.int64)
+            yield _bytes((sums * self.shortfall).astype(self.op.dtype.numpy))
+
+    def _packed(self, levels: Array, given: dict[Value, Array]) -> Bytes:
+        strips = self._strips(levels)
+        return _bytes(strips.reshape(len(strips), self.lanes, -1, self.together).swapaxes(1, 2))
+
+    def _strips(self, values: Array) -> Array:
+        """[strips, lanes, terms] from an array of the weight's shape, with zeros for padding."""
+        n, (_, *taps, each) = self._outputs // self.groups, values.shape
+        pads = [(0, 0), (0, -n % self.lanes), (0, 0), (0, -each % self.together)]
+        rows = np.pad(values.reshape(self.groups, n, prod(taps), each), pads)
+        return rows.reshape(-1, self.lanes, prod(rows.shape[2:]))
+
+
+class Nibbles(Levels):
+    """Codes of up to 4 bits, raised to unsigned, two terms to a byte. A channel with no blocks is one block.
+
+    A strip of `lanes` outputs begins with a byte for each, the first four of which count a block's pairs. Each block
+    then has the u8 zero points, the i16 steps, and a row of bytes for each pair.
+    """
+
+    @staticmethod
+    def suit(op: Weighted, together: int) -> bool:
+        """Each pair of terms must share its zero point and step."""
+        if op.weight_bits > 4 or not op.weight.type.size:
+            return False
+        whole_blocks = op.block > 0 and op.block % 2 == 0 == op.weight.type.capacity[-1] % op.block
+        short_steps = op.weight_step is None or op.weight_step.type.dtype.itemsize <= 2
+        return together == 2 if op.by_channel else whole_blocks and short_steps
+
+    def __str__(self) -> str:
+        return f"nibbles in groups of {self.lanes} rows"
+
+    @property
+    def dtype(self) -> DType:
+        return DType.U8
+
+    @property
+    def pitch(self) -> int:
+        """The bytes of one output."""
+        return 1 + super().pitch // self._block * (BLOCK_HEAD + self._block // 2)
+
+    @property
+    def level_bytes(self) -> int:
+        return aligned(super().level_bytes + SLACK, SLACK)
+
+    @property
+    def _block(self) -> int:
+        return super().pitch if self.op.by_channel else self.op.block
+
+    def _packed(self, levels: Array, given: dict[Value, Array]) -> Bytes:
+        op, low = self.op, self.op.weight_range[0]
+
+        def by_block(factor: Value | None, otherwise: int) -> Array:
+            """[strips, lanes, blocks, 1]"""
+            values = op.spread(factor, given[factor]) if factor else np.int8(otherwise)
+            return blocks(np.broadcast_to(values, levels.shape))[..., :1]
+
+        def blocks(values: Array) -> Array:
+            strips = self._strips(values)
+            return strips.reshape(len(strips), self.lanes, -1, self._block)
+
+        def rows(values: Array) -> Bytes:
+            """[strips, blocks, bytes], in which the lanes take turns."""
+            turned = np.ascontiguousarray(values.transpose(0, 2, 3, 1))
+            return turned.reshape(*turned.shape[:2], -1).view(np.uint8)
+
+        zeros, steps = by_block(op.weight_zero, 0).astype(np.int8), by_block(op.weight_step, 1).astype(np.int16)
+        padding = ~blocks(np.ones(levels.shape, bool))
+        codes = (np.where(padding, zeros, blocks(given[op.weight]).view(np.int8)) - low).view(np.uint8)
+        body = np.concatenate([rows(zeros - low), rows(steps), rows(codes[..., ::2] | codes[..., 1::2] << 4)], 2)
+        heads = np.full((len(body), self.lanes // 4), self._block // 2, np.int32).view(np.uint8)
+        packed = np.hstack([heads, body.reshape(len(body), -1)]).reshape(-1)
+        return np.pad(packed, (0, self.level_bytes - len(packed)))
 
 
 class Shifts(Plain):

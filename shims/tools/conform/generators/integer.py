@@ -21,6 +21,7 @@ from shims.tools.conform.draw import FEW, MANY, CaseGenerator, Draw, Situation, 
 from shims.tools.conform.generators.windows import OTHERS, PADDED, image_shape
 
 I8, U8, I16, I32, I64 = DType.I8, DType.U8, DType.I16, DType.I32, DType.I64
+BLOCK = 16
 Weights: TypeAlias = Literal["symmetric", "zero points", "4 bits", "blocks"]
 
 BRIEF = since(2, [
@@ -97,7 +98,7 @@ def _chain(d: Draw, head: Callable[[Draw], Value], rounding: ShiftRounding = "si
 
 
 def linear(d: Draw, dtype: DType, weights: Weights = "symmetric") -> ops.QuantizedLinear:
-    shape = d.width(), d.terms()
+    shape = d.width(), d.terms(BLOCK if weights == "blocks" else 1)
     return ops.QuantizedLinear(codes(d, (d.rows, shape[1]), dtype), *_weighted(d, shape, dtype, weights))
 
 
@@ -151,7 +152,7 @@ def _weighted(
 ) -> tuple[Value, Value | None, int, Value | None, Value | None, int, int, DType, None]:
     """The fields that follow `x` in a matmul or a convolution."""
     dtype, bits = U8 if weights == "zero points" else I8, 4 if weights in ("4 bits", "blocks") else 8
-    limits, block = code_range(dtype, bits), 16 if weights == "blocks" else 0
+    limits, block = code_range(dtype, bits), BLOCK if weights == "blocks" else 0
     weight = integers(_between(d, shape, *limits), dtype)
     factors = (*shape[:-1], -(-shape[-1] // block)) if block else (shape[0], *(1 for _ in shape[1:]))
     zero = integers(_between(d, factors, *limits), dtype) if weights in ("zero points", "blocks") else None

@@ -8,6 +8,7 @@ from shims.chips.lane.cpu.kernels.dense import BAND_ROOM
 from shims.chips.lane.cpu.kernels.microkernel import Tile
 from shims.chips.lane.cpu.kernels.strided import Sizes, elements, share
 from shims.chips.lane.cpu.kernels.windows import fill, source_of
+from shims.chips.lane.cpu.levels import BLOCK_HEAD
 from shims.vector import (
     F32,
     I16,
@@ -111,6 +112,44 @@ def panel_of_words(w: Ptr, pitch: int, column: int, count: int, term: int, terms
     source, total = w + column // 2 * pitch + term * (tile.lanes // 2), terms * (tile.lanes // 2)
     for at in range(0, total, LANES):
         store(view(room, I64) + at, convert(load_some(source + at, total - at), I64))
+    return room
+
+
+@routine
+def decode_pairs(strip: Ptr, outputs: int, first: int, pairs: int, room: Ptr, put: Routine) -> None:
+    """Works out the levels of some pairs of terms from a strip of `Nibbles`."""
+    span = view(strip, I32)[0]
+    for pair in range(pairs):
+        block, inside = divmod(first + pair, span)
+        head = strip + outputs * (1 + block * (BLOCK_HEAD + span))
+        for lane in range(0, outputs, LANES):
+            zero = convert(load(head + lane), I32)
+            step = convert(load(view(head + outputs, I16) + lane), I32)
+            codes = convert(load(head + outputs * (BLOCK_HEAD + inside) + lane), I32)
+            put(room, pair, lane, outputs, ((codes & 15) - zero) * step, ((codes >> 4) - zero) * step)
+
+
+@routine
+def put_shorts(room: Ptr, pair: int, lane: int, outputs: int, first: Vec, second: Vec) -> None:
+    store(view(room, I32) + pair * outputs + lane, first & 0xFFFF | second << 16)
+
+
+@routine
+def put_words(room: Ptr, pair: int, lane: int, outputs: int, first: Vec, second: Vec) -> None:
+    row = view(room, I64) + 2 * pair * outputs
+    store_some(row, convert(first, I64), outputs)
+    store_some(row + outputs, convert(second, I64), outputs)
+
+
+@routine
+def shorts_of_nibbles(w: Ptr, pitch: int, column: int, count: int, term: int, terms: int, room: Ptr, tile: Tile) -> Ptr:
+    decode_pairs(w + column * pitch, tile.lanes, term, terms, room, put_shorts)
+    return room
+
+
+@routine
+def words_of_nibbles(w: Ptr, pitch: int, column: int, count: int, term: int, terms: int, room: Ptr, tile: Tile) -> Ptr:
+    decode_pairs(w + column // 2 * pitch, tile.lanes // 2, term // 2, terms // 2, room, put_words)
     return room
 
 

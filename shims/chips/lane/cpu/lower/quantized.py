@@ -13,7 +13,7 @@ from registry.ops.elementwise import cast as cast_to
 from registry.ops.quantized_products import QuantizedProduct, Weighted
 from shims.chips.lane.cpu.kernels import fixed_point, microkernel, quantized
 from shims.chips.lane.cpu.kernels.dense import DEPTH
-from shims.chips.lane.cpu.levels import Levels, Shifts
+from shims.chips.lane.cpu.levels import Levels, Nibbles, Shifts
 from shims.chips.lane.cpu.lower import general, windows
 from shims.chips.lane.cpu.lower.chains import Sums, conversion_routine
 from shims.chips.lane.cpu.lower.dense import Matrices, Weights, batched, evenly, tile_of
@@ -36,6 +36,7 @@ class _Method:
     multiply: Routine
     of_levels: Routine
     of_columns: Routine | None = None
+    of_nibbles: Routine | None = None
     sums: Sums = "plain"
 
     @property
@@ -48,10 +49,23 @@ BY_SHORTS = ("avx2", "portable")
 """These have no exact instruction for bytes, and would take them apart for every tile."""
 BYTES = _Method(DType.U8, microkernel.unsigned_by_signed, microkernel.packed_panel)
 """x is raised to unsigned, and keeps its zero point, whose share the epilogue takes off."""
-SHORTS = _Method(DType.I16, quantized.shorts_by_shorts, quantized.panel_of_shorts, quantized.shorts_of_columns)
+SHORTS = _Method(
+    DType.I16,
+    quantized.shorts_by_shorts,
+    quantized.panel_of_shorts,
+    quantized.shorts_of_columns,
+    quantized.shorts_of_nibbles,
+)
 LONG_SHORTS = replace(SHORTS, sums="split")
 """16-bit codes by bytes, in panels so short that their sums fit 32 bits. As with bytes, x keeps its zero point."""
-WORDS = _Method(DType.I32, quantized.words_by_words, quantized.panel_of_words, quantized.words_of_columns, "paired")
+WORDS = _Method(
+    DType.I32,
+    quantized.words_by_words,
+    quantized.panel_of_words,
+    quantized.words_of_columns,
+    quantized.words_of_nibbles,
+    "paired",
+)
 
 
 def _method(op: QuantizedProduct | Weighted, target: Target) -> _Method:
@@ -61,7 +75,7 @@ def _method(op: QuantizedProduct | Weighted, target: Target) -> _Method:
         return LONG_SHORTS
     if op.type.dtype is DType.I64 or x is DType.I16 or levels.itemsize > 2:
         return WORDS
-    by_bytes = levels is DType.I8 and target.isa not in BY_SHORTS
+    by_bytes = isinstance(op, Weighted) and op.weight_bits > 4 and levels is DType.I8 and target.isa not in BY_SHORTS
     return BYTES if by_bytes and not _is_depthwise(op) else SHORTS
 
 
@@ -83,7 +97,8 @@ def _levels(op: Weighted, target: Target) -> Levels:
         return Levels(op, 1, op.type.capacity[-1], 1)
     method, groups = _method(op, target), op.groups if isinstance(op, ops.QuantizedConv) else 1
     lanes, taken = tile_of(target)[1] // (2 if method is WORDS else 1), _taken_off(op.x, op.x_zero, method.staged)
-    return Levels(op, groups, lanes, method.together, taken - op.x_zero if method in (BYTES, LONG_SHORTS) else None)
+    packing = Nibbles if Nibbles.suit(op, method.together) else Levels
+    return packing(op, groups, lanes, method.together, taken - op.x_zero if method in (BYTES, LONG_SHORTS) else None)
 
 
 def _taken_off(x: Value, zero: int, staged: DType) -> int:
@@ -181,15 +196,15 @@ def _by_levels(op: Weighted, x: TensorType, at: Site, method: _Method) -> Matric
     words, n = -(-op.weight.type.capacity[-1] // method.together), op.type.capacity[-1] // levels.groups
     per_element = method.together if method is BYTES else 1  # bytes are read where they lie, as words
     pointer = Pointer(at[op.weight].buffer, DType.F32 if method is BYTES else levels.dtype)
-    weights = Weights(pointer, levels.pitch // per_element, method.of_levels)
+    panel_of = cast(Routine, method.of_nibbles) if isinstance(levels, Nibbles) else method.of_levels
+    weights = Weights(pointer, levels.pitch // per_element, panel_of)
     staged, most_rows = Pointer(at.scratch, DType.F32), prod(op.type.capacity[:-1])
     if not isinstance(op, ops.QuantizedConv):
         return Matrices(staged, evenly(op.type.shape[:-1], words), words, weights, n, most_rows)
     image = TensorType((*x.shape[: rank - 1], levels.groups * words), DType.F32)
     runs, run, _ = Loops.over((*op.window.size, words), [*windows.gaps(op, image), 1]).lines()
-    groups = Loops.over(
-        (op.groups,), [words], [levels.group_size // per_element], [0], [n * (2 if method is WORDS else 1)]
-    ).padded()
+    columns = n * (2 if method is WORDS else 1)
+    groups = Loops.over((op.groups,), [words], [levels.group_size // per_element], [0], [columns]).padded()
     return Matrices(staged, windows.places(op, image), run.times, weights, n, most_rows, runs, groups, op.groups)
 
 
