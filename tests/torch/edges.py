@@ -37,6 +37,8 @@ SAME = {
     ),
     "far remainders": (lambda a, b: (a.fmod(2), a.fmod(b), a % b), tensor([1e14, -3.4e38, 3e38]), tensor([7, 1e35, 3])),
     "a number among halves": (lambda x: (x % 1.7, x.fmod(1.7), x + 1.7, x * 1.7), tensor([-1.703125]).bfloat16()),
+    "far shifts": (torch.ldexp, tensor([1e-45, 3e38, 0]), tensor([276, -276, 999])),
+    "nothing divided by zero": (torch.floor_divide, torch.ones(0, 2, dtype=torch.int64), tensor([0, 1])),
     "order of NaN": (orders, tensor([inf, nan, 1, inf, -inf, nan, 3e38, 1])),
     "transposed convolution": (
         lambda x, *weights: [F.conv_transpose2d(x, w, stride=stride) for w in weights for stride in (1, 2)],

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 import shims.torch
 from shims import RunError, ShimsError, plan
+from shims.torch.aten import lower
+from shims.torch.tensors import constant_of
 from tests.torch.edges import RAISING, SAME, in_f32
 
 
@@ -94,3 +96,16 @@ def test_a_write_is_refused_for_inputs_that_overlap_otherwise(traced, same, othe
         assert_close(called(fast, start), called(update, start))
     with pytest.raises(ShimsError, match="overlap in another way"):
         called(fast, other)
+
+
+@pytest.mark.parametrize(
+    ("index", "width", "message"),
+    [(tensor([[0, 0]]), 2, "a vector"), (tensor([0, 1]).byte(), 2, "i32 or i64"), (tensor([0, 1]), 1, "the shape")],
+)
+def test_slices_that_eager_mode_rejects_are_refused(index, width, message):
+    x, source = torch.ones(3, 2), torch.ones(2, width)
+    for op, rest in (torch.ops.aten.index_add.default, ()), (torch.ops.aten.index_reduce.default, ("amax",)):
+        with pytest.raises((RuntimeError, IndexError)):
+            op(x, 0, index, source, *rest)
+        with pytest.raises(ShimsError, match=message):
+            lower(op, (constant_of(x), 0, constant_of(index), constant_of(source), *rest), {})

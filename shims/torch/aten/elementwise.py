@@ -33,7 +33,8 @@ def dividing(function: Function) -> Function:
     """Integers raise when divided by zero."""
 
     def entry(a: Value, b: Value) -> Value:
-        return function(a, checked(b, ix.equal(b, 0), "ZeroDivisionError") if b.type.dtype.is_integer else b)
+        may_raise = b.type.dtype.is_integer and a.type.size
+        return function(a, checked(b, ix.equal(b, 0), "ZeroDivisionError") if may_raise else b)
 
     return entry
 
@@ -101,16 +102,17 @@ def power(x: Operand, exponent: Operand) -> Value:
 
 @lowers(aten.ldexp.Tensor)
 def ldexp(x: Value, exponent: Value) -> Value:
-    """Floats shift by integers in two steps, since the power alone may overflow where the product does not."""
+    """Floats shift by integers in three steps, since the power alone may overflow where the product does not."""
     if not (x.type.dtype.is_float and exponent.type.dtype.is_integer):
         return arithmetic(lambda x, exponent: x * _power_of_two(exponent), floats=True)(x, exponent)
     dtype = computed_in(x.type.dtype)
-    most = 2046 if dtype is DType.F64 else 254
+    most = 3060 if dtype is DType.F64 else 372
     wide, shift = converted(x, dtype), ix.cast(exponent, dtype)
     whole = ix.clamp(shift, -most, most)
-    half = ix.trunc(whole * 0.5)
-    twice, once = wide * ix.exp2(half) * ix.exp2(whole - half), wide * _inexact_power_of_two(shift)
-    return ix.cast(ops.Either(twice, once, "a large power of 2 is not exact, and may overflow"), x.type.dtype)
+    third = ix.trunc(whole / 3)
+    step = ix.exp2(third)
+    thrice, once = wide * step * step * ix.exp2(whole - 2 * third), wide * _inexact_power_of_two(shift)
+    return ix.cast(ops.Either(thrice, once, "a large power of 2 is not exact, and may overflow"), x.type.dtype)
 
 
 @lowers(aten.clamp)

@@ -113,10 +113,8 @@ def scatter_reduce(x: Value, axis: int, index: Value, source: Value, reduce: str
 def index_copy(x: Value, axis: int, index: Value, source: Value, combine: Combine | None = None) -> Value:
     """Torch's decompositions of this and the next two would count a negative index from the end."""
     target = _with_an_axis(x)
-    indices = [*[None] * ix.axis_of(target, axis), ix.reshape(index, (index.type.size,))]
-    shape = list(ix.dims(target))
-    shape[axis] = index.type.size
-    require(list(ix.dims(source) or (1,)) == shape, f"the source must have the shape {shape}, unlike {source.type}")
+    _check_slices(target, axis, index, source)
+    indices = [*[None] * ix.axis_of(target, axis), _with_an_axis(index)]
     return ix.reshape(ix.index_put(target, indices, _with_an_axis(source), combine, wrap=False), ix.dims(x))
 
 
@@ -128,6 +126,7 @@ def index_add(x: Value, axis: int, index: Value, source: Value, *, alpha: float)
 
 @lowers(aten.index_reduce.default)
 def index_reduce(x: Value, axis: int, index: Value, source: Value, reduce: str, *, include_self: bool) -> Value:
+    _check_slices(_with_an_axis(x), axis, index, source)
     source = _with_an_axis(source)
     places = ix.along(index, ix.axis_of(source, axis), ix.rank_of(source))
     return scatter_reduce(x, axis, ix.broadcast_to(places, ix.dims(source)), source, reduce, include_self=include_self)
@@ -143,6 +142,15 @@ def _combine(x: Value, reduce: str | None) -> Combine | None:
 
 def _check_index(index: Value) -> None:
     require(index.type.dtype in (DType.I32, DType.I64), f"the index must be i32 or i64, not {index.type}")
+
+
+def _check_slices(target: Value, axis: int, index: Value, source: Value) -> None:
+    """The source must have one slice of the target for each index."""
+    _check_index(index)
+    require(ix.rank_of(index) <= 1, f"the index must be a vector, not {index.type}")
+    shape = list(ix.dims(target))
+    shape[ix.axis_of(target, axis)] = index.type.size
+    require(list(ix.dims(source) or (1,)) == shape, f"the source must have the shape {shape}, unlike {source.type}")
 
 
 def _with_an_axis(x: Value) -> Value:
