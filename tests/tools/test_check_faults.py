@@ -208,7 +208,25 @@ def test_a_rule_that_the_chip_cannot_do_without_is_blamed_only_if_no_other_is_gu
     assert faults(lambda a, b: a + -b, careless) == ["rule careless"]
 
 
-def test_and_in_a_model(folder):
+def test_a_change_that_no_one_rule_explains_fails_too():
+    @rule(ClassId.RMS_NORM, on=ops.RmsNorm)
+    def understudy(op, g):
+        return ops.RmsNorm(op.x, op.gain, 0) if op.eps else None
+
+    graph = graph_of(lambda b, x: b.rms_norm(x - x * 0.9, b.constant(normal(32))), x=normal(4, 32))
+    shim = Scripted(BASE | {ClassId.RMS_NORM}, rules=[(End, careless), (End, understudy)], contract=F32)
+    report = check(graph, shim)
+    assert not report.ok and "FAILED planning: in exact arithmetic it moves the outputs" in str(report)
+    assert check(graph, shim, held=["careless", "understudy"]).ok
+
+
+def test_but_not_one_that_the_constants_of_a_decomposition_make():
+    x = np.float32([-4.9, -5])
+    graph = graph_of(lambda b, x: ops.Activate(x, "gelu"), x=x)
+    assert check(graph, Scripted(BASE, contract=F32), inputs={"x": x}).ok
+
+
+def test_a_rule_is_named_in_a_model(folder):
     shim = Scripted(BASE | {ClassId.RMS_NORM}, rules=[(End, careless)], contract=F32)
     assert [fault.key for fault in check(load(folder), shim, tokens=4, context=8).faults] == ["rule careless"]
 

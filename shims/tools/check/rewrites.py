@@ -26,19 +26,29 @@ def faulty_rules(
     """
     written = partial(_as_lowered, run) if any(plan.lowered for plan in run.plans.values()) else run.wanted
     wanted = written(None)
-    if (change := _drift(planned, wanted)) <= UNSEEN:
+    change = _drift(planned, wanted)
+    if change <= (allowed := _leeway(written, wanted, change)):
         return
-    allowed = UNSEEN
-    for rounding in unrounded.as_typed, unrounded.tipped:
-        allowed = max(allowed, LEEWAY * _drift(written(rounding), wanted))
-        if change <= allowed:
-            return
     decisions = (each for plan in run.plans.values() for each in plan.decisions)
     sites = {each.subject: each.source or each.op for each in reversed([*decisions]) if each.outcome == "fired"}
     sites.pop(INTEGER_OPS, None)
-    for name, effect in _guilty(sites, lambda name: _effect(name, planned, holding), allowed).items():
+    guilty = _guilty(sites, lambda name: _effect(name, planned, holding), allowed)
+    for name, effect in guilty.items():
         reason = f"in exact arithmetic it moves the outputs by {effect or change:.2g}, and rounding explains"
         yield Fault(key=f"rule {name}", reason=f"{reason} {allowed:.2g}. It first fired at {printable(sites[name])}")
+    # A decomposition has constants and ties of its own, whose rounding shows only in the planned graph.
+    if not guilty and change > (allowed := max(allowed, _leeway(partial(_outputs, run), planned, change))):
+        reason = f"in exact arithmetic it moves the outputs by {change:.2g}, and rounding explains {allowed:.2g}"
+        yield Fault(key="planning", reason=f"{reason}. No one rule does so: look at several, or at a decomposition")
+
+
+def _leeway(outputs: Callable[[Compute], Iterable[Array]], exact: Sequence[Array], enough: float) -> float:
+    """How far rounding may move the outputs from the `exact` ones. It looks no further once that is `enough`."""
+    allowed = UNSEEN
+    for rounding in unrounded.as_typed, unrounded.tipped:
+        if allowed < enough:
+            allowed = max(allowed, LEEWAY * _drift(outputs(rounding), exact))
+    return allowed
 
 
 def _guilty(
@@ -67,10 +77,10 @@ def _effect(name: str, planned: Sequence[Array], holding: Callable[[str], GraphR
     return _drift(planned, list(_outputs(run)))
 
 
-def _outputs(run: GraphRun | ModelRun) -> Iterator[Array]:
+def _outputs(run: GraphRun | ModelRun, compute: Compute = unrounded.unrounded) -> Iterator[Array]:
     states: dict[str, Array] = {}
     for name, rows, inputs in run.feeds():
-        yield from unrounded.outputs(run.plans[name].graph, inputs, rows, states).values()
+        yield from unrounded.outputs(run.plans[name].graph, inputs, rows, states, compute).values()
 
 
 def _as_lowered(run: GraphRun | ModelRun, compute: Compute | None) -> list[Array]:
