@@ -31,6 +31,7 @@ class Kernel:
         head, _, body = re.sub(r"//.*", "", ptx).partition(".entry")[2].partition("{")
         self.parameters = {name: int(bits) // 8 for bits, name in re.findall(r"\.param \.\w(\d+) (\w+)", head)}
         self.most_threads = int(re.search(r"\.maxntid (\d+)", head)[1])
+        self.local = sum(map(int, re.findall(r"\.local .*__local_depot\d+\[(\d+)\]", body)))
         self.code, self.labels = [], {}
         for statement in body.split(";")[:-1]:
             self.labels |= dict.fromkeys(re.findall(r"(\$\w+):", statement), len(self.code))
@@ -50,6 +51,7 @@ class _Threads:
     def __init__(self, kernel, memory, grid, block, shared, parameters):
         self.kernel, self.block, self.shared, self.parameters = kernel, block, shared, parameters
         self.size, self.spaces = grid * block, {"global": memory, "shared": np.full(grid * shared, 0xFF, np.uint8)}
+        self.spaces["local"] = np.full(self.size * kernel.local, 0xFF, np.uint8)
         blocks, threads = np.divmod(np.arange(self.size, dtype=np.uint64), np.uint64(block))
         self.registers, self.on = {"%tid.x": threads, "%ctaid.x": blocks}, None
 
@@ -80,9 +82,8 @@ class _Threads:
         if operand in self.registers:
             raw = self.registers[operand][self.on]
         else:
-            number = (
-                0 if operand == "staged" or operand[0] == "%" else int(operand.replace("0f", "0x").removesuffix("U"), 0)
-            )
+            is_zero = operand.startswith(("%", "staged", "__local_depot"))  # not yet written, or the start of a space
+            number = 0 if is_zero else int(re.sub("^0[fd]", "0x", operand).removesuffix("U"), 0)
             raw = np.full(len(self.on), number % 2**64, np.uint64)
         return raw != 0 if type == "pred" else raw.astype(f"u{dtype_of(type).itemsize}").view(dtype_of(type))
 
@@ -108,6 +109,9 @@ class _Threads:
         if words[0] == "shared":
             assert (address < self.shared).all()
             address += self.on // self.block * self.shared
+        if words[0] == "local":
+            assert (address < self.kernel.local).all()
+            address += self.on * self.kernel.local
         return self.spaces[words[0]].view(dtype), address[:, None] // dtype.itemsize + np.arange(count)
 
     def perform(self, name, words, operands):
@@ -142,12 +146,22 @@ class _Threads:
         a, b, c = matrices
         return (a @ b + c)[:, *shape.c].reshape(-1, 4).astype(shape.sums)
 
+    def with_carry(self, name, words, a, b, c):
+        assert name in ("mad", "madc") and words[-1] == "u32"
+        high, low = np.divmod(a.astype("u8") * b, 1 << 32)
+        total = (high if "hi" in words else low) + c + (name == "madc" and self.get("%carry", "u32"))
+        if "cc" in words:
+            self.put("%carry", total >> 32)
+        return total.astype("u4")
+
     def computed(self, name, words, given):
         type = words[-1]
         xs = [self.get(x, type) for x in given]
         if "wide" in words:
             wide = f"{type[0]}{2 * int(type[1:])}"
             xs = [*(x.astype(dtype_of(wide)) for x in xs[:2]), *(self.get(x, wide) for x in given[2:])]
+        if "cc" in words or name == "madc":
+            return self.with_carry(name, words, *xs)
         if name in PLAIN and "hi" not in words:
             return PLAIN[name](*xs)
         match name, *words[:-1]:

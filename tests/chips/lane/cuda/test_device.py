@@ -174,3 +174,10 @@ def test_libdevice_as_compiled_keeps_the_declared_error(api, kind):
     b = GraphBuilder()
     graph = b.build({"y": kind(b.input("x", (256,)))})
     assert check(graph, mock.MockLane(api), inputs={"x": np.linspace(-4, 10.2, 256)}).ok
+
+
+@pytest.mark.parametrize("kind", [ops.Sin, ops.Cos])
+def test_so_do_its_sines_which_reduce_a_large_argument_in_local_memory(api, kind):
+    b = GraphBuilder()
+    graph, x = b.build({"y": kind(b.input("x", (256,)))}), np.geomspace(1e-3, 1e38, 128)
+    assert check(graph, mock.MockLane(api), inputs={"x": np.r_[x, -x]}).ok
