@@ -232,10 +232,10 @@ class Chip:
         return f"a sum of {terms} products may overflow its contract's {bits} bits" if product.overflows(bits) else None
 
     def _beyond_fixed_point(self, op: Op) -> str | None:
-        if not isinstance(op, ExactOp | FixedPointChain):
+        if not isinstance(op, ExactOp | FixedPointChain | Affine):
             return None
         if self.contract and (unit := self.contract.fixed_point):
-            parts = [op] if isinstance(op, ExactOp) else op.steps()
+            parts = op.steps() if isinstance(op, FixedPointChain) else [op]
             bits = self.contract.arithmetic(op.cls).integer_bits
             return next(filter(None, (part.beyond(unit, bits) for part in parts if isinstance(part, ExactOp))), None)
         if self.ask(self.link.lowers, op.cls):

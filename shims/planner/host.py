@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numerics import Array, Contract, Kept, QuantFormat
+from numerics import Array, Contract, FixedPoint, Kept, QuantFormat
 from registry.analysis.emulation import emulate
 from registry.ir import ClassId, Launch, Rows, Site, TensorGraph
 from registry.ops import Affine, Cast, DequantizeLinear, Move, Op, QuantizeLinear
@@ -12,7 +12,7 @@ from shims.protocol import ChipRule, Fits, Link, Native, Position, Refuse, Suppo
 from shims.runtime.launches import PythonLaunch
 from shims.runtime.link import HostLink
 
-HOST_CONTRACT = Contract(name="Host", cache=Kept.EXACT, state=Kept.EXACT)
+HOST_CONTRACT = Contract(name="Host", cache=Kept.EXACT, state=Kept.EXACT, fixed_point=FixedPoint())
 ONLY_EDGES = Refuse("it only quantizes and dequantizes, so name a fallback")
 
 

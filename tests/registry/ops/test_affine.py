@@ -8,11 +8,12 @@ import pytest
 from registry import idioms as ix
 from registry.analysis.reference import values_of
 from registry.rewrites.dequantized import dequantized
-from shims import ClassId, DType, GraphError, Native, Refuse, ops, plan
+from shims import ClassId, DType, GraphError, Native, Refuse, load_graph, ops, plan
 from shims.planner.passes.folding import fold_constants
 from shims.planner.prepare.canonical import Passes
+from shims.runtime.link import HostLink
 from tests.onnx.models import one_node, peer
-from tests.support.graphs import Scripted, graph_of, mnemonics, normal
+from tests.support.graphs import Linked, Scripted, decided, graph_of, mnemonics, normal
 
 RANDOM = np.random.default_rng(0)
 SCALES = {"tensor": ((), 0), "channel": ((7,), 0), "block": ((2, 3, 4), 3)}
@@ -95,3 +96,25 @@ def test_an_older_chip_gets_base_ops_and_float_weights(otherwise):
     assert [name for name in mnemonics(newer) if "quantize" in name] == ["quantize_linear", "dequantize_linear"]
     assert sum(each.outcome == "decomposed" and each.subject == "AFFINE" for each in older.decisions) == 2
     assert np.array_equal(older.run(arrays)["y"], newer.run(arrays)["y"])
+
+
+def test_kernels_that_say_yes_to_every_class_get_base_ops():
+    class Everything(HostLink):
+        def lowers(self, cls):
+            return True
+
+        def lower(self, op, at):
+            assert not isinstance(op, ops.Affine)
+            return []
+
+    made = plan(graph_of(layer, x=normal(1, 4, 8, 8)), Linked(Everything()))
+    assert [reason for _, reason in decided(made, "AFFINE")] == [
+        f"its contract has no fixed_point, so its kernels may not know {name}"
+        for name in ("quantize_linear", "dequantize_linear")
+    ]
+
+
+def test_they_are_saved_with_their_limits(tmp_path):
+    graph = graph_of(lambda b, x: ix.quantize(x, ix.constant(normal(2)), None, DType.U8, 0, 0, (0, 15)), x=normal(2))
+    graph.save(tmp_path / "graph")
+    assert load_graph(tmp_path / "graph").outputs["y"].limits == (0, 15)
