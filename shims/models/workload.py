@@ -69,6 +69,8 @@ class GraphWorkload(Workload):
 
     model: TensorGraph
     given: Mapping[str, Array] | None = None
+    original: TensorGraph | None = None
+    """The graph before its weights were re-encoded, if they were."""
 
     @property
     def graphs(self) -> Mapping[str, TensorGraph]:

@@ -68,7 +68,9 @@ def resolve(
     if rows is not None and not (graph.rows and graph.rows.least <= rows <= graph.rows.most):
         takes = f"takes {graph.rows.least} to {graph.rows.most} rows" if graph.rows else "has no range of rows"
         raise ShimsError(f"{source} cannot run {rows} rows: it {takes}")
-    return GraphWorkload(source, rows, graph if format is None else _with_weights(graph, format), arrays)
+    if format is None:
+        return GraphWorkload(source, rows, graph, arrays)
+    return GraphWorkload(source, rows, _with_weights(graph, format), arrays, original=graph)
 
 
 def trial_inputs(workload: Workload, seed: int) -> dict[str, Array] | None:

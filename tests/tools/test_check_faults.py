@@ -1,5 +1,6 @@
 """Faults that leave every result within its worst-case bound, and must fail a check all the same."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -253,6 +254,14 @@ def test_limits_that_cannot_apply_are_refused(options, message):
         check(long_matmul(), LaneShim(), **options)
 
 
+SEEDS = itertools.count()
+
+
+def never_the_same():
+    """As a function that builds a network with its initial weights is."""
+    return graph_of(lambda b, x: b.linear(x, b.constant(normal(16, 1024, seed=next(SEEDS)))), x=normal(2, 1024))
+
+
 def test_the_loss_from_reencoding_the_weights_is_shown(folder, capsys):
     def loss(*words):
         status, out, _ = command(capsys, *words, "--chip", "reference", "--json")
@@ -262,4 +271,4 @@ def test_the_loss_from_reencoding_the_weights_is_shown(folder, capsys):
     model = folder, "--context", 8
     assert loss(*model) is None
     assert 0 < loss(*model, "--weights", "q8_0")["kl"] < loss(*model, "--weights", "q4_0")["kl"]
-    assert 0.05 < loss(f"{__name__}:long_matmul", "--weights", "q4_0")["drift"] < 0.15
+    assert 0.05 < loss(f"{__name__}:never_the_same", "--weights", "q4_0")["drift"] < 0.15
