@@ -9,7 +9,8 @@ import shims
 from registry.ir.op import Computed
 from tests.docs.reference import ANALYSIS, API, MODULES, Reference
 
-OPS = [op for op in map(vars(shims.ops).get, shims.ops.__all__) if op in typing.get_args(shims.Op | shims.ops.Transfer)]
+KINDS = typing.get_args(shims.Op | shims.ops.Transfer | shims.ops.Either)
+OPS = [op for op in map(vars(shims.ops).get, shims.ops.__all__) if op in KINDS]
 
 
 @pytest.fixture(scope="module")
