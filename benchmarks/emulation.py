@@ -1,6 +1,4 @@
-"""How fast chips on paper run SmolLM2-135M, and how well they foretell drift: `python -m benchmarks.emulation`."""
-
-from time import perf_counter
+"""How well chips on paper foretell the drift of SmolLM2-135M: `python -m benchmarks.emulation`."""
 
 import numpy as np
 import torch
@@ -11,23 +9,16 @@ from shims.tools.check.trial import ModelTrial, agreement
 from tests.support.paper import Foreign, Paper, Unlinked, foreign_in_torch
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, SINGLE, CONTEXT = 512, 4, 2048
+TOKENS, CONTEXT = 512, 2048
 
 
-def show(label: str, logits: np.ndarray, trial: ModelTrial, speed: str = "") -> None:
+def show(label: str, logits: np.ndarray, trial: ModelTrial) -> None:
     end = agreement(logits, trial.logits[:TOKENS])
-    print(f"{label:<32}KL {end.kl:.2e}  same top {end.same_top:6.1%}  drift {end.drift:.2e}  {speed}", flush=True)
+    print(f"{label:<32}KL {end.kl:.2e}  same top {end.same_top:6.1%}  drift {end.drift:.2e}", flush=True)
 
 
 def measure(label: str, shim: Shim, trial: ModelTrial) -> None:
-    """The prompt's time includes reading and rounding the weights."""
-    decoder = trial.model.decoder(shim, CONTEXT)
-    began = perf_counter()
-    logits = decoder.feed(trial.tokens[:TOKENS], all_logits=True)
-    fed = perf_counter()
-    for token in trial.tokens[TOKENS : TOKENS + SINGLE]:
-        decoder.feed([token])
-    show(label, logits, trial, f"prompt {fed - began:5.1f} s  token {(perf_counter() - fed) / SINGLE:.2f} s")
+    show(label, trial.model.decoder(shim, CONTEXT).feed(trial.tokens[:TOKENS], all_logits=True), trial)
 
 
 def main() -> None:
