@@ -63,6 +63,10 @@ SAME = {
         lambda start: [torch.linspace(each, 1, 50, dtype=torch.int32) for each in (4.3, 1e9 + 7, start)],
         tensor(4.3),
     ),
+    "integers counted from fractions": (
+        lambda x: [x + torch.arange(-0.9, 7.1, 2.5, dtype=each) for each in (torch.uint8, torch.int32, torch.int64)],
+        tensor([0]),
+    ),
     "padded labels": (
         lambda x, labels: [F.multilabel_margin_loss(x, labels, reduction=how) for how in ("none", "mean", "sum")],
         *(counting(2, 4).sin(), tensor([[3, 0, -1, 1], [1, -1, -1, -1]])),

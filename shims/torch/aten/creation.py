@@ -62,7 +62,8 @@ def arange(*bounds: float, dtype: torch.dtype | None) -> Value:
     kind = chosen(dtype, result_dtype(*bounds))
     if kind is DType.I64:
         return ix.constant(np.arange(int(start), int(stop), int(step)), kind)
-    return ix.constant(start + step * np.arange(ceil((stop - start) / step)), kind)
+    places = np.arange(ceil((stop - start) / step))  # a narrower integer is counted before its bounds are cut
+    return ix.constant(start + step * places if kind.is_float else int(start) + int(step) * places, kind)
 
 
 def _spaced(op: Callable[..., torch.Tensor], *numbers: float, dtype: torch.dtype | None) -> Value:
