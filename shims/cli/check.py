@@ -9,12 +9,10 @@ from typer import Exit, Option
 from numerics import ShimsError
 from shims.cli import options
 from shims.cli.sweep import swept
-from shims.models.model import load
-from shims.models.workload import GraphWorkload
 from shims.tools import check as tool
 from shims.tools.baseline import against_baseline, read_baseline
 from shims.tools.html import write_html
-from shims.tools.resolve import resolve, trial_inputs
+from shims.tools.resolve import original_of, resolve, trial_inputs
 
 
 def check(
@@ -67,7 +65,7 @@ def check(
 
     workload = resolve(source, model.weights, rows, context, model.shape, model.inputs)
     if model.weights is not None and sweep is None and launch is None:
-        run = partial(run, original=workload.original if isinstance(workload, GraphWorkload) else load(source))
+        run = partial(run, original=original_of(workload))
     seed, held = seed or 0, target.hold or ()
     inputs = trial_inputs(workload, seed)
     report = run(

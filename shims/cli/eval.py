@@ -12,7 +12,7 @@ from shims.cli import options
 from shims.cli.sweep import swept
 from shims.importing import imported
 from shims.tools import evaluate as tool
-from shims.tools.resolve import resolve
+from shims.tools.resolve import original_of, resolve
 
 
 def eval(
@@ -52,8 +52,9 @@ def eval(
         require_writable(html)
     shim = target.backed(target.chosen()) if sweep is None else swept(target, sweep)
     resolved = partial(resolve, context=context, shape=model.shape, inputs=model.inputs, data=data)
-    subject = resolved(source, model.weights).model
-    baseline = resolved(original or source).model if original or model.weights else subject
+    workload = resolved(source, model.weights)
+    subject = workload.model
+    baseline = resolved(original).model if original else original_of(workload) if model.weights else subject
     evaluate: Callable[..., tool.EvalReport] = partial(tool.evaluate, subject, shim, original=baseline, name=source)
     report = evaluate(
         text=text,

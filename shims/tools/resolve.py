@@ -14,7 +14,7 @@ from shims.arrays import read_arrays
 from shims.checkpoints.errors import CheckpointError, UnknownFile
 from shims.graphs import load_graph
 from shims.importing import blamed, imported, is_reference
-from shims.models.model import load
+from shims.models.model import Model, load
 from shims.models.weights import encodable, reencoded
 from shims.models.workload import GraphWorkload, ModelWorkload, Workload
 from shims.planner.prepare import with_final_weights
@@ -73,6 +73,11 @@ def resolve(
     return GraphWorkload(source, rows, _with_weights(graph, format), arrays, original=graph)
 
 
+def original_of(workload: Workload) -> Model | TensorGraph:
+    """With its weights as they came. A graph is not built again, since a function may give other weights each time."""
+    return (workload.original or workload.model) if isinstance(workload, GraphWorkload) else load(workload.name)
+
+
 def trial_inputs(workload: Workload, seed: int) -> dict[str, Array] | None:
     """What `check` and `profile` run a graph on. They prompt a language model themselves."""
     if isinstance(workload.model, TensorGraph):
@@ -93,9 +98,9 @@ def _shapes(words: Iterable[str]) -> dict[str, int | list[int]]:
 
 
 def _from_onnx(path: str, shapes: _Shapes, arrays: Mapping[str, Array], data: Path | None) -> TensorGraph:
-    from shims.onnx.model import Model
+    from shims.onnx.model import Model as OnnxModel
 
-    model = Model(path)
+    model = OnnxModel(path)
     if data is not None:
         declared = {name: shape for name, shape in model.open_shapes(shapes).items() if name not in arrays}
         shapes = {**shapes, **sample_shapes(data, declared)}

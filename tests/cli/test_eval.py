@@ -76,3 +76,9 @@ def test_a_graph_on_data_with_a_metric(shims, project):
     encoded = shims(*words, "--weights", "q8_0", "--html", "e.html")
     assert encoded.status == 0 and "inf" not in encoded.out and "top-5" in encoded.out
     assert "SQNR against float" in (project / "e.html").read_text()
+
+
+def test_the_baseline_has_the_very_weights_that_were_reencoded(shims, project):
+    np.savez(project / "data.npz", x=np.random.default_rng(0).standard_normal((2, 1024), np.float32))
+    words = "tests.tools.test_check_faults:never_the_same", "--chip", "reference", "--data", "data.npz"
+    assert 35 < json.loads(shims("eval", *words, "--weights", "q8_0", "--json").out)["sqnr"] < 55
