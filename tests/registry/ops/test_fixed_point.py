@@ -13,7 +13,7 @@ from registry.idioms import constant
 from registry.ir import ClassId, GraphError, RunError
 from registry.ir.op import ops_between
 from shims import Arithmetic, Contract, Decompose, FixedPoint, GraphBuilder, Native, Refuse, plan
-from shims.runtime.link import PaperLink
+from shims.runtime.link import HostLink
 from shims.tools.conform.draw import Draw
 from shims.tools.conform.generators import generators_of
 from tests.support.graphs import Scripted
@@ -150,7 +150,7 @@ def test_a_chip_of_the_release_gets_only_ops_that_it_knows(unknown):
 
 
 def test_kernels_that_claim_every_class_are_given_none_of_these_ops_unasked():
-    class Eager(PaperLink):
+    class Eager(HostLink):
         def lowers(self, cls):
             return cls.added
 

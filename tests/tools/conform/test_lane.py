@@ -7,6 +7,8 @@ from shims import ClassId, Knobs, LaneShim, conform
 PRODUCTS = [ClassId.PRODUCT, ClassId.MERGED_PRODUCT, ClassId.GATED_QUANT]
 FUSED_QUANTIZES = [ClassId.NORM_QUANT, ClassId.GATED_QUANT, ClassId.ATTENTION_QUANT]
 ATTENTIONS = [ClassId.DECODE_ATTENTION, ClassId.PREFILL_ATTENTION]
+INTEGERS = [ClassId.QUANTIZED_PRODUCT, ClassId.FIXED_POINT, ClassId.FIXED_POINT_CHAIN]
+"""Nearly every case of these compiles kernels of its own, so they take a smaller sample."""
 
 SETTINGS = {
     "one word": (LaneShim(Knobs(activations="int8_act")), [*PRODUCTS, ClassId.PREFILL_ATTENTION]),
@@ -17,10 +19,16 @@ SETTINGS = {
 }
 
 
-@pytest.mark.conform("lane", max_cases=12, require_kernels=True, parts=list(ClassId))
+@pytest.mark.conform("lane", max_cases=12, require_kernels=True, parts=[cls for cls in ClassId if cls not in INTEGERS])
 def test_at_its_default_knobs(conformance):
     assert conformance.ok, str(conformance)
     assert all(tally.kernel for tally in conformance.classes.values())
+
+
+def test_its_integer_ops():
+    report = conform(LaneShim(), parts=INTEGERS, max_cases=3, require_kernels=True)
+    assert report.ok, str(report)
+    assert all(tally.kernel for tally in report.classes.values())
 
 
 def test_its_answers_and_its_rule():
