@@ -6,7 +6,7 @@ export MODEL PROMPT
 # The tests start many interpreters, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint api bench plot gpu onnx-nodes opinfo random-graphs torch-models llama-cpp llama-cpp-files tosa integer-resnet clean
+.PHONY: run test lint api bench plot gpu onnx-nodes opinfo random-graphs torch-models minilm-precision llama-cpp llama-cpp-files tosa integer-resnet clean
 
 run: .venv/ready
 	@.venv/bin/shims run "$$MODEL" --weights q8_0 -p "$$PROMPT"
@@ -54,6 +54,10 @@ random-graphs: .venv-test/ready
 # Six real models through torch.compile, against eager mode. The tests use tiny random ones.
 torch-models: .venv-test/ready
 	.venv-test/bin/python -m benchmarks.torch_models
+
+# The search for precision on MiniLM, checked on sentences that it did not see. The tests use a tiny encoder.
+minilm-precision: .venv-test/ready
+	.venv-test/bin/python -m benchmarks.minilm_precision
 
 # llama.cpp, as an oracle for the tests, which skip the comparisons without it. This needs micromamba, and 1 GB.
 llama-cpp: .venv-llama-cpp/conda-meta/pinned-9222

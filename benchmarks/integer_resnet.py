@@ -2,7 +2,7 @@
 
     python -m benchmarks.integer_resnet [--folder DIR] [--calibrate N] [--evaluate N]
 
-The images are seeded crops of scikit-learn's two sample photographs; those for evaluation are not those for calibration.
+The images are seeded crops of scikit-learn's two sample photographs; evaluation and calibration use different ones.
 SQNR is that of the logits against onnxruntime's in float. Both quantizers use min-max ranges, 8-bit activations with a
 zero point, and 8-bit weights scaled by channel. The status is 1 if a row falls short.
 """

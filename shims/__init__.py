@@ -83,6 +83,7 @@ if TYPE_CHECKING:
     from shims.tools.html import write_html
     from shims.tools.new import Scaffold, new
     from shims.tools.next import what_next
+    from shims.tools.precision import PrecisionReport, precision
     from shims.tools.probe import ProbeReport, probe
     from shims.tools.profile import ProfileReport, profile
     from shims.tools.tune import TuneReport, tune
@@ -111,6 +112,7 @@ _LAZY = {
     "tools.html": ["write_html"],
     "tools.new": ["Scaffold", "new"],
     "tools.next": ["what_next"],
+    "tools.precision": ["PrecisionReport", "precision"],
     "tools.probe": ["ProbeReport", "probe"],
     "tools.profile": ["ProfileReport", "profile"],
     "tools.tune": ["TuneReport", "tune"],
@@ -189,6 +191,7 @@ __all__ = [
     "PlanError",
     "Pointer",
     "Position",
+    "PrecisionReport",
     "ProbeReport",
     "ProfileReport",
     "PythonLaunch",
@@ -237,6 +240,7 @@ __all__ = [
     "new",
     "ops",
     "plan",
+    "precision",
     "probe",
     "profile",
     "rule",

@@ -9,7 +9,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError, model_validator
 
-from numerics import ShimsError
+from numerics import ShimsError, whole
 from numerics.files import replacing
 from numerics.settings import Settings
 from registry.ir import Constant, TensorGraph, Value, printable
@@ -91,12 +91,16 @@ class Calibration(Settings):
             file.write(f'{{\n{fields}  "values": {{\n{lines}\n  }}\n}}\n'.encode())
 
     def widened(self, *names: str, bits: int = 16) -> "Calibration":
-        """A copy in which these values have `bits`, and ranges that clip nothing that was seen. `*` is a wildcard."""
-        changes = {}
+        """A copy in which these values have `bits`, and ranges that clip nothing that was seen. `*` is a wildcard.
+
+        From 12 bits on, one goes to headroom: other data will hold larger elements than the samples did.
+        """
+        changes, room = {}, 2 if whole("bits", bits, least=2) >= 12 else 1
         for name in self._matching(names):
             entry = self.values[name]
             least, greatest = entry.seen or (0, 0)
-            changes[name] = {"bits": bits, "low": min(entry.low, least), "high": max(entry.high, greatest)}
+            low, high = min(entry.low, room * least), max(entry.high, room * greatest)
+            changes[name] = {"bits": bits, "low": max(low, -WIDEST), "high": min(high, WIDEST)}
         return self._changed(changes)
 
     def on_fallback(self, *names: str) -> "Calibration":

@@ -23,6 +23,7 @@ COMMANDS = (
     "check",
     "eval",
     "calibrate",
+    "precision",
     "conform",
     "probe",
     "profile",

@@ -27,12 +27,8 @@ def eval(
         Path | None, Option(metavar="PATH", help="A graph's samples: a folder of .npz files, or one stacked .npz.")
     ] = None,
     samples: Annotated[int | None, Option(metavar="N", help="Read only the first N samples.")] = None,
-    labels_for: Annotated[
-        str | None, Option(metavar="OUTPUT", help="The output whose classes the labels are, if there are several.")
-    ] = None,
-    metric: Annotated[
-        str | None, Option(metavar="MODULE:FUNCTION", help="Your own metric(outputs, baseline, sample).")
-    ] = None,
+    labels_for: options.LabelsFor = None,
+    metric: options.Metric = None,
     original: Annotated[
         str | None, Option(metavar="MODEL", help="The baseline, if MODEL is a file that was quantized from it.")
     ] = None,

@@ -1,6 +1,7 @@
 """The arguments and options that commands share. A dataclass is a group of options, which a command takes as one."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
@@ -11,7 +12,8 @@ from typer import Argument, Option
 
 from numerics import ShimsError
 from shims.chips import catalog, knobs
-from shims.planner.split import with_fallback
+from shims.planner.chip import Chip
+from shims.planner.split import with_calibration, with_fallback
 from shims.protocol import Shim
 
 SOURCES = "A hub id, folder, config.json, .gguf, .onnx, .pt2 or .graph file, or module:function."
@@ -49,6 +51,13 @@ SampleCount: TypeAlias = Annotated[
 Window: TypeAlias = Annotated[
     int | None, Option("--context", metavar="N", help="Tokens in a window of the text: by default 512.")
 ]
+LabelsFor: TypeAlias = Annotated[
+    str | None,
+    Option("--labels-for", metavar="OUTPUT", help="The output whose classes the labels are, if there are several."),
+]
+Metric: TypeAlias = Annotated[
+    str | None, Option("--metric", metavar="MODULE:FUNCTION", help="Your own metric(outputs, baseline, sample).")
+]
 Seed: TypeAlias = Annotated[int | None, Option("--seed", metavar="N", help="Seed for all that is random.")]
 Json: TypeAlias = Annotated[bool, Option("--json", help="Print versioned JSON instead of text.")]
 Baseline: TypeAlias = Annotated[
@@ -77,9 +86,16 @@ class ChipOptions:
     chip: Annotated[str, Option("--chip", metavar="CHIP", help="A registered name, or module:attribute.")] = "lane"
     knob: Knob = None
     knobs: KnobFile = None
+    calibration: Annotated[
+        Path | None, Option(metavar="FILE", help="Ranges from shims calibrate, for a chip with static scales.")
+    ] = None
 
-    def chosen(self) -> Shim:
-        return chosen_chip(self.chip, self.knob, self.knobs)
+    def chosen(self, *further: str) -> Shim:
+        """With its calibration, and any `further` knobs."""
+        shim = with_calibration(chosen_chip(self.chip, [*(self.knob or ()), *further], self.knobs), self.calibration)
+        if self.calibration is not None and (chip := Chip(shim)).static is None:
+            print(f"note: {chip.name} has no static formats, so --calibration changes nothing", file=sys.stderr)
+        return shim
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import json
 
 from numerics import ShimsError, unknown
 from shims.chips import catalog
-from shims.chips import knobs as knob_files
 from shims.cli import options
 from shims.protocol import Shim
 from shims.tools.tune.space import every_value
@@ -22,8 +21,7 @@ def swept(target: options.SplitOptions, sweep: str) -> dict[str, Shim]:
     if not values:
         raise ShimsError(f"the knob {name} has no fixed set of values. List some, as in --sweep {name}=1,2")
     labels = [f"{name}={value}" for value in values]
-    chips = (kind.build(knob_files.settings(target.knobs, [*(target.knob or ()), label])) for label in labels)
-    return dict(zip(labels, map(target.backed, chips), strict=True))
+    return {label: target.backed(target.chosen(label)) for label in labels}
 
 
 def _typed(annotation: object) -> list[str]:

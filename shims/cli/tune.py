@@ -38,7 +38,15 @@ def tune(
     if not isinstance(model, Model):
         raise ShimsError(f"{source} is a graph, which has no KL divergence. Compare knobs with: shims check --sweep")
     report = tool.tune(
-        model, target.chip, max_kl=max_kl, fixed=fixed, prompt=prompt, answer=answer, context=context, rounds=rounds
+        model,
+        target.chip,
+        max_kl=max_kl,
+        fixed=fixed,
+        prompt=prompt,
+        answer=answer,
+        context=context,
+        rounds=rounds,
+        calibration=target.calibration,
     )
     try:
         report.write(output)

@@ -9,6 +9,7 @@ from shims import progress
 from shims.models.model import Model
 from shims.planner.explain import size
 from shims.planner.plan import Plan, plan
+from shims.planner.split import CalibrationSource, with_calibration
 from shims.protocol import Shim
 from shims.runtime import packed, store
 from shims.runtime.machine import cache_folder, cache_limit
@@ -29,11 +30,17 @@ class WarmReport(CacheReport):
 
 
 def warm(
-    subject: Model | TensorGraph, shim: Shim, *, context: int | None = None, held: Iterable[str] = ()
+    subject: Model | TensorGraph,
+    shim: Shim,
+    *,
+    context: int | None = None,
+    held: Iterable[str] = (),
+    calibration: CalibrationSource = None,
 ) -> WarmReport:
     """Keep the kernels of every plan that serving may use, and the packed weights. Returns what they take."""
     from shims.runtime.cache import recording  # this loads numba
 
+    shim = with_calibration(shim, calibration)
     if isinstance(subject, Model):
         plans = subject.decoder(shim, context, held).every_plan()
     elif isinstance(subject, TensorGraph):

@@ -87,7 +87,7 @@ def test_another_graph_is_refused_with_the_values_that_differ(calibration):
 def test_overrides_make_a_copy(calibration):
     changed = calibration.widened("fc:*").on_fallback("x:input")
     wide = changed.values["fc:linear"]
-    assert (wide.bits, wide.low, wide.high, wide.fallback) == (16, -2.5, 9, False)
+    assert (wide.bits, wide.low, wide.high, wide.fallback) == (16, -5, 18, False)
     assert changed.values["x:input"].fallback
     assert str(changed) == "2 values, by mse over 3 samples; 1 with their own bits; 1 on the fallback"
     assert str(calibration) == "2 values, by mse over 3 samples"

@@ -54,3 +54,48 @@ def test_a_failure_keeps_the_older_file_and_leaves_no_other(shims, project, data
 def test_an_output_that_cannot_be_written_is_refused_at_once(shims, output, message):
     np.savez("all.npz", x=np.ones((4, 32)))
     assert message in shims("calibrate", "mine:doubled", "--data", "all.npz", "-o", output).err
+
+
+@pytest.fixture
+def on_chip(shims, data):
+    """The words that name a calibrated graph on an emulated integer chip."""
+    shims("calibrate", "mine:doubled", "--data", data, "-o", "c.json")
+    return "mine:doubled", "--chip", "tests.support.integer:PaperNpu", "--calibration", "c.json"
+
+
+@pytest.mark.parametrize("command", ["run", "plan", "check", "profile --runs 1", "warm"])
+def test_every_command_takes_it(shims, on_chip, command):
+    assert shims(*command.split(), *on_chip).status == 0
+    assert shims(*command.split(), *on_chip[:-2]).status == 1
+
+
+def test_why_takes_it(shims, on_chip):
+    assert "quantized_linear" in shims("why", *on_chip).out
+    assert "quantized_linear" not in shims("why", *on_chip[:-2]).out
+
+
+def test_a_sweep_takes_it(shims, on_chip, data):
+    words = "--chip", "integer-npu", "--data", data, "--sweep", "weight_bits=8"
+    assert shims("eval", *on_chip, *words).status == 0
+
+
+def test_one_for_another_graph_is_refused_by_any_chip(shims, on_chip, model):
+    for chip in "integer-npu", "reference":
+        assert "made for another graph" in shims("plan", model, "--chip", chip, "--calibration", "c.json").err
+    assert "made for another graph" in shims("tune", model, "--max-kl", 1, "--calibration", "c.json").err
+
+
+def test_a_chip_with_no_static_formats_says_that_it_has_no_use_for_it(shims, on_chip):
+    result = shims("plan", *on_chip, "--chip", "reference")
+    assert "has no static formats, so --calibration changes nothing" in result.err
+    assert "refused calibration" in result.out
+
+
+def test_a_search_writes_only_what_meets_its_goal(shims, project, on_chip, data):
+    before, words = (project / "c.json").read_text(), ("precision", *on_chip, "--data", data)
+    assert shims(*words).status == 0
+    assert shims(*words, "--min-sqnr", 200).status == 1
+    assert "this command reads it" in shims(*words, "--html", "c.json").err
+    assert shims(*words, "--min-sqnr", 70, "-o", "wide.json").status == 0
+    assert (project / "c.json").read_text() == before
+    assert Calibration.load("wide.json").values["linear"].bits == 16

@@ -35,3 +35,8 @@ def shell(folder, line, **variables):
     assert done.returncode == int(line.endswith("# fails")), f"{line}\n{done.stdout}{done.stderr}"
     assert "Traceback" not in done.stderr
     return done.stdout
+
+
+def outline(text):
+    """Without what depends on the model: its numbers, their units and the widths of columns."""
+    return " ".join(re.sub(r"\d[\d.]*(e[-+]\d+)?( [kMG]?B\b)?", "#", text).split())

@@ -7,15 +7,10 @@ import torch
 
 import shims
 from shims import ClassId, HostLink, KernelLaunch, plan, vector
-from tests.docs.pages import DOCS, blocks, edit, shell
+from tests.docs.pages import DOCS, blocks, edit, outline, shell
 from tests.release.surface import OPTIONAL_PROTOCOLS
 from tests.support.checkpoints import save_llama
 from tests.support.graphs import Linked, graph_of, meant, mnemonics, normal
-
-
-def outline(text):
-    """Without what depends on the model: its numbers, their units and the widths of columns."""
-    return " ".join(re.sub(r"\d[\d.]*(e[-+]\d+)?( [kMG]?B\b)?", "#", text).split())
 
 
 def test_the_tutorial(tmp_path):

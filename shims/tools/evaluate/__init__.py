@@ -8,6 +8,7 @@ from registry.ir import TensorGraph, printable
 from shims.decoding import Text
 from shims.models.model import Model
 from shims.planner.chip import as_names
+from shims.planner.split import CalibrationSource, with_calibration
 from shims.protocol import Shim, missing
 from shims.samples import Data
 from shims.tools.evaluate.data import evaluate_data
@@ -31,6 +32,7 @@ def evaluate(
     original: Model | None = None,
     held: Iterable[str] = (),
     name: str | None = None,
+    calibration: CalibrationSource = None,
 ) -> TextReport: ...
 @overload
 def evaluate(
@@ -44,6 +46,7 @@ def evaluate(
     original: TensorGraph | None = None,
     held: Iterable[str] = (),
     name: str | None = None,
+    calibration: CalibrationSource = None,
 ) -> DataReport: ...
 def evaluate(
     subject: Model | TensorGraph,
@@ -60,6 +63,7 @@ def evaluate(
     original: Model | TensorGraph | None = None,
     held: Iterable[str] = (),
     name: str | None = None,
+    calibration: CalibrationSource = None,
 ) -> TextReport | DataReport:
     """Accuracy on a chip, or on each of several by label, beside the `original` in float. Memory does not grow.
 
@@ -69,7 +73,7 @@ def evaluate(
     A graph runs on `data`, up to `samples`. Labels are classes of the output `labels_for`: by default the only one,
     or `logits`. `metric(outputs, baseline, sample)` takes arrays by name, and gives numbers that are averaged.
     """
-    settings, held = _settings(shim), as_names(held)
+    settings, held = _settings(shim, calibration), as_names(held)
     tokens, windows, samples = _limit("tokens", tokens, 2), _limit("windows", windows), _limit("samples", samples)
     if isinstance(subject, Model) and isinstance(original, Model | None):
         if text is None:
@@ -88,13 +92,13 @@ def evaluate(
     raise ShimsError(f"an evaluation takes a Model or a TensorGraph, and an original of the same kind, not {given}")
 
 
-def _settings(shim: Shim | Mapping[str, Shim]) -> list[Setting]:
+def _settings(shim: Shim | Mapping[str, Shim], calibration: CalibrationSource) -> list[Setting]:
     chips = list(shim.values()) if isinstance(shim, Mapping) else [shim]
     if not chips or any(isinstance(each, type) or missing(each, Shim) for each in chips):
         raise ShimsError(f"an evaluation takes a chip, such as LaneShim(), or chips by label, not {shim!r:.60}")
     if isinstance(shim, Mapping):
-        return [Setting(str(label), each, alone=False) for label, each in shim.items()]
-    return [Setting(shim.name(), shim, alone=True)]
+        return [Setting(str(label), with_calibration(each, calibration), alone=False) for label, each in shim.items()]
+    return [Setting(shim.name(), with_calibration(shim, calibration), alone=True)]
 
 
 def _limit(what: str, count: int | None, least: int = 1) -> int | None:

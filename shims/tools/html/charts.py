@@ -94,3 +94,45 @@ def curves(title: str, lines: Mapping[str, Sequence[tuple[float, float]]]) -> Cu
         label: [(across.place(x), up.place(y)) for x, y in points if up.shows(y)] for label, points in lines.items()
     }
     return Curves(title, placed, across.ticks, up.ticks)
+
+
+class SignedLogAxis:
+    """For magnitudes of both signs: linear within 1 of zero, and logarithmic beyond."""
+
+    def __init__(self, values: Iterable[float]) -> None:
+        values = [-1, 1, *values]
+        below, above = (math.ceil(math.log10(each)) for each in (-min(values), max(values)))
+        self._low, self._high = self._scaled(-(10.0**below)), self._scaled(10.0**above)
+        step = math.ceil((below + above + 2) / (MOST_TICKS - 3))
+        marks = [
+            sign * 10.0**power
+            for sign, last in ((-1, below), (1, above))
+            for power in range(last, step // 2 - 1, -step)
+        ]
+        self.ticks: Ticks = [(self.place(mark), f"{mark:g}") for mark in sorted([0, *marks])]
+
+    def place(self, value: float) -> float:
+        return (self._scaled(value) - self._low) / (self._high - self._low)
+
+    def _scaled(self, value: float) -> float:
+        return math.asinh(2 * value)
+
+
+@dataclass(frozen=True)
+class Span:
+    label: str
+    text: str
+    hue: int
+    bar: tuple[float, float]
+    line: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Spans:
+    """A bar for each of many names. `legend` says what each hue stands for."""
+
+    title: str
+    note: str
+    legend: Sequence[str]
+    rows: Sequence[Span]
+    ticks: Ticks

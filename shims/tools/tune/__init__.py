@@ -1,7 +1,7 @@
 """The fastest setting of a chip's knobs, on this machine, that keeps a model within some accuracy."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from numbers import Real
 from statistics import median
@@ -15,6 +15,8 @@ from shims import progress
 from shims.chips import catalog
 from shims.chips.knobs import validated
 from shims.models.model import Model
+from shims.planner.split import CalibrationSource, with_calibration
+from shims.protocol import Shim
 from shims.tools.check.trial import ModelTrial
 from shims.tools.tune.report import Attempt, TuneReport
 from shims.tools.tune.space import choices
@@ -37,6 +39,7 @@ def tune(
     answer: int = ANSWER,
     context: int | None = None,
     rounds: int = ROUNDS,
+    calibration: CalibrationSource = None,
 ) -> TuneReport:
     """Change one knob, or hold one rule, at a time, and keep each change that is faster and within `max_kl`.
 
@@ -51,7 +54,11 @@ def tune(
         raise ShimsError(f"{chip} has no knobs to tune")
     prompt = max(2, min(PROMPT, context // 2)) if prompt is None else whole("prompt", prompt, least=2)
     trial, start = ModelTrial(model, prompt, context, seed=0), validated(kind.knobs, fixed or {})
-    search = _Search(kind, trial, start, max_kl, whole("answer", answer, least=0), whole("rounds", rounds, least=3))
+
+    def build(knobs: Mapping[str, object]) -> Shim:
+        return with_calibration(kind.build(knobs), calibration)
+
+    search = _Search(build, trial, start, max_kl, whole("answer", answer, least=0), whole("rounds", rounds, least=3))
     best = search.run()
     return TuneReport(
         model=model.name,
@@ -68,9 +75,15 @@ class _Search:
     """Until the accuracy is met, a change is kept for being more accurate. From then on, for being faster."""
 
     def __init__(
-        self, kind: catalog.ChipKind, trial: ModelTrial, start: BaseModel, max_kl: float, answer: int, rounds: int
+        self,
+        build: Callable[[Mapping[str, object]], Shim],
+        trial: ModelTrial,
+        start: BaseModel,
+        max_kl: float,
+        answer: int,
+        rounds: int,
     ) -> None:
-        self.kind, self.trial, self.start = kind, trial, start
+        self.build, self.trial, self.start = build, trial, start
         self.max_kl, self.answer, self.rounds = max_kl, answer, rounds
         self.given: dict[str, JsonValue] = start.model_dump(mode="json", exclude_unset=True)
         self.knobs, self.best = self.given, self._runner(self.given)
@@ -136,7 +149,7 @@ class _Search:
         return kept
 
     def _runner(self, knobs: Mapping[str, object]) -> Runner:
-        run = self.trial.on(self.kind.build(knobs), ())
+        run = self.trial.on(self.build(knobs), ())
         return Runner(run, self.answer, kl=max(each.kl or 0 for each in run.agreements().values()))
 
     def _attempt(

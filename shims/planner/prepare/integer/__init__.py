@@ -1,9 +1,6 @@
 """Before anything else, a graph becomes integer ops wherever the chip asks for that or the model is quantized."""
 
-from collections.abc import Container
-
-from numerics import QuantFormat
-from registry.ir import TensorGraph, Value
+from registry.ir import TensorGraph
 from registry.ops import Affine
 from shims.planner.chip import Chip
 from shims.planner.passes.simplify import simplify
@@ -12,13 +9,15 @@ from shims.planner.prepare.integer.form import calibrated_form
 from shims.planner.prepare.integer.lowering import lower
 from shims.planner.prepare.integer.scales import Scales
 from shims.planner.record import HOW_TO_CALIBRATE, Decision, PlanError, Refusal
-from shims.protocol import Shim
 
 
 def to_integers(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
     """The graph itself, unless the chip has static formats or takes the integer ops of a model's own scales."""
     if chip.static:
-        return lower(_scales(calibrated_form(graph), chip).applied(record), chip, record)
+        return lower(scales_of(calibrated_form(graph), chip).applied(record), chip, record)
+    if chip.calibration is not None:
+        chip.calibration.of(calibrated_form(graph))
+        record.append(Decision("prepare", "refused", "calibration", "", "graph", "the chip has no static formats"))
     if not chip.fixed_point or not _is_quantized(graph):
         return graph
     graph.check()
@@ -30,17 +29,8 @@ def to_integers(graph: TensorGraph, chip: Chip, record: list[Decision]) -> Tenso
     return graph if lowered is floats else lowered
 
 
-def quantized_values(graph: TensorGraph, shim: Shim) -> dict[Value, QuantFormat]:
-    """The activations and weights that a calibrated chip rounds, in a graph that has its calibrated form."""
-    return _scales(graph, Chip(shim)).formats
-
-
-def with_scales(graph: TensorGraph, shim: Shim, only: Container[Value] | None = None) -> TensorGraph:
-    """The graph in floats, with a quantize and a dequantize on each of those values, or on those in `only`."""
-    return _scales(graph, Chip(shim)).applied([], only)
-
-
-def _scales(graph: TensorGraph, chip: Chip) -> Scales:
+def scales_of(graph: TensorGraph, chip: Chip) -> Scales:
+    """How a chip rounds the values of a graph that has its calibrated form."""
     if chip.static is None:
         raise PlanError(f"{chip.name} has no static formats, so it takes no scales from a calibration")
     if chip.calibration is not None:

@@ -1,7 +1,7 @@
 """Step one: each float value that a chip reads or makes as static codes is quantized and dequantized again."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -169,10 +169,16 @@ class Scales:
         format, chosen = self._read_in(read, group), self._holds_masks(owner) or self._override(owner)
         return format if format.bits < self.formats[owner].bits and not chosen else None
 
-    def applied(self, record: list[Decision], only: Container[Value] | None = None) -> TensorGraph:
-        """The graph with a quantize and a dequantize on each of those values, or on those of them in `only`."""
-        graph, new = self._graph, dict[Node, Node]()
-        grids = {x: grid for x, grid in self._grids.items() if only is None or x in only}
+    def is_weight(self, value: Value) -> bool:
+        return value in self.formats and value not in self._grids
+
+    def rounded(self, value: Value, x: Value) -> Value:
+        """`x`, which stands for one of the values in `formats`, as it reads back from that value's codes."""
+        return rounded_weight(x, self.formats[value]) if self.is_weight(value) else _on_grid(x, self._grids[value])
+
+    def applied(self, record: list[Decision]) -> TensorGraph:
+        """The graph with a quantize and a dequantize on each of those values."""
+        graph, grids, new = self._graph, self._grids, dict[Node, Node]()
         reads = {read[:2]: (read, group) for group in self._running.values() for read in group.reads}
 
         def note(x: Value, outcome: Outcome, format: QuantFormat, reason: str) -> None:
@@ -203,7 +209,7 @@ class Scales:
                 return result(x)
             read, group = reads[op, number]
             if read.role == "weight":
-                format = self._weight_format(read) if only is None or x in only else None
+                format = self._weight_format(read)
                 return weight(x, format) if format else new[x]
             if self._owner.get(x) in grids and (format := self._narrower(read, group)):
                 return narrowed(x, format)
