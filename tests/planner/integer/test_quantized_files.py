@@ -1,8 +1,10 @@
 """Models that bring their own scales, in files that onnxruntime's quantizer made."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+from onnxruntime.quantization import quantize_static
 
 import shims.onnx
 from registry import idioms as ix
@@ -19,7 +21,8 @@ from shims import (
     ops,
     plan,
 )
-from tests.onnx.quantizing import INPUTS, SETTINGS, quantized
+from tests.onnx.models import normal, parsed
+from tests.onnx.quantizing import INPUTS, SETTINGS, Samples, quantized
 from tests.support.integer import PaperNpu, in_floats, min_max, sqnr
 
 MATMULS = {ClassId.PRODUCT, ClassId.CONVOLUTION, ClassId.PRODUCT_CHAIN, ClassId.PRODUCT_EPILOGUE}
@@ -96,3 +99,21 @@ def test_a_calibration_gives_the_scales_that_the_file_lacks():
     made = plan(graph, PaperNpu(), calibration=min_max(graph, inputs))
     assert sqnr(made.run(inputs)["y"], in_floats(graph, inputs)["y"]) > 38
     assert len([each for each in made.decisions if each.outcome == "quantized"]) == 2
+
+
+def test_the_steps_inside_a_resize_and_a_batch_norm_need_no_calibration(tmp_path):
+    text = """net (float[2, 3, 12, 12] x) => (float[2, 4, 24, 24] y) {
+        convolved = Conv (x, w)
+        resized = Resize <mode = "linear"> (convolved, , scales)
+        y = BatchNormalization (resized, gain, bias, bias, gain)
+    }"""
+    arrays = {"w": normal(4, 3, 1, 1), "gain": np.abs(normal(4)) + 1, "bias": normal(4)}
+    onnx.save(parsed(text, 21, scales=np.float32([1, 1, 2, 2]), **arrays), tmp_path / "float.onnx")
+    quantize_static(tmp_path / "float.onnx", tmp_path / "qdq.onnx", Samples(INPUTS))
+    graph = shims.onnx.load(tmp_path / "qdq.onnx")
+    made = plan(graph, PaperNpu())
+    got, wanted = made.run(INPUTS)["y"], in_floats(graph, INPUTS)["y"]
+    codes = np.abs(got - wanted) / np.diff(np.unique(wanted)).min()
+    assert codes.max() < 2.5 and np.mean(codes > 0.5) < 0.15  # an interpolation in sixteenths meets many ties
+    assert made.crossings.count == 2
+    assert {each.reason for each in made.decisions if each.outcome == "quantized"} == {"by its worst case"}

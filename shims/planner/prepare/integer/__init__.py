@@ -6,6 +6,7 @@ from shims.planner.chip import Chip
 from shims.planner.passes.simplify import simplify
 from shims.planner.prepare.canonical import Passes
 from shims.planner.prepare.integer.form import calibrated_form
+from shims.planner.prepare.integer.intervals import worst_cases
 from shims.planner.prepare.integer.lowering import lower
 from shims.planner.prepare.integer.scales import Scales
 from shims.planner.record import HOW_TO_CALIBRATE, Decision, PlanError, Refusal
@@ -40,7 +41,7 @@ def scales_of(graph: TensorGraph, chip: Chip) -> Scales:
             f"{chip.name} needs static scales, and the model has none of its own. {HOW_TO_CALIBRATE}",
             [Refusal(op, chip.name, "it has no static scales") for op in unscaled],
         )
-    return Scales(graph, chip, chip.static, {})
+    return Scales(graph, chip, chip.static, worst_cases(graph))
 
 
 def _is_quantized(graph: TensorGraph) -> bool:

@@ -181,6 +181,8 @@ class Scales:
         graph, grids, new = self._graph, self._grids, dict[Node, Node]()
         reads = {read[:2]: (read, group) for group in self._running.values() for read in group.reads}
 
+        basis = "by its worst case" if self._chip.calibration is None else "by the calibration"
+
         def note(x: Value, outcome: Outcome, format: QuantFormat, reason: str) -> None:
             record.append(Decision("prepare", outcome, str(format), _source(x), x.mnemonic, reason))
 
@@ -188,7 +190,7 @@ class Scales:
         def rounded(x: Value) -> Value:
             if x in self.formats:
                 again = isinstance(x, ops.DequantizeLinear)
-                reason = "the model's own scales do not go by tensor" if again else "by the calibration"
+                reason = "the model's own scales do not go by tensor" if again else basis
                 note(x, "requantized" if again else "quantized", self.formats[x], reason)
             return _on_grid(new[x], grids[x])
 
