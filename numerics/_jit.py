@@ -16,12 +16,15 @@ def step(function: F) -> F:
     return cast(F, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
-def entry(*arguments: object) -> Callable[[F], F]:
-    """A loop that Python calls. It is compiled at once for these types, or loaded from numba's cache."""
+def entry(*arguments: object, cache: bool = True) -> Callable[[F], F]:
+    """A loop that Python calls. It is compiled at once for these types, or loaded from numba's cache.
+
+    A closure must not be cached: two processes that store different ones at once may leave one under the other's key.
+    """
 
     def compiled(function: F) -> F:
         try:
-            return cast(F, numba.njit([arguments], cache=True, **_OPTIONS)(function))
+            return cast(F, numba.njit([arguments], cache=cache, **_OPTIONS)(function))
         except Exception:  # no folder can be written, or an entry is damaged in any way at all
             return cast(F, numba.njit([arguments], **_OPTIONS)(function))
 

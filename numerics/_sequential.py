@@ -1,13 +1,12 @@
 """A matrix product that rounds after every term. It is compiled: NumPy would take many minutes over a model."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-import numba
 import numpy as np
+from numba import float64
 
+from numerics._jit import entry, read
 from numerics.dtypes import Array
 from numerics.rounding import Rounding
 
@@ -16,29 +15,16 @@ _SHIFT = 1.5 * 2.0**52
 """Adding and then subtracting this many steps rounds a float64 to whole steps, ties to even."""
 _TOGETHER = 8
 """Rows of sums that stay in the fastest cache while one row of the right factor serves them all."""
-_TERMS_A_THREAD, _MOST_THREADS = 1 << 24, 8
-
-
-def product(left: Array, right: Array, to: Rounding) -> Array:
-    """left[p, k] @ right[k, q], as float64."""
-    left, right = np.array(left, np.float64, order="C"), np.array(right, np.float64, order="C")
-    out = np.zeros((len(left), right.shape[1]))
-    threads = min(len(left) * right.size // _TERMS_A_THREAD, _MOST_THREADS, os.cpu_count() or 1)
-    if threads < 2:
-        _kernel(to)(left, right, out)
-        return out
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(_kernel(to), np.array_split(left, threads), [right] * threads, np.array_split(out, threads)))
-    return out
 
 
 @cache
-def _kernel(to: Rounding) -> Callable[[Array, Array, Array], None]:
+def accumulating(to: Rounding) -> Callable[[Array, Array, Array], None]:
     """out += left @ right, with the way of rounding compiled in."""
     normal, largest, eps = to.dtype.smallest_normal, to.dtype.largest, 2 * to.dtype.unit_roundoff
     toward_zero, flushes, clamps = to.toward_zero, to.flush_to_zero, to.clamps
     infinity = float(to.dtype.round(np.array(np.inf)))
 
+    @entry(read(float64, 2), read(float64, 2), float64[:, ::1], cache=False)
     def accumulate(left: Array, right: Array, out: Array) -> None:
         for first in range(0, len(left), _TOGETHER):
             for k in range(len(right)):
@@ -56,5 +42,4 @@ def _kernel(to: Rounding) -> Callable[[Array, Array, Array], None]:
                         beyond = np.copysign(largest, x) if clamps and abs(x) < np.inf else x * infinity
                         out[p, q] = near if abs(near) <= largest else beyond
 
-    compiled: Callable[[Array, Array, Array], None] = numba.njit(nogil=True)(accumulate)
-    return compiled
+    return accumulate

@@ -1,10 +1,6 @@
 """Matmuls through a matrix unit's adder, bit for bit as an `Adder` describes it."""
 
 import math
-import os
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,21 +9,14 @@ import numpy as np
 from numerics.contract import Arithmetic
 from numerics.dtypes import Array, DType
 from numerics.factors import Factor
+from numerics.loops import compiling, in_threads
 
 if TYPE_CHECKING:
     from numerics._adder_kernels import Laid, Rule
 
-_TERMS_A_THREAD, _MOST_THREADS = 1 << 22, 16
 _ENDLESS = 1 << 60
 _FEWEST_COLUMNS = 8
 """A matrix with fewer is not padded to a whole panel."""
-
-_compiling = threading.RLock()  # a fork waits for it: a child could never take the locks that numba holds meanwhile
-os.register_at_fork(
-    before=_compiling.acquire,
-    after_in_parent=_compiling.release,
-    after_in_child=_compiling._at_fork_reinit,  # type: ignore[attr-defined]
-)
 
 
 class Panels(NamedTuple):
@@ -83,14 +72,7 @@ def matmul(a: Factor, b: Factor | Panels, arithmetic: Arithmetic, start: Array |
     def work(first: int, last: int) -> None:
         kernels.multiply(left.laid, right.laid, pairs, out, rule, kernels.scratch(width), first, last)
 
-    threads = min(sums.size * k // _TERMS_A_THREAD, _MOST_THREADS, _cores(), tiles)
-    if threads < 2:
-        work(0, tiles)
-    else:
-        pieces = min(tiles, 4 * threads)  # more than threads, in case a core is busy
-        edges = [tiles * piece // pieces for piece in range(pieces + 1)]
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(work, edges[:-1], edges[1:]))
+    in_threads(work, tiles, sums.size * k)
     return sums[..., :n]
 
 
@@ -150,11 +132,7 @@ def _numbered(shape: tuple[int, ...], batch: tuple[int, ...]) -> Array:
     return np.broadcast_to(np.arange(math.prod(shape), dtype=np.int64).reshape(shape), batch).ravel()
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _kernels() -> ModuleType:
-    """Only chips with an adder need numba, which takes a while to import."""
-    with _compiling:
-        return import_module("numerics._adder_kernels")
+    with compiling:
+        from numerics import _adder_kernels
+    return _adder_kernels

@@ -6,6 +6,7 @@ import numpy as np
 
 from numerics.contract import Approximation
 from numerics.dtypes import Array, DType
+from numerics.loops import compiling, in_threads
 from numerics.rounding import Rounding
 
 RIPPLE = 4 * math.pi / math.log(2)
@@ -58,7 +59,8 @@ def approximate(exact: Array, x: Array, by: Approximation) -> Array:
 
 def exponential(x: Array, sigmoid: bool, by: Approximation) -> Array:
     """exp or the sigmoid of f32 values, approximated and rounded to the nearest f32, in one compiled pass."""
-    from numerics import _elementwise
+    with compiling:
+        from numerics import _elementwise
 
     out = np.empty(x.shape, np.float32)
     _elementwise.exponential(x.ravel(), out.reshape(-1), sigmoid, np.float32(RIPPLE), by.relative, by.absolute)
@@ -66,8 +68,6 @@ def exponential(x: Array, sigmoid: bool, by: Approximation) -> Array:
 
 
 def _in_order(a: Array, b: Array, to: Rounding) -> Array:
-    from numerics._sequential import product  # only these chips need numba
-
     # The kernel runs a row of sums side by side. A weight lies transposed, so its product is best taken that way.
     if turned := a.shape[-2] >= min(b.shape[-1], WIDE_ENOUGH):
         a, b = b.swapaxes(-1, -2), a.swapaxes(-1, -2)
@@ -75,5 +75,20 @@ def _in_order(a: Array, b: Array, to: Rounding) -> Array:
     left, right = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     out = np.empty((*batch, a.shape[-2], b.shape[-1]))
     for at in np.ndindex(batch):
-        out[at] = product(left[at], right[at], to)
+        out[at] = _matrix_in_order(left[at], right[at], to)
     return out.swapaxes(-1, -2) if turned else out
+
+
+def _matrix_in_order(a: Array, b: Array, to: Rounding) -> Array:
+    with compiling:
+        from numerics._sequential import accumulating
+
+        accumulate = accumulating(to)
+    left, right = np.array(a, np.float64, order="C"), np.array(b, np.float64, order="C")
+    out = np.zeros((len(left), right.shape[1]))
+
+    def work(first: int, last: int) -> None:
+        accumulate(left[first:last], right, out[first:last])
+
+    in_threads(work, len(out), out.size * len(right))
+    return out

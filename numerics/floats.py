@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numerics.loops import compiling
+
 
 @dataclass(frozen=True)
 class Floats:
@@ -51,7 +53,8 @@ class Floats:
 
     def _to_nearest(self, x: NDArray[Any]) -> NDArray[Any] | None:
         """In one compiled pass, unless a value is too large or not finite."""
-        from numerics._elementwise import to_nearest
+        with compiling:
+            from numerics._elementwise import to_nearest
 
         out = np.empty(x.shape, np.float32)
         limits = map(np.float32, (2.0**-self.fraction_bits, 2.0**self.least_exponent, self.largest))

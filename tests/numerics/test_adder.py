@@ -12,7 +12,7 @@ import pytest
 import torch
 from mmasim.nv_ptx import MMA, WGMMA, MMABlockScale
 
-from numerics import MXFP8, Adder, Arithmetic, Contract, DType, QuantFormat, Rounding, ShimsError, adder
+from numerics import MXFP8, Adder, Arithmetic, Contract, DType, QuantFormat, Rounding, ShimsError, loops
 from numerics.adder import columns, matmul
 from numerics.factors import Factor
 from registry import ops
@@ -161,8 +161,8 @@ def test_threads_and_a_forked_child_get_the_same_sums(monkeypatch):
     rng, arithmetic = np.random.default_rng(0), gpu("h100", "f16")
     a, b = (Factor.plain(rng.standard_normal((n, 64)), Rounding(DType.F16)) for n in (70, 200))
     wanted, weight = matmul(a, b, arithmetic), columns(b)
-    monkeypatch.setattr(adder, "_TERMS_A_THREAD", 1)
-    monkeypatch.setattr(adder, "_cores", lambda: 3)
+    monkeypatch.setattr(loops, "_TERMS_A_THREAD", 1)
+    monkeypatch.setattr(loops, "_cores", lambda: 3)
     with ThreadPoolExecutor(4) as pool:
         runs = [pool.submit(matmul, a, weight, arithmetic) for _ in range(40)]
         if not (child := os.fork()):
