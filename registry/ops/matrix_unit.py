@@ -99,11 +99,17 @@ def fixes_its_bits(op: Computed) -> bool:
     """Whether an adder that takes its terms first to last leaves a kernel no freedom in the op's results.
 
     Kernels differ in where they add a bias, in how they take a softmax, and in how they round a sum that they multiply
-    by scales other than powers of two.
+    by scales other than powers of two, such as those that a weight is stored with.
     """
     results = op.parts() if isinstance(op, Accumulating) else (op,)
-    formats = (x.type.quant for x in op.operands if x.type.quant and x.type.quant.scale_by)
-    return all(isinstance(y, Multiplying) for y in results) and all(each.scale is DType.E8M0 for each in formats)
+    return all(isinstance(y, Multiplying) for y in results) and not any(map(_scales_sums, op.operands))
+
+
+def _scales_sums(x: Value) -> bool:
+    format = x.type.quant
+    if format is None or not format.rounds:
+        return _in_blocks(x)
+    return bool(format.scale_by) and format.scale is not DType.E8M0
 
 
 def _in_blocks(x: Value) -> bool:

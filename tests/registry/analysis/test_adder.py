@@ -211,6 +211,7 @@ def test_a_bias_may_start_the_running_sum():
 @pytest.mark.parametrize("kind", MULTIPLYING, ids=lambda kind: kind.mnemonic)
 def test_exact_sums_are_demanded_of_plain_matmuls_and_convolutions_alone(kind):
     d, arithmetic = Operands(np.random.default_rng(1)), gpu("h100", "f16", exact=True)
+    d.weight = d  # in floats
     op = CASES[kind](d)
     first, *others = emulated(d, op, arithmetic)
     assert verdict(d, op, [first, *others], arithmetic).within
@@ -229,6 +230,16 @@ def test_exact_sums_of_operands_in_a_format(format, demanded):
     for op in ops.Linear(x, w), ops.MergedLinear(x, (w, w), (None, None)):
         found = verdict(d, op, emulated(d, op, changed(arithmetic, terms=16)), arithmetic)
         assert found.failed == ("exact sums" if demanded else None)
+
+
+def test_a_kernel_may_multiply_the_codes_of_a_stored_weight_though_its_sums_are_exact():
+    d, arithmetic = Operands(np.random.default_rng(0)), gpu("h100", "f16", exact=True)
+    x, codes = held(d, arithmetic, 3, 32), np.insert(d.rng.integers(-127, 128, (9, 31)), 0, 127, axis=1)
+    scale = np.float32(np.float16(0.0123))
+    op = ops.Linear(x, d.b.constant(codes * scale, format="q8_0"))
+    scaled_after = arithmetic.dot(d.values[x][:, None], codes) * scale
+    assert verdict(d, op, [scaled_after], arithmetic).within
+    assert not verdict(d, op, [scaled_after * 1.01], arithmetic).within
 
 
 def test_the_sign_of_an_exact_zero_counts():
