@@ -44,7 +44,7 @@ def plot(report, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"))
-    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--context", type=int, default=256)
     parser.add_argument("--json", type=Path, help="also write the report here")
     parser.add_argument("--output", type=Path, default=Path("docs/images/tensor-core-accuracy.png"))

@@ -71,7 +71,7 @@ class Floats:
 
     def _beyond(self, x: NDArray[Any], saturate: bool) -> NDArray[Any]:
         """What becomes of values that are too large, or not finite."""
-        endless: NDArray[Any] = x * (np.inf if self.infinity else np.nan)
+        endless: NDArray[Any] = np.copysign(x * (np.inf if self.infinity else np.nan), x)
         if self.nan and not saturate:
             return endless
         clamped = np.isfinite(x) & (self.signed | (x >= 0))
