@@ -10,10 +10,9 @@ def test_the_example():
 
 
 def test_the_table_of_gpus():
-    lines = (DOCS / "tensor-cores.md").read_text("utf-8").splitlines()
-    rows = [
-        line.lower().strip("| ").split(" | ") for line in lines if line.startswith(("| V1", "| A1", "| Ada", "| H1"))
-    ]
+    paragraphs = (DOCS / "tensor-cores.md").read_text("utf-8").split("\n\n")
+    (table,) = (each for each in paragraphs if each.startswith("| GPU |"))
+    rows = [line.lower().strip("| ").split(" | ") for line in table.splitlines()[2:]]
     stated = {
         (gpu, operands): tuple(map(int, figures))
         for gpus, types, *figures in rows
