@@ -133,7 +133,7 @@ class Attention(Attending):
         keys, values = (np.asarray(x.swapaxes(0, 1), carrier) for x in (keys, values))
 
         out = np.zeros((rows, groups, sharing, out_width), carrier)
-        for block, seen in _blocks(first, last, values):
+        for block, seen in _blocks(first, last, values, to.dtype):
             count = len(block) * sharing
             sums = dot(queries[:, block].reshape(groups, count, width), keys[:, seen].swapaxes(1, 2), to)
             scores = self._scores(unit, sums, seen, last[block].repeat(sharing))
@@ -151,7 +151,7 @@ class Attention(Attending):
         first, last, sharing = np.maximum(start, 0), np.minimum(stop, slots), heads // groups
         matmuls = AttentionMatmuls(unit, queries, keys, values)
         out = np.zeros((rows, groups, sharing, out_width), np.float32)
-        for block, seen in _blocks(first, last, matmuls.values.elements):
+        for block, seen in _blocks(first, last, matmuls.values.elements, unit.accumulator.dtype):
             scores = self._scores(unit, matmuls.scores(block, seen), seen, last[block].repeat(sharing))
             mixed = matmuls.mixed(scores, seen, partial(_exp, unit))
             out[block] = mixed.reshape(groups, len(block), sharing, out_width).swapaxes(0, 1)
@@ -204,13 +204,14 @@ class Attention(Attending):
         return Counts(2 * products, products, read={1: seen, 2: seen})
 
 
-def _blocks(first: Array, last: Array, values: Array) -> Iterator[tuple[Array, slice]]:
+def _blocks(first: Array, last: Array, values: Array, accumulator: DType) -> Iterator[tuple[Array, slice]]:
     """Rows that begin at one slot and can be emulated together, with the slots that any of them sees.
 
-    A row gives a weight of zero to a slot that only others see, which hides the value there only if it is finite.
+    A row gives a score of -inf to a slot that only others see. That hides the value there only if it is finite, and
+    the accumulator has an infinity.
     """
     seeing = np.flatnonzero(first < last)
-    together = ROWS_TOGETHER if len(seeing) > 1 and np.isfinite(values).all() else 1
+    together = ROWS_TOGETHER if len(seeing) > 1 and accumulator.floats.infinity and np.isfinite(values).all() else 1
     for begin in np.unique(first[seeing]):
         rows = seeing[first[seeing] == begin]
         for block in np.split(rows, range(together, len(rows), together)):

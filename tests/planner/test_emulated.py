@@ -46,3 +46,10 @@ def test_rows_that_are_emulated_together_see_only_their_own_slots(window, last):
     got, wanted = (plan(graph, chip).run(inputs)["y"] for chip in (Paper(Contract(name="F32")), ReferenceShim()))
     assert np.isfinite(got[:-1]).all()
     np.testing.assert_allclose(got, wanted, atol=2e-6)
+
+
+def test_an_accumulator_with_no_infinity_hides_slots_too():
+    slot, chip = np.arange(4), Paper(Contract(name="E4m3", default=Arithmetic(accumulator="e4m3")))
+    inputs = {"x": normal(4, 2, 8), "slot": slot, "start": 0 * slot, "stop": slot + 1}
+    got, wanted = (plan(attending(8, 4), each).run(inputs)["y"] for each in (chip, ReferenceShim()))
+    np.testing.assert_allclose(got, wanted, atol=0.5)
