@@ -57,8 +57,7 @@ class Floats:
             from numerics._elementwise import to_nearest
 
         out = np.empty(x.shape, np.float32)
-        limits = map(np.float32, (2.0**-self.fraction_bits, 2.0**self.least_exponent, self.largest))
-        if not to_nearest(x.ravel(), out.reshape(-1), *limits):
+        if not to_nearest(x.ravel(), out.reshape(-1), *limits_of(self)):
             return None
         return out if self.negative_zero else out + np.float32(0)
 
@@ -76,6 +75,11 @@ class Floats:
             return endless
         clamped = np.isfinite(x) & (self.signed | (x >= 0))
         return np.where(clamped, np.copysign(self.largest, x), endless)
+
+
+def limits_of(floats: Floats) -> tuple[np.float32, np.float32, np.float32]:
+    """As the compiled loops take a type: its spacing at 1, its smallest normal number and its largest."""
+    return np.float32(2.0**-floats.fraction_bits), np.float32(2.0**floats.least_exponent), np.float32(floats.largest)
 
 
 def is_large(x: NDArray[Any]) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from numerics.dtypes import Array, DType
+from numerics.floats import is_large
 from numerics.scaled import Scaled, ScaledFloats
 from numerics.settings import Choice, Settings, choice
 from numerics.sparsity import pruned
@@ -153,6 +154,9 @@ class QuantFormat(Settings):
 
     def read_back(self, x: Array) -> Array:
         """As `round`, in whichever NumPy type holds the values with the least work."""
+        x = np.asarray(x)
+        if (floats := self.floats) is not None and is_large(x) and (run := self._run(x.shape)):
+            return floats.read_back(self.pruned(x).reshape(-1, run)).reshape(x.shape)
         return self.split(x).values()
 
     def split(self, x: Array) -> Scaled:
@@ -189,6 +193,12 @@ class QuantFormat(Settings):
             low = -np.rint(self.largest(-x) / divisor) if self.zero_point else -self.top
             high = low + self.top if self.zero_point else self.top
             return Scaled(np.rint(np.clip(x / divisor, low, high) * self.refinement) / self.refinement, scale)
+
+    def _run(self, shape: tuple[int, ...]) -> int | None:
+        """The size of a group, if each is an equal run of neighbouring values."""
+        if self.scale_by == "block" and shape[-1] % self.block == 0:
+            return self.block
+        return prod(shape) if self.scale_by == "tensor" else shape[-1] if self.scale_by == "row" else None
 
     def _blocked_axes(self, rank: int) -> range:
         """Those that are cut into blocks, last first."""

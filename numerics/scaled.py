@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numerics.dtypes import Array, DType
-from numerics.floats import power_below
+from numerics.floats import limits_of, power_below
+from numerics.loops import compiling
 
 
 class Scaled(NamedTuple):
@@ -66,6 +67,19 @@ class ScaledFloats:
             if self.scale is DType.E4M3:
                 return self.nearest(x * (np.float32(1) / np.float32(tensor_scale) / scales))
             return self.nearest(x / scales)
+
+    def read_back(self, groups: Array) -> Array:
+        """The values that are read back from f32 [groups, values], in two compiled passes."""
+        with compiling:
+            from numerics import _elementwise
+
+        groups = np.ascontiguousarray(groups)
+        peaks, out = np.empty(len(groups), np.float32), np.empty_like(groups)
+        _elementwise.peaks(groups.view(np.uint32), peaks.view(np.uint32))
+        above = self.tensor_scale(peaks)
+        scales, limits = self.scales(peaks, above), limits_of(self.element.floats)
+        _elementwise.read_back(groups, out, scales, self.scale is DType.E4M3, np.float32(above), *limits)
+        return out
 
     def nearest(self, x: Array) -> Array:
         largest = self.element.largest

@@ -48,4 +48,5 @@ class PaperLink(HostLink):
     def layout(self, type: TensorType) -> Layout:
         if not type.dtype.is_float:
             return Plain.of(type)
-        return Plain(type, DType.F64 if self._exact or type.quant or type.dtype is DType.F64 else DType.F32)
+        wide = self._exact or type.dtype is DType.F64 or (type.quant and type.quant.integer)
+        return Plain(type, DType.F64 if wide else DType.F32)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from numerics import Approximation, DType, Rounding
+from numerics import MXFP4, MXFP8, NVFP4, Approximation, DType, QuantFormat, Rounding
 from numerics.arithmetic import approximate, exponential
 from numerics.floats import is_large
 from registry.ops.functions import sigmoid
@@ -43,3 +43,17 @@ def test_rounding_is_that_of_a_cast(dtype, overflowing):
         got, wanted = Rounding(dtype)(x), x.astype(dtype.numpy).astype(np.float32)
     np.testing.assert_array_equal(got, wanted)
     np.testing.assert_array_equal(*(np.signbit(each[~np.isnan(wanted)]) for each in (got, wanted)))
+
+
+SCALED = [QuantFormat(element="e5m2", scale_by=by, block=48) for by in ("tensor", "row", "block")]
+
+
+@pytest.mark.parametrize("size", [1e-36, 1, 1e34])
+@pytest.mark.parametrize("format", [MXFP4, MXFP8, NVFP4.model_copy(update={"sparsity": (2, 4)}), *SCALED], ids=str)
+def test_scaled_floats_are_their_elements_times_their_scales(x, format, size):
+    """A tensor with one scale gets no special values, which would spoil all of it. bf16 values often lie on ties."""
+    with np.errstate(over="ignore"):
+        x = x[len(SPECIAL) * (format.scale_by == "tensor") :][: 512 * 96].reshape(512, 96) * np.float32(size)
+    x[1], x[2, 40], x[256:] = 0, x[0, 2], Rounding(DType.BF16)(x[256:])
+    assert is_large(x)
+    np.testing.assert_array_equal(format.read_back(x), format.split(x).values(), strict=True)
