@@ -33,7 +33,7 @@ def load(source: str | os.PathLike[str], weights: str | None = None) -> "Model":
     if config := open_config(source):
         if format:  # it takes the place of whatever the absent weights are stored in
             config = replace(config, config={**config.config, "quantization_config": None})
-        return Model(config, AssumedWeights(config, format))
+        return Model(fp8.with_scales(config), AssumedWeights(config, format))
     if format:
         format.check_encodable(format.block)
     checkpoint = fp8.with_scales(open_vetted(source, lambda config: network_of(fp8.with_scales(config))))

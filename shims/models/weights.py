@@ -1,5 +1,6 @@
 """A checkpoint's tensors, in the formats in which they will run."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
@@ -15,6 +16,7 @@ MOST_ASSUMED = 100_000
 """With no file to run out of, only this ends a config that asks for a billion layers."""
 
 _STATED = {"float16": WeightFormat.F16, "bfloat16": WeightFormat.BF16}
+_IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
 def encodable(name: str) -> WeightFormat:
@@ -30,6 +32,10 @@ def reencoded(tensor: Tensor, format: WeightFormat | None) -> Tensor:
 
 def _takes(shape: tuple[int, ...], format: WeightFormat) -> bool:
     return len(shape) >= 2 and shape[-1] % format.block == 0
+
+
+def _for_matrices(format: WeightFormat | None, shape: tuple[int, ...], reencode: bool | None) -> WeightFormat | None:
+    return format if (len(shape) == 2 if reencode is None else reencode) else None
 
 
 class Weights:
@@ -52,7 +58,7 @@ class Weights:
             raise self._error(f"the tensor {name!r} is {show(stored.shape)}, but the config makes it {show(shape)}")
         if not isinstance(stored.format, WeightFormat):
             raise self._error(f"the tensor {name!r} is stored as {stored.format}, not as {', '.join(WeightFormat)}")
-        return self._taken.setdefault(name, reencoded(stored, self._wanted(shape, reencode)))
+        return self._taken.setdefault(name, reencoded(stored, _for_matrices(self._format, shape, reencode)))
 
     def stack(self, names: Iterable[str], shape: tuple[int, int]) -> Tensor:
         matrices: list[Tensor] = []
@@ -75,9 +81,6 @@ class Weights:
     def require_values(self) -> None:
         """Fail unless the weights can be read."""
 
-    def _wanted(self, shape: tuple[int, ...], reencode: bool | None) -> WeightFormat | None:
-        return self._format if (len(shape) == 2 if reencode is None else reencode) else None
-
     def _error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self._checkpoint.name}: {cause}")
 
@@ -90,7 +93,8 @@ class AssumedWeights(Weights):
             raise self._error(f"the config asks for more than {MOST_ASSUMED:,} tensors")
         config = self._checkpoint.config
         stated = _STATED.get(str(config.get("dtype") or config.get("torch_dtype")), WeightFormat.F32)
-        wanted = self._wanted(shape, reencode)
+        in_fp8 = config.get("quantization_config") and _IN_A_LAYER.search(name)  # not the embedding or the head
+        wanted = _for_matrices(WeightFormat.FP8 if in_fp8 else self._format, shape, reencode)
         format = wanted if wanted and _takes(shape, wanted) else stated
         return self._taken.setdefault(
             name, Tensor(shape, format, lambda start, stop: self.require_values(), bits=format_bits(format, shape))

@@ -129,6 +129,17 @@ def test_nothing_is_read_to_count_them_at_their_stored_size(tmp_path, monkeypatc
     )
 
 
+def test_a_config_alone_is_sized_as_its_checkpoint(tmp_path):
+    save_quantized(tmp_path, by_torchao(COMPRESSED, PerRow(), (-1, 1)))
+    config = tmp_path / "config.json"
+    whole, alone = (plan(load(each).graph(1, context=8), ReferenceShim()).memory for each in (tmp_path, config))
+    assert alone == whole
+    config.write_text(config.read_text().replace("compressed-tensors", "awq"))
+    with pytest.raises(ShimsError, match="the quant_method 'awq'"):
+        load(config)
+    assert plan(load(config, "q4_0").graph(1, context=8), ReferenceShim()).memory.weights < whole.weights
+
+
 DOWN = "model.layers.1.mlp.down_proj.weight_scale_inv"
 
 

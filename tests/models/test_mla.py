@@ -7,7 +7,7 @@ import pytest
 from gguf import GGUFWriter
 from safetensors.numpy import load_file, save_file
 
-from shims import ClassId, Knobs, LaneShim, Latent, ReferenceShim, Rows, ShimsError, load, plan
+from shims import ClassId, Knobs, LaneShim, Latent, ReferenceShim, Rows, load, plan
 from shims.runtime.machine import l2_bytes
 from shims.tools.check import check
 from tests.models.test_architectures import restate, saved
@@ -109,5 +109,3 @@ def test_the_671b_model_is_planned_from_its_config():
     memory = plan(load(V3, "q8_0").graph(context=64), LaneShim()).memory
     assert memory.weights == pytest.approx(671e9 * 8.5 / 8, rel=0.002)
     assert memory.state == 61 * 64 * (512 + 64) * 2
-    with pytest.raises(ShimsError, match="quantization_config"):
-        load(V3)
