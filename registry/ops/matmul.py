@@ -174,9 +174,12 @@ def bound_on_codes(op: Multiplying, unit: Unit, operands: Sequence[Ball]) -> tup
 
 
 def matmul_counts(op: Computed, multiply_adds: int) -> Counts:
+    """The zeros of the sparser operand are skipped, and take no operations."""
     quant = op.operands[0].type.quant
     words = quant.words * -(-quant.bits // 8) if quant and quant.integer else 0
-    return Counts(2 * multiply_adds, multiply_adds, words)
+    sparse = (x.type.quant.sparsity for x in op.operands if x.type.quant and x.type.quant.sparsity)
+    done = min((multiply_adds * kept // among for kept, among in sparse), default=multiply_adds)
+    return Counts(2 * done, multiply_adds, words)
 
 
 def _magnitude(x: Ball, node: Value) -> Array:

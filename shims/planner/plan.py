@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numerics import Array, Contract, unknown
+from numerics import Array, Contract, DType, unknown
 from registry.ir import ClassId, RunError, State, TensorGraph, show
 from registry.ops import Relayout, Transfer
 from shims.planner import explain
@@ -199,8 +199,11 @@ class Plan:
         array = converted(f"state {name!r}", values, state.type.dtype)
         if array.shape != state.type.shape:
             raise RunError(f"state {name!r} has the shape {show(state.type.shape)}, not {show(array.shape)}")
+        # Under a scale for the tensor each write had its own, and one for them all would change a saved KV cache.
+        if (quant := state.type.quant) and quant.scale_by != "tensor" and quant.scale is not DType.E4M3:
+            array = quant.read_back(array)
         with self._loaded() as executor:
-            executor.write(state, state.type.quant.read_back(array) if state.type.quant else array)
+            executor.write(state, array)
 
     def reset(self) -> None:
         """Set every state to zeros."""

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from registry.analysis.work import Meter
 from shims import (
     MXFP4,
     MXFP8,
@@ -56,6 +57,7 @@ def test_a_matmul_reads_both_operands_in_the_format_and_counts_its_true_size(for
     np.testing.assert_allclose(p.run({"x": x})["y"], format.round(x) @ format.round(weight).T, atol=1e-5)
     assert p.memory.weights == format.nbytes(weight.shape)
     assert f"{format}[9, 70]" in p.graph.text()
+    assert Meter.at_most(p.graph).op(p.graph.ops[-1]).operations == 5 * 9 * 70 * (1 if format.sparsity else 2)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
@@ -86,6 +88,8 @@ def test_the_cache_holds_each_write_as_it_was_quantized(cache, format, slot_byte
     expected = np.concatenate([format.round(x) for x in writes])
     np.testing.assert_allclose(p.state("cache")[:6].astype(np.float64), expected, rtol=2**-23)
     assert p.memory.state == 10 * slot_bytes
+    p.set_state("cache", saved := p.state("cache"))
+    np.testing.assert_allclose(p.state("cache").astype(np.float64), saved.astype(np.float64), rtol=2**-22)
 
 
 @pytest.mark.parametrize(
