@@ -29,7 +29,7 @@ def promised(chip: ChipMatmul, declared: Contract) -> Arithmetic:
 
 def differences(chip: ChipMatmul, declared: Contract, finding: Finding) -> Iterator[Difference]:
     """Fields are compared only where the fit bears them out. The bounds are tested in any case, as `check` does."""
-    if not chip.scaled:
+    if chip.expressible:
         yield from _fields(promised(chip, declared), finding)
     for table in finding.tables:
         if (table.length, table.label) in CHECKED:
@@ -88,17 +88,17 @@ def amended(declared: Contract | None, fit: Fit, functions: Sequence[FunctionErr
     before, elementwise = base.arithmetic(ClassId.PRODUCT), base.arithmetic(ClassId.ELEMENTWISE)
     errors = {**elementwise.functions, **{each.name: each.approximation for each in functions if each.approximation}}
     errors = {name: error for name, error in errors.items() if error != Approximation() or name not in PRESUMED}
-    default, classes = base.default, dict(base.classes)
-    if ClassId.ELEMENTWISE in classes:
-        classes[ClassId.ELEMENTWISE] = elementwise.model_copy(update={"functions": errors})
-    else:
-        default = default.model_copy(update={"functions": errors})
     update = {name: getattr(fit.arithmetic, name) for name in PROBED}
     if declared:
         update |= _still_standing(before, fit)
-    classes |= {cls: each.model_copy(update=update) for cls, each in base.classes.items() if each == before}
+    default = base.default
+    classes = {cls: each.model_copy(update=update) if each == before else each for cls, each in base.classes.items()}
     if ClassId.PRODUCT not in classes and default.model_copy(update=update) != default:
         classes[ClassId.PRODUCT] = before.model_copy(update={**update, "functions": {}})
+    if ClassId.ELEMENTWISE in classes:
+        classes[ClassId.ELEMENTWISE] = classes[ClassId.ELEMENTWISE].model_copy(update={"functions": errors})
+    else:
+        default = default.model_copy(update={"functions": errors})
     return base.model_copy(update={"default": default, "classes": classes})
 
 

@@ -110,8 +110,8 @@ class Form:
         return {"a": a.astype(self.dtype.numpy), "b": (b.T if self.linear else b).astype(self.dtype.numpy)}
 
 
-class _Unscaled:
-    """A chip on paper that reads plain operands where it asked for scaled ones."""
+class _Unquantized:
+    """A chip on paper that reads plain operands where it asked for quantized ones."""
 
     def __init__(self, shim: Shim) -> None:
         self._shim = shim
@@ -120,8 +120,7 @@ class _Unscaled:
         return getattr(self._shim, name)
 
     def activation(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
-        format = self._shim.activation(consumer, operand, g)
-        return format if format and format.cast else None
+        return None
 
 
 class ChipMatmul:
@@ -130,9 +129,9 @@ class ChipMatmul:
     def __init__(self, shim: Shim, given: DType) -> None:
         self.shim = shim
         self.form, self.first = _first_plan(shim, given)
-        self._left_out = self.scaled if self.emulated else []
+        self._left_out = self.formats if self.emulated and not self.expressible else []
         if self._left_out:
-            self.shim = cast(Shim, _Unscaled(shim))
+            self.shim = cast(Shim, _Unquantized(shim))
             self.form, self.first = _first_plan(self.shim, given)
         self._plans = {SHORT: self.first}
 
@@ -152,14 +151,22 @@ class ChipMatmul:
         return list(dict.fromkeys(quant for quant in quants if quant is not None))
 
     @property
-    def scaled(self) -> list[QuantFormat]:
-        return [each for each in self.formats if each.cast is None]
+    def expressible(self) -> bool:
+        """Whether an `Arithmetic` can say how the operands are read: both in one float type, unscaled and dense."""
+        plain = self.first.contract and self.first.contract.arithmetic(ClassId.PRODUCT).operands
+        quants = (x.type.quant for op in self.first.graph.ops if op.cls is ClassId.PRODUCT for x in op.operands)
+        types = {quant.cast if quant else plain for quant in quants}
+        return len(types) <= 1 and all(each.cast and not each.sparsity for each in self.formats)
 
     @property
     def notes(self) -> list[str]:
-        asks = "It asks for operands as {}, whose scales follow the data and are no part of an Arithmetic."
-        notes = [asks.format(each) for each in self.scaled]
-        notes += [f"{asks.format(each)} They were left out." for each in self._left_out]
+        notes = []
+        if self._left_out or not self.expressible:
+            asked = " and ".join(map(str, self._left_out or self.formats))
+            notes += [
+                f"It asks for operands as {asked}, but an Arithmetic has one type for both, with no scales or sparsity."
+                + " They were left out." * bool(self._left_out)
+            ]
         if self.form.dtype not in (DType.F32, DType.F64):
             notes += [f"It takes no matmul of f32, so the graph was in {self.form.dtype}, and so were its results."]
         if self.first.contract is None:

@@ -15,9 +15,11 @@ from shims import (
     DType,
     Knobs,
     LaneShim,
+    QuantFormat,
     ShimsError,
     probe,
 )
+from tests.support.paper import Paper
 from tests.tools.probe.hidden import H100, H100_FP8
 from tests.tools.probe.planted import Planted
 
@@ -73,12 +75,13 @@ def test_the_error_of_a_function_is_measured():
         return np.exp(x) * (1 + 3e-4 * np.cos(9 * x))
 
     matmuls = Arithmetic(adder=H100)
-    report = probe(Planted(Contract(name="F32", default=matmuls), matmuls, exp=rough))
+    declared = Contract(name="F32", classes=dict.fromkeys([ClassId.PRODUCT, ClassId.ELEMENTWISE], matmuls))
+    report = probe(Planted(declared, matmuls, exp=rough))
     errors = {each.name: each for each in report.functions}
     assert errors["exp"].relative == pytest.approx(3e-4, rel=0.01) and not errors["exp"].emulated
     assert errors["sqrt"].ulps <= 0.5 and errors["erfc"].refused
     assert verdicts(report) == {"exp": True}
-    assert report.contract.default.functions == {"exp": Approximation(relative=2**-10)}
+    assert report.contract.arithmetic(ClassId.ELEMENTWISE).functions == {"exp": Approximation(relative=2**-10)}
     assert probe(Planted(pasted(report), matmuls, exp=rough)).ok
 
 
@@ -95,3 +98,14 @@ def test_a_chip_with_no_contract_gets_one():
     report = probe(Planted(None, Arithmetic(adder=H100)), functions=False)
     assert report.ok and "declares no contract" in str(report)
     assert report.contract.arithmetic(ClassId.PRODUCT) == Arithmetic(adder=H100)
+
+
+@pytest.mark.parametrize("weights", [QuantFormat(cast="e4m3"), QuantFormat(cast="bf16", sparsity=(2, 4))], ids=str)
+def test_operands_in_two_formats_are_no_contradiction(weights):
+    class Mixed(Paper):
+        def activation(self, consumer, operand, g):
+            return weights if operand else QuantFormat(cast="bf16")
+
+    report = probe(Mixed(Contract(name="Mixed", default=Arithmetic(operands="bf16", adder=H100))), functions=False)
+    assert (report.fit, report.differences) == ("exact", ())
+    assert f"as bf16 and {weights}" in str(report)
