@@ -6,7 +6,7 @@ export MODEL PROMPT
 # The tests start many interpreters, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint api bench plot gpu onnx-nodes opinfo random-graphs torch-models minilm-precision llama-cpp llama-cpp-files tosa integer-resnet clean
+.PHONY: run test lint api bench plot gpu onnx-nodes opinfo random-graphs sweeps torch-models minilm-precision llama-cpp llama-cpp-files tosa integer-resnet clean
 
 run: .venv/ready
 	@.venv/bin/shims run "$$MODEL" --weights q8_0 -p "$$PROMPT"
@@ -50,6 +50,10 @@ random-graphs: .venv-test/ready
 	.venv-test/bin/python -m tests.random_graphs.sweep builder 0 300
 	.venv-test/bin/python -m tests.random_graphs.sweep onnx 2000 2300 --chip cuda
 	.venv-test/bin/python -m tests.random_graphs.sweep onnx 2300 2340 --chip lane
+
+# The cases marked `sweep`, such as the probe of every GPU's instructions. The tests run a sample of each kind.
+sweeps: .venv-test/ready
+	.venv-test/bin/pytest -m sweep
 
 # Six real models through torch.compile, against eager mode. The tests use tiny random ones.
 torch-models: .venv-test/ready

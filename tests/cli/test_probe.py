@@ -3,6 +3,7 @@ import json
 import pytest
 
 from shims import Adder
+from tests.support.sampling import sampled
 from tests.tools.probe.hidden import GPUS
 
 THEIRS = """
@@ -20,7 +21,7 @@ class Boastful(Planted):
 """
 
 
-@pytest.mark.parametrize(("gpu", "operands", "adder"), GPUS[::4], ids=str)
+@pytest.mark.parametrize(("gpu", "operands", "adder"), sampled(GPUS, [0, 12]), ids=str)
 def test_the_tensor_core_chip_shows_its_knobs(shims, gpu, operands, adder):
     knobs = (f"--knob={each}" for each in (f"gpu={gpu}", f"operands={operands}", "promote_every=128"))
     status, out, _ = shims("probe", "tensor-core", *knobs, "--no-functions", "--json")

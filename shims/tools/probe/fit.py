@@ -26,8 +26,8 @@ class Fit:
 
     def __init__(self, questions: Sequence[Question], evidence: Sequence[Sums], thorough: bool = False) -> None:
         self.questions, self.evidence, self._batches = questions, evidence, batched(evidence)
-        self._counts: dict[tuple[tuple[str, Any], ...], list[int]] = {}
-        """For each setting, its misses in as many batches as were needed."""
+        self._tried: dict[tuple[tuple[str, Any], ...], tuple[Arithmetic | None, list[int]]] = {}
+        """For each setting, its arithmetic, and its misses in as many batches as were needed."""
         self._setting = {name: value for question in questions for name, value in question[0].items()}
         self._settle(questions)
         for first, second in combinations(questions, 2) if thorough else ():
@@ -70,11 +70,13 @@ class Fit:
     def _missed(self, change: Setting, enough: int = 1 << 30) -> int:
         """How many sums it mispredicts. Counting stops once there are more than enough."""
         setting = {**self._setting, **change}
-        if not _is_valid(setting):
+        if (key := tuple(setting.items())) not in self._tried:
+            self._tried[key] = _if_valid(setting), []
+        arithmetic, counts = self._tried[key]
+        if arithmetic is None:
             return 1 << 31
-        counts = self._counts.setdefault(tuple(setting.items()), [])
         while len(counts) < len(self._batches) and sum(counts) <= enough:
-            counts.append(int((~self._batches[len(counts)].predicted_by(_built(setting))).sum()))
+            counts.append(int((~self._batches[len(counts)].predicted_by(arithmetic)).sum()))
         return sum(counts)
 
 
@@ -89,12 +91,11 @@ def _built(setting: Setting) -> Arithmetic:
     return Arithmetic(**outer, adder=Adder(**inner) if inner else None)
 
 
-def _is_valid(setting: Setting) -> bool:
+def _if_valid(setting: Setting) -> Arithmetic | None:
     try:
-        _built(setting)
+        return _built(setting)
     except ValueError:
-        return False
-    return True
+        return None
 
 
 def _one_of(name: str, values: Sequence[object]) -> Question:

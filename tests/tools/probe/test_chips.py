@@ -20,6 +20,7 @@ from shims import (
     probe,
 )
 from tests.support.paper import Paper
+from tests.support.sampling import sampled
 from tests.tools.probe.hidden import H100, H100_FP8
 from tests.tools.probe.planted import Planted
 
@@ -33,7 +34,8 @@ def pasted(report):
 
 
 @pytest.mark.parametrize(
-    ("chip", "operands"), [(lambda: LaneShim(Knobs(threads=1)), "f32"), (CubeShim, "f16"), (SimulatorShim, "f32")]
+    ("chip", "operands"),
+    sampled([(lambda: LaneShim(Knobs(threads=1)), "f32"), (CubeShim, "f16"), (SimulatorShim, "f32")], [0, 1]),
 )
 def test_an_honest_chip_is_no_contradiction(chip, operands):
     report = probe(chip(), functions=False)

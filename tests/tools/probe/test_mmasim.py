@@ -6,10 +6,10 @@ import torch
 from mmasim.nv_ptx import MMA, WGMMA
 
 from shims import probe
+from tests.support.sampling import sampled
 from tests.tools.probe.hidden import GPUS
 
 TORCH = {"f16": torch.float16, "bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
-SAMPLE = [each for each in GPUS if each[:2] in (("h100", "f16"), ("ada", "e4m3"))]
 
 
 def instruction(gpu, operands):
@@ -35,19 +35,8 @@ def simulated(gpu, operands):
     return matmul
 
 
-def assert_recovered(gpu, operands, adder):
+@pytest.mark.parametrize(("gpu", "operands", "adder"), sampled(GPUS, [7]), ids=[" ".join(each[:2]) for each in GPUS])
+def test_an_instruction_is_recovered(gpu, operands, adder):
     report = probe(simulated(gpu, operands), operands)
     assert (report.fit, report.notes, report.arithmetic.operands) == ("exact", (), operands), report
     assert report.arithmetic.adder.model_copy(update={"least_exponent": None}) == adder, report
-    return report
-
-
-@pytest.mark.parametrize(("gpu", "operands", "adder"), SAMPLE, ids=[" ".join(each[:2]) for each in SAMPLE])
-def test_an_instruction_is_recovered(gpu, operands, adder):
-    assert_recovered(gpu, operands, adder)
-
-
-if __name__ == "__main__":
-    for each in GPUS:
-        found = assert_recovered(*each)
-        print(*each[:2], f"{found.calls} calls: {found.arithmetic.adder!r}", flush=True)
