@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
@@ -17,6 +17,8 @@ from shims.planner.split import with_calibration, with_fallback
 from shims.protocol import Shim
 
 SOURCES = "A hub id, folder, config.json, .gguf, .onnx, .pt2 or .graph file, or module:function."
+MODELS = "source", "original"
+REPORTS = "html", "trace"
 
 Source: TypeAlias = Annotated[str, Argument(metavar="MODEL", help=SOURCES)]
 Knob: TypeAlias = Annotated[
@@ -74,6 +76,15 @@ Html: TypeAlias = Annotated[Path | None, Option("--html", metavar="FILE", help="
 def require_apart(output: Path, *read: Path) -> None:
     if any(output.exists() and each.exists() and output.samefile(each) for each in read):
         raise ShimsError(f"cannot write {output}: this command reads it. Name another file.")
+
+
+def _spare_inputs(given: Mapping[str, object]) -> None:
+    """A page or a trace never replaces another file that the command line names."""
+    files = {
+        name: Path(str(each)) for name, each in given.items() if each and (isinstance(each, Path) or name in MODELS)
+    }
+    for report in files.keys() & REPORTS:
+        require_apart(files[report], *(path for name, path in files.items() if name != report))
 
 
 def chosen_chip(chip: str, knob: Sequence[str] | None, file: Path | None) -> Shim:
@@ -151,6 +162,7 @@ def flattened(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def call(**given: object) -> None:
+        _spare_inputs(given)
         for name, group in groups.items():
             given[name] = group(**{member: given.pop(member) for member in members[name]})
         command(**given)

@@ -41,6 +41,8 @@ def run(
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the answer, or the outputs.")] = False,
 ) -> None:
     """Stream a model's answer to a prompt, or run a graph once."""
+    if output is not None:
+        options.require_apart(output, Path(source))
     shim = target.backed(target.chosen())
     workload = resolve(source, model.weights, rows, context, model.shape, model.inputs)
     if not isinstance(workload, ModelWorkload):

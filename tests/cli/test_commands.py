@@ -186,3 +186,22 @@ def test_an_output_keeps_the_mode_of_the_file_that_it_replaces(shims, project, m
     output.chmod(mode)
     assert shims("run", "mine:doubled", "--output", output, *REFERENCE).status == 0
     assert (output.stat().st_mode & 0o777, list(np.load(output))) == (mode, ["file"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "eval mine:doubled --text kept --html ./kept",
+        "eval mine:doubled --original kept --html kept",
+        "check mine:doubled --inputs kept --html kept",
+        "why mine:doubled --baseline kept --html kept",
+        "profile mine:doubled --knobs kept --trace kept",
+        "plan kept --html kept",
+        "run kept --output kept",
+    ],
+)
+def test_no_report_replaces_a_file_that_is_read(shims, project, line):
+    (project / "kept").write_text("my only copy")
+    result = shims(*line.split())
+    assert result.status == 1 and "cannot write kept: this command reads it" in result.err
+    assert (project / "kept").read_text() == "my only copy"
