@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
-from numerics import ShimsError, WeightFormat, whole
+from numerics import ShimsError, Tensor, WeightFormat, whole
 from registry.ir import Dim, Rows, TensorGraph, most
 from registry.ir.builder import GraphBuilder
 from shims.checkpoints import Checkpoint, Tokenizer, fp8, open_config, open_vetted
@@ -129,3 +129,8 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self.name}>"
+
+
+def weights_of(model: Model) -> Iterable[Tensor]:
+    """Every tensor of its checkpoint, in the format in which it runs."""
+    return model._weights.taken()

@@ -71,6 +71,9 @@ class Weights:
     def table(self, name: str, shape: tuple[int, ...], compute: Callable[[], Array]) -> Tensor:
         return self._tables.setdefault((name, shape), Tensor.computed(shape, DType.F32, compute))
 
+    def taken(self) -> Iterable[Tensor]:
+        return self._taken.values()
+
     def refuse_untaken(self) -> None:
         """A tensor that no op reads belongs to some other model than the one that we built."""
         left = [name for name in self._checkpoint.tensors if name not in self._taken and not name.endswith(DERIVED)]

@@ -2,19 +2,20 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
-from numerics import Array, DType, ShimsError, WeightFormat, whole
+from numerics import Array, DType, ShimsError, Tensor, WeightFormat, whole
 from registry.ir import Constant, Node, TensorGraph, named
 from registry.ops import ExpertLinear, Linear
 from shims.arrays import read_arrays
 from shims.checkpoints.errors import CheckpointError, UnknownFile
 from shims.graphs import load_graph
 from shims.importing import blamed, imported, is_reference
-from shims.models.model import Model, load
+from shims.models.model import Model, load, weights_of
 from shims.models.weights import encodable, reencoded
 from shims.models.workload import GraphWorkload, ModelWorkload, Workload
 from shims.planner.prepare import with_final_weights
@@ -54,6 +55,8 @@ def resolve(
             model = load(source, weights)
         except UnknownFile as error:
             raise CheckpointError(f"{error.cause} {_KINDS}") from None
+        if weights is not None:
+            _note_those_left(weights_of(model), WeightFormat.of(weights))
         return ModelWorkload(source, rows, model, model.context(context))
     if context is not None:
         raise ShimsError(f"{source} is a graph, whose context cannot be set")
@@ -139,6 +142,7 @@ def _with_weights(graph: TensorGraph, format: WeightFormat) -> TensorGraph:
     graph = with_final_weights(graph)
     weights = (op.operands[1] for op in graph.ops if isinstance(op, Linear | ExpertLinear))
     matrices = {weight.tensor for weight in weights if isinstance(weight, Constant)}
+    _note_those_left(matrices, format)
 
     def stored(node: Node) -> Node:
         if not (isinstance(node, Constant) and node.tensor in matrices and node.type.dtype is DType.F32):
@@ -147,3 +151,11 @@ def _with_weights(graph: TensorGraph, format: WeightFormat) -> TensorGraph:
             return Constant(reencoded(node.tensor, format), node.quant)
 
     return graph.rebuilt(stored)
+
+
+def _note_those_left(tensors: Iterable[Tensor], format: WeightFormat) -> None:
+    """Or a format would seem to cost no accuracy where it was never applied."""
+    matrices = (each for each in tensors if len(each.shape) > 1 and each.shape[-2] > 1)
+    if widths := sorted({each.width for each in matrices if each.width % format.block}):
+        left = f"matrices with rows of {', '.join(map(str, widths))} values stay as they are stored"
+        print(f"note: {left}, since {format} needs a multiple of {format.block}", file=sys.stderr)

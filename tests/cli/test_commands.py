@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from shims import LaneShim, ReferenceShim, load
+from shims import GraphBuilder, LaneShim, ReferenceShim, load
 from shims.cli.plan_report import PlanReport
 from shims.planner.pipeline import STAGES
 from shims.tools.resolve import resolve
@@ -205,3 +205,14 @@ def test_no_report_replaces_a_file_that_is_read(shims, project, line):
     result = shims(*line.split())
     assert result.status == 1 and "cannot write kept: this command reads it" in result.err
     assert (project / "kept").read_text() == "my only copy"
+
+
+def test_matrices_that_a_format_cannot_hold_are_named(shims, project):
+    save_llama(project / "ragged", hidden_size=64, intermediate_size=80, num_hidden_layers=1)
+    b = GraphBuilder()
+    b.build({"y": b.linear(b.input("x", (2, 80)), b.constant(np.ones((4, 80))))}).save(project / "ragged.graph")
+    for source in "ragged", "ragged.graph":
+        result = shims("plan", source, "--chip", "reference", "--weights", "mxfp4")
+        assert result.status == 0 and "rows of 80 values stay as they are stored, since mxfp4 needs" in result.err
+        assert "note" not in shims("plan", source, "--chip", "reference", "--weights", "f16").err
+    assert "note" not in shims("plan", "mine:doubled", "--chip", "reference", "--weights", "mxfp4").err
