@@ -73,13 +73,14 @@ def _probe_chip(shim: Shim, given: DType, functions: bool, rng: np.random.Genera
     measured = list(measure_functions(shim, declared, chip.form.dtype, rng)) if functions else []
     errors = tuple(error for error, _ in measured)
     found = [*(differences(chip, declared, finding) if declared else ()), *(each for _, each in measured if each)]
+    of_kernels = [each for each in errors if not each.emulated]  # emulation only plays back what was declared
     report = _report(target, finding)
     return report.model_copy(
         update={
             "emulated": chip.emulated,
             "notes": (*chip.notes, *report.notes),
             "functions": errors,
-            "contract": report.contract and amended(declared, finding.chosen.fit, errors),
+            "contract": report.contract and amended(declared, finding.chosen.fit, of_kernels),
             "declared": declared,
             "differences": tuple(found),
         }

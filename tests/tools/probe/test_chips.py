@@ -87,6 +87,16 @@ def test_the_error_of_a_function_is_measured():
     assert probe(Planted(pasted(report), matmuls, exp=rough)).ok
 
 
+def test_emulated_functions_stay_as_they_were_declared():
+    class MatmulsOnly(Planted):
+        def lowers(self, cls):
+            return cls is ClassId.PRODUCT
+
+    declared = Contract(name="Rough", default=Arithmetic(adder=H100, functions={"exp": Approximation(relative=1e-3)}))
+    report = probe(MatmulsOnly(declared, Arithmetic(adder=H100)))
+    assert all(each.emulated for each in report.functions) and pasted(report) == declared
+
+
 def test_a_chip_that_takes_only_f16_is_probed_in_f16():
     real = Arithmetic(operands="f16", adder=H100_FP8)
     chip = Planted(Contract(name="Half", classes={ClassId.PRODUCT: real}), real, only=DType.F16)
