@@ -1,8 +1,10 @@
 """`--sweep KNOB`, or `--sweep KNOB=A,B`: a chip for each value of a knob."""
 
 import json
+import sys
 
 from numerics import ShimsError, unknown
+from registry.ir import printable
 from shims.chips import catalog
 from shims.cli import options
 from shims.protocol import Shim
@@ -21,7 +23,23 @@ def swept(target: options.SplitOptions, sweep: str) -> dict[str, Shim]:
     if not values:
         raise ShimsError(f"the knob {name} has no fixed set of values. List some, as in --sweep {name}=1,2")
     labels = [f"{name}={value}" for value in values]
-    return {label: target.backed(target.chosen(label)) for label in labels}
+    chips = {label: target.chosen(label) for label in labels} if equals else _accepted(target, labels)
+    return {label: target.backed(chip) for label, chip in chips.items()}
+
+
+def _accepted(target: options.SplitOptions, labels: list[str]) -> dict[str, Shim]:
+    """Values that nobody listed need not all go with the other knobs."""
+    chips, refusals = {}, {}
+    for label in labels:
+        try:
+            chips[label] = target.chosen(label)
+        except ShimsError as error:
+            refusals[label] = error
+    if not chips:
+        raise refusals[labels[0]]
+    for label, refusal in refusals.items():
+        print(printable(f"note: {label} is left out: {refusal}"), file=sys.stderr)
+    return chips
 
 
 def _typed(annotation: object) -> list[str]:

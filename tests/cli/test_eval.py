@@ -41,6 +41,16 @@ def test_a_sweep_with_a_page(run, project):
     assert page.count("<polyline") == 2 and page.count("<circle") == 4
 
 
+def test_a_sweep_leaves_out_values_that_do_not_go_with_the_other_knobs(shims):
+    words = "check", "mine:doubled", "--chip", "tensor-core", "--knob", "operands=e4m3", "--sweep"
+    result = shims(*words, "gpu")
+    assert result.status == 0 and "gpu=ada" in result.out and "gpu=h100" in result.out and "v100" not in result.out
+    assert "note: gpu=v100 is left out: tensor-core: the v100 has no e4m3" in result.err
+    assert shims(*words, "gpu=v100,h100").status == 1
+    hopeless = shims(*words, "gpu", "--knob", "scaling=fine")
+    assert hopeless.status == 1 and "scaling cannot be 'fine'" in hopeless.err and "note" not in hopeless.err
+
+
 def test_check_takes_a_text(run):
     own, sample = (run(*words, "--tokens", 8, "--json", command="check") for words in (["--text", "text.txt"], []))
     assert own.status == sample.status == 0 and own.out != sample.out
