@@ -119,6 +119,8 @@ def _against_worst_case(number: int, got: Array, ball: Ball, declared: bool) -> 
         reason = f"{found}, and must be exact" if np.isfinite(ball.value[at]) else f"{found}, which must come through"
     elif math.isinf(bound):
         reason = f"{found}; {'its types may overflow here, so there is no bound' if declared else UNDECLARED}"
+    elif math.isinf(error):
+        reason = found
     else:
         reason = f"{found}: off by {error:.3g}, {ratio:.3g} times the bound of {bound:.3g}" if error else "exact"
     failed: Test | None = None if ratio <= 1 else "worst case"

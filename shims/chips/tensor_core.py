@@ -85,7 +85,8 @@ class TensorCoreShim:
         self.knobs = knobs or TensorCoreKnobs()
 
     def name(self) -> str:
-        return f"tensor-core ({self.knobs.gpu}, {self.knobs.operands})"
+        scaling = f", scaling={self.knobs.scaling}" if self.knobs.operands in FP8 else ""
+        return f"tensor-core ({self.knobs.gpu}, {self.knobs.operands}{scaling})"
 
     def supports(self, cls: ClassId) -> Support:
         match cls:

@@ -70,6 +70,11 @@ def test_knobs_that_do_not_suit_the_gpu(knobs, message):
         catalog.find("tensor-core").build(knobs)
 
 
+def test_its_name_gives_the_scaling_of_fp8_which_its_contract_does_not():
+    assert chip(operands="e4m3", scaling="block").name() == "tensor-core (h100, e4m3, scaling=block)"
+    assert chip(scaling="block").name() == "tensor-core (h100, f16)"
+
+
 @pytest.mark.parametrize("name", SETTINGS)
 def test_it_keeps_its_contract(name):
     report = check(layers(), chip(**SETTINGS[name]))

@@ -216,3 +216,9 @@ def test_matrices_that_a_format_cannot_hold_are_named(shims, project):
         assert result.status == 0 and "rows of 80 values stay as they are stored, since mxfp4 needs" in result.err
         assert "note" not in shims("plan", source, "--chip", "reference", "--weights", "f16").err
     assert "note" not in shims("plan", "mine:doubled", "--chip", "reference", "--weights", "mxfp4").err
+
+
+def test_a_check_of_fixed_sizes_counts_no_rows(shims, project):
+    b = GraphBuilder()
+    b.build({"y": b.softmax(b.input("x", (4, 8)))}).save(project / "fixed.graph")
+    assert "\nmain plan\n" in shims("check", "fixed.graph", *REFERENCE).out

@@ -149,3 +149,9 @@ def test_a_bound_that_allows_anything_is_no_bound():
     assert verdict.within and verdict.bound == np.inf and "unbounded" in verdict.reason
     zeros = np.zeros((2, 64), np.float32)
     assert judge(on(ops.Linear, zeros, k), (zeros, k), [zeros @ k.T], 1, NEAREST).bound < np.inf
+
+
+def test_a_nan_is_not_measured_against_the_bound():
+    x = np.zeros(1, np.float32)
+    verdict = judge(on(ops.Exp, x), [x], [np.full(1, np.nan)], 1, Contract(name="F32"))
+    assert not verdict.within and verdict.reason == "result 0 at [0] is nan where the reference is 1"
