@@ -17,10 +17,12 @@ import shims
 import shims.onnx
 from shims.cli.progress import on_stderr
 from shims.models.workload import sample_text
+from shims.samples import read_samples
 
 NAME = "Xenova/all-MiniLM-L6-v2"
 WANTED = 0.99
 BATCH, LENGTH = 8, 32
+SEEN, HELD_OUT = 64, 128
 FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 
 
@@ -46,7 +48,7 @@ def pooled_cosine(outputs, baseline, sample):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--aim", type=float, default=WANTED, help="what the search is asked for")
+    parser.add_argument("--aim", type=float, default=0.992, help="what the search is asked for, with a little to spare")
     parser.add_argument("--method", default="minmax")
     parser.add_argument("--seed", type=int, default=0, help="of the split of the sentences")
     parser.add_argument("--html", help="also write the search's page")
@@ -58,14 +60,21 @@ def main():
     )
     seen, held_out = (
         batches(random.permutation((story[half::2] + manual[half::2])[:count]).tolist())
-        for half, count in enumerate([64, 256])
+        for half, count in enumerate([SEEN, HELD_OUT])
     )
     graph = shims.onnx.load(hf_hub_download(NAME, "onnx/model.onnx"), {"batch_size": BATCH, "sequence_length": LENGTH})
     chip, start = shims.IntegerShim(), time.process_time()
     calibration = shims.calibrate(graph, seen, options.method)
     calibrated = time.process_time()
     report = shims.precision(
-        graph, chip, seen, calibration=calibration, metric=pooled_cosine, min_metric=options.aim, name=NAME
+        graph,
+        chip,
+        seen,
+        calibration=calibration,
+        metric=pooled_cosine,
+        min_metric=options.aim,
+        ranking_limit=4,
+        name=NAME,
     )
     print(report, end="\n\n")
     print(f"CPU seconds: {calibrated - start:.0f} to calibrate, {time.process_time() - calibrated:.0f} to search")
@@ -73,7 +82,7 @@ def main():
         report.write_html(options.html)
 
     floats, cosines = shims.plan(graph, shims.LaneShim()), {}
-    samples = [{name: array[at : at + BATCH] for name, array in held_out.items()} for at in range(0, 256, BATCH)]
+    samples = [sample.inputs for sample in read_samples(held_out, graph)]
     for label, each in ("before", calibration), ("after", report.calibration):
         codes = shims.plan(graph, chip, calibration=each)
         found = np.concatenate([pooled_cosine(codes.run(x), floats.run(x), x) for x in samples])

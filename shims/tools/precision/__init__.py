@@ -65,7 +65,8 @@ def precision(
         min_metric=min_metric,
         max_metric=max_metric,
     )
-    if metric is None and any(target.figure == "metric" for target in goal):
+    by_metric = any(target.figure == "metric" for target in goal)
+    if by_metric and metric is None:
         raise ShimsError("a bound on the metric needs a metric, as in --metric module:function")
     if not widen and not isinstance(shim, Split):
         raise ShimsError("with no widening, values can only go to the fallback, and there is none")
@@ -85,7 +86,7 @@ def precision(
     count = trials.count
     ranking = Ranking(graph, scales_of(graph, chip), given, trials, ranking_limit)
     ranking_count = trials.count
-    chosen = cheapest(ranking.changes(WIDE if widen else None, isinstance(shim, Split)), search.meets)
+    chosen = cheapest(ranking.changes(WIDE if widen else None, isinstance(shim, Split), by_metric), search.meets)
     best = search.nearest() if chosen is None else search.trial(chosen)
     return PrecisionReport(
         model=name or getattr(subject, "name", "the graph"),

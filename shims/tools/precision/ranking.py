@@ -45,14 +45,20 @@ class Ranking:
         self.rows = tuple(row for _, row in self._ranked)
         """The worst first."""
 
-    def changes(self, bits: int | None, fallback: bool) -> Iterator[Change]:
-        """What could be done about each, with `bits` to widen to, or with a fallback."""
-        for x, row in self._ranked:
+    def changes(self, bits: int | None, fallback: bool, by_metric: bool) -> Iterator[Change]:
+        """What could be done about each, with `bits` to widen to, or with a fallback.
+
+        A metric knows which errors matter, as those in padding do not. But one that moves in steps, as a count does,
+        cannot tell most roundings apart, so the outputs' noise stands in for it.
+        """
+        moves = [abs(row.scores.metric.change.value) if row.scores.metric else 0 for row in self.rows]
+        smooth = by_metric and not any(map(math.isnan, moves)) and len(set(moves)) > len(moves) / 2
+        for (x, row), gain in zip(self._ranked, moves if smooth else map(_noise, self.rows), strict=True):
             widens = bits is not None and not row.weights and self._scales.formats[x].bits < bits
             if widens:
-                yield Change(row.name, False, _noise(row), self._costs.widening(x))
+                yield Change(row.name, False, gain, self._costs.widening(x))
             if fallback:
-                yield Change(row.name, True, _noise(row) * (LEFT_OVER if widens else 1), self._costs.falling_back(x))
+                yield Change(row.name, True, gain * (LEFT_OVER if widens else 1), self._costs.falling_back(x))
 
 
 def _noise(row: Ranked) -> float:

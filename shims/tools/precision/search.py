@@ -8,7 +8,7 @@ MOST_REMOVALS = 8
 
 @dataclass(frozen=True)
 class Change:
-    """More bits for a value, or the fallback. `gain` is the noise power that it should take from the outputs."""
+    """More bits for a value, or the fallback. `gain` is the error that it should take from the outputs."""
 
     name: str
     fallback: bool

@@ -91,6 +91,23 @@ def test_a_goal_in_top_1(graph, calibration):
     assert found.trials[0].scores.top1.chip.value < 0.98 <= found.best.scores.top1.chip.value
 
 
+def test_a_metric_steers_the_search_from_errors_that_it_ignores():
+    b = GraphBuilder()
+    x, outputs = b.input("x", (16, 16)), {}
+    for name, outlier in ("ignored", 10), ("wanted", 1):
+        with b.scope(name):
+            up = np.r_[UP[:1] * outlier, UP[1:]]
+            outputs[name] = b.linear(b.linear(x, b.constant(up)), b.constant(DOWN))
+    graph = b.build(outputs)
+
+    def error(outputs, baseline, sample):
+        return np.square(outputs["wanted"] - baseline["wanted"]).mean()
+
+    found = precision(graph, PaperNpu(), X, calibration=calibrate(graph, X), metric=error, max_metric=1)
+    assert found.ranking[0].name == "ignored:linear"
+    assert [trial.widened for trial in found.trials] == [(), ("wanted:linear",)]
+
+
 def test_a_padded_encoder_reaches_the_users_metric_with_most_multiply_adds_in_int8():
     graph, inputs = encoder()
 
