@@ -1,6 +1,7 @@
 """Where does the time go, and how near does each launch come to the device's limits?"""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from numpy.typing import ArrayLike
@@ -105,7 +106,8 @@ def _limits(chip: Chip, device: Device | None) -> Limits | None:
     if implements(device, Timing) and isinstance(device, HostDevice):
         from shims.tools.profile.peaks import host_rates  # this loads numba
 
-        return Limits(source="measured", rates=host_rates(device.threads))
+        rates, has_floats = host_rates(device.threads), chip.contract is None or chip.contract.floats
+        return Limits(source="measured", rates=rates if has_floats else replace(rates, float_ops=None))
     return None
 
 

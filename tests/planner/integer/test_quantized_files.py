@@ -64,8 +64,9 @@ def test_the_lane_takes_the_integer_ops_unless_they_are_held(qdq):
     assert not any(op.cls.added for op in held.graph.ops) and "held" in outcomes(held)
 
 
-def test_check_passes_on_the_kernels_of_the_integer_npu(qdq):
-    report = check(qdq, IntegerShim(), inputs=INPUTS)
+def test_check_passes_on_the_kernels_of_the_integer_npu():
+    graph, inputs = partly_quantized(ops.Tanh)
+    report = check(graph, IntegerShim(), inputs=inputs, calibration=min_max(graph, inputs))
     assert report.ok and not any(each.emulated for each in report.plans[0].launches)
 
 
