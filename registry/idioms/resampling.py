@@ -97,7 +97,7 @@ def resize(
     reach = math.ceil(stretch * (1 if mode == "linear" else 2))
     check_table(2 * reach * max(at.size, 1))
     taps = np.floor(at) + np.arange(1 - reach, reach + 1)[:, None]
-    weights = _filter(np.abs(taps - at) / stretch, mode, cubic_a)
+    weights = filtered(np.abs(taps - at) / stretch, mode, cubic_a)
     if exclude_outside:
         weights = np.where((taps >= 0) & (taps < size), weights, 0)
     totals = weights.sum(0)
@@ -109,7 +109,8 @@ def resize(
     return cast(mixed if x.type.dtype.is_float else rint(mixed), x.type.dtype)
 
 
-def _filter(distance: Array, mode: ResizeMode, a: float) -> Array:
+def filtered(distance: Array, mode: ResizeMode, a: float) -> Array:
+    """The weight of a neighbour at each distance."""
     if mode == "linear":
         return np.asarray(np.maximum(1 - distance, 0))
     near, far = np.polyval([a + 2, -a - 3, 0, 1], distance), a * np.polyval([1, -5, 8, -4], distance)

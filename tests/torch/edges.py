@@ -67,6 +67,10 @@ SAME = {
         lambda x: [x + torch.arange(-0.9, 7.1, 2.5, dtype=each) for each in (torch.uint8, torch.int32, torch.int64)],
         tensor([0]),
     ),
+    "an image of bytes resized": (
+        lambda x: [F.interpolate(x, (9, 4), mode=mode) for mode in ("bilinear", "bicubic")],
+        (counting(1, 2, 5, 7).sin() * 127 + 128).byte(),
+    ),
     "padded labels": (
         lambda x, labels: [F.multilabel_margin_loss(x, labels, reduction=how) for how in ("none", "mean", "sum")],
         *(counting(2, 4).sin(), tensor([[3, 0, -1, 1], [1, -1, -1, -1]])),

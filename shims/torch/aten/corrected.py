@@ -11,6 +11,8 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
 from numerics.locks import fork_safe_lock
+from registry.idioms.resampling import ResizeMode
+from shims.torch.aten import images
 from shims.torch.aten.table import aten
 
 Kernels: TypeAlias = dict[DispatchKey, Callable[..., Any]]
@@ -36,11 +38,28 @@ def _nearest(x: Tensor, size: Sequence[int], scales_h: float | None = None, scal
     return decomposition_table[aten.upsample_nearest2d.default](x, size, *scales)
 
 
-def _nearest_by_either(x: Tensor, size: Sequence[int] | None, scales: Sequence[float] | None) -> Any:
+def _size(x: Tensor, size: Sequence[int] | None, scales: Sequence[float] | None) -> Sequence[int]:
     if size is None and scales is not None:
         whole: Callable[[float], int] = torch.sym_int
-        size = [whole(length * scale) for length, scale in zip(x.shape[2:], scales, strict=True)]
-    return _nearest(x, size or (), *scales or ())
+        return [whole(length * scale) for length, scale in zip(x.shape[2:], scales, strict=True)]
+    return size or ()
+
+
+def _nearest_by_either(x: Tensor, size: Sequence[int] | None, scales: Sequence[float] | None) -> Any:
+    return _nearest(x, _size(x, size, scales), *scales or ())
+
+
+def _smooth_by_either(
+    op: OpOverload,
+    mode: ResizeMode,
+    x: Tensor,
+    size: Sequence[int] | None,
+    corners: bool,
+    scales: Sequence[float] | None,
+) -> Any:
+    if x.dtype is not torch.uint8:
+        return decomposition_table[op](x, size, corners, scales)
+    return images.resized(x, _size(x, size, scales), corners, scales or (None, None), mode)
 
 
 def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
@@ -93,9 +112,11 @@ def _linspace(op: OpOverload, start: Tensor | float, end: Tensor | float, steps:
 
 _NLL_GRADIENTS = aten.nll_loss_backward.default, aten.nll_loss2d_backward.default
 _LINSPACES = aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor
+_SMOOTH: dict[OpOverload, ResizeMode] = {aten.upsample_bilinear2d.vec: "linear", aten.upsample_bicubic2d.vec: "cubic"}
 CORRECTED: dict[OpOverload, Callable[..., Any]] = {
     aten.upsample_nearest2d.default: _nearest,
     aten.upsample_nearest2d.vec: _nearest_by_either,
+    **{op: partial(_smooth_by_either, op, mode) for op, mode in _SMOOTH.items()},
     aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
     aten.multi_margin_loss.default: _multi_margin_loss,
     aten.grid_sampler_2d.default: _grid_sample,
