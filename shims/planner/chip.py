@@ -25,7 +25,19 @@ from registry.ir import (
     call_text,
     walk,
 )
-from registry.ops import Affine, Chain, ChainedProduct, Custom, FixedPointChain, IntLinear, Linear, Op, Transfer, as_op
+from registry.ops import (
+    Affine,
+    Chain,
+    ChainedProduct,
+    Custom,
+    Either,
+    FixedPointChain,
+    IntLinear,
+    Linear,
+    Op,
+    Transfer,
+    as_op,
+)
 from registry.ops.fixed_point import ExactOp
 from registry.ops.functions import Function
 from registry.rewrites.canonical import CANONICAL
@@ -214,7 +226,7 @@ class Chip:
         if objection.final or not isinstance(op, Decomposable):
             return self.explained(op, objection)
         for part in filter(None, map(as_op, walk(op.parts(), stop=op.operands))):
-            if why := self.obstacle(part, g):
+            if not isinstance(part, Either) and (why := self.obstacle(part, g)):
                 return f"{objection.why}, and cannot run its part {part.mnemonic}: {why}"
         return None
 

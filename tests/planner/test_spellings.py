@@ -6,15 +6,16 @@ import torch
 from torch.testing import assert_close
 
 from registry import idioms as ix
-from shims import Fits, LaneShim, Refuse, RunError, plan
+from shims import ClassId, CustomOp, End, Fits, LaneShim, Refuse, RunError, ops, plan, rule
 from shims.torch.aten import lower
-from tests.support.graphs import Scripted, decided, graph_of, mnemonics, normal
+from tests.support.graphs import BASE, Scripted, decided, graph_of, mnemonics, normal
 
 aten = torch.ops.aten
 X, GRADIENT, INTEGERS = normal(1, 2, 6, 6), normal(1, 2, 3, 3), np.int32([7, -9, 40])
 DIVISORS, POOL = np.int32([2, 4, -3]), ([2, 2], [2, 2], [0, 0], False, True, None)
 MOVES = {"reshape", "transpose", "slice", "concat", "broadcast"}
 POWER = "abs add and cast div equal exp floor less log mul neg not or sub where"
+LOG2 = "abs div less log mul round sub where"
 
 # Each with the ops, moves apart, that the first release spelled it in.
 CASES = {
@@ -33,7 +34,7 @@ CASES = {
     ),
     "power of two": (lambda f, x: f(aten.pow.Scalar, 2, x), [X], POWER),
     "ldexp": (lambda f, x, by: f(aten.ldexp.Tensor, x, by), [GRADIENT, INTEGERS], POWER),
-    "log2": (lambda f, x: f(aten.log2.default, x), [abs(X)], "abs div less log mul round sub where"),
+    "log2": (lambda f, x: f(aten.log2.default, x), [abs(X)], LOG2),
     "std": (lambda f, x: f(aten.std.correction, x, [3]), [X], "div mul reduce sqrt sub"),
     "top k": (lambda f, x: f(aten.topk.default, x, 2)[0], [X], "add and cast gather less mul not top_k where"),
     "cast": (lambda f, x: f(aten._to_copy.default, x, dtype=torch.int8), [X * 9], "cast"),
@@ -79,3 +80,25 @@ def test_a_long_transposed_window_takes_few_ops():
     weight = ix.constant(normal(2, 1, 1024))
     graph = graph_of(lambda b, x: ix.conv_transpose(x, weight, strides=[256]), x=normal(1, 2, 9))
     assert len(plan(graph, LaneShim()).graph.ops) < 30
+
+
+@pytest.mark.parametrize(("names", "refusals"), [(LOG2, 1), (f"{LOG2} maximum minimum add", 0)])
+def test_the_parts_of_a_custom_op_get_one_spelling(names, refusals):
+    bits = CustomOp("spellings::bits(Tensor x) -> Tensor", parts=lambda x: ix.log2(x))
+    try:
+        made = plan(graph_of(lambda b, x: bits(x), x=X), only(names))
+        assert len(decided(made, "first spelling")) == refusals
+        assert "either" not in mnemonics(made)
+        np.testing.assert_allclose(made.run({"x": abs(X)})["y"], np.log2(abs(X)), 1e-5)
+    finally:
+        bits.remove()
+
+
+def test_a_chips_own_rule_gets_the_second_spelling():
+    @rule(ClassId.ELEMENTWISE, stage="prepare", on=ops.Sqrt)
+    def by_logarithm(op, g):
+        return ops.Exp(ix.log2(op.x) * (np.log(2) / 2))
+
+    made = plan(graph_of(lambda b, x: ops.Sqrt(x), x=X), Scripted(BASE, rules=[(End, by_logarithm)]))
+    assert set(mnemonics(made)) == {*LOG2.split(), "exp"}
+    np.testing.assert_allclose(made.run({"x": abs(X)})["y"], np.sqrt(abs(X)), 1e-5)

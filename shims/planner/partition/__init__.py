@@ -9,6 +9,7 @@ from shims.planner.chip import Chip
 from shims.planner.partition.islands import move_islands
 from shims.planner.passes.order import scheduled, with_engines
 from shims.planner.passes.simplify import simplify
+from shims.planner.passes.spellings import choose_spellings
 from shims.planner.record import Decision, Outcome, PlanError, Refusal
 from shims.planner.split import Pin
 
@@ -42,7 +43,7 @@ class _Placer:
                         new.update(zip(op.results, results, strict=True))
             if not new:
                 break
-            graph = simplify(graph.replaced(new))
+            graph = simplify(choose_spellings(graph.replaced(new), self.chip, self.record))
         for pin in (pin for pin in self.chip.pins if pin not in self.used):
             raise PlanError(f"the pin {pin} covers no op. Pins name the ops that the partition stage prints.")
         self.chip.reject(refusals)

@@ -11,6 +11,7 @@ from registry.rewrites.graph import RuleGraph
 from registry.rewrites.rule import Rule
 from shims.planner.chip import Chip
 from shims.planner.passes.folding import after_folding
+from shims.planner.passes.spellings import second_spellings
 from shims.planner.record import Decision, PlanError
 from shims.protocol import Native
 
@@ -117,12 +118,13 @@ class Sweep:
             raise self._faulty(op, f"built an op that is not well formed: {error}") from error
         if rewrite is None or rewrite is op:
             return None
-        replacements = {op: rewrite} if isinstance(rewrite, Node) else rewrite
+        replacements: Mapping[Value, Value] = {op: rewrite} if isinstance(rewrite, Node) else rewrite
         if not isinstance(replacements, Mapping) or not replacements:
             raise self._faulty(op, f"returned {rewrite!r}, not a value, a mapping of values or None")
         for old, new in replacements.items():
             if old not in g or not isinstance(new, Node) or old.type != new.type:
                 raise self._faulty(op, f"cannot replace {old!r} by {new!r}: it must be in the graph and keep its type")
+        replacements = second_spellings(replacements, g)
         fresh = walk(replacements.values(), stop=g)
         reads = {x for x in (*replacements.values(), *(x for node in fresh for x in node.operands)) if x in g}
         old_nodes = walk(replacements, stop=reads)
@@ -131,7 +133,7 @@ class Sweep:
         declared = {*self.rule.builds, *(old_op.cls for node in absorbed if (old_op := as_op(node)))}
         if stray := [new_op.cls.name for new_op in built if new_op.cls not in declared]:
             raise self._faulty(op, f"built {stray[0]}, which is not among the classes that it declares")
-        return Proposal(dict(replacements.items()), built, reads, absorbed)
+        return Proposal(replacements, built, reads, absorbed)
 
     def _ops(self, nodes: Sequence[Node]) -> list[Op]:
         """The ops among them, as a chip would be asked about them."""

@@ -11,10 +11,10 @@ from registry.ops.moves import kept_in
 from shims.planner.chip import Chip
 from shims.planner.passes.folding import fold_constants
 from shims.planner.passes.simplify import Deduplicator, simplify
+from shims.planner.passes.spellings import choose_spellings
 from shims.planner.prepare.affine import spell_out, spell_out_constants
 from shims.planner.prepare.canonical import Passes, canonicalize
 from shims.planner.prepare.integer.form import calibrated_form
-from shims.planner.prepare.spellings import choose_spellings
 from shims.planner.record import Decision
 
 __all__ = ["calibrated_form", "keep_state", "prepare", "with_final_weights"]

@@ -7,9 +7,9 @@ from registry.ops import Op
 from registry.rewrites.graph import RuleGraph
 from shims.planner.chip import INTEGER_OPS, Chip
 from shims.planner.passes.rules import Sweep
+from shims.planner.passes.spellings import choose_spellings
 from shims.planner.prepare.affine import spell_out
 from shims.planner.prepare.canonical import canonicalize, own_rules
-from shims.planner.prepare.spellings import choose_spellings
 from shims.planner.record import Decision, PlanError
 
 
