@@ -184,3 +184,15 @@ def test_codes_are_resized_as_the_standard_rounds_them():
     model, feed = one_node("Resize", [CODES, None, np.float32([1, 1, 2, 2])], mode="linear")
     (ours,) = Backend.run_model(model, feed, chip="reference")
     np.testing.assert_array_equal(ours, ReferenceEvaluator(model).run(None, feed)[0], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("scales", "result"), [([0.01, -0.02, 0.01], 0.5), (-0.01, 0.5), ([0.01, 0, 0.01], 0.5), (0.01, 1e-14)]
+)
+def test_scales_that_no_multiplier_gives(scales, result):
+    weight, scales = (CODES[0, :3, :5, None, :1] // 2).astype(np.int8) - 64, np.float32(scales)
+    zeros, bias = np.zeros(scales.shape, np.int8), np.int32([900, -7000, 3])
+    model, feed = one_node("QLinearConv", [CODES, *IN, weight, scales, zeros, np.float32(result), OUT[1], bias])
+    made = plan(load(model), PaperNpu())
+    assert not floats_in(made)
+    np.testing.assert_allclose(made.run(feed)["y0"], peer(model, feed)[0].astype(int), atol=1)

@@ -94,8 +94,7 @@ def rescaled(x: Value, scale: float, to: Grid, unit: FixedPoint, zero: int = 0) 
     A ratio may be more than a multiplier can give, or take some codes past 2^29, where TOSA's result is undefined.
     Then the codes that would saturate are clamped first, and a power of two is split off.
     """
-    (low, high), bits = to.limits, multiplier_bits(x, unit)
-    span = max(high - to.zero, to.zero - low, 1)
+    span, bits = _span(to), multiplier_bits(x, unit)
     ratio, most = min(scale / to.scale, span), 2 ** (bits - 2 - SHIFTS[0])
     if ratio > most or (ratio > 1 and ratio * reach(x.type.dtype, zero) >= 2**29 > span):
         edge, power = math.ceil(span / ratio), 2 ** max(0, math.ceil(math.log2(ratio / most)))
@@ -108,8 +107,9 @@ def rescaled(x: Value, scale: float, to: Grid, unit: FixedPoint, zero: int = 0) 
 def rescaled_by_channel(x: Value, scales: Reals, factor: float, to: Grid, unit: FixedPoint) -> Codes:
     """factor * |scales| * x on the grid, with a scale for each place on the last axis or one for all."""
     bits, shape = multiplier_bits(x, unit), (scales.type.size if isinstance(scales, Node) else np.size(scales),)
-    multiplier = derived(_multipliers, shape, DType.of(f"i{bits}"), scales, factor / to.scale, bits)
-    return _rescale(x, multiplier, derived(_shifts, shape, DType.I8, scales, factor / to.scale, bits), 0, to, unit)
+    sources = scales, factor / to.scale, _span(to), bits
+    multiplier = derived(_multipliers, shape, DType.of(f"i{bits}"), *sources)
+    return _rescale(x, multiplier, derived(_shifts, shape, DType.I8, *sources), 0, to, unit)
 
 
 def multiplier_bits(x: Value, unit: FixedPoint) -> int:
@@ -133,12 +133,18 @@ def values_of(source: Reals) -> Array:
     return evaluated([source], {})[0] if isinstance(source, Node) else np.asarray(source, np.float64)
 
 
-def _multipliers(scales: Array, factor: Array, bits: Array) -> Array:
-    return multiplier_and_shift(np.abs(scales) * factor, int(bits))[0]
+def _span(to: Grid) -> int:
+    """At this ratio every step but 0 saturates, so a greater one gives the same codes."""
+    low, high = to.limits
+    return max(high - to.zero, to.zero - low, 1)
 
 
-def _shifts(scales: Array, factor: Array, bits: Array) -> Array:
-    return multiplier_and_shift(np.abs(scales) * factor, int(bits))[1]
+def _multipliers(scales: Array, factor: Array, span: Array, bits: Array) -> Array:
+    return multiplier_and_shift(np.minimum(np.abs(scales) * factor, span), int(bits))[0]
+
+
+def _shifts(scales: Array, factor: Array, span: Array, bits: Array) -> Array:
+    return multiplier_and_shift(np.minimum(np.abs(scales) * factor, span), int(bits))[1]
 
 
 def _rescale(x: Value, multiplier: Value, shift: Value, zero: int, to: Grid, unit: FixedPoint) -> Codes:

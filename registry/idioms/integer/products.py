@@ -50,7 +50,7 @@ def sums(x: Codes, weights: Weights, bias: Reals | None, window: Window | None =
     low, high = code_range(dtype, weights.bits if dtype.itemsize == 1 else None)
     zero, step = _zero_points(weights), None
     largest = prod(shape[1:]) * x.grid.reach * (high - low if zero else max(-low, high))
-    if weights.block and len(_shape(weights.scale)) > 1:
+    if (weights.block and len(_shape(weights.scale)) > 1) or not _is_positive(weights.scale):
         step_type = DType.I16 if largest < 2**31 else DType.I8
         weights, step = _with_steps(weights, step_type)
         largest *= -code_range(step_type)[0]
@@ -78,24 +78,34 @@ def _at_hand(reals: Reals) -> Array | None:
     return known(reals) if isinstance(reals, Node) else values_of(reals)
 
 
+def _is_positive(scales: Reals) -> bool:
+    """A file's may be negative or 0, which no multiplier is. Those that are worked out from a weight never are."""
+    values = known(scales, scales.type.size) if isinstance(scales, Node) else values_of(scales)
+    return values is None or bool((values > 0).all())
+
+
+def _full_rank(weights: Weights, factor: Reals) -> tuple[int, ...]:
+    """The shape in which its scales or zero points broadcast to the codes."""
+    given = _shape(factor)
+    return given if weights.block and len(given) > 1 else (prod(given), *(1 for _ in weights.value.type.shape[1:]))
+
+
 def _zero_points(weights: Weights) -> Value | None:
     """With the codes' rank and dtype; `None` if they are all 0."""
     if (values := _at_hand(weights.zero)) is not None and not values.any():
         return None
-    given, codes = _shape(weights.zero), weights.value.type
-    shape = given if weights.block and len(given) > 1 else (prod(given), *(1 for _ in codes.shape[1:]))
-    return derived(np.asarray, shape, codes.dtype, weights.zero)
+    return derived(np.asarray, _full_rank(weights, weights.zero), weights.value.type.dtype, weights.zero)
 
 
 def _with_steps(weights: Weights, dtype: DType) -> tuple[Weights, Value]:
-    """Each block's scale as a whole number of steps, and the weights with the size of each channel's step."""
-    shape, most = _shape(weights.scale), code_range(dtype)[1]
+    """Each scale as a whole number of steps, with its sign, and the weights with the size of each channel's step."""
+    shape, most = _full_rank(weights, weights.scale), code_range(dtype)[1]
     sizes = derived(_step_sizes, shape[:1], DType.F64, weights.scale, most)
     return replace(weights, scale=sizes), derived(_steps, shape, dtype, weights.scale, most)
 
 
 def _step_sizes(scales: Array, most: Array) -> Array:
-    largest = np.abs(scales).reshape(len(scales), -1).max(1, initial=0)
+    largest = np.abs(scales).reshape(*scales.shape[:1] or [1], -1).max(1, initial=0)
     return np.where(largest > 0, largest / most, 2.0**-30)
 
 
