@@ -100,7 +100,7 @@ def _normalized(
     vector, step = _unit_vector(x, largest, eps, digits, unit), math.sqrt(width) / DIGIT**digits
     y = rescaled_by_channel(vector, 1.0 if gain is None else gain, step, fine, unit).value
     if gain is not None:
-        y *= derived(np.sign, (width,), I32, gain)
+        y *= derived(_signs, (width,), I32, gain)
     if bias is not None:
         y += derived(_fine_codes, (width,), I32, bias, fine.scale)
     return rescaled(y, fine.scale, to, unit)
@@ -139,6 +139,11 @@ def _root(x: Value, steps: int) -> Value:
     for _ in range(steps - 1):
         root = (root + x / root) / 2
     return root * 32 + (x - root * root) * 16 / root
+
+
+def _signs(gain: Array) -> Array:
+    """`derived` names a function by its module, which a ufunc lacks before NumPy 2.2."""
+    return np.asarray(np.sign(gain))
 
 
 def _fine_codes(reals: Array, scale: Array) -> Array:
