@@ -201,7 +201,9 @@ def by_squaring(x: Value, exponent: Value, bits: int) -> Value:
 def _float_power(x: Value, exponent: Value) -> Value:
     """The whole part of a small exponent multiplies, so that 2 ** 3 is just 8, and the logarithm errs less."""
     times = where(less(Abs(exponent), 32), trunc(exponent), 0)
-    rest, multiplied = exponent - times, by_squaring(Abs(x), Abs(times), 5)
+    multiplied = by_squaring(Abs(x), Abs(times), 5)
+    overflows = And(less(times, 0), equal(multiplied, math.inf))  # where its reciprocal may be a subnormal
+    rest, multiplied = where(overflows, exponent, exponent - times), where(overflows, 1, multiplied)
     is_one = Or(Or(equal(rest, 0), equal(x, 1)), And(equal(x, -1), isinf(exponent)))
     grown = Exp(where(is_one, 0, rest * Log(Abs(x))))
     size = where(less(times, 0), grown / multiplied, grown * multiplied)

@@ -127,6 +127,8 @@ def test_f32_stays_f32_and_whole_results_whole():
     np.testing.assert_array_equal(in_f32(ix.exp2, counts), 2.0**counts)
     np.testing.assert_array_equal(in_f32(ix.log2, 2.0**counts), counts)
     np.testing.assert_array_equal(in_f32(ix.power, [2, -3, 10], [24, 5, 7]), [2**24, -243, 10**7])
+    x, exponent = np.float32([1e13, -3e13, 1e10, 20, np.inf]), np.float32([-3, -3, -4.2, -31, -3])
+    np.testing.assert_allclose(in_f32(ix.power, x, exponent), x**exponent, 2e-5, 2.0**-149)
 
 
 def test_powers_of_integers_are_exact():
