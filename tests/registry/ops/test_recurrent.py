@@ -51,6 +51,15 @@ def test_the_parts_survive_one_key_repeated():
     assert_parts_agree(*one_key_repeated(128))
 
 
+@pytest.mark.parametrize("operand", "01234")
+def test_the_parts_keep_an_infinity_to_its_sequence(operand):
+    op, graph, inputs = case(ops.GatedDelta, 4, [1, 2, 1, 2], [3, 1, 4, 2])
+    inputs[operand][2] = -np.inf
+    with np.errstate(invalid="ignore"):
+        got, wanted = plan(graph, Scripted(BASE)).run(inputs)["out"], op.evaluate(list(inputs.values()))[0]
+    np.testing.assert_allclose(got[1::2], wanted[1::2], 1e-11, 1e-11, equal_nan=False)
+
+
 def test_the_bound_does_not_compound():
     op, _, inputs = one_key_repeated(256)
     assert bounds(op, list(inputs.values()), 256, LaneShim().numerics())[0].max() < 1e-2
