@@ -129,6 +129,11 @@ def symmetric(x):
     return codes, QUANTIZED.dequantize_per_tensor.tensor(codes, scale, zero, 0, 255, torch.uint8)
 
 
+def narrowed(x):
+    codes, scale, zero = (x * 9).to(torch.int8), x[..., :1].bfloat16(), torch.zeros(2, 3, 10, 1)
+    return codes, QUANTIZED.dequantize_per_token(codes, scale, zero, -128, 127, torch.int8, torch.float32)
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -136,8 +141,9 @@ def symmetric(x):
         by_token(QUANTIZED.choose_qparams_per_token_asymmetric),
         by_group,
         symmetric,
+        narrowed,
     ],
-    ids=["by token", "by token with zero points", "by group", "symmetric"],
+    ids=["by token", "by token with zero points", "by group", "symmetric", "narrowed scales"],
 )
 def test_the_other_ops_are_eagers(function):
     graph = shims.torch.export(Calling(function), X)

@@ -21,7 +21,7 @@ DEFINED_IN = "torch.ao.quantization.fx._decomposed"
 
 def _scale(scale: Value | float) -> Value:
     """Torch keeps scales as doubles, and applies them in f32."""
-    if isinstance(scale, ops.Cast) and scale.x.type.dtype is DType.F32:
+    if isinstance(scale, ops.Cast) and (scale.x.type.dtype, scale.dtype) == (DType.F32, DType.F64):
         return scale.x
     return ix.cast(scale, DType.F32) if isinstance(scale, Value) else ix.full((), scale, DType.F32)
 
