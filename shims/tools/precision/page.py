@@ -11,6 +11,8 @@ from shims.tools.tables import counted
 KEYS = ("as the chip asks", "widened", "on the fallback", "weights")
 """In the order of their hues."""
 WEIGHTS = KEYS.index("weights")
+DEPTH = 40
+"""In dB below the worst error. The axis need not reach any that is smaller still."""
 
 
 def page(report: PrecisionReport) -> Page:
@@ -25,12 +27,14 @@ def page(report: PrecisionReport) -> Page:
 
 
 def _ranking(report: PrecisionReport) -> Spans:
-    axis = Axis(-row.scores.sqnr for row in report.ranking)
+    errors = [-row.scores.sqnr for row in report.ranking if math.isfinite(row.scores.sqnr)]
+    floor = max(errors, default=0) - DEPTH
+    axis = Axis(max(error, floor) for error in errors)
     rows = []
     for row in report.ranking:
         entry, sqnr = report.calibration.values[row.name], row.scores.sqnr
         hue = WEIGHTS if row.weights and not entry.fallback else _hue(entry)
-        rows.append(Span(row.label, f"{-sqnr:.1f}", hue, (0, 1 if math.isnan(sqnr) else axis.place(-sqnr))))
+        rows.append(Span(row.label, f"{-sqnr:.1f}", hue, (0, 1 if math.isnan(sqnr) else max(axis.place(-sqnr), 0))))
     note = f"In dB of the outputs' power, on {counted(report.ranking_samples, 'sample')}. Longer is worse."
     return Spans("The error that each value causes alone", note, KEYS, rows, axis.ticks)
 
