@@ -150,6 +150,42 @@ def test_a_mask_wrecks_no_scale_even_if_calibration_met_no_padding(hidden):
     assert decibels > 24 > 15 > sqnr(in_floats(graph, unpadded)["y"], in_floats(graph, inputs)["y"])
 
 
+SHOWN = np.arange(16) < 9
+ALIBI = np.linspace(0, 1500, 16)[np.r_[:12, 15, 15, 15, 15]]
+
+
+def hiding(b, x):
+    return b.where(b.constant(SHOWN), x, -np.inf)
+
+
+def log_softmax(b, x):
+    below = x - b.reduce(x, "max")
+    return b.where(b.constant(SHOWN), below - ops.Log(b.reduce(ops.Exp(below), "sum")), 0)
+
+
+def scores(b, x, gain):
+    return b.linear(x, b.constant(gain * np.eye(16)))
+
+
+MASKS = {
+    "filled, then moved": lambda b, x: b.softmax(b.reshape(hiding(b, x), (-1, 32))),
+    "among small scores": lambda b, x: b.softmax(b.reshape(hiding(b, scores(b, x, 1e-3)), (-1, 32))),
+    "in a log-softmax": lambda b, x: log_softmax(b, hiding(b, x)),
+    "among wide scores": lambda b, x: b.softmax(scores(b, x, 300) + b.constant(np.where(SHOWN, 0, -1e9))),
+    "a long constant bias": lambda b, x: b.softmax(x + b.constant(ALIBI + np.arange(16) / 2)),
+    "a long bias that varies": lambda b, x: b.softmax(scores(b, x, 1) + (x + b.constant(ALIBI + np.arange(16) / 2))),
+    "a shortcut, and no mask": lambda b, x: b.softmax(scores(b, x / 100, 100) + x / 100),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_hides_what_it_should_and_nothing_else(name):
+    b = GraphBuilder()
+    graph = b.build({"y": MASKS[name](b, b.input("x", (64, 16)))})
+    inputs = {"x": np.random.default_rng(0).standard_normal((64, 16), np.float32)}
+    assert accuracy(graph, inputs, PaperNpu(activation_bits=16))[1] > 30
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_sdpa_takes_a_bias_in_its_mask_and_gives_zeros_for_a_hidden_row(causal):
     b, random = GraphBuilder(), np.random.default_rng(0)

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 from functools import cache
-from math import prod
+from math import ceil, log2, prod
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from numerics import Array, Bytes, DType, QuantFormat, Tensor, stored_as
 from numerics.fixed_point import code_range
@@ -19,8 +20,10 @@ from registry.rewrites.graph import RuleGraph
 
 LEAST_SCALE = 2.0**-80
 """Of a weight, which may be all zeros."""
-MASK_GRID = Grid(2.0**-6, 0, DType.I16)
-"""For what is added to scores before a softmax. It is fine enough for a position bias, and saturates at -512."""
+MASK_REACH = 512
+"""What is added to scores before a softmax saturates no sooner. Its steps are then fine enough for a position bias."""
+LARGEST_BIAS = 4000
+"""Anything larger that is added to scores is there to hide them."""
 
 
 def is_narrow(dtype: DType) -> bool:
@@ -40,6 +43,13 @@ def spanning(low: float, high: float, bits: int, zero_point: bool) -> Grid:
     scale = float(np.float32((high - low) / (2 * top + 1) if affine else max(-low, high) / top))
     zero = min(round(-top - 1 - low / scale), top) if affine else 0
     return Grid(scale, zero, dtype) if bits == 8 * dtype.itemsize else Grid(scale, zero, dtype, -top - 1, top)
+
+
+def mask_grid(elements: ArrayLike) -> Grid:
+    """For a mask that holds these. Only those that hide a score reach its ends."""
+    sizes = np.abs(np.asarray(elements, np.float64))
+    largest = 1.01 * sizes.max(initial=0, where=sizes <= LARGEST_BIAS)
+    return Grid(2.0 ** ceil(log2(max(largest, MASK_REACH)) - 15), 0, DType.I16)
 
 
 def grid_of(op: Affine) -> Grid | None:

@@ -93,8 +93,8 @@ class Groups:
         x = reader.operands[operand]
         if x not in self.varying and not self.grid_of(x):
             values = self.g.values(x)  # small padding has been folded into an array
-            is_blank = self.g.number(x) in (0, -inf) or (values is not None and not values.any())
-            return Group((), (), lambda to: encoded(x, to), selects=is_blank)
+            is_zero = self.g.number(x) == 0 or (values is not None and not values.any())
+            return Group((), (), lambda to: encoded(x, to), selects=is_zero)
         if (group := self.get(x)) and x not in self.g.shared:
             has_own_grid = is_from_integers(x) or len(group.ops) >= MOST_OPS
             if isinstance(reader, ops.QuantizeLinear) or not has_own_grid:

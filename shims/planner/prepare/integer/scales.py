@@ -12,15 +12,19 @@ from registry.ir import Input, Node, Place, State, TensorGraph, TensorType, Valu
 from registry.ops import Op
 from registry.rewrites.dequantized import dequantized
 from shims.calibration import Calibrated
+from shims.calibration.ranges import WIDEST
 from shims.planner.chip import Chip
-from shims.planner.prepare.integer.grids import MASK_GRID, dequantize, quantize, rounded_weight, spanning
+from shims.planner.prepare.integer.grids import dequantize, mask_grid, quantize, rounded_weight, spanning
 from shims.planner.prepare.integer.groups import Group, Groups, Read, is_from_integers
 from shims.planner.prepare.integer.patterns import group_of
 from shims.planner.prepare.integer.patterns.selections import Selection
 from shims.planner.record import Decision, Outcome, PlanError
 
-HEADROOM = 256
-"""A value that also holds masked elements spans so many times its range, so that those lie far outside it."""
+HEADROOM, MARGIN = 8, 32
+"""A value that also holds masked elements spans so many times its range, and so much more.
+
+Those then lie far below the others, for an exponential too, and a table still has several knots among the others.
+"""
 
 
 class Scales:
@@ -37,7 +41,9 @@ class Scales:
         """By their last op."""
         self._in_floats: set[Node] = set()
         self._asked: dict[Value, list[QuantFormat]] = defaultdict(list)
-        self._masks: set[Value] = set()
+        self._in_masks: set[Value] = set()
+        self._in_others: set[Value] = set(graph.outputs.values())
+        """The values that go into a softmax's mask, and those that go into anything else."""
         self._given: dict[Value, Grid] = {}
         """The grids to which the model itself quantizes values."""
         self._find_needs()
@@ -83,8 +89,8 @@ class Scales:
 
     def _ask(self, read: Read, group: Group) -> None:
         x, last = read.value, group.ops[0]
-        if read.role == "mask" or (last in self._masks and isinstance(read.reader, Selection | ops.Add)):
-            self._masks.add(x)
+        in_mask = read.role == "mask" or (self._is_mask(last) and isinstance(read.reader, Selection | ops.Add))
+        (self._in_masks if in_mask else self._in_others).add(x)
         only_moved = x not in self._groups.g.shared and all(isinstance(op, ops.Move) for op in group.ops[1:])
         if (read.reader is last or only_moved) and (grid := self._groups.grid_of(last)):
             self._given[x] = grid
@@ -139,8 +145,13 @@ class Scales:
         format = format.model_copy(update={"bits": bits, "zero_point": format.zero_point and zero_point and bits <= 8})
         self._owner[value], self._grids[value], self.formats[value] = value, self._grid(value, format), format
 
+    def _is_mask(self, value: Value) -> bool:
+        """One that other ops read too keeps its own range, unless it was seen to hide something."""
+        seen_to_hide = value in self._entries and self._entries[value].masked
+        return value in self._in_masks and (value not in self._in_others or seen_to_hide)
+
     def _holds_masks(self, value: Value) -> bool:
-        return value in self._masks or self._entries[value].masked
+        return self._is_mask(value) or self._entries[value].masked
 
     def _override(self, value: Value) -> int | None:
         """The calibration's bits for the value, or for one that is folded into its rescale."""
@@ -152,11 +163,12 @@ class Scales:
         if format.scale_by != "tensor":
             about = f"{self._chip.name}: activation() answered {format} for {value.name or value.mnemonic}"
             raise PlanError(f"{about}, but only a weight's static scales can go by {format.scale_by}")
-        if value in self._masks:
-            return MASK_GRID
         entry = self._entries[value]
-        room = HEADROOM if entry.masked else 1
-        grid = spanning(room * entry.low, room * entry.high, format.bits, format.zero_point)
+        if self._is_mask(value):
+            return mask_grid([entry.low, entry.high])
+        reach = min(HEADROOM * max(-entry.low, entry.high) + MARGIN, WIDEST)
+        low, high = (-reach, reach) if entry.masked else (entry.low, entry.high)
+        grid = spanning(low, high, format.bits, format.zero_point)
         if is_from_integers(value) and grid.scale <= 1:  # whole numbers stay exact
             return replace(grid, scale=1.0, zero=grid.zero if grid.scale > 0.25 else 0)
         return grid

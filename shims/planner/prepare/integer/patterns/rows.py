@@ -14,7 +14,7 @@ from registry.ir import Value
 from registry.ops import Op
 from registry.ops.elementwise import alike
 from registry.rewrites.matching import LARGEST_TABLE
-from shims.planner.prepare.integer.grids import MASK_GRID, encoded, reals
+from shims.planner.prepare.integer.grids import MASK_REACH, encoded, mask_grid, reals
 from shims.planner.prepare.integer.groups import MOST_OPS, Group, Groups, Read
 
 HIDDEN = -1e4
@@ -74,11 +74,13 @@ def softmax(op: ops.Softmax, m: Groups, guard: tuple[Op, ...] = ()) -> Group:
 
     def build(to: Grid) -> Codes:
         kept = [condition if holds else ops.Not(condition) for condition, holds in conditions]
-        added = mask and (m.codes.get(mask.value) or Codes(encoded(mask.value, MASK_GRID), MASK_GRID))
-        if guard and added and added.grid == MASK_GRID:
-            kept.append(ops.Less(*alike(MASK_GRID.limits[0], added.value)))
+        codes, added = m.codes[scores.value], mask and _mask_codes(mask.value, m)
+        if added and (lowest := added.grid.decode(added.grid.limits[0])) <= -MASK_REACH:
+            too_wide_to_hide = np.ptp(codes.grid.decode(codes.grid.limits)) > -lowest / 2
+            if guard or too_wide_to_hide:
+                kept.append(ops.Less(*alike(added.grid.limits[0], added.value)))
         keep = reduce(ops.And, kept) if kept else None
-        return integer.softmax(m.codes[scores.value], op.axis, to, m.unit, keep, added)
+        return integer.softmax(codes, op.axis, to, m.unit, keep, added)
 
     return replace(m.computing([op], filter(None, [scores, mask]), build), ops=tuple(members))
 
@@ -91,6 +93,14 @@ def guarded_softmax(op: Op, m: Groups) -> Group | None:
             if guards and m.g.shared.isdisjoint([largest, hidden, y]):
                 return softmax(y, m, (op, hidden, largest))
     return None
+
+
+def _mask_codes(mask: Value, m: Groups) -> Codes:
+    if mask in m.codes:
+        return m.codes[mask]
+    elements = m.g.values(mask, LARGEST_TABLE)
+    grid = mask_grid(() if elements is None else elements)
+    return Codes(encoded(mask, grid), grid)
 
 
 def _unhidden(op: ops.Where, m: Groups) -> int | None:
