@@ -86,7 +86,8 @@ class QuantFormat(Settings):
             spelled = f"{self.element}/{group}{'' if self.scale is DType.F32 else f':{self.scale}'}"
             return next((name for name, format in NAMED_FORMATS.items() if format == self), spelled)
         words = f"x{self.words}" if self.words > 1 else ""
-        return f"{'u' if self.zero_point else 'i'}{self.bits}{words}/{'static-' * self.static}{group}"
+        unsigned = self.zero_point and not self.static
+        return f"{'u' if unsigned else 'i'}{self.bits}{words}/{'static-' * self.static}{group}"
 
     @property
     def rounds(self) -> bool:

@@ -122,6 +122,7 @@ LAYERS = {
     "padding": lambda b, x, y: ix.pad(x, [(0, 0), (1, 2), (0, 0), (0, 0)]),
     "larger": lambda b, x, y: ix.maximum(x, y),
     "choice": lambda b, x, y: b.where(ix.less(b.constant(np.arange(4.0)), 2), x, y),
+    "larger, by a comparison": lambda b, x, y: b.where(ix.less(x, y), y, x),
     "largest of the unmasked": lambda b, x, y: b.reduce(b.where(b.constant([True, False, True, True]), x, -1e9), "max"),
     "sum pool": lambda b, x, y: b.pool(x, "sum", WINDOW),
     "average pool": lambda b, x, y: ix.avg_pool(x + 2, (3, 3), pads=[(1, 1), (1, 1)]),
@@ -140,6 +141,29 @@ def test_each_kind_of_layer_runs_in_integers(name):
     made, decibels = accuracy(graph, {key: random.standard_normal((2, 6, 6, 4), np.float32) for key in "xy"})
     assert decibels > 29
     assert not any(x.type.dtype.is_float for op in on_chip(made) for x in (op, *op.operands))
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_comparison_with_a_number_is_right_at_every_code(bits):
+    b = GraphBuilder()
+    x, mask = b.input("x", (2001,)), b.input("mask", (2,))
+    tests = {"one": ix.equal(mask, 1), "under one": ix.less(mask, 1), "far": ix.less(mask, np.inf)}
+    graph = b.build(tests | {"positive": ix.less(0, x), "negative": ix.less(x, 0), "high": ix.less(0.3, x)})
+    inputs = {"x": np.linspace(-1, 1, 2001), "mask": np.array([0.0, 1])}
+    got = plan(graph, PaperNpu(activation_bits=bits), calibration=min_max(graph, inputs)).run(inputs)
+    for name, wanted in in_floats(graph, inputs).items():
+        within_a_step = 0 if name in tests else 1 + 2000 // 2**bits
+        assert np.count_nonzero(got[name] != wanted) <= within_a_step, name
+
+
+def test_every_constant_of_a_matmul_is_rounded_on_record():
+    b, random = GraphBuilder(), np.random.default_rng(0)
+    stored = Tensor.of(random.standard_normal((8, 32), np.float32)).encoded(WeightFormat.Q4_0)
+    y = b.linear(b.input("x", (2, 4, 32)), b.constant(stored))
+    graph = b.build({"y": b.matmul(b.constant(random.standard_normal((2, 5, 4))), y)})
+    made, _ = accuracy(graph, {"x": random.standard_normal((2, 4, 32))})
+    constants = {(each.outcome, each.subject) for each in made.decisions if each.op == "constant"}
+    assert constants == {("requantized", "i8/static-channel"), ("quantized", "i8/static-tensor")}
 
 
 @pytest.mark.parametrize("hidden", [-1e4, -65504, -3.4e38])

@@ -93,6 +93,26 @@ def test_sums_that_the_file_does_not_quantize_are_dequantized_exactly():
     assert [op.mnemonic for op in made.graph.ops if not op.place.fallback] == ["transfer", "quantized_linear"]
 
 
+class PaperLane(LaneShim):
+    link = None
+
+
+@pytest.mark.parametrize("product", [ops.Mul, ops.MatMul])
+def test_a_chip_with_floats_rounds_no_factor_that_the_file_left_in_floats(product):
+    b, random = GraphBuilder(), np.random.default_rng(0)
+    scale, zero = b.constant(np.float32(0.03)), b.constant(np.int8(0))
+
+    def rounded(x):
+        return ix.dequantize(ix.quantize(x, scale, zero, zero.type.dtype), scale, zero)
+
+    factor = random.standard_normal((2, 4, 4), np.float32)
+    factor[0, 0, 0] = 1e5
+    graph = b.build({"y": rounded(product(b.constant(factor), rounded(b.input("x", (2, 4, 4)))))})
+    made, inputs = plan(graph, PaperLane()), {"x": random.standard_normal((2, 4, 4), np.float32)}
+    np.testing.assert_allclose(made.run(inputs)["y"], in_floats(graph, inputs)["y"], atol=0.031)
+    assert "need not be rounded" in made.explain()
+
+
 def test_a_calibration_gives_the_scales_that_the_file_lacks():
     graph, inputs = partly_quantized(ops.Tanh)
     with pytest.raises(PlanError, match=r"(?s)stayed in floats.*no static scales.*shims calibrate"):

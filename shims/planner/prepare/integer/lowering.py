@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from numerics import FixedPoint
+from numerics import FixedPoint, QuantFormat
 from registry import ops
 from registry.idioms.integer import Codes
 from registry.ir import GraphError, Node, TensorGraph, Value, named, walk
@@ -14,7 +14,10 @@ from shims.planner.prepare.integer.grids import dequantize, weights_of, with_sig
 from shims.planner.prepare.integer.groups import Group, Groups
 from shims.planner.prepare.integer.patterns import group_of
 from shims.planner.prepare.integer.patterns.elementwise import TRUTH
+from shims.planner.prepare.integer.twice import quantized
 from shims.planner.record import HOW_TO_CALIBRATE, Decision, Outcome
+
+BYTES = QuantFormat(scale_by="tensor", static=True)
 
 
 def lower(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
@@ -67,6 +70,9 @@ class _Lowering:
             self._note(group, "refused", built)
         else:
             self._note(group, "fired")
+            for x in self._uncoded(group, ops.Linear, ops.Conv, ops.MatMul):
+                reason = "it is a constant of a matmul but not its weight, so it has one scale"
+                self._decisions.append(quantized(x, BYTES, reason))
             return built
         return None
 
@@ -86,8 +92,8 @@ class _Lowering:
         """What is built; or why the chip will not have it. One with floats takes only what saves it work."""
         chip, g = self._chip, self._graph
         has_floats = not chip.static and not any(chip.obstacle(op, g) for op in group.ops)
-        if has_floats and any(isinstance(op, ops.Softmax | ops.LayerNorm | ops.RmsNorm) for op in group.ops):
-            return "the chip has floats, in which a softmax or a norm is far less work"
+        if has_floats and (why := self._better_in_floats(group)):
+            return f"the chip has floats, {why}"
         try:
             with named(group.ops[0].name):
                 built = build()
@@ -98,6 +104,22 @@ class _Lowering:
             if objection and (why := objection.why if has_floats else chip.obstacle(op, g)):
                 return f"{chip.name} does not run {op.mnemonic}: {why}"
         return built
+
+    def _better_in_floats(self, group: Group) -> str | None:
+        if any(isinstance(op, ops.Softmax | ops.LayerNorm | ops.RmsNorm) for op in group.ops):
+            return "in which a softmax or a norm is far less work"
+        if isinstance(group.ops[0], ops.Equal):
+            return "in which a number does not equal the code that is nearest to it"
+        if self._uncoded(group, ops.Linear, ops.Conv, ops.MatMul, ops.Mul, ops.Div):
+            return "so a constant factor that lacks one scale for all of it need not be rounded"
+        return None
+
+    def _uncoded(self, group: Group, *kinds: type[Op]) -> list[Value]:
+        """The constant operands of such ops that get codes only as the group is built. One number needs none."""
+        m, read = self._groups, {read.value for read in group.reads}
+        operands = (x for op in group.ops if isinstance(op, kinds) for x in op.operands)
+        constants = (x for x in operands if x not in m.varying and x not in m.codes and x not in read)
+        return [x for x in constants if m.g.number(x) is None]
 
     def _note(self, group: Group, outcome: Outcome, reason: str = "") -> None:
         """Under the op that does the work. A group that only moves codes is not worth a line."""

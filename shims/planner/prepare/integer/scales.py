@@ -18,7 +18,8 @@ from shims.planner.prepare.integer.grids import dequantize, mask_grid, quantize,
 from shims.planner.prepare.integer.groups import Group, Groups, Read, is_from_integers
 from shims.planner.prepare.integer.patterns import group_of
 from shims.planner.prepare.integer.patterns.selections import Selection
-from shims.planner.record import Decision, Outcome, PlanError
+from shims.planner.prepare.integer.twice import quantized
+from shims.planner.record import Decision, PlanError
 
 HEADROOM, MARGIN = 8, 32
 """A value that also holds masked elements spans so many times its range, and so much more.
@@ -195,25 +196,21 @@ class Scales:
 
         basis = "by its worst case" if self._chip.calibration is None else "by the calibration"
 
-        def note(x: Value, outcome: Outcome, format: QuantFormat, reason: str) -> None:
-            record.append(Decision("prepare", outcome, str(format), _source(x), x.mnemonic, reason))
-
         @cache
         def rounded(x: Value) -> Value:
             if x in self.formats:
-                again = isinstance(x, ops.DequantizeLinear)
-                reason = "the model's own scales do not go by tensor" if again else basis
-                note(x, "requantized" if again else "quantized", self.formats[x], reason)
+                reason = "the model's own scales do not go by tensor" if dequantized(x) else basis
+                record.append(quantized(x, self.formats[x], reason))
             return _on_grid(new[x], grids[x])
 
         @cache
         def narrowed(x: Value, format: QuantFormat) -> Value:
-            note(x, "requantized", format, "another op reads it in more bits")
+            record.append(replace(quantized(x, format, "another op reads it in more bits"), outcome="requantized"))
             return _on_grid(rounded(x) if x in grids else new[x], self._grid(x, format))
 
         @cache
         def weight(x: Value, format: QuantFormat) -> Value:
-            note(x, "quantized", format, "by the weight's own values")
+            record.append(quantized(x, format, "by the weight's own values"))
             with named(x.name):
                 return rounded_weight(x, format)
 
@@ -262,10 +259,6 @@ class Scales:
         return op.placed(Place(fallback.index, pinned=True))
 
 
-def _source(x: Value) -> str:
-    return x.key if isinstance(x, Input) else x.name
-
-
 def _on_grid(x: Value, grid: Grid) -> Value:
-    with named(_source(x)):
+    with named(x.key if isinstance(x, Input) else x.name):
         return dequantize(Codes(quantize(x, grid), grid), x.type.dtype)

@@ -2,10 +2,19 @@
 
 from contextlib import suppress
 
+from numerics import QuantFormat, WeightFormat
 from registry import ops
-from registry.ir import Node, TensorGraph
+from registry.ir import Constant, Input, Node, TensorGraph, Value
+from registry.rewrites.dequantized import dequantized
 from shims.planner.chip import Chip, NoAnswer
-from shims.planner.record import Decision
+from shims.planner.record import Decision, Outcome
+
+
+def quantized(x: Value, format: QuantFormat, reason: str) -> Decision:
+    """That a value is given a static format: for the second time, if the model has it as codes."""
+    stored = isinstance(x, Constant) and isinstance(x.tensor.format, WeightFormat) and x.tensor.format.quantized
+    outcome: Outcome = "requantized" if stored or dequantized(x) else "quantized"
+    return Decision("prepare", outcome, str(format), x.key if isinstance(x, Input) else x.name, x.mnemonic, reason)
 
 
 def note_requantized(source: TensorGraph, placed: TensorGraph, chip: Chip, record: list[Decision]) -> None:
@@ -22,12 +31,12 @@ def note_requantized(source: TensorGraph, placed: TensorGraph, chip: Chip, recor
 
 def _readers(graph: TensorGraph) -> set[str]:
     """The source names of the ops that compute with dequantized values, and those that their parts would have."""
-    dequantized: set[Node] = set()
+    decoded: set[Node] = set()
     names: set[str] = set()
     for op in graph.ops:
-        reads = not dequantized.isdisjoint(op.operands)
+        reads = not decoded.isdisjoint(op.operands)
         if isinstance(op, ops.DequantizeLinear) or (reads and isinstance(op, ops.Move | ops.Cast)):
-            dequantized.add(op)
+            decoded.add(op)
         elif reads:
             names.update([op.name, f"{op.name}/{op.mnemonic}" if op.name else op.mnemonic])
     return names

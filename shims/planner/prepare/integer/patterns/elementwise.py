@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from math import ceil, floor, isclose
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from registry.idioms import integer
 from registry.idioms.integer import Codes, Grid
 from registry.ir import Node, Value, named
 from registry.ops import Op
-from registry.ops.elementwise import cast
+from registry.ops.elementwise import alike, cast
 from registry.ops.fixed_point import clamped
 from registry.rewrites.matching import ByElement, cone
 from shims.planner.prepare.integer.grids import reals
@@ -82,10 +83,11 @@ def _table(steps: Sequence[Op], reads: Sequence[Read], m: Groups) -> Group:
 
 
 def comparison(op: Op, m: Groups) -> Group | None:
-    """It has no use for the grid that it is given."""
+    """It has no use for the grid that it is given. A table serves only a test that takes several ops."""
     if op.type.dtype is not DType.BOOL:
         return None
-    if table := function(op, m):
+    table = None if isinstance(op, ops.Equal) else function(op, m)
+    if table and (len(table.ops) > 1 or not isinstance(op, ops.Less)):
 
         def looked_up(_: Grid) -> Value:
             with named(op.name):
@@ -93,12 +95,31 @@ def comparison(op: Op, m: Groups) -> Group | None:
 
         return replace(table, build=looked_up)
 
-    def compared(_: Grid) -> Codes:
-        a, b = map(m.operand, op.operands)
-        common = a.grid if a.grid == b.grid else Grid(min(a.grid.scale, b.grid.scale), 0, DType.I32)
-        return Codes(op.reading([integer.requantize(x, common, m.unit).value for x in (a, b)]), TRUTH)
+    def compared(_: Grid) -> Value:
+        with named(op.name):
+            return op.reading(_comparable(op, m))
 
-    return m.computing([op], [Read(op, 0), Read(op, 1)], compared) if isinstance(op, ops.Less | ops.Equal) else None
+    reads = tuple(Read(op, n) for n, x in enumerate(op.operands) if x in m.varying)
+    return Group((op,), reads, compared) if isinstance(op, ops.Less | ops.Equal) else None
+
+
+def _comparable(op: Op, m: Groups) -> Sequence[Value]:
+    """Its operands as integers on one grid."""
+    for side, x in enumerate(op.operands):
+        if (number := m.g.number(op.operands[1 - side])) is not None and x.type.shape == op.type.shape:
+            pair = alike(m.codes[x].steps(), _threshold(op, side, number / m.codes[x].grid.scale))
+            return pair[::-1] if side else pair
+    a, b = map(m.operand, op.operands)
+    common = a.grid if a.grid == b.grid else Grid(min(a.grid.scale, b.grid.scale), 0, DType.I32)
+    return [integer.requantize(x, common, m.unit).value for x in (a, b)]
+
+
+def _threshold(op: Op, side: int, steps: float) -> int:
+    """What the codes on this side are compared with, for a number of so many steps. It equals the code it would get."""
+    steps = min(max(-(2**24), steps), 2**24)
+    if isinstance(op, ops.Equal) or isclose(steps, round(steps), rel_tol=2 * DType.F32.unit_roundoff):
+        return round(steps)
+    return floor(steps) if side else ceil(steps)
 
 
 def from_integers(op: ops.Cast, m: Groups) -> Group:
