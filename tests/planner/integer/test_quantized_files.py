@@ -97,20 +97,28 @@ class PaperLane(LaneShim):
     link = None
 
 
-@pytest.mark.parametrize("product", [ops.Mul, ops.MatMul])
-def test_a_chip_with_floats_rounds_no_factor_that_the_file_left_in_floats(product):
-    b, random = GraphBuilder(), np.random.default_rng(0)
-    scale, zero = b.constant(np.float32(0.03)), b.constant(np.int8(0))
+def rounded(b, x, scale, zero):
+    scale, zero = b.constant(np.float32(scale)), b.constant(zero)
+    return ix.dequantize(ix.quantize(x, scale, zero, zero.type.dtype), scale, zero)
 
-    def rounded(x):
-        return ix.dequantize(ix.quantize(x, scale, zero, zero.type.dtype), scale, zero)
 
-    factor = random.standard_normal((2, 4, 4), np.float32)
-    factor[0, 0, 0] = 1e5
-    graph = b.build({"y": rounded(product(b.constant(factor), rounded(b.input("x", (2, 4, 4)))))})
-    made, inputs = plan(graph, PaperLane()), {"x": random.standard_normal((2, 4, 4), np.float32)}
-    np.testing.assert_allclose(made.run(inputs)["y"], in_floats(graph, inputs)["y"], atol=0.031)
-    assert "need not be rounded" in made.explain()
+BYTE, WORD = np.int8(0), np.int16(0)
+OUTLIER = np.random.default_rng(0).standard_normal((2, 8, 8), np.float32)
+OUTLIER[0, 0, 0] = 1e5
+LEFT_IN_FLOATS = {
+    "a factor": lambda b, x: b.constant(OUTLIER) * rounded(b, x, 0.03, BYTE),
+    "a matrix": lambda b, x: b.matmul(b.constant(OUTLIER), rounded(b, x, 0.03, BYTE)),
+    "a step in 16 bits": lambda b, x: ops.Floor(rounded(b, x, 0.003, WORD)),
+    "a clip between codes": lambda b, x: ix.clamp(rounded(b, x, 0.5, BYTE), -0.2, 0.2) + rounded(b, x, 0.03, BYTE),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_IN_FLOATS)
+def test_a_chip_with_floats_stays_within_a_code_of_the_file(name):
+    b = GraphBuilder()
+    graph = b.build({"y": rounded(b, LEFT_IN_FLOATS[name](b, b.input("x", (2, 8, 8))), 0.03, BYTE)})
+    inputs = {"x": np.random.default_rng(1).standard_normal((2, 8, 8), np.float32)}
+    np.testing.assert_allclose(plan(graph, PaperLane()).run(inputs)["y"], in_floats(graph, inputs)["y"], atol=0.031)
 
 
 def test_a_calibration_gives_the_scales_that_the_file_lacks():

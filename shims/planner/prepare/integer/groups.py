@@ -39,7 +39,7 @@ class Group:
     reads: tuple[Read, ...]
     build: Callable[[Grid], Value]
     selects: bool = False
-    """It only moves, picks or clamps what it reads, and zeros."""
+    """Each element of its result is one that it reads, or zero."""
     unrounded: Callable[[], Value] | None = None
     """What builds its result as a dequantize of exact sums, for when that has no grid."""
 

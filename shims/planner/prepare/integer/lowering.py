@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from numerics import FixedPoint, QuantFormat
+from numerics import DType, FixedPoint, QuantFormat
 from registry import ops
 from registry.idioms.integer import Codes
 from registry.ir import GraphError, Node, TensorGraph, Value, named, walk
@@ -100,6 +100,8 @@ class _Lowering:
         except GraphError as error:
             return str(error)
         for op in after_folding(walk([built], stop=g), self._groups.g.constants):
+            if has_floats and isinstance(op, ops.Table) and op.x.type.dtype is DType.I16:
+                return "the chip has floats, which are closer than a table that interpolates"
             objection = None if isinstance(op, ops.Affine) else chip.objection(op, g)
             if objection and (why := objection.why if has_floats else chip.obstacle(op, g)):
                 return f"{chip.name} does not run {op.mnemonic}: {why}"

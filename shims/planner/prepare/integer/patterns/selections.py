@@ -37,7 +37,7 @@ def selection(op: Op, m: Groups) -> Group | None:
 def epilogue(op: Op, m: Groups) -> Group | None:
     """A ReLU or a clip becomes the clamp of the rescale before it, and a positive factor part of its multiplier."""
     if limits := _limits(op, m):
-        return _after(op, m, lambda to: to.clamped(*limits), selects=limits[0] <= 0 <= limits[1])
+        return _after(op, m, lambda to: to.clamped(*limits), selects=0 in limits)
     if scaled := as_scaled(op, m.g):
         return _after(op, m, lambda to: replace(to, scale=to.scale / scaled[1]))
     return None
