@@ -9,7 +9,7 @@ from registry.ops import Activate, Broadcast, Copy, LastRow, Maximum, Reshape, S
 def origins(graph: TensorGraph) -> dict[Value, Value]:
     """For each float value that varies from run to run, the value whose range it has: as a rule, itself.
 
-    A move has the range of its operand, and a KV cache that of the rows that are written to it.
+    A move has the range of its operand, a state that of its next value, and a KV cache that of the rows written to it.
     """
     written = {state: new.rows for state, new in graph.updates.items() if isinstance(new, Scatter)}
     varying: set[Node] = set()
@@ -24,8 +24,8 @@ def origins(graph: TensorGraph) -> dict[Value, Value]:
             match value:
                 case Reshape(x) | Transpose(x) | Slice(x) | Broadcast(x) | LastRow(x) | Copy(x):
                     value = x
-                case State() as state if written.get(state) in varying:
-                    value = written[state]
+                case State() as state if (new := written.get(state, graph.updates.get(state))) in varying:
+                    value = new
                 case Scatter(State() as state) if state in written:
                     value = state
         return value

@@ -40,7 +40,7 @@ class Calibrated(BaseModel):
     bits: int | None = Field(default=None, ge=2, le=16, strict=True)
     """Its width, in place of the one that the chip asks for."""
     fallback: StrictBool = False
-    """Whether the op that makes it runs in float, on the fallback."""
+    """Whether the ops that make it and read it run in float, on the fallback."""
     seen: tuple[float, float] | None = None
     """The least and the greatest element in the samples."""
     masked: StrictBool = False
@@ -104,7 +104,7 @@ class Calibration(Settings):
         return self._changed(changes)
 
     def on_fallback(self, *names: str) -> "Calibration":
-        """A copy in which the ops that make these values run in float, on the fallback. `*` is a wildcard."""
+        """A copy in which the ops that make and read these values run in float, on the fallback. `*` is a wildcard."""
         return self._changed({name: {"fallback": True} for name in self._matching(names)})
 
     def of(self, graph: TensorGraph) -> dict[Value, Calibrated]:

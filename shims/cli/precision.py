@@ -82,6 +82,7 @@ def precision(
         print(report.to_json() if as_json else report)
     if written and not as_json:
         hint = "" if target.fallback else " With --fallback lane, the search may also leave ops in float."
-        print(f"Use it with: --calibration {written}" if report.ok else f"Nothing was written to {written}.{hint}")
+        flags = f"--calibration {written}" + f" --fallback {target.fallback}" * bool(report.best.on_fallback)
+        print(f"Use it with: {flags}" if report.ok else f"Nothing was written to {written}.{hint}")
     if not report.ok:
         raise Exit(1)

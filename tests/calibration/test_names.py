@@ -46,6 +46,13 @@ def test_a_decoders_graphs_share_their_names(tmp_path, name):
     assert [names(graph) for graph in others] == [names(narrow)] * 2
 
 
+def test_a_state_has_the_range_of_its_next_value_and_not_of_the_zeros_it_starts_as():
+    b = GraphBuilder()
+    state = b.state("h", (4,))
+    new = b.update(state, state / 2 + b.input("x", (4,)))
+    assert origins(b.build({"y": new}))[state] is new
+
+
 def test_a_kv_cache_has_the_range_of_the_rows_written_to_it():
     b = GraphBuilder()
     rows, cache = b.input("x", (1, 4)) * 2, b.state("keys", (8, 4), role="cache")

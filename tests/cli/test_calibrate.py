@@ -99,3 +99,5 @@ def test_a_search_writes_only_what_meets_its_goal(shims, project, on_chip, data)
     assert shims(*words, "--min-sqnr", 70, "-o", "wide.json").status == 0
     assert (project / "c.json").read_text() == before
     assert Calibration.load("wide.json").values["linear"].bits == 16
+    sent = shims(*words, "--min-sqnr", 70, "--no-widening", "--fallback", "reference", "-o", "split.json")
+    assert "Use it with: --calibration split.json --fallback reference" in sent.out
