@@ -192,7 +192,7 @@ def scores(b, x, gain):
 
 
 MASKS = {
-    "filled, then moved": lambda b, x: b.softmax(b.reshape(hiding(b, x), (-1, 32))),
+    "filled, then moved": lambda b, x: b.softmax(b.reshape(hiding(b, y := ops.Tanh(x)), (-1, 32))) * b.reshape(y, (-1, 32)),
     "among small scores": lambda b, x: b.softmax(b.reshape(hiding(b, scores(b, x, 1e-3)), (-1, 32))),
     "in a log-softmax": lambda b, x: log_softmax(b, hiding(b, x)),
     "among wide scores": lambda b, x: b.softmax(scores(b, x, 300) + b.constant(np.where(SHOWN, 0, -1e9))),

@@ -118,9 +118,9 @@ class _Lowering:
 
     def _uncoded(self, group: Group, *kinds: type[Op]) -> list[Value]:
         """The constant operands of such ops that get codes only as the group is built. One number needs none."""
-        m, read = self._groups, {read.value for read in group.reads}
-        operands = (x for op in group.ops if isinstance(op, kinds) for x in op.operands)
-        constants = (x for x in operands if x not in m.varying and x not in m.codes and x not in read)
+        m, coded = self._groups, {read.value for read in group.reads}
+        operands = (x for read in group.reads if isinstance(read.reader, kinds) for x in read.reader.operands)
+        constants = (x for x in operands if x not in m.varying and x not in m.codes and x not in coded)
         return [x for x in constants if m.g.number(x) is None]
 
     def _note(self, group: Group, outcome: Outcome, reason: str = "") -> None:
