@@ -187,12 +187,16 @@ def log_softmax(b, x):
     return b.where(b.constant(SHOWN), below - ops.Log(b.reduce(ops.Exp(below), "sum")), 0)
 
 
+def shared_scores(b, x):
+    return b.softmax(b.reshape(hiding(b, x), (-1, 32))) * b.reshape(x, (-1, 32))
+
+
 def scores(b, x, gain):
     return b.linear(x, b.constant(gain * np.eye(16)))
 
 
 MASKS = {
-    "filled, then moved": lambda b, x: b.softmax(b.reshape(hiding(b, y := ops.Tanh(x)), (-1, 32))) * b.reshape(y, (-1, 32)),
+    "filled, then moved": lambda b, x: shared_scores(b, ops.Tanh(x)),
     "among small scores": lambda b, x: b.softmax(b.reshape(hiding(b, scores(b, x, 1e-3)), (-1, 32))),
     "in a log-softmax": lambda b, x: log_softmax(b, hiding(b, x)),
     "among wide scores": lambda b, x: b.softmax(scores(b, x, 300) + b.constant(np.where(SHOWN, 0, -1e9))),
