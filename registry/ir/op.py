@@ -119,14 +119,17 @@ class Decomposable(Computed):
         return through_parts(self, operands, lambda part, given: each(part.emulate(unit, given)))
 
     def bound(self, unit: Unit, value: Array, operands: Sequence[Ball]) -> Ball:
-        (ball,) = interpret(
-            self.parts(),
+        (ball,) = self._bound_parts(unit, self.parts(), operands)
+        # A decomposition holds its constants in the op's dtype, so its value is not quite the reference.
+        return replace(ball, value=value).widened(np.abs(ball.value - value))
+
+    def _bound_parts(self, unit: Unit, parts: Sequence[Value], operands: Sequence[Ball]) -> tuple[Ball, ...]:
+        return interpret(
+            parts,
             dict(zip(self.operands, operands, strict=True)),
             lambda part, given: [in_registers(part, unit, given)],
             lambda x: stored(constant_ball(x), unit.accumulator) if x.type.dtype.is_float else constant_ball(x),
         )
-        # A decomposition holds its constants in the op's dtype, so its value is not quite the reference.
-        return replace(ball, value=value).widened(np.abs(ball.value - value))
 
     def work(self, run: Run) -> Counts:
         return Counts(sum(part.work(run).operations for part in ops_between(self.operands, self.parts())))

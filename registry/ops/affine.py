@@ -1,10 +1,14 @@
 """Affine quantization, with the scales and zero points that a model brings: real = (code - zero) * scale."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from numerics import DType
+from numerics.bounds import Ball
 from registry.ir import ClassId, Decomposable, TensorType, Value
 from registry.ir.op import fixed
+from registry.ir.unit import Unit
 from registry.ops.elementwise import Maximum, Minimum, alike, cast
 from registry.ops.functions import Round
 from registry.ops.moves import Broadcast, Reshape, Slice
@@ -95,6 +99,21 @@ class QuantizeLinear(_Affine):
         return super().infer()
 
     def parts(self) -> tuple[Value]:
+        return (cast(self._steps(), self.dtype),)
+
+    def bound_launch(self, unit: Unit, operands: Sequence[Ball]) -> tuple[Ball, ...]:
+        """Rounded steps differ by a whole number: as a rule by one near a tie, and by nothing elsewhere."""
+        (codes,) = super().bound_launch(unit, operands)
+        if not self.dtype.is_integer:
+            return (codes,)
+        read = [unit.bound_read(ball, x.type) for ball, x in zip(operands, self.operands, strict=True)]
+        (steps,) = self._bound_parts(unit, [self._steps()], read)
+        low, high = (np.clip(steps.value + way * np.floor(steps.reach), *self.limits) for way in (-1, 1))
+        radius = np.maximum(codes.value - low, high - codes.value)
+        return (Ball(codes.value, np.where(np.isfinite(steps.size), radius, codes.radius)),)
+
+    def _steps(self) -> Value:
+        """The codes, as floats."""
         steps = self.x / self._spread(self.scale)
         steps = cast(steps, DType.F32) if steps.type.dtype.itemsize < 4 else steps
         if self.dtype.is_integer:
@@ -104,7 +123,7 @@ class QuantizeLinear(_Affine):
         if self.dtype.is_float or self.limits != limits_of(self.dtype):
             low, high = self.limits if self.dtype.is_integer else (-self.dtype.largest, self.dtype.largest)
             steps = Minimum(*alike(Maximum(*alike(steps, low)), high))
-        return (cast(steps, self.dtype),)
+        return steps
 
 
 class DequantizeLinear(_Affine):

@@ -7,8 +7,9 @@ import pytest
 
 from registry import idioms as ix
 from registry.analysis.reference import values_of
+from registry.analysis.verdict import judge
 from registry.rewrites.dequantized import dequantized
-from shims import ClassId, DType, GraphError, Native, Refuse, load_graph, ops, plan
+from shims import ClassId, Contract, DType, GraphBuilder, GraphError, Native, Refuse, load_graph, ops, plan
 from shims.planner.passes.folding import fold_constants
 from shims.planner.prepare.canonical import Passes
 from shims.runtime.link import HostLink
@@ -118,3 +119,15 @@ def test_they_are_saved_with_their_limits(tmp_path):
     graph = graph_of(lambda b, x: ix.quantize(x, ix.constant(normal(2)), None, DType.U8, 0, 0, (0, 15)), x=normal(2))
     graph.save(tmp_path / "graph")
     assert load_graph(tmp_path / "graph").outputs["y"].limits == (0, 15)
+
+
+@pytest.mark.parametrize(
+    ("codes", "within"),
+    [([5, 6, 127], True), ([6, 6, 127], True), ([7, 6, 127], False), ([5, 7, 127], False), ([5, 6, 126], False)],
+)
+def test_a_code_may_be_one_off_at_a_tie_and_nowhere_else(codes, within):
+    operands = np.float32([1.25, 1.6, 100.25]), np.array(0.5, np.float32), np.array(3, np.int8)
+    b = GraphBuilder()
+    op = ops.QuantizeLinear(b.input("x", (3,)), b.input("scale", ()), b.input("zero", (), "i8"), DType.I8)
+    verdict = judge(op, operands, [np.int8(codes)], 1, Contract(name="F32"))
+    assert verdict.within is within and verdict.bound <= 1
