@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, TypeAlias
@@ -19,6 +20,7 @@ from shims.protocol import Shim
 SOURCES = "A hub id, folder, config.json, .gguf, .onnx, .pt2 or .graph file, or module:function."
 MODELS = "source", "original"
 REPORTS = "html", "trace"
+READ_IN_FOLDERS = "*.npz", "*.safetensors*", "*config.json", "tokenizer*", "chat_template.*"
 
 Source: TypeAlias = Annotated[str, Argument(metavar="MODEL", help=SOURCES)]
 Knob: TypeAlias = Annotated[
@@ -73,8 +75,14 @@ WorstCaseOnly: TypeAlias = Annotated[
 Html: TypeAlias = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write one offline web page.")]
 
 
+def _read_in(folder: Path) -> list[Path]:
+    return [each for each in folder.iterdir() if any(fnmatch(each.name.lower(), kind) for kind in READ_IN_FOLDERS)]
+
+
 def require_apart(output: Path, *read: Path) -> None:
-    if any(output.exists() and each.exists() and output.samefile(each) for each in read):
+    """Of a folder, the files that hold samples or a model are read."""
+    files = [*read, *(each for folder in read if folder.is_dir() for each in _read_in(folder))]
+    if any(output.exists() and each.exists() and output.samefile(each) for each in files):
         raise ShimsError(f"cannot write {output}: this command reads it. Name another file.")
 
 
@@ -84,6 +92,8 @@ def _spare_inputs(given: Mapping[str, object]) -> None:
         name: Path(str(each)) for name, each in given.items() if each and (isinstance(each, Path) or name in MODELS)
     }
     for report in files.keys() & REPORTS:
+        if "output" in files and files["output"].resolve() == files[report].resolve():
+            raise ShimsError(f"--output and --{report} both name {files[report]}. Name two files.")
         require_apart(files[report], *(path for name, path in files.items() if name != report))
 
 

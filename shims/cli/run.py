@@ -42,7 +42,7 @@ def run(
 ) -> None:
     """Stream a model's answer to a prompt, or run a graph once."""
     if output is not None:
-        options.require_apart(output, Path(source))
+        options.require_apart(output, Path(source), *filter(None, [target.calibration]))
     shim = target.backed(target.chosen())
     workload = resolve(source, model.weights, rows, context, model.shape, model.inputs)
     if not isinstance(workload, ModelWorkload):

@@ -34,6 +34,7 @@ def tune(
     Knobs that are given stay as they are.
     """
     require_writable(output)
+    options.require_apart(output, Path(source), *filter(None, [target.calibration]))
     fixed, model = settings(target.knobs, target.knob or ()), resolve(source, weights, None, context).model
     if not isinstance(model, Model):
         raise ShimsError(f"{source} is a graph, which has no KL divergence. Compare knobs with: shims check --sweep")

@@ -56,6 +56,18 @@ def test_an_output_that_cannot_be_written_is_refused_at_once(shims, output, mess
     assert message in shims("calibrate", "mine:doubled", "--data", "all.npz", "-o", output).err
 
 
+@pytest.mark.parametrize("name", ["0.npz", "config.json"])
+def test_no_sample_or_part_of_a_model_is_replaced(shims, data, name):
+    (data / name).write_text("my only copy")
+    assert "this command reads it" in shims("calibrate", "mine:doubled", "--data", data, "-o", data / name).err
+    assert (data / name).read_text() == "my only copy"
+
+
+def test_a_page_does_not_replace_the_new_calibration(shims, data):
+    words = "--data", data, "--min-sqnr", 1, "-o", "new", "--html", "./new"
+    assert "--output and --html both name new" in shims("precision", "mine:doubled", *words).err
+
+
 @pytest.fixture
 def on_chip(shims, data):
     """The words that name a calibrated graph on an emulated integer chip."""

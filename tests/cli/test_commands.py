@@ -198,6 +198,8 @@ def test_an_output_keeps_the_mode_of_the_file_that_it_replaces(shims, project, m
         "profile mine:doubled --knobs kept --trace kept",
         "plan kept --html kept",
         "run kept --output kept",
+        "run mine:doubled --calibration kept --output kept",
+        "tune mine:doubled --max-kl 1 --calibration kept --output kept",
     ],
 )
 def test_no_report_replaces_a_file_that_is_read(shims, project, line):
