@@ -39,6 +39,7 @@ def conform(
     knob: options.Knob = None,
     knobs: options.KnobFile = None,
     hold: options.Hold = None,
+    calibration: options.CalibrationFile = None,
     *,
     model: options.ModelOptions,
     rows: options.RowCount = None,
@@ -64,6 +65,7 @@ def conform(
         baseline=baseline,
         update_baseline=update_baseline,
         worst_case_only=worst_case_only,
+        calibration=calibration,
     )
     print(report.to_json() if as_json else report)
     if not report.ok:

@@ -27,6 +27,10 @@ Knob: TypeAlias = Annotated[
     list[str] | None, Option("--knob", metavar="NAME=VALUE", help="Set a knob, overriding --knobs. Repeatable.")
 ]
 KnobFile: TypeAlias = Annotated[Path | None, Option("--knobs", metavar="FILE", help="Knobs, in TOML or JSON.")]
+CalibrationFile: TypeAlias = Annotated[
+    Path | None,
+    Option("--calibration", metavar="FILE", help="Ranges from shims calibrate, for a chip with static scales."),
+]
 Hold: TypeAlias = Annotated[
     list[str] | None, Option("--hold", metavar="RULE", help="Keep a rule from firing. Repeatable.")
 ]
@@ -107,9 +111,7 @@ class ChipOptions:
     chip: Annotated[str, Option("--chip", metavar="CHIP", help="A registered name, or module:attribute.")] = "lane"
     knob: Knob = None
     knobs: KnobFile = None
-    calibration: Annotated[
-        Path | None, Option(metavar="FILE", help="Ranges from shims calibrate, for a chip with static scales.")
-    ] = None
+    calibration: CalibrationFile = None
 
     def chosen(self, *further: str) -> Shim:
         """With its calibration, and any `further` knobs."""

@@ -86,6 +86,14 @@ def test_why_takes_it(shims, on_chip):
     assert "quantized_linear" not in shims("why", *on_chip[:-2]).out
 
 
+def test_conform_takes_its_cases_from_the_integer_ops(shims, on_chip):
+    source, _, chip, *calibration = on_chip
+    words = "conform", chip, "--class", "quantized_product", "--class", "fixed_point_chain", "--class", "affine"
+    assert "1 emulated, 0 refused" in shims(*words, "--from", source, *calibration).out
+    assert "needs static scales" in shims(*words, "--from", source).err
+    assert "name one with --from" in shims(*words, *calibration).err
+
+
 def test_a_sweep_takes_it(shims, on_chip, data):
     words = "--chip", "integer-npu", "--data", data, "--sweep", "weight_bits=8"
     assert shims("eval", *on_chip, *words).status == 0

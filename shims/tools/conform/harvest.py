@@ -7,10 +7,11 @@ import numpy as np
 from numerics import Array
 from registry.analysis.reference import values_of
 from registry.ir import Node, TensorGraph, call_text, printable
-from registry.ops import Op
+from registry.ops import Op, Transfer
 from shims.models.workload import ModelWorkload, Workload
 from shims.planner.chip import Chip
 from shims.planner.pipeline import graph_stages
+from shims.planner.prepare.integer import to_integers
 from shims.planner.record import PlanError
 from shims.planner.run.feed import InputChecker
 from shims.tools.conform.case import Case
@@ -20,7 +21,7 @@ from shims.tools.conform.rewrites import Match, watched
 def harvest(workload: Workload, chip: Chip, seed: int) -> Iterator[Case]:
     for name, source in workload.graphs.items():
         watcher, matches, _ = watched(chip)
-        stages = graph_stages(source, watcher, [], {})
+        stages = graph_stages(to_integers(source, watcher, []), watcher, [], {})
         graph = next(stages)
         inputs, random = workload.inputs(source, seed), np.random.default_rng(seed)
         if isinstance(workload, ModelWorkload):  # the last rows of a full cache, so that attention has all to see
@@ -38,12 +39,14 @@ def harvest(workload: Workload, chip: Chip, seed: int) -> Iterator[Case]:
         except PlanError as error:  # the ops are taken as they were written, and some will count as refused
             if not error.refusals:
                 raise
+        known |= {x: feed.arrays[x.key] for x in graph.inputs}  # those that lie on the host are new nodes
         yield from _rewrites(matches, name, known, feed.rows)
         yield from _ops(graph, name, known, feed.rows)
 
 
 def _ops(graph: TensorGraph, name: str, known: Mapping[Node, Array], rows: int) -> list[Case]:
-    first = {call_text(op): op for op in reversed(graph.ops)}
+    on_chip = [op for op in graph.ops if not op.place.fallback and not isinstance(op, Transfer)]
+    first = {call_text(op): op for op in reversed(on_chip)}
     cases = []
 
     def keeping(op: Op, operands: Sequence[Array], rows: int) -> Sequence[Array]:

@@ -14,7 +14,7 @@ from shims.custom import CustomOp, find_op
 from shims.models.model import Model
 from shims.models.workload import GraphWorkload, ModelWorkload, Workload
 from shims.planner.chip import Chip, as_names
-from shims.planner.split import require_single
+from shims.planner.split import CalibrationSource, require_single, with_calibration
 from shims.protocol import Linked, Shim, implements
 from shims.tools.baseline import Comparison, Status, against_baseline, read_baseline
 from shims.tools.conform import casefile, coverage, reach, typecheck
@@ -55,6 +55,7 @@ def conform(
     baseline: File | None = None,
     update_baseline: bool = False,
     worst_case_only: bool = False,
+    calibration: CalibrationSource = None,
 ) -> ConformReport:
     """Test a chip's answers, kernels and rules against each op's reference semantics and its own contract.
 
@@ -63,11 +64,12 @@ def conform(
     a tensor and given `timeout` seconds. The first failure of each kind is shrunk, and written to the folder `save`.
     `ops` are the custom ops to test, in place of all that are defined or installed; other parts run only if named.
     With a `baseline`, only what is worse than in that file fails. `worst_case_only` leaves out the tests of
-    likely errors.
+    likely errors. A `calibration` gives a chip with static formats the scales for `source`.
     """
     require_single(shim, TOOL)
     customs = [op if isinstance(op, CustomOp) else find_op(op) for op in ([ops] if isinstance(ops, str) else ops)]
     parts = [*as_names(parts or ()), ClassId.CUSTOM] if customs else parts
+    held = as_names(held)
     chip, chosen, seed = Chip(shim, held, op_by_op=True), _chosen(parts), whole("seed", seed, least=0)
     max_cases = None if max_cases is None else whole("max_cases", max_cases, least=1)
     max_elements = None if max_elements is None else whole("max_elements", max_elements, least=1)
@@ -76,6 +78,8 @@ def conform(
         raise ShimsError(f"the timeout must be above 0 and at most {LONGEST_TIMEOUT:,.0f} seconds, not {timeout}")
     if saved and (source is not None or baseline is not None):
         raise ShimsError("saved cases are replayed by themselves, with no model and no baseline")
+    if calibration is not None and source is None:
+        raise ShimsError("a calibration describes a model: name one with --from, or in Python with source=")
     if update_baseline and baseline is None:
         raise ShimsError("there is no baseline to update: name its file")
     if save is not None and Path(save).exists() and not Path(save).is_dir():
@@ -92,7 +96,9 @@ def conform(
         typecheck.require_mypy()
     if "coverage" in chosen:
         _cover(chip, ledger, mypy)
-    given = saved or (None if source is None else harvest(_workload(source), chip, seed))
+    given: Iterable[Case] | None = saved or None
+    if source is not None:
+        given = harvest(_workload(source), Chip(with_calibration(shim, calibration), held), seed)
     suite = Suite(chip, seed, max_cases, customs) if given is None else Given(list(given), max_cases)
     if implements(chip.shim, Linked):
         import_module("shims.runtime.table")  # and with it numba, once and not in each worker
