@@ -12,6 +12,7 @@ from shims import (
     ClassId,
     CubeKnobs,
     CubeShim,
+    DType,
     GraphBuilder,
     IntegerShim,
     LaneShim,
@@ -146,3 +147,13 @@ def test_the_steps_inside_a_resize_and_a_batch_norm_need_no_calibration(tmp_path
     assert codes.max() < 2.5 and np.mean(codes > 0.5) < 0.15  # an interpolation in sixteenths meets many ties
     assert made.crossings.count == 2
     assert {each.reason for each in made.decisions if each.outcome == "quantized"} == {"by its worst case"}
+
+
+def test_an_infinite_scale_is_named_before_it_makes_nan():
+    b = GraphBuilder()
+    with b.scope("masked"):
+        scale = b.constant(np.float32(np.inf))
+        codes = ops.QuantizeLinear(b.input("x", (1, 4)), scale, None, DType.I8)
+        y = ops.DequantizeLinear(codes, scale, None, DType.F32)
+    with pytest.raises(PlanError, match="masked: the model's own scale is inf"):
+        plan(b.build({"y": y}), PaperNpu())
