@@ -279,7 +279,9 @@ class Chip:
         format = self._checked("activation", answer, QuantFormat, type(None))
         if format is not None and not consumer.operands[operand].type.dtype.is_float:
             about = f"operand {operand} of {call_text(consumer)}"
-            raise PlanError(f"{self.name}: activation() answered {format} for {about}, which holds no floats")
+            raise PlanError(
+                f"{self.name}: activation() answered {format} for {about}, which holds no floats. Answer None there."
+            )
         return format
 
     def static_format(self, consumer: Op, operand: int, g: TensorGraph) -> QuantFormat | None:
