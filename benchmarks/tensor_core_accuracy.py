@@ -6,7 +6,7 @@ The text is the start of the GNU General Public License, version 3, which Debian
 import argparse
 from pathlib import Path
 
-from matplotlib import pyplot
+from matplotlib import pyplot, ticker
 
 from shims import TensorCoreKnobs, TensorCoreShim, evaluate, load
 from shims.cli.progress import on_stderr
@@ -30,9 +30,10 @@ def plot(report, path):
         right.errorbar(each.kl, each.label, xerr=each.kl_error, fmt="oC1")
         for panel, value, spec in (left, each.perplexity, ".2f"), (right, each.kl, ".2g"):
             panel.annotate(format(value, spec), (value, each.label), (0, 6), textcoords="offset points", ha="center")
-    left.axvline(report.baseline_perplexity, c="gray", ls="--", label=f"float: {report.baseline_perplexity:.2f}")
+    left.axvline(report.baseline_perplexity, c="gray", ls="--", lw=0.6, label=f"float: {report.baseline_perplexity:.2f}")
     left.legend(loc="upper right")
-    left.set(xlabel="perplexity", ylim=(len(report.settings) - 0.5, -0.8))
+    left.set(xlabel="perplexity", xscale="log", ylim=(len(report.settings) - 0.5, -0.8))
+    left.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
     right.set(xlabel="mean KL from float, nats a token", xscale="log")
     for panel in left, right:
         panel.grid(alpha=0.3)

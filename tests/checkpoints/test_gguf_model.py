@@ -28,7 +28,7 @@ def converted(folder, types="f32", **overrides):
     return open_checkpoint(path), model
 
 
-@pytest.mark.parametrize("format", WeightFormat)
+@pytest.mark.parametrize("format", [each for each in WeightFormat if each is not WeightFormat.FP8])  # GGUF has none
 def test_query_and_key_rows_come_back_in_order_in_every_format(tmp_path, format):
     checkpoint, model = converted(tmp_path, format, hidden_size=256, intermediate_size=256, num_hidden_layers=1)
     assert_holds(checkpoint, model)

@@ -12,6 +12,8 @@ from tests.random_graphs.trials import CHIPS, ON_PAPER, ROUTES, recorded
 
 SHAPE = (2, 5, 8)
 SAMPLE = {"onnx": 40, "torch": 6, "builder": 8}
+ON_INTEGERS = {"fixed_point_chain"}
+"""These graphs are of floats. Such rules have their hits and near misses in tests/registry/rewrites/test_fusion.py."""
 
 
 def fires(name, graph):
@@ -34,7 +36,7 @@ def spelled(name, side):
     return [graph(number) for number in range(len(getattr(PATTERNS[name](d, d.weight(*SHAPE)), side)))]
 
 
-@pytest.mark.parametrize("name", [rule.name for rule in (*CANONICAL, *FUSION)])
+@pytest.mark.parametrize("name", [rule.name for rule in (*CANONICAL, *FUSION) if rule.name not in ON_INTEGERS])
 def test_each_shared_rule_has_hits_and_near_misses(name):
     assert name in PATTERNS or name in decoding.MISSES, "give the rule a pattern in patterns.py"
     hits, misses = ([fires(name, graph) for graph in spelled(name, side)] for side in ("hits", "misses"))
