@@ -19,6 +19,7 @@ from shims import (
     Position,
     QuantFormat,
     Refuse,
+    RuleGraph,
     ShimsError,
     Support,
     TensorGraph,
@@ -89,7 +90,7 @@ class IntegerShim:
         x = consumer.operands[operand]
         if not x.type.dtype.is_float:
             return None
-        is_weight = isinstance(consumer, ops.Linear | ops.Conv) and operand == 1 and isinstance(x, ops.Constant)
+        is_weight = isinstance(consumer, ops.Linear | ops.Conv) and operand == 1 and x in RuleGraph(g).constants
         return self._weights if is_weight else self._activations
 
     def rules(self) -> Sequence[tuple[Position, ChipRule]]:

@@ -8,7 +8,7 @@ from shims.planner.optimize.layouts import assign_layouts
 from shims.planner.optimize.transfers import insert_transfers
 from shims.planner.passes.order import scheduled, with_engines
 from shims.planner.passes.rules import Rewriter
-from shims.planner.record import HOW_TO_CALIBRATE, Decision, PlanError, Refusal
+from shims.planner.record import HOW_TO_CALIBRATE, Decision, Refusal
 
 
 def optimize(graph: TensorGraph, chip: Chip, record: list[Decision]) -> TensorGraph:
@@ -34,10 +34,10 @@ def insert_quantizes(graph: TensorGraph, chip: Chip, record: list[Decision]) -> 
             reason = f"in activation(), {silence}, so it reads plain values"
             unanswered[op] = Decision.about(op, "optimize", "unanswered", op.cls.name, reason)
             return value
-        if format and format.static and isinstance(op, Affine):
-            return value  # it makes those very codes
         if format and format.static:
-            raise _unscaled(chip.of(op), op, format)
+            if not isinstance(op, Affine):  # which makes those very codes
+                chip.reject([_unscaled(chip.of(op), op, format)])
+            return value
         if format is None or format == value.type.quant:
             return value
         if (key := (value, format, op.place.device)) not in quantized:
@@ -59,11 +59,11 @@ def insert_quantizes(graph: TensorGraph, chip: Chip, record: list[Decision]) -> 
     return graph
 
 
-def _unscaled(chip: Chip, op: Op, format: QuantFormat) -> PlanError:
+def _unscaled(chip: Chip, op: Op, format: QuantFormat) -> Refusal:
     """A chip that is known to ask for static formats has had them before placement."""
     why = f"it reads {format}, " + (
         "but only a plan's first chip can have static formats" if chip.index
         else "so its matmuls must read a static format too" if chip.fixed_point or chip.calibration is not None
         else f"but has no scales. {HOW_TO_CALIBRATE} To run QDQ files, declare fixed_point in its contract."
     )  # fmt: skip
-    return PlanError.listing([Refusal(op, chip.name, why)])
+    return Refusal(op, chip.name, why)

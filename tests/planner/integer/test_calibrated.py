@@ -258,6 +258,10 @@ def test_what_integers_cannot_do_is_refused_with_the_reason_or_falls_back():
         accuracy(graph, inputs)
     made, decibels = accuracy(graph, inputs, fallback=ReferenceShim())
     assert decibels > 35 and {"table", "rescale"} <= {op.mnemonic for op in on_chip(made)}
+    report = why(graph, PaperNpu(), require="semantics", calibration=min_max(graph, inputs))
+    assert [(case.cls, case.reason) for case in report.cases if case.outcome == "refused"] == [
+        (ClassId.RMS_NORM, "it has no float arithmetic")
+    ]
 
 
 class WideSums(PaperNpu):

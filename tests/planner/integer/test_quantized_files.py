@@ -94,6 +94,11 @@ def test_sums_that_the_file_does_not_quantize_are_dequantized_exactly():
     assert [op.mnemonic for op in made.graph.ops if not op.place.fallback] == ["transfer", "quantized_linear"]
 
 
+def test_weights_that_are_wider_than_the_chip_asks_for_are_kept_on_record():
+    made = plan(partly_quantized(lambda y: y)[0], PaperNpu(weight_bits=4))
+    assert "refused    i4/static-channel" in made.summary()
+
+
 class PaperLane(LaneShim):
     link = None
 

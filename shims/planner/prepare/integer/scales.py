@@ -214,6 +214,13 @@ class Scales:
             with named(x.name):
                 return rounded_weight(x, format)
 
+        def kept(read: Read) -> Value:
+            own, asked = dequantized(read.value), self._answer(read)
+            if own and asked and own.bits > asked.bits:
+                reason = f"the model's own weights of {own.bits} bits stay as they are"
+                record.append(Decision.about(read.reader, "prepare", "refused", str(asked), reason))
+            return new[read.value]
+
         def operand(op: Op, number: int) -> Value:
             x = op.operands[number]
             if (op, number) not in reads:
@@ -221,7 +228,7 @@ class Scales:
             read, group = reads[op, number]
             if read.role == "weight":
                 format = self._weight_format(read)
-                return weight(x, format) if format else new[x]
+                return weight(x, format) if format else kept(read)
             if self._owner.get(x) in grids and (format := self._narrower(read, group)):
                 return narrowed(x, format)
             return rounded(x) if x in grids else new[x]
