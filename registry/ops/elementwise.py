@@ -252,8 +252,7 @@ class Cast(Pointwise):
             return _converted(value, x, unit.to(self.dtype))
         if self.dtype is DType.BOOL:
             return Ball(value).freed(_near_zero(x))
-        crosses = monotone(value, lambda edge: self.evaluate([edge])[0], x).radius > 0
-        return Ball(value).freed(np.isinf(x.reach) | crosses)
+        return monotone(value, lambda edge: self.evaluate([edge])[0], x).freed(np.isinf(x.reach))
 
 
 def cast(x: Value, dtype: DType) -> Value:
@@ -308,7 +307,7 @@ def beyond_finite(ball: Ball, operands: Sequence[Ball], to: Rounding) -> Ball:
 
 
 def _in_doubt(value: Array, *operands: Ball) -> Ball:
-    """An integer or a bool is either right, or in doubt with an infinite radius."""
+    """An integer or a bool that is worked out from one in doubt may be anything."""
     return Ball(value).freed(_any([x.reach > 0 for x in operands]))
 
 

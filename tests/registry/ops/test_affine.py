@@ -9,7 +9,7 @@ from registry import idioms as ix
 from registry.analysis.reference import values_of
 from registry.analysis.verdict import judge
 from registry.rewrites.dequantized import dequantized
-from shims import ClassId, Contract, DType, GraphBuilder, GraphError, Native, Refuse, load_graph, ops, plan
+from shims import ClassId, Contract, DType, GraphBuilder, GraphError, LaneShim, Native, Refuse, load_graph, ops, plan
 from shims.planner.passes.folding import fold_constants
 from shims.planner.prepare.canonical import Passes
 from shims.runtime.link import HostLink
@@ -131,3 +131,14 @@ def test_a_code_may_be_one_off_at_a_tie_and_nowhere_else(codes, within):
     op = ops.QuantizeLinear(b.input("x", (3,)), b.input("scale", ()), b.input("zero", (), "i8"), DType.I8)
     verdict = judge(op, operands, [np.int8(codes)], 1, Contract(name="F32"))
     assert verdict.within is within and verdict.bound <= 1
+
+
+@pytest.mark.parametrize(("code", "within"), [(6, True), (8, False)])
+def test_a_quantize_that_became_a_chain_is_still_bounded(code, within):
+    x = np.float32([[1.6]])
+    graph = graph_of(lambda b, x: ops.Cast(ops.Round(x * 2) + 3, DType.I8), x=x)
+    made = plan(graph, LaneShim()).graph
+    (chain,) = made.ops
+    operands = values_of(chain.operands, dict.fromkeys(made.inputs, x))
+    verdict = judge(chain, operands, [np.int8([[code]])], 1, Contract(name="F32"))
+    assert verdict.within is within and verdict.bound == 1
