@@ -95,9 +95,10 @@ $(LLAMA_CPP_SOURCE)/unpacked: | .venv-test/ready
 .venv-bench/ready: INSTALL = -e . gguf matplotlib --no-binary llama-cpp-python llama-cpp-python
 .venv-bench/ready: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
 
+# Most of the installed modules are never imported, so each is compiled when it is.
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet $(INSTALL)
+	$*/bin/pip install --quiet --no-compile $(INSTALL)
 	@touch $@
 
 clean:

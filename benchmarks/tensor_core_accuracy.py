@@ -30,7 +30,9 @@ def plot(report, path):
         right.errorbar(each.kl, each.label, xerr=each.kl_error, fmt="oC1")
         for panel, value, spec in (left, each.perplexity, ".2f"), (right, each.kl, ".2g"):
             panel.annotate(format(value, spec), (value, each.label), (0, 6), textcoords="offset points", ha="center")
-    left.axvline(report.baseline_perplexity, c="gray", ls="--", lw=0.6, label=f"float: {report.baseline_perplexity:.2f}")
+    left.axvline(
+        report.baseline_perplexity, c="gray", ls="--", lw=0.6, label=f"float: {report.baseline_perplexity:.2f}"
+    )
     left.legend(loc="upper right")
     left.set(xlabel="perplexity", xscale="log", ylim=(len(report.settings) - 0.5, -0.8))
     left.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")

@@ -27,6 +27,16 @@ def decoded(data: bytes) -> str:
         raise ShimsError(f"not UTF-8 or UTF-16 text, at byte {error.start}. Save it as UTF-8") from None
 
 
+def once_each(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    """A file's keys and values. JSON lets the last of two equal keys win, which would hide an edit."""
+    found: dict[str, object] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ShimsError(f"{name!r} is set twice")
+        found[name] = value
+    return found
+
+
 def text_name(text: Text) -> str:
     """What messages call it."""
     if not isinstance(text, os.PathLike):

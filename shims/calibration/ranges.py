@@ -15,7 +15,7 @@ from numerics.settings import Settings
 from registry.ir import Constant, TensorGraph, Value, printable
 from registry.ops import Conv, Linear
 from shims.calibration.names import origins, value_names
-from shims.decoding import decoded
+from shims.decoding import decoded, once_each
 
 VERSION = 1
 MOST_LISTED = 8
@@ -155,7 +155,7 @@ class Calibration(Settings):
             "with a mask left out": sum(entry.masked for entry in entries),
             "always zero": sum(entry.seen == (0, 0) and not entry.masked for entry in entries),
         }
-        how = f", by {self.method} over {self.samples:,} samples" if self.method else ""
+        how = f", by {self.method} over {self.samples:,} sample{'s' * (self.samples != 1)}" if self.method else ""
         return "; ".join([f"{len(entries):,} values{how}", *(f"{n:,} {what}" for what, n in counts.items() if n)])
 
 
@@ -172,7 +172,7 @@ def _contents(path: Path) -> dict[str, object]:
             raise CalibrationError(f"it is over the limit of {MOST_BYTES:,} bytes for a calibration")
         data = file.read()
     try:
-        contents = json.loads(decoded(data), object_pairs_hook=_without_repeats)
+        contents = json.loads(decoded(data), object_pairs_hook=once_each)
     except (ValueError, RecursionError) as error:
         raise CalibrationError(f"not valid JSON: {error}") from None
     if not isinstance(contents, dict) or not {"version", "values"} <= contents.keys():
@@ -180,16 +180,6 @@ def _contents(path: Path) -> dict[str, object]:
     if (version := contents.pop("version")) != VERSION:
         raise CalibrationError(f"this is a calibration of version {version!r:.20}; we read version {VERSION}")
     return contents
-
-
-def _without_repeats(pairs: Sequence[tuple[str, object]]) -> dict[str, object]:
-    """JSON lets the last of two equal keys win, which would hide an edit."""
-    found: dict[str, object] = {}
-    for key, value in pairs:
-        if key in found:
-            raise CalibrationError(f"{key!r} is given twice")
-        found[key] = value
-    return found
 
 
 def _first_fault(error: ValidationError) -> str:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from numerics import ShimsError, unknown
-from shims.decoding import decoded
+from shims.decoding import decoded, once_each
 
 K = TypeVar("K", bound=BaseModel)
 VERSION = 1
@@ -39,7 +39,7 @@ def read(file: Path) -> dict[str, object]:
             raise ShimsError(f"over the limit of {MOST_BYTES:,} bytes for a file of knobs")
         text = decoded(data)
         is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")
-        chosen = _once_each((_plain(name), value) for name, value in (_json if is_json else _toml)(text).items())
+        chosen = once_each((_plain(name), value) for name, value in (_json if is_json else _toml)(text).items())
         if (version := chosen.pop("version", VERSION)) not in (VERSION, str(VERSION)):
             raise ShimsError(f"its version is {version!r}, but only version {VERSION} can be read")
     except OSError as error:
@@ -93,7 +93,7 @@ def _reread(value: object, sequence: bool) -> object:
 
 def _json(text: str) -> dict[str, object]:
     try:
-        found = json.loads(text, object_pairs_hook=_once_each)
+        found = json.loads(text, object_pairs_hook=once_each)
     except (ValueError, RecursionError) as error:
         raise ShimsError(f"not valid JSON: {error}") from None
     if not isinstance(found, dict):
@@ -110,12 +110,3 @@ def _toml(text: str) -> dict[str, object]:
         if str(error).startswith("Cannot overwrite") and "=" in line:
             raise ShimsError(f"{line.partition('=')[0].strip()!r} is set twice") from None
         raise ShimsError(f"not valid TOML: {error}" + (f": {line!r:.80}" if line else "")) from None
-
-
-def _once_each(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for name, value in pairs:
-        if name in found:
-            raise ShimsError(f"{name!r} is set twice")
-        found[name] = value
-    return found

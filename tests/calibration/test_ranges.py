@@ -58,7 +58,7 @@ def test_an_edit_made_on_windows_is_read(file, encoding):
         ('"low": -1.0, "high": 1.0', '"low": 0, "high": 0', "x:input: low and high must be at least"),
         ('"high": 1.0', '"high": 1.0, "bits": 32', "x:input: bits: .*16"),
         ('"high": 1.0', '"high": 1.0, "bit": 16', "x:input: bit: unknown field. Valid: low, high, bits"),
-        ('"high": 1.0', '"high": 1.0, "high": 2', "'high' is given twice"),
+        ('"high": 1.0', '"high": 1.0, "high": 2', "'high' is set twice"),
     ],
 )
 def test_a_bad_edit_is_named(file, old, new, message):

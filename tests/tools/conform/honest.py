@@ -46,8 +46,10 @@ def subtract_negated(op, g):
 def times_reciprocal(op, g):
     """x / c = x * (1 / c), which rounds once more"""
     match op:
-        case ops.Div(x, ops.Constant(tensor)) if tensor.shape == () and abs(tensor.values()) > 0.1:
-            return x * (1 / float(tensor.values()))
+        case ops.Div(x, ops.Constant(tensor)) if (
+            x.type.dtype.is_float and not tensor.shape and abs(tensor.values()) > 0.1
+        ):
+            return x * (1 / float(c.values()))
     return None
 
 

@@ -6,14 +6,14 @@ from shims import ClassId, NoDevice, conform
 from tests.tools.conform.honest import Honest, Negating
 from tests.tools.conform.planted import PLANTED, Hangs
 
-SAMPLES = {"product": 60, "move": 60, "reduce": 100}
-"""Of the classes that have many cases."""
+SAMPLES = {"product": 60, "move": 60, "reduce": 100, "HasARuleThatNeverSettles": 20}
+"""Of the classes that have many cases, and for a fault that makes each case slow."""
 
 
 @pytest.mark.parametrize("name", PLANTED)
 def test_a_planted_fault_is_caught_and_named(name):
     chip, part, fault, words = PLANTED[name]
-    report = conform(chip(), parts=[part], max_cases=SAMPLES.get(part), max_elements=50_000)
+    report = conform(chip(), parts=[part], max_cases=SAMPLES.get(name) or SAMPLES.get(part), max_elements=50_000)
     assert not report.ok
     assert [each for each in report.failures if each.fault == fault and words in each.reason], str(report)
     assert f"FAILED {part} ({fault})" in str(report)
