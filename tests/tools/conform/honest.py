@@ -46,9 +46,7 @@ def subtract_negated(op, g):
 def times_reciprocal(op, g):
     """x / c = x * (1 / c), which rounds once more"""
     match op:
-        case ops.Div(x, ops.Constant(tensor)) if (
-            x.type.dtype.is_float and not tensor.shape and abs(tensor.values()) > 0.1
-        ):
+        case ops.Div(x, ops.Constant(c)) if x.type.dtype.is_float and c.shape == () and abs(c.values()) > 0.1:
             return x * (1 / float(c.values()))
     return None
 
