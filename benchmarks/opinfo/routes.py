@@ -105,7 +105,7 @@ def _traced(shim: Shim, case: Case) -> Any:
         )
 
     try:
-        with enable_python_dispatcher(), corrected():
+        with enable_python_dispatcher(), corrected:
             module = make_fx(call)(*tensors)
         tensors = [x.detach() for x in tensors]
         if any(isinstance(node.target, OpOverload) and node.target._schema.is_mutable for node in module.graph.nodes):

@@ -38,5 +38,5 @@ def shell(folder, line, **variables):
 
 
 def outline(text):
-    """Without what depends on the model: its numbers, their units and the widths of columns."""
-    return " ".join(re.sub(r"\d[\d.]*(e[-+]\d+)?( [kMG]?B\b)?", "#", text).split())
+    """Without what depends on the model: its numbers, their units and plurals, and the widths of columns."""
+    return " ".join(re.sub(r"\d[\d.]*(e[-+]\d+)?( [kMG]?B\b)?", "#", text).split()).replace("# values", "# value")

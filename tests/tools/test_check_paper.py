@@ -20,7 +20,7 @@ def trial():
     return ModelTrial(load(NAME, weights="q8_0"), TOKENS, context=TOKENS + 1, seed=0)
 
 
-@pytest.mark.parametrize("activations", ["two_pass_int8", "int8_act"])
+@pytest.mark.parametrize("activations", [pytest.param("two_pass_int8", marks=pytest.mark.sweep), "int8_act"])
 def test_the_lane_on_paper_has_the_lanes_kl(trial, activations):
     lane = LaneShim(Knobs(activations=activations))
     real, paper = trial.on(lane, ()), trial.on(Unlinked(lane), ())

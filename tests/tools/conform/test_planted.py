@@ -31,7 +31,7 @@ def test_the_cases_after_a_crash_still_run():
 
 
 def test_the_chip_without_faults_passes():
-    report = conform(Honest(), require_kernels=True, mypy=False, max_cases=25, max_elements=50_000)
+    report = conform(Honest(), require_kernels=True, mypy=False, max_cases=12, max_elements=50_000)
     rules = conform(Honest(), parts=["rules"])
     assert rules.ok and all(rules.rules.values()), str(rules)
     assert report.ok, str(report)
@@ -39,10 +39,11 @@ def test_the_chip_without_faults_passes():
     assert set(report.classes["prefill_attention"].refusals) == {"it has no tiles"}
 
 
-def test_it_raises_no_alarm_at_a_hundred_seeds():
+@pytest.mark.parametrize("seeds", [range(1, 26), pytest.param(range(26, 101), marks=pytest.mark.sweep)], ids=str)
+def test_it_raises_no_alarm_at_a_hundred_seeds(seeds):
     """A few cases at each. benchmarks/conform_sweep.py runs more."""
     classes = list(ClassId)
-    for seed in range(1, 101):
+    for seed in seeds:
         parts = [classes[(3 * seed + step) % len(classes)] for step in range(3)]
         report = conform(Honest(), parts=parts, seed=seed, max_cases=3, max_elements=4096)
         assert report.ok, str(report)

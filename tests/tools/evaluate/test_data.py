@@ -66,8 +66,8 @@ def test_memory_does_not_grow_with_the_samples():
     held = []
 
     def samples():
-        for number in range(111):
-            if number in (10, 110):
+        for number in range(401):
+            if number in (200, 400):  # by when the interpreter's own caches have filled
                 gc.collect()
                 held.append(tracemalloc.get_traced_memory()[0])
             yield {"x": X[:8].copy(), "labels": LABELS[:8]}
