@@ -31,7 +31,11 @@ def story(model, oracle):
 
 @pytest.mark.parametrize(
     ("knobs", "bound"),
-    [({"activations": "dequant", "cache_precision": "f32"}, 1e-8), ({}, 3e-6), ({"activations": "int8_act"}, 4e-3)],
+    [
+        ({"activations": "dequant", "cache_precision": "f32"}, 1e-8),
+        ({}, 3e-6),
+        pytest.param({"activations": "int8_act"}, 4e-3, marks=pytest.mark.sweep),
+    ],
     ids=["dequant", "default", "int8_act"],
 )
 def test_mean_kl(model, story, knobs, bound):

@@ -59,11 +59,11 @@ def assert_product(y, x, w):
 
 def settings():
     """Each compiles a kernel. So only the common formats meet every setting on every instruction set; the rest meet
-    each setting on one, unless EVERY_KERNEL is set."""
+    each setting on one, unless EVERY_KERNEL is set, and `make sweeps` has one of their three settings."""
     for f, format in enumerate(BLOCK_FORMATS):
         for (a, activations), (i, isa) in itertools.product(enumerate(WORDS), enumerate(ISAS)):
             if format in COMMON_FORMATS or (f + a) % len(ISAS) == i or os.environ.get("EVERY_KERNEL"):
-                yield setting(format, activations, isa)
+                yield setting(format, activations, isa, sweep=format not in COMMON_FORMATS and a == f % len(WORDS))
     for isa in (isa for isa in EVERY_ISA if isa not in ISAS):
         everything = itertools.product(BLOCK_FORMATS, WORDS)
         for format, activations in everything if os.environ.get("EVERY_KERNEL") else OWN_SPELLINGS[name_of(isa)]:
@@ -74,8 +74,9 @@ def name_of(isa):
     return getattr(isa, "values", [isa])[0]
 
 
-def setting(format, activations, isa):
-    return pytest.param(format, activations, name_of(isa), marks=getattr(isa, "marks", ()))
+def setting(format, activations, isa, sweep=False):
+    marks = [*getattr(isa, "marks", ()), *[pytest.mark.sweep] * sweep]
+    return pytest.param(format, activations, name_of(isa), marks=marks)
 
 
 @pytest.mark.parametrize(("format", "activations", "isa"), list(settings()))

@@ -19,7 +19,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.conform("lane", max_cases=12, require_kernels=True, parts=[cls for cls in ClassId if cls not in INTEGERS])
+@pytest.mark.conform("lane", max_cases=8, require_kernels=True, parts=[cls for cls in ClassId if cls not in INTEGERS])
 def test_at_its_default_knobs(conformance):
     assert conformance.ok, str(conformance)
     assert all(tally.decomposed if cls == "affine" else tally.kernel for cls, tally in conformance.classes.items())

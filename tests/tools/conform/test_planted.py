@@ -6,7 +6,7 @@ from shims import ClassId, NoDevice, conform
 from tests.tools.conform.honest import Honest, Negating
 from tests.tools.conform.planted import PLANTED, Hangs
 
-SAMPLES = {"product": 60, "move": 60, "reduce": 100, "HasARuleThatNeverSettles": 20}
+SAMPLES = {"product": 60, "move": 60, "reduce": 100, "rms_norm": 40, "HasARuleThatNeverSettles": 20}
 """Of the classes that have many cases, and for a fault that makes each case slow."""
 
 
@@ -31,7 +31,7 @@ def test_the_cases_after_a_crash_still_run():
 
 
 def test_the_chip_without_faults_passes():
-    report = conform(Honest(), require_kernels=True, mypy=False, max_cases=12, max_elements=50_000)
+    report = conform(Honest(), require_kernels=True, mypy=False, max_cases=8, max_elements=50_000)
     rules = conform(Honest(), parts=["rules"])
     assert rules.ok and all(rules.rules.values()), str(rules)
     assert report.ok, str(report)

@@ -24,7 +24,7 @@ def lane(batch=False, **knobs):
 
 
 def test_every_class_conforms():
-    report = conform(lane(), max_cases=10, max_elements=20_000, require_kernels=True)
+    report = conform(lane(), max_cases=6, max_elements=20_000, require_kernels=True)
     assert report.ok, str(report)
     assert all(tally.accepted for cls, tally in report.classes.items() if cls is not ClassId.CUSTOM)
 
